@@ -1,0 +1,140 @@
+"""Matches the arguments of a call to a model's inputs, and gives each its declared type."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.dtypes import STRING, canonical, fits, is_float, is_integer, narrow
+from onnx2jax.core.graph import Graph, TensorSpec
+from onnx2jax.core.program import Program, is_traced
+from onnx2jax.core.static import SMALL, Value, is_host_only
+from onnx2jax.core.tracer import Env
+from onnx2jax.errors import InputError, summary
+
+
+def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments under the names of the inputs, in the graph's order."""
+    if args and isinstance(args[0], Mapping) and not _is_map_input(graph, args[0]):
+        if len(args) > 1:
+            raise InputError("a mapping of inputs must be the only positional argument")
+        named, args = [*args[0].items(), *kwargs.items()], ()
+    elif not kwargs and len(args) == len(graph.inputs):
+        return dict(zip(graph.inputs, args, strict=True))
+    else:
+        named = list(kwargs.items())
+
+    def wrong(problem: str) -> InputError:
+        inputs = "; ".join(str(graph.spec(name)) for name in graph.inputs) or "none"
+        return InputError(f"{problem}. The model's inputs are: {inputs}")
+
+    if len(args) > len(graph.inputs):
+        raise wrong(f"got {len(args)} inputs, which is too many")
+    given = dict(zip(graph.inputs, args, strict=False))
+    for key, x in named:
+        name = graph.aliases.get(key, key)
+        if name not in graph.inputs and name not in graph.overridable:
+            raise wrong(f"there is no input '{key}'")
+        if name in given:
+            raise wrong(f"input '{key}' is given twice")
+        given[name] = x
+    if missing := [n for n in graph.inputs if n not in given and not graph.spec(n).optional]:
+        raise wrong(f"missing input {', '.join(map(repr, missing))}")
+    return dict.fromkeys(graph.inputs) | given
+
+
+def _is_map_input(graph: Graph, first: Mapping[Any, Any]) -> bool:
+    takes_map = bool(graph.inputs) and graph.spec(graph.inputs[0]).kind == "map"
+    return takes_map and not isinstance(first.get(graph.inputs[0]), Mapping)
+
+
+def as_values(program: Program, feeds: Mapping[str, Any]) -> tuple[Env, Env]:
+    """The inputs to trace, and those to pass by value."""
+    values: Env = {}
+    known: Env = {}
+    for name, x in feeds.items():
+        spec = program.graph.spec(name)
+        x = as_declared(x, spec)
+        if name in program.by_value and hasattr(x, "shape") and not is_traced(x):
+            known[name] = np.asarray(x, spec.dtype)
+        elif type(x) is np.ndarray and x.size <= SMALL and not fits(x):
+            known[name] = x  # It may be a sentinel, or only ever be used on the host.
+        else:
+            values[name] = _narrowed(x, name)
+    return values, known
+
+
+def _narrowed(x: Value, name: str) -> Value:
+    if isinstance(x, list):
+        return [_narrowed(item, name) for item in x]
+    try:
+        return narrow(x) if type(x) is np.ndarray and x.itemsize >= 8 and not is_host_only(x) else x
+    except InputError as error:
+        raise InputError(f"input '{name}': {error}") from None
+
+
+def as_declared(x: Any, spec: TensorSpec) -> Value:
+    """One input as the value that its spec describes. NumPy values keep all 64 bits."""
+    if x is None and spec.optional:
+        return None
+    if spec.kind == "tensor":
+        x = _as_tensor(x, spec)
+        _check_shape(x.shape, spec)
+        return x
+    if spec.kind == "map" and isinstance(x, Mapping):
+        return dict(x)
+    if spec.kind == "sequence" and isinstance(x, list | tuple):
+        return [dict(item) if isinstance(item, Mapping) else _as_tensor(item, spec) for item in x]
+    raise InputError(f"input '{spec.name}' is a {spec.kind}, but got {type(x).__name__}")
+
+
+def _as_tensor(x: Any, spec: TensorSpec) -> Value:
+    if type(x) is not np.ndarray and not isinstance(x, jax.Array):
+        try:
+            x = jnp.asarray(x) if isinstance(x, list | tuple) and is_traced(x) else np.asarray(x)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"input '{spec.name}' is no array: {summary(error)}") from None
+    if x.dtype is spec.dtype:
+        return x
+    if isinstance(x, np.ndarray) and (x.dtype.kind in "OSU" or spec.dtype == STRING):
+        if not all(isinstance(item, str | bytes) for item in x.flat):
+            raise InputError(f"expected {spec}, but got values of type {type(x.flat[0]).__name__}")
+        items = [item.decode() if isinstance(item, bytes) else item for item in x.flat]
+        x = np.array(items, STRING).reshape(x.shape)
+    if spec.dtype is None or x.dtype == spec.dtype:
+        return x
+    if x.size and not _converts_exactly(x, spec):
+        advice = "; round it and cast it first" if is_float(x) and is_integer(spec) else ""
+        raise InputError(f"expected {spec}, but got {x.dtype} values that it cannot hold{advice}")
+    return x.astype(spec.dtype if isinstance(x, np.ndarray) else canonical(spec.dtype))
+
+
+def _converts_exactly(x: Value, spec: TensorSpec) -> bool:
+    """Whether a cast loses nothing but a float's last digits."""
+    if STRING in (x.dtype, spec.dtype) or x.dtype.kind in "mM" or x.dtype.names:
+        return False
+    if x.dtype == bool:
+        return True
+    if not is_integer(x):
+        return jnp.issubdtype(spec.dtype, jnp.inexact if is_float(x) else jnp.complexfloating)
+    if spec.dtype == bool:
+        return not is_traced(x) and bool(np.isin(x, (0, 1)).all())
+    if not is_integer(spec) or is_traced(x) or np.can_cast(x.dtype, spec.dtype):
+        return True
+    return fits(np.asarray(x), spec.dtype)
+
+
+def _check_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
+    declared = spec.shape
+    if declared is None:
+        return
+    if len(shape) == len(declared):
+        for size, wanted in zip(shape, declared, strict=True):
+            if type(wanted) is int and size != wanted:
+                break
+        else:
+            return
+    advice = f"use jax.vmap for a batch, or convert with input_shapes={{'{spec.name}': shape}}"
+    raise InputError(f"expected {spec}, but got shape {shape}; {advice}")

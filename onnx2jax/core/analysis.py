@@ -1,0 +1,97 @@
+"""What the structure of a graph tells about its tensors before any is traced."""
+
+import math
+from collections.abc import Collection, Iterator
+
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.registry import Rule
+
+TINY = 16
+"""The most elements in a graph input or a float weight that may still be shape arithmetic."""
+
+
+def uses(node: Node) -> Iterator[tuple[str, Rule, str]]:
+    """Each input of a node, with the node's rule and the parameter that receives the input."""
+    if node.rule:
+        for index, name in enumerate(node.inputs):
+            if name:
+                yield name, node.rule, node.rule.slot(index)
+
+
+def fixed_tensors(graph: Graph, sources: Collection[str], *, any_rule: bool = True) -> set[str]:
+    """The tensors that `sources` and shapes decide, by any rule or by shape arithmetic alone."""
+    fixed = set(sources)
+    for node in graph.walk():
+        rule = node.rule
+        assert rule is not None
+        if rule.takes_context and not rule.folds:
+            continue
+        allowed = any_rule or (rule.folds and not rule.sized)
+        if rule.shape_only or (allowed and fixed.issuperset(node.reads)):
+            fixed.update(node.writes)
+    return fixed
+
+
+def wanted_tensors(graph: Graph, fixed: Collection[str]) -> set[str]:
+    """Those of the `fixed` tensors that some size is computed from."""
+    wanted: set[str] = set()
+    for node in reversed(list(graph.walk())):
+        is_wanted = not wanted.isdisjoint(node.writes)
+        for name, rule, slot in uses(node):
+            decides = slot in rule.static or (rule.sized and node.writes[0] in fixed)
+            if name in fixed and (decides or (is_wanted and not rule.shape_only)):
+                wanted.add(name)
+    return wanted
+
+
+def shape_arithmetic(graph: Graph) -> set[str]:
+    """The weights and inputs (among other tensors) that decide sizes without the network's help."""
+    flowing = _flowing_tensors(graph)
+
+    def could_be_a_size(name: str) -> bool:
+        x = graph.weights[name] if name in graph.weights else graph.spec(name)
+        if name in graph.trainable or x.dtype is None or x.shape is None or len(x.shape) > 2:
+            return False
+        size = math.prod(n if isinstance(n, int) else math.inf for n in x.shape)
+        if not is_float(x):
+            return size <= TINY or name in graph.weights
+        # A float that also reaches an output has a gradient, which folding would lose.
+        return (size <= TINY and name not in flowing) or (size == 1 and name in graph.weights)
+
+    sources = list(filter(could_be_a_size, [*graph.weights, *graph.inputs]))
+    return wanted_tensors(graph, fixed_tensors(graph, sources, any_rule=False))
+
+
+def _flowing_tensors(graph: Graph) -> set[str]:
+    """The tensors whose values, not merely sizes that come from them, reach an output."""
+    flowing = set(graph.results)
+    for node in reversed(list(graph.walk())):
+        if not flowing.isdisjoint(node.writes):
+            flowing.update(name for subgraph in node.subgraphs for name in subgraph.outputs)
+            flowing.update(
+                name
+                for name, rule, slot in uses(node)
+                if slot not in rule.static and not rule.shape_only
+            )
+    return flowing
+
+
+def computed_from_weights(graph: Graph) -> set[str]:
+    """The tensors of the main graph that params and buffers decide, with constants at most."""
+    weights = {name for name in graph.captures if name not in graph.weights}
+    constant, found = set(graph.weights), set()
+    for node in graph.nodes:
+        rule = node.rule
+        assert rule is not None
+        # A product follows the precision setting of the call, and a shape should stay static.
+        if rule.takes_context or rule.host or rule.product or rule.shape_only:
+            continue
+        if constant.issuperset(node.reads):
+            constant.update(node.writes)
+        elif all(
+            name in constant or (slot not in rule.static and (name in weights or name in found))
+            for name, _, slot in uses(node)
+        ):
+            found.update(node.writes)
+    return found

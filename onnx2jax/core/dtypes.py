@@ -1,0 +1,56 @@
+"""Element types, and the one place where 64-bit values are narrowed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from onnx2jax.errors import InputError
+
+STRING: np.dtype = np.dtypes.StringDType()
+X64_ADVICE = "turn on x64 with JAX_ENABLE_X64=1 or jax.config.update('jax_enable_x64', True)"
+
+
+def canonical(dtype: DTypeLike) -> np.dtype:
+    """The type that JAX computes `dtype` in: 32 bits wide unless x64 is on."""
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def is_float(x: Any) -> bool:
+    return x.dtype != STRING and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def is_integer(x: Any) -> bool:
+    """True for integers, and for an array of symbolic dimensions."""
+    return x.dtype == object or (x.dtype != STRING and jnp.issubdtype(x.dtype, jnp.integer))
+
+
+def fits(x: np.ndarray, dtype: DTypeLike | None = None) -> bool:
+    """Whether every element survives a cast to `dtype`, by default the canonical one."""
+    if x.dtype.kind not in "iuf" or x.size == 0:
+        return True
+    dtype = np.dtype(dtype or canonical(x.dtype))
+    if dtype == x.dtype:
+        return True
+    if x.dtype.kind == "f":
+        return bool(np.abs(x[np.isfinite(x)]).max(initial=0) <= jnp.finfo(dtype).max)
+    return jnp.iinfo(dtype).min <= int(x.min()) and int(x.max()) <= jnp.iinfo(dtype).max
+
+
+def narrow(x: np.ndarray) -> np.ndarray:
+    """Casts to the canonical type. JAX would wrap a value that does not fit, so this refuses."""
+    if not fits(x):
+        worst = max(x.min(), x.max(), key=lambda v: abs(float(v)))
+        raise InputError(f"the {x.dtype} value {worst} does not fit in 32 bits; {X64_ADVICE}")
+    return x.astype(canonical(x.dtype), copy=False)
+
+
+def saturate(x: Any) -> Any:
+    """Narrows a bound (a slice end, clip limit or trip count), for which "huge" is all it means."""
+    if not isinstance(x, np.ndarray) or fits(x):
+        return x
+    dtype = canonical(x.dtype)
+    info = jnp.finfo(dtype) if x.dtype.kind == "f" else jnp.iinfo(dtype)
+    return np.asarray(np.clip(x, info.min, info.max), dtype)

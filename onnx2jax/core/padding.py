@@ -1,0 +1,101 @@
+"""Results of data-dependent size, padded to a bound that the user chose."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import checkify
+
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.graph import Graph, Node, TensorSpec
+from onnx2jax.core.registry import alias
+from onnx2jax.core.static import Value, is_abstract, to_host
+from onnx2jax.errors import DynamicShapeError, InputError, printable
+
+
+def sized_outputs(node: Node, fixed: Collection[str]) -> list[str]:
+    """The outputs of a node whose size depends on data."""
+    sized = node.rule.sized if node.rule else ()
+    indices = sized(node, fixed) if callable(sized) else sized
+    return [name for index, name in enumerate(node.outputs) if name and index in indices]
+
+
+def set_bounds(
+    graph: Graph, fixed: Collection[str], max_sizes: Mapping[str, int], max_rows: int | None
+) -> Graph:
+    """Gives nodes their bounds, and adds an output for the true size of each padded tensor."""
+    paddable = [name for node in graph.walk() for name in sized_outputs(node, fixed)]
+    for name in max_sizes:
+        if name not in paddable:
+            raise InputError(
+                f"max_sizes names '{name}', but only these tensors can be padded: {paddable}"
+            )
+
+    def bounded(graph: Graph) -> Graph:
+        return graph.replace(
+            nodes=tuple(with_bound(n.with_subgraphs(bounded)) for n in graph.nodes)
+        )
+
+    def with_bound(node: Node) -> Node:
+        names = sized_outputs(node, fixed)
+        bounds = [max_sizes[name] for name in names if name in max_sizes]
+        bound = min(bounds, default=max_rows if names and node.subgraphs else None)
+        if bound is None:
+            return node
+        return dataclasses.replace(node, bound=bound, size_output=f"{names[0]}.size")
+
+    graph = bounded(graph)
+    padded = [node for node in graph.nodes if node.bound is not None]
+    sizes = {f"{name}.size": n.size_output for n in padded for name in sized_outputs(n, fixed)}
+    return graph.replace(
+        nodes=(*graph.nodes, *(alias(name, size) for name, size in sizes.items() if name != size)),
+        outputs=(*graph.outputs, *sizes),
+        specs={**graph.specs, **{name: TensorSpec(name, jnp.dtype("int64"), ()) for name in sizes}},
+    )
+
+
+def raise_on_overflow(graph: Graph, results: Sequence[Value]) -> None:
+    """Checks the sizes among a graph's results, unless they are traced."""
+    sizes = dict(zip(graph.results, results, strict=True))
+    for node in graph.nodes:
+        size = sizes.get(node.size_output)
+        if size is not None and not is_abstract(size) and int(to_host(size)) > node.bound:
+            raise DynamicShapeError(_overflow_message(node).format(to_host(size)))
+
+
+def jit_and_check(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jax.jit`, but a call raises on overflow, even inside a subgraph."""
+    checked = jax.jit(checkify.checkify(function))
+
+    def call(*args: Any) -> Any:
+        error, result = checked(*args)
+        if not any(map(is_abstract, jax.tree.leaves(error))) and (message := error.get()):
+            raise DynamicShapeError(message.removesuffix(" (`check` failed)"))
+        return result
+
+    return call
+
+
+def _overflow_message(node: Node) -> str:
+    """A format string that takes the true size."""
+    option = "max_loop_iterations" if node.subgraphs else "max_sizes"
+    name = printable(node).replace("{", "{{").replace("}", "}}")
+    return f"{name} has a result of size {{}}, above its bound of {node.bound}; raise {option}"
+
+
+def pad_to_bound(
+    node: Node, bound: int, size: Array, arrays: Sequence[Array], axes: Sequence[int]
+) -> list[Array]:
+    """Keeps the first `size` entries and pads with zeros. On overflow, floats are all NaN."""
+    checkify.debug_check(size <= bound, _overflow_message(node), size)
+
+    def pad(x: Array, axis: int) -> Array:
+        widths = [(0, bound - n if a == axis else 0, 0) for a, n in enumerate(x.shape)]
+        x = lax.pad(x, jnp.zeros((), x.dtype), widths)
+        x = jnp.where(lax.broadcasted_iota(size.dtype, x.shape, axis) < size, x, jnp.zeros_like(x))
+        return x * jnp.where(size > bound, jnp.nan, 1).astype(x.dtype) if is_float(x) else x
+
+    return [pad(jnp.asarray(x), axis) for x, axis in zip(arrays, axes, strict=True)]

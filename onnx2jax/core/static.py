@@ -1,0 +1,107 @@
+"""Static values: a NumPy value is known while tracing, and a JAX value is not.
+
+Under `jax.export`, a static integer array may hold symbolic dimensions. Its dtype is then `object`.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from onnx2jax.core.dtypes import STRING, canonical, narrow
+
+Value = Any
+"""A JAX or NumPy array, a list of values (a sequence), a dict (a map), or `None` (no value)."""
+
+Tensor = Any
+"""A JAX array or a static value, for code that works on both through `namespace`."""
+
+SMALL = 256
+"""Larger results are left to XLA, so that they do not swell the program as constants."""
+
+
+def is_static(x: Value) -> bool:
+    return isinstance(x, np.ndarray | np.generic)
+
+
+def is_symbolic(x: Value) -> bool:
+    return is_static(x) and x.dtype == object
+
+
+def is_abstract(x: Value) -> bool:
+    """Whether the value cannot be read, as inside `jit` or `vmap` but not under `grad` alone."""
+    return isinstance(x, jax.core.Tracer) and isinstance(lax.stop_gradient(x), jax.core.Tracer)
+
+
+def is_host_only(x: Value) -> bool:
+    """Whether XLA cannot hold the value: strings, maps, and sequences of them."""
+    if isinstance(x, list):
+        return any(map(is_host_only, x))
+    return isinstance(x, dict) or (is_static(x) and x.dtype == STRING)
+
+
+def namespace(*values: Value) -> Any:
+    """`numpy` if all the values are static or omitted, else `jax.numpy`."""
+    return np if all(x is None or is_static(x) for x in values) else jnp
+
+
+def namespace_for(shape: Iterable[Any], *values: Value) -> Any:
+    """Like `namespace`, for an operator whose result of `shape` may dwarf its inputs."""
+    if any(map(is_host_only, values)):
+        return np
+    size = math.prod(shape)
+    return jnp if jax.export.is_symbolic_dim(size) or size > SMALL else namespace(*values)
+
+
+def from_dims(dims: Any) -> np.ndarray:
+    """Sizes as a static int64 array, or an object array if any is symbolic."""
+    array = np.array(dims, object)
+    return array if any(map(jax.export.is_symbolic_dim, array.flat)) else array.astype(np.int64)
+
+
+def ints(x: Any) -> tuple[Any, ...]:
+    """A static value or an attribute as a flat tuple of Python ints and symbolic dimensions."""
+    items = np.array(x, object).flat
+    return tuple(d if jax.export.is_symbolic_dim(d) else int(d) for d in items)
+
+
+def scalar(x: Any) -> Any:
+    """The one element of a static value, as a Python number or symbolic dimension."""
+    return np.asarray(x).item()
+
+
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """Converts a value. A static one stays static and as wide as asked, where it can."""
+    if is_symbolic(x):
+        return x if np.dtype(dtype).kind in "iu" else to_device(x).astype(canonical(dtype))
+    return x.astype(dtype if is_static(x) else canonical(dtype))
+
+
+def to_device(x: Value) -> Value:
+    """Hands a static value over to JAX."""
+    if isinstance(x, list):
+        return [to_device(item) for item in x]
+    if is_symbolic(x):
+        return jnp.array(list(x.flat), canonical(np.int64)).reshape(x.shape)
+    return jnp.asarray(narrow(np.asarray(x))) if is_static(x) else x
+
+
+def to_host(x: Value) -> Value:
+    """Reads a value. This works under `jax.grad`, but `jit` and `vmap` raise a JAX error."""
+    if isinstance(x, list):
+        return [to_host(item) for item in x]
+    if isinstance(x, jax.core.Tracer):
+        x = lax.stop_gradient(x)
+    return np.asarray(x) if isinstance(x, jax.Array | np.generic) else x
+
+
+def describe(x: Value) -> str:
+    if hasattr(x, "shape"):
+        dtype = "string" if is_host_only(x) else "int64" if is_symbolic(x) else x.dtype
+        return f"{dtype}[{', '.join(map(str, x.shape))}]"
+    return {list: "sequence", dict: "map"}.get(type(x), "none")

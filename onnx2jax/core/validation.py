@@ -1,0 +1,34 @@
+"""Checks, before anything is traced, that every node has a rule that can take it."""
+
+from collections import Counter
+
+from onnx2jax.core.graph import Graph
+from onnx2jax.errors import ModelError, UnsupportedError
+
+
+def unsupported_operators(graph: Graph) -> Counter[str]:
+    return Counter(node.operator for node in graph.walk() if node.rule is None)
+
+
+def validate(graph: Graph) -> None:
+    if unknown := unsupported_operators(graph):
+        first = next(node for node in graph.walk() if node.rule is None)
+        counts = ", ".join(
+            f"{name} ({n} node{'s' * (n > 1)})" for name, n in sorted(unknown.items())
+        )
+        raise UnsupportedError(
+            f"unsupported operators: {counts}. The first is {first}. Give each a lowering with "
+            f"rules={{('{first.domain}', '{first.op}'): function}}, or cut the graph around them "
+            f"with outputs= or inputs="
+        )
+    seen = set()
+    for node in graph.walk():
+        rule = node.rule
+        assert rule is not None
+        usage = (rule, len(node.inputs), *node.attributes)
+        if usage not in seen:
+            seen.add(usage)
+            try:
+                rule.signature.bind(*[None] * rule.takes_context, *node.inputs, **node.attributes)
+            except TypeError as error:
+                raise ModelError(f"{node} has wrong inputs or attributes: {error}") from None

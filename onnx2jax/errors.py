@@ -1,0 +1,38 @@
+"""The errors that onnx2jax raises."""
+
+
+def printable(text: object) -> str:
+    """Escapes control characters, so that a name from a model cannot drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def summary(error: BaseException) -> str:
+    """Another library's error as one line."""
+    return " ".join(str(error).split())[:500] or type(error).__name__
+
+
+class Onnx2JaxError(Exception):
+    """The base of every error from this package. Its message is one printable line."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class ModelError(Onnx2JaxError):
+    """The source cannot be read or written, or is no valid model."""
+
+
+class UnsupportedError(ModelError):
+    """The model uses operators that have no rule."""
+
+
+class InputError(Onnx2JaxError):
+    """An argument or an option does not fit the model."""
+
+
+class OperatorError(Onnx2JaxError):
+    """A node cannot be computed from the values that reach it."""
+
+
+class DynamicShapeError(Onnx2JaxError):
+    """A size depends on data that cannot be read, or exceeds the bound that was set for it."""

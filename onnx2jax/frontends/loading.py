@@ -1,0 +1,107 @@
+"""Finds out what a source is, and hands it to its frontend."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnx2jax.core.graph import Graph
+from onnx2jax.errors import InputError, ModelError
+from onnx2jax.frontends.onnx import building as onnx_building
+from onnx2jax.frontends.onnx import reading as onnx_reading
+from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.tf import building as tf_building
+from onnx2jax.frontends.tf import reading as tf_reading
+
+_PYTORCH = "a PyTorch file; load it in PyTorch and export it with torch.onnx.export"
+_KERAS = (
+    "a Keras file; load it in Keras, and convert the model or the folder from model.export(path)"
+)
+
+# What people mistake for a model: where a mark stands in the file (None: early on), and what it is.
+_OTHER_FILES = [
+    (0, b"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
+    (4, b"TFL3", "a TFLite file; convert its SavedModel, or export it with tf2onnx --tflite"),
+    (4, b"ORTM", "an onnxruntime .ort file; convert the .onnx file that it was made from"),
+    (0, b"\x89HDF", _KERAS),
+    (30, b"metadata.json", _KERAS),
+    (30, b"config.json", _KERAS),
+    (0, b"\x80\x02\x8a\x0a", _PYTORCH),
+    (None, b"data.pkl", _PYTORCH),
+    (0, b"PK\x03\x04", "a zip archive; unpack it. Export a PyTorch file with torch.onnx.export"),
+    (0, b"\x1f\x8b", "a gzip archive; unpack it first"),
+    (0, b"GGUF", "a GGUF file; export the original model to ONNX"),
+    (8, b'{"', "a safetensors file, which holds no graph; export the model to ONNX"),
+    (None, b"<html", "an HTML page; download the raw file, not the page that shows it"),
+    (None, b"<!doctype html", "an HTML page; download the raw file, not the page that shows it"),
+]
+
+
+def read(source: Any) -> Source:
+    if isinstance(source, onnx.ModelProto):
+        return onnx_reading.read_message(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read_bytes(bytes(source), None)
+    path = _path_of(source)
+    try:
+        if hasattr(source, "read"):
+            if not isinstance(source.read(0), bytes):
+                raise InputError("the file is open as text; open it with mode 'rb'")
+            return _read_bytes(source.read(), path)
+        if path is not None and tf_reading.is_saved_model(path):
+            return tf_reading.read_saved_model(path)
+        if path is not None:
+            return _read_bytes(path.read_bytes(), path)
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or 'it'}: {error.strerror}") from error
+    if loaded := tf_reading.read_live(source):
+        return loaded
+    advice = "; export it with torch.onnx.export" if hasattr(source, "state_dict") else ""
+    raise InputError(
+        f"cannot convert a {type(source).__name__}{advice}. Pass a path, bytes, an open binary "
+        f"file, an onnx.ModelProto, or a TensorFlow GraphDef, function or Keras model"
+    )
+
+
+def build(
+    source: Source, signature: str | None, replaced: Collection[tuple[str, str]], infer_types: bool
+) -> Graph:
+    """The source's graph. The `replaced` operators stay as they are, for the user's own rules."""
+    if signature is not None and source.format != "saved_model":
+        raise InputError("signature= applies only to a TensorFlow SavedModel")
+    if source.format == "onnx":
+        return onnx_building.build(source, replaced, infer_types)
+    return tf_building.build(source, signature, replaced)
+
+
+@contextmanager
+def naming(source: Any) -> Iterator[None]:
+    """Puts the file's name in front of the errors that are about it."""
+    try:
+        yield
+    except ModelError as error:
+        if path := _path_of(source):
+            raise type(error)(f"{path}: {error}") from error.__cause__
+        raise
+
+
+def _path_of(source: Any) -> Path | None:
+    name = getattr(source, "name", None) if hasattr(source, "read") else source
+    return Path(name) if isinstance(name, str | os.PathLike) else None
+
+
+def _read_bytes(data: bytes, path: Path | None) -> Source:
+    if loaded := onnx_reading.read_bytes(data, path) or tf_reading.read_bytes(data, path):
+        return loaded
+    if not data:
+        raise ModelError("the file is empty; download or export it again")
+    for offset, mark, meaning in _OTHER_FILES:
+        if mark in data[:512].lower() if offset is None else data.startswith(mark, offset):
+            raise ModelError(f"this is {meaning}")
+    raise ModelError(
+        f"these {len(data):,} bytes are no ONNX model or TensorFlow graph. The file may be "
+        f"truncated or corrupt; download or export it again"
+    )

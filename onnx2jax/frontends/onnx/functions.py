@@ -1,0 +1,85 @@
+"""Finds the functions that ONNX nodes call: the model's own, and those of the standard's schemas."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TypeVar
+
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    TypeProto,
+    defs,
+)
+
+from onnx2jax.core.limits import MAX_NESTING, MAX_NODES
+from onnx2jax.errors import ModelError
+
+Key = tuple[str, str, str]
+Scope = TypeVar("Scope")
+
+
+def domain_of(item: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
+    return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in imports}
+
+
+def subgraphs_of(node: NodeProto) -> Iterator[GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
+def local_functions(
+    model: ModelProto, replaced: Collection[tuple[str, str]]
+) -> dict[Key, FunctionProto]:
+    """The model's functions, once it is clear that expanding them ends, and ends soon."""
+    found = {(domain_of(f), f.name, f.overload): f for f in model.functions}
+    found = {key: function for key, function in found.items() if key[:2] not in replaced}
+    sizes: dict[Key, int] = {}
+
+    def size(nodes: Iterable[NodeProto], callers: tuple[Key, ...]) -> int:
+        total = 0
+        for node in nodes:
+            key = (domain_of(node), node.op_type, node.overload)
+            if key in callers:
+                raise ModelError(f"the function '{node.op_type}' is recursive, which ONNX forbids")
+            if len(callers) > MAX_NESTING:
+                raise ModelError(f"functions are nested over {MAX_NESTING} deep")
+            if key in found and key not in sizes:
+                sizes[key] = size(found[key].node, (*callers, key))
+            total += 1 + sizes.get(key, 0) + sum(size(g.node, callers) for g in subgraphs_of(node))
+        return total
+
+    if found and size(model.graph.node, ()) > MAX_NODES:
+        raise ModelError(f"the model's functions expand to over {MAX_NODES:,} nodes")
+    return found
+
+
+def schema_body(
+    schema: defs.OpSchema, node: NodeProto, opset: int, type_of: Callable[[str], TypeProto]
+) -> FunctionProto | None:
+    """The standard's own expansion of an operator that has no rule."""
+
+    def newest(versions: Iterable[int]) -> int:
+        return max((v for v in versions if v <= opset), default=min(versions))
+
+    if schema.has_function:  # type: ignore[attr-defined]
+        body = schema.get_function_with_opset_version(newest(schema.function_opset_versions))  # type: ignore[attr-defined]
+    elif schema.has_context_dependent_function:  # type: ignore[attr-defined]
+        body = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            newest(schema.context_dependent_function_opset_versions),  # type: ignore[attr-defined]
+            node.SerializeToString(),
+            [type_of(name).SerializeToString() for name in node.input],
+        )
+    else:
+        return None
+    return FunctionProto.FromString(body) if body else None
+
+
+def defaults(schema: defs.OpSchema, scope: Scope) -> dict[str, tuple[AttributeProto, Scope]]:
+    values = {name: attribute.default_value for name, attribute in schema.attributes.items()}
+    return {name: (value, scope) for name, value in values.items() if value.type}

@@ -1,0 +1,100 @@
+"""The tensors that an ONNX model stores, wherever they are, and its element types."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    helper,
+    numpy_helper,
+)
+
+from onnx2jax.core.dtypes import STRING
+from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+
+Stored = TensorProto | SparseTensorProto | AttributeProto
+"""A place that holds a tensor. An attribute does so for a Constant that lists its value."""
+
+_LISTED = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+    "value_string": STRING,
+    "value_strings": STRING,
+}
+
+
+def dtype_of(code: int) -> np.dtype:
+    """The NumPy type for one of ONNX's element type codes."""
+    if code == TensorProto.STRING:
+        return STRING
+    if code not in helper.get_all_tensor_dtypes():
+        raise ValueError(f"{code} is no ONNX element type")
+    return helper.tensor_dtype_to_np_dtype(code)
+
+
+def stored_tensors(model: ModelProto) -> list[Stored]:
+    """Every place that holds a tensor. A place's index is its key in a `Source`, so the order stays."""
+    places = list(_in_graph(model.graph))
+    for function in model.functions:
+        places += _in_nodes(function.node)
+        places += _in_attributes(function.attribute_proto)
+    return places
+
+
+def _in_graph(graph: GraphProto) -> Iterator[Stored]:
+    yield from graph.initializer
+    yield from graph.sparse_initializer
+    yield from _in_nodes(graph.node)
+
+
+def _in_nodes(nodes: Iterable[NodeProto]) -> Iterator[Stored]:
+    for node in nodes:
+        if node.op_type == "Constant":
+            yield from (a for a in node.attribute if a.name in _LISTED and not a.ref_attr_name)
+        yield from _in_attributes(node.attribute)
+
+
+def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[Stored]:
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("sparse_tensor"):
+            yield attribute.sparse_tensor
+        elif attribute.HasField("g"):
+            yield from _in_graph(attribute.g)
+
+
+def listed_value(name: str, value: Any) -> np.ndarray:
+    """The tensor for a Constant's attribute such as `value_ints`."""
+    return np.array(value, _LISTED[name])
+
+
+def decode(place: Stored) -> np.ndarray:
+    if isinstance(place, AttributeProto):
+        return listed_value(place.name, helper.get_attribute_value(place))
+    if any(size < 0 for size in place.dims):
+        raise ValueError("a size is negative")
+    if isinstance(place, SparseTensorProto):
+        return _densified(place)
+    array = numpy_helper.to_array(place)
+    return array.astype(STRING) if place.data_type == TensorProto.STRING else array
+
+
+def _densified(sparse: SparseTensorProto) -> np.ndarray:
+    if math.prod(sparse.dims) > MAX_HOST_ELEMENTS:
+        raise ValueError(f"a sparse tensor may have at most {MAX_HOST_ELEMENTS:,} elements")
+    values, indices = decode(sparse.values), decode(sparse.indices)
+    dense = np.zeros(tuple(sparse.dims), values.dtype)
+    dense.reshape(-1)[
+        indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+    ] = values
+    return dense

@@ -1,0 +1,2 @@
+def write(source, path):
+    raise NotImplementedError

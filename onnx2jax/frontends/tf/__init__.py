@@ -1,0 +1,1 @@
+"""The TensorFlow frontend. It reads TensorFlow's files without TensorFlow."""

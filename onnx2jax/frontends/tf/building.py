@@ -1,0 +1,2 @@
+def build(source, signature, replaced):
+    raise NotImplementedError
