@@ -1,0 +1,1 @@
+"""Times onnx2jax beside other runtimes. Run `python -m benchmarks --help`."""
