@@ -1,0 +1,5 @@
+"""The rules for TensorFlow's operators."""
+
+from onnx2jax.core.registry import Registry
+
+op = Registry()
