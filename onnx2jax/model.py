@@ -21,6 +21,7 @@ from onnx2jax.core.static import Value, describe
 from onnx2jax.errors import InputError, ModelError, printable
 from onnx2jax.frontends.onnx import writing
 from onnx2jax.frontends.source import Source
+from onnx2jax.options import Options
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class Blueprint:
     buffers: Mapping[str, jax.ShapeDtypeStruct]
     # With the weights, these two make the model again. The source lacks what the weights hold.
     source: Source
-    options: Mapping[str, Any]
+    options: Options
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -157,7 +158,7 @@ class Model:
             graph, weights = program.graph, self._weights
             results = program.run(graph, weights, values, known, rng)
             return results if update else results[: len(graph.outputs)]
-        if self._prepared is None and prepare and not update and not is_traced(self._weights):
+        if self._prepared is None and prepare and not update and _is_whole(self._weights):
             self._prepared = program.prepare(self._weights)
         if self._prepared is None or update:
             graph, weights = program.tuned if update else program.pure, self._weights
@@ -185,7 +186,7 @@ class Model:
 
         source, weights = self._as_source()
         loose = {name: x for name, x in weights.items() if name not in self._graph.origins}
-        options = dict(self._blueprint.options)
+        options = dict(vars(self._blueprint.options))
         return restore, (source.format, source.data, dict(source.tensors), options, loose)
 
     def __copy__(self) -> Model:
@@ -206,8 +207,20 @@ class Model:
         return "\n".join(["Model(", *(f"  {printable(line)}" for line in lines), ")"])
 
 
+def program_of(model: Model) -> Program:
+    """For the package's own tools. It is no part of `Model`'s public interface."""
+    return model._blueprint.program
+
+
 def _unwrapped(outputs: Sequence[Value]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _is_whole(weights: Weights) -> bool:
+    """Whether the weights can be re-laid now, and without gathering any that are sharded."""
+    return not is_traced(weights) and all(
+        x.is_fully_replicated for x in weights.values() if isinstance(x, jax.Array)
+    )
 
 
 def _as_weight(name: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:

@@ -1,170 +1,78 @@
-"""Applies the options of `convert` that edit a graph."""
+"""The options of `convert`, checked and in one form."""
 
-import dataclasses
-import difflib
-import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from onnx2jax.arguments import as_declared
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.ordering import prune
-from onnx2jax.core.registry import Rule
-from onnx2jax.core.weights import Role
-from onnx2jax.errors import InputError, ModelError
+from onnx2jax.errors import InputError
 
-Trainable = str | Iterable[str] | Callable[[str], bool]
+Trainable = Iterable[str] | Callable[[str], bool]
 
 
-def resolve(
-    graph: Graph, option: str, names: str | Iterable[str], among: Collection[str]
-) -> list[str]:
-    """The tensors that an option names, which must be `among` the given ones."""
-    found = [
-        graph.aliases.get(name, name) for name in ([names] if isinstance(names, str) else names)
-    ]
-    for name in found:
-        if name not in among:
-            close = difflib.get_close_matches(str(name), list(among)[:10_000], 5, cutoff=0.3)
-            raise InputError(f"{option} cannot name '{name}'. The closest that it can are {close}")
-    return found
+@dataclass
+class Options:
+    """Pickles hold these fields by name, so they keep their meaning and a new one needs a default."""
+
+    outputs: Sequence[str] | None = None
+    inputs: Sequence[str] | None = None
+    # The mappings may be given as `None`, and end up as dicts.
+    constants: Any = None
+    input_shapes: Any = None
+    trainable: Trainable | None = None
+    max_loop_iterations: int | None = None
+    max_sizes: Any = None
+    rules: Any = None
+    dtype: DTypeLike | None = None
+    signature: str | None = None
+
+    def __post_init__(self) -> None:
+        self.outputs, self.inputs = _names("outputs", self.outputs), _names("inputs", self.inputs)
+        self.constants = _mapping("constants", self.constants)
+        self.input_shapes = _mapping("input_shapes", self.input_shapes)
+        if not callable(self.trainable):
+            self.trainable = _names("trainable", self.trainable)
+        if self.max_loop_iterations is not None:
+            self.max_loop_iterations = _count("max_loop_iterations", self.max_loop_iterations)
+        sizes = _mapping("max_sizes", self.max_sizes)
+        self.max_sizes = {name: _count("max_sizes", size) for name, size in sizes.items()}
+        self.rules = dict(map(_rule, _mapping("rules", self.rules).items()))
+        self.dtype = None if self.dtype is None else _narrow_float(self.dtype)
 
 
-def cut(
-    graph: Graph,
-    inputs: Sequence[str] | None,
-    outputs: Sequence[str] | None,
-    constants: Mapping[str, Any],
-) -> Graph:
-    """The part of the graph between `inputs` and `outputs`, with `constants` fixed."""
-    tensors = dict.fromkeys([*graph.inputs, *graph.weights, *graph.producers])
-    whole = graph
-    if outputs is not None:
-        graph = graph.replace(outputs=tuple(resolve(graph, "outputs", outputs, tensors)))
-    if not graph.outputs:
-        raise ModelError("the graph has no outputs; name some with outputs=[...]")
-    if inputs is not None:
-        graph = _with_inputs(graph, resolve(graph, "inputs", inputs, tensors))
-
-    fixable = [*graph.inputs, *whole.inputs, *graph.overridable]
-    names = resolve(graph, "constants", constants, fixable)
-    fixed = {
-        name: np.array(as_declared(value, graph.spec(name)))
-        for name, value in zip(names, constants.values(), strict=True)
-    }
-    graph = prune(
-        graph.replace(
-            inputs=tuple(name for name in graph.inputs if name not in fixed),
-            weights={**graph.weights, **fixed},
-            overridable=graph.overridable - fixed.keys(),
-            origins={name: key for name, key in graph.origins.items() if name not in fixed},
-        )
-    )
-
-    if missing := [name for name in graph.captures if name not in graph.weights]:
-        if missing[0] in whole.inputs:
-            raise InputError(f"the outputs also depend on '{missing[0]}'; add it to inputs=")
-        user = next((str(node) for node in graph.walk() if missing[0] in node.reads), "an output")
-        raise ModelError(f"{user} needs the tensor '{missing[0]}', which nothing produces")
-    if outputs is not None and inputs is None:
-        used = graph.replace(inputs=()).captures
-        graph = graph.replace(inputs=tuple(name for name in graph.inputs if name in used))
-    return graph
+def _names(option: str, names: Any) -> list[str] | None:
+    if names is None or isinstance(names, str):
+        return None if names is None else [names]
+    listed = list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise InputError(f"{option} takes a list of tensor names, not {names!r}")
+    return listed
 
 
-def _with_inputs(graph: Graph, inputs: Sequence[str]) -> Graph:
-    def without_inputs(node: Node) -> Node:
-        # The node may still be needed for another output, and must not overwrite the input.
-        outputs = tuple(f"{name}.replaced" if name in inputs else name for name in node.outputs)
-        return node if outputs == node.outputs else dataclasses.replace(node, outputs=outputs)
-
-    return graph.replace(
-        inputs=tuple(inputs),
-        nodes=tuple(map(without_inputs, graph.nodes)),
-        weights={name: x for name, x in graph.weights.items() if name not in inputs},
-        overridable=graph.overridable - set(inputs),
-    )
+def _mapping(option: str, value: Any) -> dict[Any, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise InputError(f"{option} takes a dict, not {type(value).__name__}")
+    return dict(value or {})
 
 
-def with_input_shapes(graph: Graph, shapes: Mapping[str, Any]) -> Graph:
-    specs = dict(graph.specs)
-    names = resolve(graph, "input_shapes", shapes, graph.inputs)
-    for name, shape in zip(names, shapes.values(), strict=True):
-        try:
-            dims = None if shape is None else tuple(map(_dimension, shape))
-        except TypeError:
-            raise InputError(f"input_shapes['{name}'] must list ints, names and None") from None
-        specs[name] = dataclasses.replace(graph.spec(name), shape=dims)
-    # What was declared about the outputs' sizes followed from the old shapes.
-    for spec in map(graph.spec, graph.outputs if shapes else ()):
-        if spec.shape and spec.name not in graph.inputs:
-            specs[spec.name] = dataclasses.replace(spec, shape=(None,) * len(spec.shape))
-    return graph.replace(specs=specs)
-
-
-def _dimension(size: Any) -> int | str | None:
-    if size is None or isinstance(size, str):
-        return size
-    return operator.index(size) if operator.index(size) >= 0 else None
-
-
-def with_rules(graph: Graph, rules: Mapping[tuple[str, str], Callable[..., Any]]) -> Graph:
-    """Gives the user's own lowerings to the nodes that they name."""
-
-    def adapted(function: Callable[..., Any]) -> Rule:
-        def call(*inputs: Any, **attributes: Any) -> Any:
-            results = function(*inputs, **attributes)
-            return tuple(results) if isinstance(results, list) else results
-
-        return Rule(call)
-
-    table = {key: adapted(function) for key, function in rules.items()}
-
-    def apply(graph: Graph) -> Graph:
-        nodes = (node.with_subgraphs(apply) for node in graph.nodes)
-        return graph.replace(nodes=tuple(map(replaced, nodes)))
-
-    def replaced(node: Node) -> Node:
-        rule = table.get((node.domain, node.op))
-        return dataclasses.replace(node, rule=rule) if rule else node
-
-    return apply(graph) if rules else graph
-
-
-def checked_rules(rules: Mapping[Any, Any]) -> dict[tuple[str, str], Callable[..., Any]]:
-    for key, function in rules.items():
-        if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
-            raise InputError(
-                f"rules maps (domain, op) to a function, but has {key!r}: {function!r}"
-            )
-    return {("" if domain == "ai.onnx" else domain, op): f for (domain, op), f in rules.items()}
-
-
-def with_trainable(
-    graph: Graph, roles: Mapping[str, Role], trainable: Trainable
-) -> dict[str, Role]:
-    """Makes the chosen weights the params, and buffers of the other params."""
-    floats = [
-        name
-        for name, x in graph.weights.items()
-        if x.dtype != STRING and jnp.issubdtype(x.dtype, jnp.inexact)
-    ]
-    if callable(trainable):
-        # A predicate such as `name.startswith("layer4")` means weights, not epsilons and statistics.
-        chosen = {name for name in floats if roles[name] == "param" and trainable(name)}
-    else:
-        chosen = set(resolve(graph, "trainable", trainable, floats))
-    return {
-        name: "param" if name in chosen else "buffer" if role == "param" else role
-        for name, role in roles.items()
-    }
-
-
-def checked_bound(option: str, value: Any) -> int:
+def _count(option: str, value: Any) -> int:
     if not isinstance(value, int | np.integer) or value < 0:
         raise InputError(f"{option} takes a count of zero or more, not {value!r}")
     return int(value)
+
+
+def _rule(item: tuple[Any, Any]) -> tuple[tuple[str, str], Callable[..., Any]]:
+    key, function = item
+    if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
+        raise InputError(f"rules maps (domain, op) to a function, but has {key!r}: {function!r}")
+    return ("" if key[0] == "ai.onnx" else key[0], key[1]), function
+
+
+def _narrow_float(dtype: Any) -> str:
+    for choice in (jnp.bfloat16, jnp.float16, jnp.float32):
+        if dtype in (choice, np.dtype(choice), np.dtype(choice).name):
+            return np.dtype(choice).name
+    raise InputError(f"dtype must be bfloat16, float16 or float32, not {dtype!r}")

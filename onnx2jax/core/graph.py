@@ -30,10 +30,15 @@ class TensorSpec:
     kind: Literal["tensor", "sequence", "map"] = "tensor"
     optional: bool = False
 
+    @property
+    def type_name(self) -> str:
+        return (
+            "?" if self.dtype is None else "string" if self.dtype.kind == "T" else self.dtype.name
+        )
+
     def __str__(self) -> str:
         dims = ["..."] if self.shape is None else ["?" if d is None else d for d in self.shape]
-        dtype = "?" if self.dtype is None else "string" if self.dtype.kind == "T" else self.dtype
-        text = f"{dtype}[{', '.join(map(str, dims))}]"
+        text = f"{self.type_name}[{', '.join(map(str, dims))}]"
         text = {"tensor": text, "sequence": f"sequence of {text}", "map": "map"}[self.kind]
         return f"{self.name}: {'optional ' * self.optional}{text}"
 

@@ -18,6 +18,7 @@ import numpy as np
 from onnx2jax.core import static
 from onnx2jax.core.dtypes import STRING, is_float, narrow
 from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.meshes import partitioned_by_xla
 from onnx2jax.core.static import Value, is_host_only, is_static
 from onnx2jax.core.tracer import Ambient, Context, Env, Pause, evaluate
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
@@ -94,7 +95,7 @@ class Stages:
         with self._lock:
             stage = self._compiled.get(key)
             if stage is None:
-                stage = self._compiled[key] = self._compile(self._tracer(*key))
+                stage = self._compiled[key] = self._compile(partitioned_by_xla(self._tracer(*key)))
                 if len(self._compiled) > MAX_STAGES_CACHED:
                     self._compiled.popitem(last=False)
             self._compiled.move_to_end(key)

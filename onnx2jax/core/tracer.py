@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import zlib
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -130,8 +131,21 @@ def evaluate(ctx: Context) -> None:
         if isinstance(error, Onnx2JaxError) and node.subgraphs:
             raise
         inputs = ", ".join(map(static.describe, args))
-        raise OperatorError(f"{node} with inputs ({inputs}): {summary(error)}") from error
+        cause = f"{node} with inputs ({inputs}): {summary(error)}"
+        raise OperatorError(cause + _advice_on_symbols(cause, args)) from error
     ctx.env.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
+
+
+def _advice_on_symbols(cause: str, args: Sequence[Value]) -> str:
+    dims = (d for x in args for d in (x.flat if is_symbolic(x) else getattr(x, "shape", ())))
+    if not any(map(jax.export.is_symbolic_dim, dims)):
+        return ""
+    bound = re.search(r"min\((\w+), (\d+)\)", cause)
+    example = f"{bound[1]} <= {bound[2]}" if bound else "n >= 8"
+    return (
+        f". The symbolic sizes may need a constraint such as '{example}': pass constraints=[...] "
+        f"to jax.export.symbolic_shape, or --constraint on the command line"
+    )
 
 
 def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:

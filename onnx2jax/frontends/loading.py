@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from onnx2jax.core.graph import Graph
-from onnx2jax.errors import InputError, ModelError
+from onnx2jax.errors import InputError, ModelError, printable
 from onnx2jax.frontends.onnx import building as onnx_building
 from onnx2jax.frontends.onnx import reading as onnx_reading
 from onnx2jax.frontends.source import Source
@@ -41,11 +41,13 @@ _OTHER_FILES = [
 
 
 def read(source: Any) -> Source:
+    if isinstance(source, Source):
+        return source
     if isinstance(source, onnx.ModelProto):
         return onnx_reading.read_message(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return _read_bytes(bytes(source), None)
-    path = _path_of(source)
+    path = path_of(source)
     try:
         if hasattr(source, "read"):
             if not isinstance(source.read(0), bytes):
@@ -83,12 +85,12 @@ def naming(source: Any) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        if path := _path_of(source):
+        if (path := path_of(source)) and not str(error).startswith(printable(path)):
             raise type(error)(f"{path}: {error}") from error.__cause__
         raise
 
 
-def _path_of(source: Any) -> Path | None:
+def path_of(source: Any) -> Path | None:
     name = getattr(source, "name", None) if hasattr(source, "read") else source
     return Path(name) if isinstance(name, str | os.PathLike) else None
 

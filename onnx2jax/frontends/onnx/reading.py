@@ -23,15 +23,22 @@ _PARSE_ERRORS = (
 )
 
 
+def format_of(path: Path) -> str:
+    """The onnx package's name for the serialisation that a file's suffix stands for."""
+    return (
+        onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+        or "protobuf"
+    )
+
+
 def read_bytes(data: bytes, path: Path | None) -> Source | None:
     """The model in `data`, or `None` if that is no ONNX. `path` locates its external data."""
-    suffix = path.suffix.lower() if path else ""
-    format = onnx.serialization.registry.get_format_from_file_extension(suffix) or "protobuf"
+    format = format_of(path) if path else "protobuf"
     try:
         content = data if format == "protobuf" else data.decode("utf-8-sig")
         model = onnx.load_model_from_string(content, format)
     except _PARSE_ERRORS as error:
-        if format == "protobuf" or suffix == ".pbtxt":  # TensorFlow uses that suffix too.
+        if format == "protobuf" or (path and path.suffix.lower() == ".pbtxt"):  # Or TensorFlow's.
             return None
         raise ModelError(f"this is no ONNX model in {format} format: {summary(error)}") from None
     return _split(model, path) if model.HasField("graph") else None

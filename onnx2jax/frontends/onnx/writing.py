@@ -1,2 +1,89 @@
-def write(source, path):
-    raise NotImplementedError
+"""Writes an ONNX source back to a file, so that a save that is cut short harms nothing."""
+
+import re
+import secrets
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, numpy_helper
+
+from onnx2jax.files import replacing
+from onnx2jax.frontends.onnx.reading import format_of
+from onnx2jax.frontends.onnx.tensors import Stored, decode, stored_tensors
+from onnx2jax.frontends.source import Source
+
+MAX_INLINE_BYTES = 2**31 - 2**24
+"""Protobuf refuses a message of 2 GiB, so a model near that size gets external data."""
+
+_SMALL_BYTES = 1024  # Smaller tensors stay inline, where shape inference can read them.
+_PAGE = 4096  # ONNX recommends offsets that can be mapped into memory.
+
+
+def write(source: Source, path: Path) -> None:
+    model, external = _assemble(source)
+    with replacing(path) as stream:
+        _write_external_data(path, external)
+        stream.write(onnx.serialization.registry.get(format_of(path)).serialize_proto(model))
+    # Only now does nothing refer to the data that earlier saves to this path wrote.
+    current = {entry.value for tensor, _ in external for entry in tensor.external_data}
+    for old in path.parent.iterdir():
+        is_ours = re.fullmatch(re.escape(path.name) + r"\.[0-9a-f]{8}\.data", old.name)
+        if is_ours and old.name not in current:
+            old.unlink()
+
+
+def _assemble(source: Source) -> tuple[ModelProto, list[tuple[TensorProto, np.ndarray]]]:
+    """The model with its tensors put back, but for those listed, which need external data."""
+    model, external = ModelProto.FromString(source.data), []
+    too_large = len(source.data) + sum(x.nbytes for x in source.tensors.values()) > MAX_INLINE_BYTES
+    for index, place in enumerate(stored_tensors(model)):
+        x = source.tensors[str(index)]
+        if isinstance(place, TensorProto) and (
+            place.data_location == TensorProto.EXTERNAL
+            or (too_large and place.HasField("raw_data") and x.nbytes >= _SMALL_BYTES)
+        ):
+            external.append((place, x))
+        else:
+            _store(place, x)
+    return model, external
+
+
+def _store(place: Stored, x: np.ndarray) -> None:
+    if isinstance(place, TensorProto) and place.HasField("raw_data"):
+        place.raw_data = _raw_bytes(x)
+    elif x.dtype.kind == "T" or decode(place).tobytes() == x.tobytes():
+        pass  # It keeps the encoding that it came in.
+    elif isinstance(place, AttributeProto):
+        place.CopyFrom(onnx.helper.make_attribute(place.name, x.tolist()))
+    elif isinstance(place, SparseTensorProto):
+        indices = np.flatnonzero(x).astype(np.int64)
+        place.values.CopyFrom(numpy_helper.from_array(x.reshape(-1)[indices], place.values.name))
+        place.indices.CopyFrom(numpy_helper.from_array(indices, place.indices.name))
+    else:
+        place.ClearField(onnx.helper.tensor_dtype_to_field(place.data_type))  # type: ignore[arg-type]
+        place.raw_data = _raw_bytes(x)
+
+
+def _raw_bytes(x: np.ndarray) -> bytes:
+    return numpy_helper.from_array(x).raw_data
+
+
+def _write_external_data(path: Path, tensors: list[tuple[TensorProto, np.ndarray]]) -> None:
+    """Writes the tensors under a new name: the old model needs the old data until it is replaced."""
+    if tensors:
+        name = f"{path.name}.{secrets.token_hex(4)}.data"
+        with replacing(path.with_name(name)) as stream:
+            for tensor, x in tensors:
+                _append(stream, name, tensor, _raw_bytes(x))
+
+
+def _append(stream: BinaryIO, name: str, tensor: TensorProto, data: bytes) -> None:
+    stream.write(bytes(-stream.tell() % _PAGE))
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": name, "offset": stream.tell(), "length": len(data)}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    stream.write(data)

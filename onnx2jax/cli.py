@@ -1,0 +1,271 @@
+"""The command line: inspect, check, run, bench and export."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import math
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.conversion import convert
+from onnx2jax.core.static import describe, is_host_only
+from onnx2jax.errors import InputError, Onnx2JaxError, printable, summary
+from onnx2jax.files import replacing
+from onnx2jax.frontends import loading
+from onnx2jax.model import Model, program_of
+from onnx2jax.tools import checking, exporting, inspection, oracles, samples, timing
+
+OK, FOUND_A_PROBLEM, FAILED = 0, 1, 2
+
+Outcome = tuple[int, dict[str, Any], str]
+"""An exit code, and the result as JSON data and as text."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        code, data, text = args.command(args)
+    except Onnx2JaxError as error:
+        print(f"onnx2jax: {error}", file=sys.stderr)
+        code, data, text = FAILED, {"error": str(error)}, ""
+    except KeyboardInterrupt:
+        return 130
+    if args.json or text:
+        print(json.dumps(data, indent=2) if args.json else text)
+    return code
+
+
+def _inspect(args: argparse.Namespace) -> Outcome:
+    """Show a model's inputs, outputs, weights and operators, and whether it fits in jax.jit."""
+    _progress("reading and tracing the model")
+    facts = inspection.inspect(args.model, _options(args))
+    return FOUND_A_PROBLEM if facts["unsupported"] else OK, facts, inspection.as_text(facts)
+
+
+def _check(args: argparse.Namespace) -> Outcome:
+    """Compare with onnxruntime or TensorFlow, and name the first node that differs."""
+    feeds = _feeds(args.files, _converted(args)) if args.files else None
+    _progress("running the model in both runtimes")
+    report = checking.check(args.model, feeds, tolerance=args.tolerance, **_options(args))
+    errors = {name: e if math.isfinite(e) else None for name, e in report.errors.items()}
+    data = dataclasses.asdict(report) | {"errors": errors}
+    return OK if report else FOUND_A_PROBLEM, data, str(report)
+
+
+def _run(args: argparse.Namespace) -> Outcome:
+    """Run a model on .npy or .npz files."""
+    model = _converted(args)
+    feeds = _feeds(args.files, model)
+    _progress("compiling and running")
+    results = model.run(feeds, rng=jax.random.key(args.seed))
+    arrays = {
+        name + jax.tree_util.keystr(path): np.array(x.tolist(), str)
+        if is_host_only(x)
+        else np.asarray(x)
+        for name, result in results.items()
+        for path, x in jax.tree.leaves_with_path(result)
+    }
+    if args.output:
+        _save(arrays, args.output)
+        data = {
+            "outputs": {name: describe(x) for name, x in arrays.items()},
+            "file": str(args.output),
+        }
+        return (
+            OK,
+            data,
+            _lines(
+                *(f"{n}: {text}" for n, text in data["outputs"].items()), f"wrote {args.output}"
+            ),
+        )  # type: ignore[attr-defined]
+    text = [
+        line for n, x in arrays.items() for line in (f"{n}: {describe(x)}", *str(x).split("\n"))
+    ]
+    return OK, {"outputs": {name: _as_json(x) for name, x in arrays.items()}}, _lines(*text)
+
+
+def _bench(args: argparse.Namespace) -> Outcome:
+    """Time a model, beside onnxruntime or TensorFlow if that is installed."""
+    start = time.perf_counter()
+    model, key = _converted(args), jax.random.key(args.seed)
+    converted = time.perf_counter() - start
+    _progress("compiling")
+    feeds, first = samples.first_accepted(
+        model.inputs, _feeds(args.files, model), lambda x: timing.seconds(lambda: model(x, rng=key))
+    )
+    functions: dict[str, Callable[[], Any]] = {"onnx2jax": lambda: model(feeds, rng=key)}
+    source, graph = loading.read(args.model), program_of(model).graph
+    runtime, is_whole = (
+        oracles.runtime_of(source),
+        not (args.inputs or args.outputs or args.constant),
+    )
+    if is_whole and importlib.util.find_spec(runtime):
+        oracle = oracles.load(args.model, source, graph, args.signature, tuned=True)
+        typed = oracles.typed(graph, feeds)
+        samples.first_accepted((), typed, oracle)
+        functions[runtime] = lambda: oracle(typed)
+    _progress("timing")
+    calls = timing.medians(functions, args.seconds)
+    inputs = {name: describe(x) for name, x in feeds.items()}
+    data = {
+        "inputs": inputs,
+        "convert_seconds": converted,
+        "first_call_seconds": first,
+        "call_seconds": calls,
+    }
+    text = _lines(
+        *(f"input {name}: {kind}" for name, kind in inputs.items()),
+        f"conversion {converted:.2f} s, first call {first:.2f} s",
+        *(f"{name}: {seconds * 1e3:.3f} ms a call" for name, seconds in calls.items()),
+        *([f"ratio: {calls['onnx2jax'] / calls[runtime]:.2f}"] if runtime in calls else []),
+    )
+    return OK, data, text
+
+
+def _export(args: argparse.Namespace) -> Outcome:
+    """Write a jax.export file, which runs without onnx2jax. Free dimensions stay symbolic."""
+    if not importlib.util.find_spec("flatbuffers"):
+        raise InputError("exporting needs flatbuffers; install onnx2jax's [export] extra")
+    model = _converted(args)
+    _progress("lowering")
+    exported = exporting.export(model, args.platforms.split(","), args.constraint, args.seed)
+    with replacing(args.output) as stream:
+        stream.write(exported.serialize(vjp_order=int(args.gradients)))
+    inputs = {s.name: describe(t) for s, t in zip(model.inputs, exported.in_avals, strict=True)}
+    data = {"file": str(args.output), "platforms": exported.platforms, "inputs": inputs}
+    listed = (f"input {name}: {kind}" for name, kind in inputs.items())
+    return OK, data, _lines(*listed, f"wrote {args.output} for {', '.join(exported.platforms)}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="onnx2jax",
+        description="Work with an ONNX or TensorFlow model through JAX.",
+        epilog="Exit codes: 0, success; 1, unsupported operators or differing outputs; 2, an error.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Callable[[argparse.Namespace], Outcome]) -> Callable[..., Any]:
+        sub = commands.add_parser(
+            function.__name__[1:], help=function.__doc__, description=function.__doc__
+        )
+        sub.set_defaults(command=function)
+        sub.add_argument("model", help="an ONNX file, a frozen GraphDef or a SavedModel folder")
+        if function in (_check, _run, _bench):
+            files = "inputs: an .npz file of named arrays, NAME=FILE.npy, or .npy files in order"
+            sub.add_argument("files", nargs="*", metavar="INPUT", help=files)
+        if function in (_run, _bench, _export):
+            sub.add_argument("--seed", type=int, default=0, help="for random operators")
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        _add_conversion_flags(sub.add_argument_group("conversion").add_argument)
+        return sub.add_argument
+
+    command(_inspect)
+    command(_check)("--tolerance", type=float, default=1e-3, help="the largest relative L2 error")
+    command(_run)(
+        "-o", "--output", type=Path, help="write an .npz or .npy file, and not the values"
+    )
+    command(_bench)("--seconds", type=float, default=2, help="how long to time each runtime")
+    flag = command(_export)
+    flag("-o", "--output", type=Path, required=True, help="the file to write")
+    flag("--platforms", default="cpu,cuda,tpu", help="default: %(default)s")
+    flag("--constraint", action="append", default=[], help="on sizes, such as 'length <= 512'")
+    flag("--gradients", action="store_true", help="include the gradient for the inputs")
+    return parser
+
+
+def _add_conversion_flags(flag: Callable[..., Any]) -> None:
+    def pair(parse: Callable[[str], Any]) -> dict[str, Any]:
+        def name_and_value(text: str) -> tuple[str, Any]:
+            name, value = text.rsplit("=", 1)
+            return name, parse(value)
+
+        return {"type": name_and_value, "action": "append", "default": []}
+
+    def dims(text: str) -> list[Any]:
+        items = (item.strip() for item in text.split(",") if item.strip())
+        return [int(d) if d.lstrip("-").isdigit() else None if d == "?" else d for d in items]
+
+    flag("--outputs", nargs="+", metavar="TENSOR", help="cut the graph at these tensors")
+    flag("--inputs", nargs="+", metavar="TENSOR", help="start the graph at these tensors")
+    flag("--shape", **pair(dims), metavar="NAME=DIMS", help="replace a shape: x=batch,3,224,224")
+    flag("--constant", **pair(json.loads), metavar="NAME=JSON", help="fix an input: sr=16000")
+    flag("--max-size", **pair(int), metavar="TENSOR=N", help="pad a size that depends on data")
+    flag("--max-loop-iterations", type=int, metavar="N", help="pad the rows of open-ended loops")
+    flag("--dtype", choices=["bfloat16", "float16"], help="a narrower type for products")
+    flag("--signature", help="which signature of a SavedModel")
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("outputs", "inputs", "max_loop_iterations", "dtype", "signature")
+    pairs = {"input_shapes": args.shape, "constants": args.constant, "max_sizes": args.max_size}
+    options = {name: getattr(args, name) for name in names}
+    options |= {name: dict(items) for name, items in pairs.items() if items}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _converted(args: argparse.Namespace) -> Model:
+    _progress("converting")
+    return convert(args.model, **_options(args))
+
+
+def _feeds(files: Sequence[str], model: Model) -> dict[str, Any]:
+    feeds: dict[str, Any] = {}
+    for item in files:
+        name, _, file = ("", "", item) if Path(item).exists() else item.rpartition("=")
+        try:
+            loaded = np.load(file)
+            arrays = {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(
+                f"cannot read {file} as a .npy or .npz file: {summary(error)}"
+            ) from None
+        for name, x in arrays.items():
+            unused = (spec.name for spec in model.inputs if spec.name not in feeds)
+            is_unnamed = not name or name.startswith("arr_")  # As np.savez calls such arrays.
+            feeds[next(unused, file) if is_unnamed else name] = x
+    return feeds
+
+
+def _save(arrays: dict[str, np.ndarray], path: Path) -> None:
+    if path.suffix.lower() == ".npy" and len(arrays) != 1:
+        raise InputError(f"a .npy file holds one array, not {len(arrays)}; write an .npz file")
+    with replacing(path) as stream:
+        if path.suffix.lower() == ".npy":
+            np.save(stream, *arrays.values())
+            return
+        # `np.savez` takes names as keywords, and would mistake an output called "file" for its own.
+        with zipfile.ZipFile(stream, "w") as archive:
+            for name, x in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, x)
+
+
+def _as_json(x: np.ndarray) -> Any:
+    """Nested lists. JSON has no complex or infinite numbers, so those become text."""
+
+    def plain(v: Any) -> Any:
+        return (
+            str(v)
+            if isinstance(v, complex) or (isinstance(v, float) and not math.isfinite(v))
+            else v
+        )
+
+    return jax.tree.map(plain, x.tolist())
+
+
+def _lines(*lines: str) -> str:
+    return "\n".join(map(printable, lines))
+
+
+def _progress(step: str) -> None:
+    if sys.stderr.isatty():
+        print(f"{step}...", file=sys.stderr, flush=True)

@@ -1,0 +1,48 @@
+"""Lets a stage run on a mesh with explicit axes, though no rule says how it shards its result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, PartitionSpec
+
+
+def partitioned_by_xla(stage: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes explicit axes automatic inside `stage(weights, inputs, ...)`."""
+
+    def partitioned(weights: Any, inputs: Any, *rest: Any) -> Any:
+        types = [jax.typeof(x) for x in jax.tree.leaves((weights, inputs))]
+        mesh = next((t.sharding.mesh for t in types if any(t.sharding.spec)), None)
+        if mesh is None:
+            return stage(weights, inputs, *rest)
+        with jax.sharding.use_abstract_mesh(mesh):
+            automatic = jax.sharding.auto_axes(jax.jit(stage), axes=mesh.explicit_axes)
+            shapes = jax.eval_shape(
+                lambda: automatic(weights, inputs, *rest, out_sharding=PartitionSpec())
+            )
+            specs = jax.tree.map(lambda y: _spec_of(y.shape, mesh, weights, inputs), shapes)
+            return automatic(weights, inputs, *rest, out_sharding=specs)
+
+    return partitioned
+
+
+def _spec_of(
+    shape: tuple[int, ...], mesh: AbstractMesh, weights: Any, inputs: Any
+) -> PartitionSpec:
+    """Shards a result as the inputs' dimensions of the same size are, and its last as a weight's.
+
+    A type must state its sharding before XLA has chosen one. A poor guess costs only communication.
+    """
+    spec: list[Any] = [None] * len(shape)
+    free = set(mesh.explicit_axes)
+    for tree, candidates in ((inputs, range(len(shape))), (weights, range(len(shape))[-1:])):
+        for x in jax.tree.leaves(tree):
+            for axis, (size, entry) in enumerate(
+                zip(x.shape, jax.typeof(x).sharding.spec, strict=False)
+            ):
+                names = set(entry) if isinstance(entry, tuple) else {entry}
+                fitting = [d for d in candidates if shape[d] == size and spec[d] is None]
+                if fitting and names <= free:
+                    spec[axis if axis in fitting else fitting[0]] = entry
+                    free -= names
+    return PartitionSpec(*spec)

@@ -1,0 +1,1 @@
+"""What the command line does with a model: inspect, check, time and export it."""

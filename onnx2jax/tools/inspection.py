@@ -1,0 +1,87 @@
+"""Describes a model, also one that cannot be converted."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax import conversion
+from onnx2jax.core import validation
+from onnx2jax.errors import DynamicShapeError, InputError, printable
+from onnx2jax.frontends import loading
+from onnx2jax.model import Model, program_of
+from onnx2jax.options import Options
+from onnx2jax.tools import samples
+
+
+def inspect(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    with loading.naming(path):
+        source = loading.read(path)
+        graph = conversion.edited_graph(source, Options(**options))
+        unsupported = validation.unsupported_operators(graph)
+        model = None if unsupported else conversion.convert(source, **options)
+
+    def specs(names: tuple[str, ...]) -> list[dict[str, Any]]:
+        return [
+            {"name": s.name, "dtype": s.type_name, "shape": s.shape, "kind": s.kind, "text": str(s)}
+            for s in map(graph.spec, names)
+        ]
+
+    def totals(weights: Mapping[str, Any]) -> dict[str, int]:
+        size, nbytes = (
+            sum(x.size for x in weights.values()),
+            sum(x.nbytes for x in weights.values()),
+        )
+        return {"arrays": len(weights), "elements": size, "bytes": nbytes}
+
+    groups = {"params": model.params, "buffers": model.buffers} if model else {"all": graph.weights}
+    return {
+        "format": source.format,
+        "inputs": specs(graph.inputs),
+        "outputs": specs(graph.outputs),
+        "weights": {role: totals(weights) for role, weights in groups.items()},
+        "operators": dict(Counter(node.operator for node in graph.walk()).most_common()),
+        "unsupported": dict(sorted(unsupported.items())),
+        "jit": _fits_in_jit(model) if model else {"fits": None, "why": "operators are unsupported"},
+    }
+
+
+def _fits_in_jit(model: Model) -> dict[str, Any]:
+    concrete = program_of(model).by_value
+
+    def trace(feeds: dict[str, Any]) -> None:
+        traced = {
+            name: x
+            for name, x in feeds.items()
+            if name not in concrete and np.asarray(x).dtype != object
+        }
+        jax.eval_shape(lambda m, x: m(feeds | x, rng=jax.random.key(0)), model, traced)
+
+    try:
+        samples.first_accepted(model.inputs, {}, trace)
+    except DynamicShapeError as error:
+        return {"fits": False, "why": str(error)}
+    except InputError as error:
+        return {"fits": None, "why": str(error)}
+    return {"fits": True, "why": f"{sorted(concrete)} must not be traced" if concrete else None}
+
+
+def as_text(facts: Mapping[str, Any]) -> str:
+    def counted(counts: Mapping[str, int]) -> str:
+        return ", ".join(f"{name} ({count})" for name, count in counts.items()) or "none"
+
+    jit = {True: "yes", False: "no", None: "unknown"}[facts["jit"]["fits"]]
+    rows = [
+        *(("input", spec["text"]) for spec in facts["inputs"]),
+        *(("output", spec["text"]) for spec in facts["outputs"]),
+        *(
+            (role, f"{t['elements']:,} values in {t['arrays']} arrays, {t['bytes'] / 1e6:.1f} MB")
+            for role, t in facts["weights"].items()
+        ),
+        ("operators", counted(facts["operators"])),
+        ("unsupported", counted(facts["unsupported"])),
+        ("fits in jit", ": ".join(filter(None, [jit, facts["jit"]["why"]]))),
+    ]
+    return "\n".join(printable(f"{label:12} {text}") for label, text in rows)

@@ -1,0 +1,114 @@
+"""Runs a model in the runtime that it came from, to compare with. Nothing else imports those."""
+
+import importlib
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.errors import InputError, ModelError, summary
+from onnx2jax.frontends import loading
+from onnx2jax.frontends.onnx import writing
+from onnx2jax.frontends.source import Source
+
+Oracle = Callable[[Mapping[str, Any]], Sequence[Any]]
+
+
+def runtime_of(source: Source) -> str:
+    return "onnxruntime" if source.format == "onnx" else "tensorflow"
+
+
+def load(origin: Any, source: Source, graph: Graph, signature: str | None, tuned: bool) -> Oracle:
+    """A function from named inputs to `graph.outputs`. Unless `tuned`, no nodes are fused."""
+    name = runtime_of(source)
+    try:
+        runtime = importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"comparing needs {name}; install onnx2jax's [{name}] extra") from None
+    try:
+        if source.format == "onnx":
+            return _onnxruntime(runtime, source, graph.outputs, tuned)
+        if source.format == "graph_def":
+            return _frozen_graph(runtime, source, graph.outputs)
+        return _saved_model(runtime, origin, signature, graph.outputs)
+    except Exception as error:  # Their errors share no base class.
+        raise ModelError(f"{name} cannot load the model: {summary(error)}") from error
+
+
+def typed(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """The other runtimes take only the declared types."""
+
+    def declared(x: Any, name: str) -> Any:
+        spec = graph.spec(name)
+        if spec.kind != "tensor" or spec.dtype is None or x is None:
+            return x
+        return np.asarray(x, object if spec.dtype.kind == "T" else spec.dtype)
+
+    return {name: declared(x, name) for name, x in feeds.items()}
+
+
+def _onnxruntime(runtime: Any, source: Source, outputs: Sequence[str], tuned: bool) -> Oracle:
+    model = onnx.ModelProto.FromString(source.data)
+    declared = {value.name for value in model.graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in outputs if n not in declared)
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    if not tuned:
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "model.onnx")
+        writing.write(Source("onnx", model.SerializeToString(), source.tensors), path)
+        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(list(outputs), dict(feeds))
+
+
+def _frozen_graph(tf: Any, source: Source, outputs: Sequence[str]) -> Oracle:
+    def tensor(name: str) -> str:
+        return name if ":" in name else f"{name}:0"
+
+    with tf.Graph().as_default():
+        tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(source.data), name="")
+        session = tf.compat.v1.Session()
+    fetches = list(map(tensor, outputs))
+    return lambda feeds: session.run(fetches, {tensor(name): x for name, x in feeds.items()})
+
+
+def _saved_model(tf: Any, origin: Any, signature: str | None, outputs: Sequence[str]) -> Oracle:
+    path = loading.path_of(origin)
+    if path is None:
+        raise ValueError("it needs the path of the SavedModel")
+    loaded = tf.saved_model.load(str(path if path.is_dir() else path.parent))
+    default = "serving_default" if "serving_default" in loaded.signatures else None
+    key = signature or default or next(iter(loaded.signatures))
+
+    def run(feeds: Mapping[str, Any]) -> list[Any]:
+        results = loaded.signatures[key](**{name: tf.constant(x) for name, x in feeds.items()})
+        return [results[name].numpy() for name in outputs]
+
+    return run
+
+
+def tensorflow_node(node: Node, inputs: Sequence[Any]) -> list[np.ndarray] | None:
+    """What TensorFlow computes for one node, or `None` if the node cannot run on its own."""
+    tf = importlib.import_module("tensorflow")
+    if node.domain != "tensorflow" or node.subgraphs or not hasattr(tf.raw_ops, node.op):
+        return None
+    definition = tf.Graph().op_def_for_type(node.op)
+    if definition.is_stateful:
+        return None
+    listed, rest, arguments = len(inputs) - len(definition.input_arg) + 1, list(inputs), {}
+    for argument in definition.input_arg:
+        is_list = bool(argument.number_attr or argument.type_list_attr)
+        count = listed if is_list else 1
+        arguments[argument.name], rest = rest[:count] if is_list else rest[0], rest[count:]
+    inferred = {name for a in definition.input_arg for name in (a.type_attr, a.number_attr)}
+    attributes = {key: value for key, value in node.attributes.items() if key not in inferred}
+    try:
+        results = getattr(tf.raw_ops, node.op)(**arguments, **attributes)
+    except (TypeError, ValueError, tf.errors.OpError):
+        return None
+    return [x.numpy() for x in tf.nest.flatten(results)]
