@@ -1,0 +1,122 @@
+"""Pooling of any rank, with channels last."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.numerics.conv import Padding
+from onnx2jax.numerics.elementwise import widened
+
+
+def max_pool(
+    x: Array,
+    window: Sequence[int],
+    *,
+    strides: Sequence[int],
+    padding: Padding,
+    dilations: Sequence[int],
+) -> Array:
+    """The maximum of each window of `x[N, *S, C]`. The first of equals gets the gradient."""
+    if all(dilation == 1 for dilation in dilations):
+        return _reduce(x, lowest(x.dtype), lax.max, window, strides, padding, dilations)
+    # JAX has no reverse mode for the maximum over a dilated window.
+    x = lax.pad(x, lowest(x.dtype), [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)])
+    for axis in reversed(range(len(window))):
+        x = _shifted_maximum(x, axis + 1, window[axis], strides[axis], dilations[axis])
+    return x
+
+
+def argmax_pool(
+    x: Array,
+    labels: Array,
+    window: Sequence[int],
+    *,
+    strides: Sequence[int],
+    padding: Padding,
+    dilations: Sequence[int],
+) -> Array:
+    """The integer label of each window's maximum, and the least label among equals."""
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        keep = (a[0] > b[0]) | (a[0] != a[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return lax.select(keep, a[0], b[0]), lax.select(keep, a[1], b[1])
+
+    start = lowest(x.dtype), np.array(jnp.iinfo(labels.dtype).max, labels.dtype)
+    operands = lax.stop_gradient(x), labels
+    return _reduce(operands, start, better, window, strides, padding, dilations)[1]
+
+
+def sum_pool(
+    x: Array,
+    window: Sequence[int],
+    *,
+    strides: Sequence[int],
+    padding: Padding,
+    dilations: Sequence[int],
+) -> Array:
+    wide = widened(x)
+    sums = _reduce(wide, np.zeros((), wide.dtype), lax.add, window, strides, padding, dilations)
+    return sums.astype(x.dtype)
+
+
+def average_pool(
+    x: Array,
+    window: Sequence[int],
+    *,
+    strides: Sequence[int],
+    padding: Padding,
+    dilations: Sequence[int],
+    count_padding: bool | Padding = False,
+) -> Array:
+    """The mean of each window. `count_padding` may also give just the part that counts."""
+    sums = sum_pool(widened(x), window, strides=strides, padding=padding, dilations=dilations)
+    if isinstance(count_padding, int):
+        count_padding = padding if count_padding else [(0, 0)] * len(window)
+    counts: Any = 1
+    for axis, (low, high) in enumerate(count_padding):
+        size, results = x.shape[axis + 1], sums.shape[axis + 1]
+        xp: Any = jnp if any(map(jax.export.is_symbolic_dim, (size, results))) else np
+        starts = xp.arange(results) * strides[axis] - padding[axis][0]
+        first = xp.maximum(-((starts + low) // dilations[axis]), 0)
+        last = xp.minimum((size + high - 1 - starts) // dilations[axis], window[axis] - 1)
+        inside = xp.maximum(last - first + 1, 1).astype(sums.dtype)
+        counts = counts * inside.reshape(results, *[1] * (len(window) - axis))
+    return (sums / counts).astype(x.dtype)
+
+
+def lowest(dtype: Any) -> np.ndarray:
+    """The value that no maximum prefers."""
+    return np.array(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
+
+
+def _shifted_maximum(x: Array, axis: int, size: int, stride: int, dilation: int) -> Array:
+    length = jax.core.max_dim(x.shape[axis] - (size - 1) * dilation, 0)
+    best = lax.slice_in_dim(x, 0, length, stride, axis)
+    for start in range(dilation, size * dilation, dilation):
+        other = lax.slice_in_dim(x, start, start + length, stride, axis)
+        best = jnp.where((other > best) | (other != other), other, best)
+    return best
+
+
+def _reduce(
+    x: Any,
+    start: Any,
+    combine: Callable[..., Any],
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Padding,
+    dilations: Sequence[int],
+) -> Any:
+    return lax.reduce_window(
+        x,
+        start,
+        combine,
+        (1, *window, 1),
+        (1, *strides, 1),
+        ((0, 0), *padding, (0, 0)),
+        window_dilation=(1, *dilations, 1),
+    )

@@ -1,0 +1,120 @@
+"""Resampling along one axis. Positions given as NumPy arrays allow cheaper lowerings."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Positions = Any
+"""A vector of positions along an axis, as a NumPy or a JAX array."""
+
+UNROLLED_TAPS = 4
+"""Up to this many neighbours are read one by one, which XLA fuses into a single loop."""
+
+
+class Kernel(NamedTuple):
+    """The weight of a sample at a distance of 0 to `radius`, where it has fallen to zero."""
+
+    radius: int
+    weight: Callable[[Any], Any]
+
+
+LINEAR = Kernel(1, lambda distance: 1 - distance)
+
+
+def cubic(a: float = -0.75) -> Kernel:
+    """The cubic convolution kernel, whose slope at distance 1 is `a`."""
+
+    def weight(d: Any) -> Any:
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2
+        return _namespace(d).where(d <= 1, near, far)
+
+    return Kernel(2, weight)
+
+
+def nearest(x: Array, axis: int, indices: Positions) -> Array:
+    """The entries at whole-numbered `indices`, which are clamped to the axis."""
+    axis, size = axis % x.ndim, x.shape[axis]
+    xp = _namespace(indices, size)
+    indices = xp.clip(indices, 0, size - 1).astype(np.int32)
+    if xp is np and (count := len(indices)):
+        factor, step = count // size, int(indices[1] - indices[0]) if count > 1 else 1
+        if count == factor * size and np.array_equal(indices, np.arange(count) // factor):
+            return _merged(jnp.repeat(jnp.expand_dims(x, axis + 1), factor, axis + 1), axis)
+        if step > 0 and np.all(np.diff(indices) == step):
+            return lax.slice_in_dim(x, int(indices[0]), int(indices[-1]) + 1, step, axis)
+    return jnp.take(x, indices, axis, mode="clip")
+
+
+def interpolate(
+    x: Array,
+    axis: int,
+    coordinates: Positions,
+    kernel: Kernel = LINEAR,
+    *,
+    stretch: float = 1.0,
+    exclude_outside: bool = False,
+) -> Array:
+    """The values of a float array at `coordinates`, where entry `i` lies at `i`.
+
+    A `stretch` above 1 widens the kernel, against aliasing. Beyond an edge the last entry is
+    repeated, or with `exclude_outside` the other entries share its weight.
+    """
+    axis, size = axis % x.ndim, x.shape[axis]
+    xp = _namespace(coordinates, size)
+    if xp is np and kernel is LINEAR and stretch == 1:
+        offsets = _repeating_offsets(coordinates, size)
+        if offsets is not None:
+            return _upsample_linearly(x, axis, offsets)
+
+    reach = math.ceil(kernel.radius * stretch)
+    taps = xp.floor(coordinates)[:, None] + np.arange(1 - reach, reach + 1, dtype=np.int32)
+    distances = xp.abs(taps - coordinates[:, None]) / stretch
+    weights = xp.where(distances <= kernel.radius, kernel.weight(distances), 0)
+    if exclude_outside:
+        weights = xp.where((taps >= 0) & (taps <= size - 1), weights, 0)
+    if exclude_outside or stretch != 1:
+        totals = weights.sum(1, keepdims=True)
+        weights = weights / xp.where(totals == 0, 1, totals)
+    taps = xp.clip(taps, 0, size - 1).astype(np.int32)
+    weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
+    if 2 * reach > UNROLLED_TAPS:
+        return (jnp.take(x, taps, axis, mode="clip") * weights).sum(axis + 1)
+    first, *others = (nearest(x, axis, taps[:, i]) * weights[:, i] for i in range(2 * reach))
+    return sum(others, first)
+
+
+def _repeating_offsets(coordinates: np.ndarray, size: int) -> np.ndarray | None:
+    """The offsets from each entry at which it is sampled, if all entries share them."""
+    if len(coordinates) == 0 or len(coordinates) % size:
+        return None
+    offsets = coordinates.reshape(size, -1) - np.arange(size)[:, None]
+    shared = np.abs(offsets - offsets[0]).max() < 1e-9 and np.abs(offsets[0]).max() < 1
+    return offsets[0] if shared else None
+
+
+def _upsample_linearly(x: Array, axis: int, offsets: np.ndarray) -> Array:
+    size = x.shape[axis]
+    offsets = offsets.reshape(-1, *[1] * (x.ndim - axis - 1))
+    x = jnp.expand_dims(x, axis + 1)
+
+    def part(start: int, stop: int) -> Array:
+        return lax.slice_in_dim(x, start, stop, axis=axis)
+
+    before = jnp.concatenate([part(0, 1), part(0, size - 1)], axis)
+    after = jnp.concatenate([part(1, size), part(size - 1, size)], axis)
+    shares = np.abs(offsets).astype(x.dtype)
+    return _merged(x * (1 - shares) + jnp.where(offsets < 0, before, after) * shares, axis)
+
+
+def _merged(x: Array, axis: int) -> Array:
+    return lax.collapse(x, axis, axis + 2)
+
+
+def _namespace(positions: Positions, size: Any = 0) -> Any:
+    known = isinstance(positions, np.ndarray) and not jax.export.is_symbolic_dim(size)
+    return np if known else jnp
