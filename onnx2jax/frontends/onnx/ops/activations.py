@@ -1,0 +1,155 @@
+"""Activation functions, gated ones and the Softmax family."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpy.lib.array_utils import normalize_axis_index
+
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.ops.operands import check_choice
+from onnx2jax.numerics import elementwise
+from onnx2jax.numerics.elementwise import ramp, widened
+from onnx2jax.numerics.indexing import one_hot
+
+activation = partial(op, elementwise=True)
+
+
+@activation("Relu")
+def relu(x: Array) -> Array:
+    return elementwise.relu(x)
+
+
+@activation("LeakyRelu")
+def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
+    return elementwise.leaky_relu(x, alpha)
+
+
+@activation("PRelu", since=7, learnt=["slope"])
+def prelu(x: Array, slope: Array) -> Array:
+    return elementwise.leaky_relu(x, slope)
+
+
+@op("PRelu", learnt=["slope"])
+def prelu_by_channel(x: Array, slope: Array) -> Array:
+    if slope.shape == x.shape[1:2]:
+        slope = jnp.expand_dims(slope, range(1, x.ndim - 1))
+    return prelu(x, slope)
+
+
+@activation("ThresholdedRelu")
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
+    return jnp.where(x > alpha, x, 0)
+
+
+@activation("Elu")
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
+    return elementwise.elu(x, alpha)
+
+
+@activation("Celu")
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    negative = jnp.where(x > 0, 0, widened(x))
+    return jnp.where(x > 0, x, (alpha * jnp.expm1(negative / alpha)).astype(x.dtype))
+
+
+@activation("Selu", since=6)
+def selu(
+    x: Array, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Array:
+    return (gamma * elementwise.elu(widened(x), alpha)).astype(x.dtype)
+
+
+@activation("Selu")
+def selu_with_short_defaults(x: Array, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Array:
+    return selu(x, alpha=alpha, gamma=gamma)
+
+
+@activation("Sigmoid")
+def sigmoid(x: Array) -> Array:
+    return jax.nn.sigmoid(widened(x)).astype(x.dtype)
+
+
+@activation("HardSigmoid")
+def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return ramp(alpha * widened(x) + beta, 1).astype(x.dtype)
+
+
+@activation("HardSwish")
+def hard_swish(x: Array) -> Array:
+    # Shifting before scaling puts the kinks exactly at -3 and 3.
+    return (x * (ramp(widened(x) + 3, 6) / 6)).astype(x.dtype)
+
+
+@activation("Swish")
+def swish(x: Array, *, alpha: float = 1.0) -> Array:
+    return (x * jax.nn.sigmoid(alpha * widened(x))).astype(x.dtype)
+
+
+@activation("Gelu")
+def gelu(x: Array, *, approximate: str = "none") -> Array:
+    check_choice("approximation", approximate, ("none", "tanh"))
+    return elementwise.gelu(x, approximate == "tanh")
+
+
+@activation("Softplus")
+def softplus(x: Array) -> Array:
+    return elementwise.softplus(x)
+
+
+@activation("Softsign")
+def softsign(x: Array) -> Array:
+    return x / (1 + elementwise.absolute(x))
+
+
+@activation("Mish")
+def mish(x: Array) -> Array:
+    return (x * jnp.tanh(elementwise.softplus(widened(x)))).astype(x.dtype)
+
+
+@activation("Shrink")
+def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
+    shrunk = jnp.where(x < -float(lambd), x + float(bias), jnp.where(x > lambd, x - float(bias), 0))
+    return shrunk.astype(x.dtype)
+
+
+@op("SwiGLU")
+def swiglu(gate: Array, value: Array, *, alpha: float = 1.0) -> Array:
+    return _gated(swish(widened(gate), alpha=alpha), value)
+
+
+@op("GeGLU")
+def geglu(gate: Array, value: Array, *, approximate: str = "none") -> Array:
+    return _gated(gelu(widened(gate), approximate=approximate), value)
+
+
+def _gated(gate: Array, value: Array) -> Array:
+    if gate.shape != value.shape:
+        raise ValueError("the gate and the value must have the same shape")
+    return (gate * value).astype(value.dtype)
+
+
+def _hardmax(x: Array, axis: int) -> Array:
+    if x.size == 0:
+        return x
+    return one_hot(jnp.argmax(x, axis), x.shape[axis], 1, 0, axis)
+
+
+def _register_normalizer(name: str, function: Callable[[Array, int], Array]) -> None:
+    @op(name, since=13)
+    def along_axis(x: Array, *, axis: int = -1) -> Array:
+        return function(widened(x), normalize_axis_index(axis, x.ndim)).astype(x.dtype)
+
+    @op(name)
+    def over_trailing_axes(x: Array, *, axis: int = 1) -> Array:
+        if axis != x.ndim:
+            axis = normalize_axis_index(axis, x.ndim)
+        return along_axis(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
+
+
+_register_normalizer("Softmax", jax.nn.softmax)
+_register_normalizer("LogSoftmax", jax.nn.log_softmax)
+_register_normalizer("Hardmax", _hardmax)

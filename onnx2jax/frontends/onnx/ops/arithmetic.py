@@ -1,0 +1,187 @@
+"""Arithmetic, comparisons and logic on two or more broadcast tensors."""
+
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import max_dim, min_dim
+from numpy.lib.array_utils import normalize_axis_index
+
+from onnx2jax.core.dtypes import canonical, is_float, is_integer
+from onnx2jax.core.static import Tensor, is_static, is_symbolic, namespace, scalar, to_device
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.ops.operands import as_bound, check_choice
+from onnx2jax.numerics.elementwise import clamp, widened
+
+Binary = Callable[[Tensor, Tensor], Tensor]
+elementwise = partial(op, folds=True, elementwise=True)
+
+
+def binary(name: str, **facts: Any) -> Callable[[Binary], Binary]:
+    """Registers an operator with NumPy's broadcasting, and with the explicit kind before opset 7."""
+
+    def register(function: Binary) -> Binary:
+        @op(name, folds=True)
+        def aligned(a: Tensor, b: Tensor, *, broadcast: int = 0, axis: int | None = None) -> Tensor:
+            if broadcast and axis is not None and b.size != 1:
+                trailing = a.ndim - b.ndim - normalize_axis_index(axis, a.ndim)
+                if trailing < 0:
+                    raise ValueError(f"the second input does not fit the first from axis {axis} on")
+                b = b.reshape(*b.shape, *[1] * trailing)
+            return function(a, b)
+
+        return elementwise(name, since=7, **facts)(function)
+
+    return register
+
+
+def _plain(function: Binary) -> Binary:
+    """An operator of Python's as a function whose parameters a rule can name."""
+    return lambda a, b: function(a, b)
+
+
+for _name, _function in {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Greater": operator.gt,
+    "Less": operator.lt,
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Xor": operator.xor,
+}.items():
+    binary(_name)(_plain(_function))
+
+for _name, _function in {
+    "GreaterOrEqual": operator.ge,
+    "LessOrEqual": operator.le,
+    "BitwiseAnd": operator.and_,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+}.items():
+    elementwise(_name)(_plain(_function))
+
+
+@binary("Equal")
+def equal(a: Tensor, b: Tensor) -> Tensor:
+    if is_symbolic(a) or is_symbolic(b):
+        # `==` calls two different symbols unequal. An ordering raises unless it is certain.
+        return (a <= b) & (a >= b)
+    return a == b
+
+
+@binary("Div")
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """Integers round towards zero."""
+    if not (is_integer(a) and is_integer(b)):
+        return a / b
+    if is_symbolic(a) or is_symbolic(b):
+        return np.frompyfunc(_divide_dims, 2, 1)(a, b)
+    if is_static(a):
+        return (a - np.fmod(a, b)) // b
+    return lax.div(*jnp.broadcast_arrays(a, b.astype(a.dtype)))
+
+
+def _divide_dims(a: Any, b: Any) -> Any:
+    return _divide_dims(-a, -b) if b < 0 else max_dim(a, 0) // b - max_dim(-a, 0) // b
+
+
+@elementwise("Mod")
+def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    check_choice("fmod", fmod, (0, 1))
+    xp = namespace(a, b)
+    if fmod:
+        return a - divide(a, b) * b if is_symbolic(a) or is_symbolic(b) else xp.fmod(a, b)
+    return _zero_signed_like(a % b, b) if xp is jnp and is_float(a) else a % b
+
+
+@jax.custom_jvp
+def _zero_signed_like(x: Array, sign: Array) -> Array:
+    return jnp.where(x == 0, jnp.copysign(x, sign), x)
+
+
+_zero_signed_like.defjvps(lambda dx, *_: dx, None)
+
+
+@binary("Pow", maybe_static=["exponent"])
+def power(x: Tensor, exponent: Tensor) -> Tensor:
+    """The result has the type of `x`, whatever the exponent's is."""
+    if not is_static(x):
+        if is_static(exponent) and exponent.size == 1 and scalar(exponent) in range(9):
+            shape = jnp.broadcast_shapes(x.shape, exponent.shape)
+            return lax.integer_pow(widened(x), int(scalar(exponent))).astype(x.dtype).reshape(shape)
+        exponent = to_device(exponent)
+    xp = namespace(x, exponent)
+    if is_integer(x) and is_integer(exponent):
+        whole = x ** abs(exponent).astype(x.dtype)
+        return xp.where((exponent < 0) & (abs(x) != 1), xp.zeros_like(whole), whole)
+    if is_symbolic(x) or is_symbolic(exponent):
+        return power(to_device(x), to_device(exponent))
+    double = np.float64 if xp is np else canonical(np.float64)
+    wide = widened(x).dtype if is_float(x) and exponent.dtype != np.float64 else double
+    return (x.astype(wide) ** exponent.astype(wide)).astype(x.dtype)
+
+
+@elementwise("BitShift")
+def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
+    check_choice("direction", direction, ("LEFT", "RIGHT"))
+    return x << amount if direction == "LEFT" else x >> amount
+
+
+@elementwise("Where")
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return namespace(condition, x, y).where(condition, x, y)
+
+
+@elementwise("Sum")
+def total(*inputs: Tensor) -> Tensor:
+    return reduce(operator.add, inputs)
+
+
+@op("Mean", elementwise=True)
+def mean(*inputs: Array) -> Array:
+    return (total(*map(widened, inputs)) / len(inputs)).astype(inputs[0].dtype)
+
+
+@elementwise("Min", maybe_static=["inputs"])
+def smallest(*inputs: Tensor) -> Tensor:
+    if namespace(*inputs) is jnp:
+        return reduce(jnp.minimum, [as_bound(x, upper=True) for x in inputs])
+    symbolic = any(map(is_symbolic, inputs))
+    return np.asarray(reduce(np.frompyfunc(min_dim, 2, 1) if symbolic else np.minimum, inputs))
+
+
+@elementwise("Max", maybe_static=["inputs"])
+def largest(*inputs: Tensor) -> Tensor:
+    if namespace(*inputs) is jnp:
+        return reduce(jnp.maximum, [as_bound(x, upper=False) for x in inputs])
+    symbolic = any(map(is_symbolic, inputs))
+    return np.asarray(reduce(np.frompyfunc(max_dim, 2, 1) if symbolic else np.maximum, inputs))
+
+
+@elementwise("Clip", since=11, maybe_static=["low", "high"])
+def clip(x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
+    # A bound is a scalar, though exporters also write it with one dimension.
+    low, high = (b.reshape(()) if b is not None and b.size == 1 else b for b in (low, high))
+    if is_static(x):
+        x = x if low is None else largest(x, low)
+        return x if high is None else smallest(x, high)
+    return clamp(
+        x,
+        None if low is None else as_bound(low, upper=False).astype(x.dtype),
+        None if high is None else as_bound(high, upper=True).astype(x.dtype),
+    )
+
+
+_FLOAT_MAX = float(np.finfo(np.float32).max)
+
+
+@elementwise("Clip")
+def clip_to_attributes(x: Tensor, *, min: float = -_FLOAT_MAX, max: float = _FLOAT_MAX) -> Tensor:
+    wide = widened(x)
+    return clip(wide, np.array(min, wide.dtype), np.array(max, wide.dtype)).astype(x.dtype)

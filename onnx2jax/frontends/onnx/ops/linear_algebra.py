@@ -1,0 +1,65 @@
+"""Matrix products and determinants."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.export import is_symbolic_dim
+
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.indexing import take, take_along
+
+
+@op("MatMul", product=True)
+def matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b)
+
+
+@op("Gemm", product=True)
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 1,
+) -> Array:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError("the first two inputs must be matrices")
+    product = jnp.tensordot(a, b, (0 if transA else 1, 1 if transB else 0))
+    y = _scaled(product, alpha)
+    if c is not None and beta != 0:
+        y = y + jnp.broadcast_to(_scaled(c, beta), y.shape)
+    return y.astype(product.dtype)
+
+
+def _scaled(x: Array, factor: float) -> Array:
+    """A whole factor keeps integers exact."""
+    if factor == 1:
+        return x
+    return x * (int(factor) if x.dtype.kind in "iu" and factor in range(128) else factor)
+
+
+@op("GroupedMatMul", product=True)
+def grouped_matmul(
+    x: Array, weights: Array, groups: Array, bias: Array | None = None, *, transB: int = 0
+) -> Array:
+    count, layout = weights.shape[0], "nk" if transB else "kn"
+    groups = jnp.where(groups < 0, count, groups)
+    if not is_symbolic_dim(groups.size) and groups.size <= count:
+        y = jnp.einsum(f"mk,ms{layout}->msn", x, take(weights, groups, 0))
+    else:  # One product with every group is cheaper than a copy of the weights for each token.
+        y = take_along(jnp.einsum(f"mk,g{layout}->mgn", x, weights), groups[..., None], 1)
+    return y if bias is None else y + take(bias, groups, 0)
+
+
+@op("Einsum", product=True)
+def einsum(*inputs: Array, equation: str) -> Array:
+    return jnp.einsum(equation.replace(" ", ""), *inputs).astype(jnp.result_type(*inputs))
+
+
+@op("Det")
+def determinant(x: Array) -> Array:
+    return jnp.linalg.det(widened(x)).astype(x.dtype)

@@ -1,0 +1,144 @@
+"""Reductions and running totals along axes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import max_dim, min_dim
+from numpy.lib.array_utils import normalize_axis_index
+
+from onnx2jax.core.dtypes import canonical, is_float, is_integer
+from onnx2jax.core.static import Tensor, ints, is_symbolic
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of
+from onnx2jax.numerics.elementwise import absolute, widened
+
+Axes = tuple[int, ...]
+Reducer = Callable[[Tensor, Axes], Tensor]
+
+
+def reduction(name: str, folds: bool = False) -> Callable[[Reducer], Reducer]:
+    """Registers a function that drops the given axes. It sees floats of at least 32 bits."""
+
+    def register(function: Reducer) -> Reducer:
+        @op(name, folds=folds, static=["axes"])
+        def rule(
+            x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        ) -> Tensor:
+            chosen = {normalize_axis_index(a, x.ndim) for a in ints(() if axes is None else axes)}
+            reduced = tuple(sorted(chosen) if chosen or noop_with_empty_axes else range(x.ndim))
+            y = function(widened(x), reduced)
+            y = np.asarray(y, object) if is_symbolic(x) else y.astype(x.dtype)
+            kept = [1 if axis in reduced else n for axis, n in enumerate(x.shape)]
+            return y.reshape(kept) if keepdims else y
+
+        return function
+
+    return register
+
+
+@reduction("ReduceSum", folds=True)
+def total(x: Tensor, axes: Axes) -> Tensor:
+    return x.sum(axes)
+
+
+@reduction("ReduceProd", folds=True)
+def product(x: Tensor, axes: Axes) -> Tensor:
+    return x.prod(axes)
+
+
+@reduction("ReduceMax", folds=True)
+def largest(x: Tensor, axes: Axes) -> Tensor:
+    if is_symbolic(x):
+        return np.frompyfunc(max_dim, 2, 1, identity=None).reduce(x, axes)
+    return x.max(axes, initial=_extremes(x)[0] if x.size == 0 else None)
+
+
+@reduction("ReduceMin", folds=True)
+def smallest(x: Tensor, axes: Axes) -> Tensor:
+    if is_symbolic(x):
+        return np.frompyfunc(min_dim, 2, 1, identity=None).reduce(x, axes)
+    return x.min(axes, initial=_extremes(x)[1] if x.size == 0 else None)
+
+
+def _extremes(x: Tensor) -> np.ndarray:
+    if is_integer(x):
+        return np.array([jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max], x.dtype)
+    return np.array([-np.inf, np.inf] if is_float(x) else [False, True], x.dtype)
+
+
+@reduction("ReduceMean")
+def mean(x: Array, axes: Axes) -> Array:
+    if not is_integer(x):
+        return x.mean(axes)
+    sums = x.sum(axes)
+    return lax.div(sums, jnp.asarray(max_dim(math.prod(x.shape[a] for a in axes), 1), sums.dtype))
+
+
+@reduction("ReduceL1")
+def l1_norm(x: Array, axes: Axes) -> Array:
+    return absolute(x).sum(axes)
+
+
+@reduction("ReduceSumSquare")
+def sum_of_squares(x: Array, axes: Axes) -> Array:
+    return (x * x).sum(axes)
+
+
+@reduction("ReduceL2")
+def l2_norm(x: Array, axes: Axes) -> Array:
+    squares = sum_of_squares(_as_float(x), axes)
+    # As in PyTorch, a zero vector has the gradient 0. The root's own slope there is infinite.
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+@reduction("ReduceLogSum")
+def log_sum(x: Array, axes: Axes) -> Array:
+    return jnp.log(_as_float(x).sum(axes))
+
+
+@reduction("ReduceLogSumExp")
+def log_sum_exp(x: Array, axes: Axes) -> Array:
+    return jax.nn.logsumexp(_as_float(x), axes)
+
+
+def _as_float(x: Array) -> Array:
+    return x.astype(float) if is_integer(x) else x
+
+
+def _register_search(name: str, search: Callable[..., Array]) -> None:
+    @op(name)
+    def rule(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
+        axis = normalize_axis_index(axis, x.ndim)
+        found = search(jnp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
+        return (x.shape[axis] - 1 - found if select_last_index else found).astype(
+            canonical(np.int64)
+        )
+
+
+_register_search("ArgMax", jnp.argmax)
+_register_search("ArgMin", jnp.argmin)
+
+
+def _register_running(name: str, accumulate: Callable[..., Array], neutral: Any) -> None:
+    @op(name, static=["axis"])
+    def rule(x: Array, axis: np.ndarray, *, exclusive: int = 0, reverse: int = 0) -> Array:
+        (along,), wide = axes_of(axis, x.ndim), widened(x)
+        if exclusive and x.size != 0:
+            shift = (-1, 1, 0) if reverse else (1, -1, 0)
+            widths = [shift if a == along else (0, 0, 0) for a in range(x.ndim)]
+            wide = lax.pad(wide, jnp.asarray(neutral, wide.dtype), widths)
+        return accumulate(wide, along, bool(reverse)).astype(x.dtype)
+
+
+_register_running("CumSum", lax.cumsum, 0)
+_register_running("CumProd", lax.cumprod, 1)
+
+
+@op("LogCumSumExp")
+def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
+    return lax.cumlogsumexp(widened(x), normalize_axis_index(axis, x.ndim)).astype(x.dtype)

@@ -1,0 +1,52 @@
+"""Operators whose results have a size that depends on the data."""
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from onnx2jax.core.static import Tensor, is_host_only, is_static, namespace, to_device
+from onnx2jax.core.tracer import Context
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.numerics import indexing
+from onnx2jax.numerics.elementwise import widened
+
+
+def _true_positions(mask: Tensor) -> tuple[Tensor, Tensor]:
+    if is_static(mask):
+        return np.flatnonzero(mask), np.array(np.count_nonzero(mask))
+    return indexing.true_positions(mask)
+
+
+@op("NonZero", folds=True, sized=[0])
+def non_zero(ctx: Context, x: Tensor) -> Tensor:
+    found, count = _true_positions(x != "" if is_host_only(x) else x.astype(bool))
+    (found,) = ctx.trim(count, [found], [0])
+    xp = namespace(found)
+    if x.ndim == 0 or x.size == 0:
+        return xp.zeros((x.ndim, found.size), found.dtype)
+    return xp.stack(xp.unravel_index(found, x.shape))
+
+
+@op("Compress", sized=[0], maybe_static=["condition"])
+def compress(ctx: Context, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
+    if condition.ndim != 1:
+        raise ValueError("the condition must have one dimension")
+    found, count = _true_positions(condition[: x.shape[axis]])
+    kept = np.take(x, found, axis) if is_static(x) else indexing.take(x, to_device(found), axis)
+    return ctx.trim(count, [kept], [axis])[0]
+
+
+@op("Unique", sized=[0, 1, 3])
+def unique(
+    ctx: Context, x: Tensor, *, axis: int | None = None, sorted: int = 1
+) -> tuple[Tensor, ...]:
+    keys = widened(x)
+    if is_host_only(x):  # The ranks of strings sort as they do.
+        keys = jnp.asarray(np.unique(x, return_inverse=True)[1].reshape(x.shape), int)
+    values, first, inverse, counts, count = indexing.unique(keys, axis, bool(sorted))
+    values = np.take(x, np.asarray(first), axis) if is_host_only(x) else values.astype(x.dtype)
+    count = np.asarray(count) if is_host_only(x) else count
+    along = 0 if axis is None else axis % x.ndim
+    values, first, counts = ctx.trim(count, [values, first, counts], [along, 0, 0])
+    return values, first, inverse, counts

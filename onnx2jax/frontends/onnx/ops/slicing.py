@@ -1,0 +1,126 @@
+"""Slice, Pad and CenterCropPad."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import max_dim, min_dim
+from jax.export import is_symbolic_dim
+
+from onnx2jax.core.static import Tensor, ints, is_static
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of, check_choice, placed
+
+_HUGE = 2**31 - 1
+"""From here on, a bound lies beyond any size that a symbolic dimension stands for."""
+
+
+def cut(x: Tensor, axis: int, start: Any, stop: Any, step: Any = 1) -> Tensor:
+    """The entries between two positions that are in range. A negative step starts at the back."""
+    if is_static(x):
+        before = (slice(None),) * axis
+        return x[(*before, slice(start, stop))][(*before, slice(None, None, step))]
+    if step > 0:
+        return lax.slice_in_dim(x, start, stop, step, axis)
+    backwards = lax.rev(lax.slice_in_dim(x, start, stop, 1, axis), [axis])
+    return lax.slice_in_dim(backwards, 0, None, -step, axis)
+
+
+def _position(index: Any, size: Any, low: Any, high: Any) -> Any:
+    if is_symbolic_dim(size) and not is_symbolic_dim(index) and abs(index) >= _HUGE:
+        return low if index < 0 else high
+    return min_dim(max_dim(index + size if index < 0 else index, low), high)
+
+
+@op("Slice", folds=True, static=["starts", "ends", "axes", "steps"])
+def slice_(
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Tensor:
+    count = np.size(starts)
+    axes = axes_of(range(count) if axes is None else axes, x.ndim)
+    steps = (1,) * count if steps is None else ints(steps)
+    if not count == np.size(ends) == len(axes) == len(steps):
+        raise ValueError("the starts, ends, axes and steps differ in length")
+    for axis, start, end, step in zip(axes, ints(starts), ints(ends), steps, strict=True):
+        n = x.shape[axis]
+        if step == 0:
+            raise ValueError("a step is 0")
+        if step > 0:
+            low, high = _position(start, n, 0, n), _position(end, n, 0, n)
+        else:
+            low, high = _position(end, n, -1, n - 1) + 1, _position(start, n, 0, n - 1) + 1
+        x = cut(x, axis, low, max_dim(low, high), max_dim(min_dim(step, _HUGE), -_HUGE))
+    return x
+
+
+@op("Pad", since=11, folds=True, static=["pads", "axes"])
+def pad(
+    x: Tensor, pads: Ints, value: Tensor = None, axes: Ints | None = None, *, mode: str = "constant"
+) -> Tensor:
+    check_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
+    axes, amounts = axes_of(range(x.ndim) if axes is None else axes, x.ndim), ints(pads)
+    if len(amounts) != 2 * len(axes):
+        raise ValueError(f"it has {len(amounts)} pads for {len(axes)} axes, and needs two for each")
+    by_axis = dict(zip(axes, zip(amounts, amounts[len(axes) :], strict=False), strict=True))
+    widths = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
+    sizes = [n + low + high for n, (low, high) in zip(x.shape, widths, strict=True)]
+    fill = np.zeros((), x.dtype) if value is None or value.size == 0 else value.reshape(())
+    xp, x, fill = placed(sizes, x, fill)
+    if xp is jnp and mode == "constant":
+        return lax.pad(x, fill.astype(x.dtype), [(*width, 0) for width in widths])
+    for axis, (low, high) in by_axis.items():
+        x = _pad_axis(x, axis, low, high, mode, fill)
+    return x
+
+
+def _pad_axis(x: Tensor, axis: int, low: Any, high: Any, mode: str, fill: Tensor) -> Tensor:
+    """Crops by the negative amounts, and then extends what is left by the positive ones."""
+    size = x.shape[axis] + low + high
+    start = min_dim(max_dim(-low, 0), x.shape[axis])
+    x = cut(x, axis, start, max_dim(x.shape[axis] + min_dim(high, 0), start))
+    kept = x.shape[axis]
+    if kept == size:
+        return x
+    if kept == 0 and mode != "constant":
+        raise ValueError(f"axis {axis} is empty, so the mode '{mode}' has nothing to repeat")
+    low = min_dim(max_dim(low, 0), size - kept)
+    widths = [(low, size - kept - low) if a == axis else (0, 0) for a in range(x.ndim)]
+    if is_static(x):
+        return np.pad(x, widths, mode, **{"constant_values": fill} if mode == "constant" else {})
+    if is_symbolic_dim(kept) or is_symbolic_dim(size) or max(widths[axis]) >= kept:
+        return jnp.take(x, _sources(jnp.arange(size) - low, kept, mode), axis, mode="clip")
+    return jnp.pad(x, widths, mode)
+
+
+def _sources(offsets: Array, size: Any, mode: str) -> Array:
+    """The entry that each position repeats, however far outside it lies."""
+    if mode == "edge":
+        return jnp.clip(offsets, 0, size - 1)
+    if mode == "wrap":
+        return offsets % size
+    period = max_dim(2 * size - 2, 1)
+    return jnp.minimum(offsets % period, -offsets % period)
+
+
+@op("Pad", folds=True)
+def pad_by_attributes(
+    x: Tensor,
+    *,
+    pads: Sequence[int] = (),
+    paddings: Sequence[int] = (),
+    value: float = 0.0,
+    mode: str = "constant",
+) -> Tensor:
+    return pad(x, pads or paddings, np.array(value).astype(x.dtype), mode=mode)
+
+
+@op("CenterCropPad", static=["shape"])
+def center_crop_pad(x: Tensor, shape: np.ndarray, *, axes: Sequence[int] | None = None) -> Tensor:
+    axes = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
+    if len(axes) != shape.size:
+        raise ValueError(f"it has {shape.size} sizes for {len(axes)} axes")
+    growth = [size - x.shape[axis] for size, axis in zip(ints(shape), axes, strict=True)]
+    before = [max_dim(n, 0) // 2 - max_dim(-n, 0) // 2 for n in growth]
+    return pad(x, [*before, *(n - low for n, low in zip(growth, before, strict=True))], axes=axes)

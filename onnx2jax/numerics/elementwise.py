@@ -1,0 +1,77 @@
+"""Elementwise functions with PyTorch's and TensorFlow's slopes at their kinks."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+
+def widened(x: Any) -> Any:
+    """A float narrower than 32 bits as float32. Anything else is unchanged."""
+    narrow = x.dtype.itemsize < 4 and jnp.issubdtype(x.dtype, jnp.floating)
+    return x.astype(jnp.float32) if narrow else x
+
+
+def relu(x: Array) -> Array:
+    """The slope at 0 is 0."""
+    return jax.nn.relu(x)
+
+
+def leaky_relu(x: Array, alpha: ArrayLike) -> Array:
+    """The slope at 0 is `alpha`."""
+    return jnp.where(x > 0, x, alpha * x)
+
+
+def clamp(x: Array, low: ArrayLike | None, high: ArrayLike | None) -> Array:
+    """The slope at either bound is 1. `None` omits a bound, and `high` wins if they cross."""
+    if low is not None:
+        x = jnp.where(x < low, low, x)
+    return x if high is None else jnp.where(x > high, high, x)
+
+
+def ramp(x: Array, high: float) -> Array:
+    """Clamps between 0 and `high` with slope 0 at both, as Relu6 and the hard sigmoid have."""
+    return jnp.where(x <= 0, 0, jnp.where(x >= high, high, x))
+
+
+@jax.custom_jvp
+def _real_absolute(x: Array) -> Array:
+    return jnp.abs(x)
+
+
+_real_absolute.defjvps(lambda dx, _, x: dx * jnp.sign(x))
+
+
+def absolute(x: Array) -> Array:
+    """The slope at 0 is 0."""
+    return _real_absolute(x) if jnp.issubdtype(x.dtype, jnp.floating) else jnp.abs(x)
+
+
+def maximum(a: Array, b: Array) -> Array:
+    """At a tie `a` gets the whole gradient, as in TensorFlow. `jnp.maximum` is PyTorch's."""
+    return jnp.where((a >= b) | jnp.isnan(a), a, b)
+
+
+def minimum(a: Array, b: Array) -> Array:
+    """At a tie `a` gets the whole gradient, as in TensorFlow. `jnp.minimum` is PyTorch's."""
+    return jnp.where((a <= b) | jnp.isnan(a), a, b)
+
+
+def elu(x: Array, alpha: float) -> Array:
+    """The slope at 0 is `alpha`."""
+    # The side that is not taken must not overflow, or its gradient would be NaN.
+    return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x)))
+
+
+def gelu(x: Array, approximate: bool) -> Array:
+    wide = widened(x)
+    if approximate:
+        return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
+    return (0.5 * wide * (1 + lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
+
+
+def softplus(x: Array) -> Array:
+    return jnp.logaddexp(widened(x), 0).astype(x.dtype)

@@ -1,0 +1,107 @@
+"""Reading arrays by index.
+
+A negative index counts from the end. One out of range reads NaN, the lowest signed integer, the
+highest unsigned one, or True.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_index
+
+
+def positions(indices: ArrayLike, size: Any) -> Array:
+    """Indices as int32 counted from the start. Every one that is out of range becomes `size`."""
+    index = jnp.asarray(indices)
+    index = index.astype(jnp.int32) if index.dtype.itemsize < 4 else index
+    end = jnp.asarray(size, index.dtype)
+    index = jnp.where(index < 0, index + end, index)
+    return jnp.where((index < 0) | (index > end), end, index).astype(jnp.int32)
+
+
+def _readable(x: Array, axes: Sequence[int]) -> Array:
+    """XLA cannot gather from an empty axis, so such an axis gets one out-of-range entry."""
+    if all(x.shape[axis] != 0 for axis in axes):
+        return x
+    missing = jnp.zeros(1, x.dtype).at[jnp.ones((), int)].get(mode="fill")
+    return jnp.full([1 if n == 0 and a in axes else n for a, n in enumerate(x.shape)], missing)
+
+
+def take(x: Array, indices: ArrayLike, axis: int) -> Array:
+    """The slices of `x` along `axis` that `indices` name."""
+    axis = normalize_axis_index(axis, x.ndim)
+    return jnp.take(_readable(x, [axis]), positions(indices, x.shape[axis]), axis, mode="fill")
+
+
+def take_along(x: Array, indices: Array, axis: int) -> Array:
+    """One element of `x` for each index. Their other axes broadcast."""
+    index = positions(indices, x.shape[axis])
+    return jnp.take_along_axis(_readable(x, [axis % x.ndim]), index, axis, mode="fill")
+
+
+def gather_nd(x: Array, indices: Array, batch_dims: int = 0) -> Array:
+    """The slices of `x` that the tuples on the last axis of `indices` name."""
+    grid, depth = indices.shape[:-1], indices.shape[-1]
+    if not 0 <= batch_dims <= len(grid) or batch_dims + depth > x.ndim:
+        raise ValueError(
+            f"index tuples of {depth} with batch_dims={batch_dims} do not fit the data's rank"
+        )
+    if any(n not in (m, 1) for n, m in zip(grid[:batch_dims], x.shape, strict=False)):
+        raise ValueError(f"the data and indices differ in their first {batch_dims} dimensions")
+    grid = (*x.shape[:batch_dims], *grid[batch_dims:])
+    index = [lax.broadcasted_iota(jnp.int32, grid, axis) for axis in range(batch_dims)]
+    index += [positions(indices[..., i], x.shape[batch_dims + i]) for i in range(depth)]
+    if not index:
+        return jnp.broadcast_to(x, (*grid, *x.shape))
+    return _readable(x, range(len(index))).at[tuple(index)].get(mode="fill")
+
+
+def one_hot(indices: Array, depth: Any, on: ArrayLike, off: ArrayLike, axis: int) -> Array:
+    """`on` at each index along a new axis. An index outside [0, depth) gives a row of `off`."""
+    axis = normalize_axis_index(axis, indices.ndim + 1)
+    index = jnp.expand_dims(jnp.where(indices < 0, -1, positions(indices, depth)), axis)
+    classes = [depth if a == axis else 1 for a in range(index.ndim)]
+    return jnp.where(index == lax.broadcasted_iota(jnp.int32, classes, axis), on, off)
+
+
+def reverse_sequence(x: Array, lengths: Array, time_axis: int, batch_axis: int) -> Array:
+    """Reverses the first `lengths[b]` steps of each batch item `b`."""
+    x = jnp.moveaxis(x, (batch_axis, time_axis), (0, 1))
+    steps, ends = jnp.arange(x.shape[1]), lengths[:, None]
+    source = jnp.where(steps < ends, ends - 1 - steps, steps)
+    reversed_ = take_along(x, jnp.expand_dims(source, range(2, x.ndim)), 1)
+    return jnp.moveaxis(reversed_, (0, 1), (batch_axis, time_axis))
+
+
+def true_positions(mask: Array) -> tuple[Array, Array]:
+    """The flat positions at which `mask` holds, padded with zeros to its size, and their count."""
+    flat = mask.ravel()
+    slots = jnp.where(flat, jnp.cumsum(flat, dtype=int) - 1, flat.size)
+    found = jnp.zeros(flat.size, int).at[slots].set(jnp.arange(flat.size), mode="drop")
+    return found, flat.sum(dtype=int)
+
+
+def unique(x: Array, axis: int | None, sorted: bool) -> tuple[Array, Array, Array, Array, Array]:
+    """The distinct slices along `axis`, or elements if it is `None`, ascending or as first seen.
+
+    Returns the values, where each first occurs, each slice's place among them, how often each
+    occurs, and their number. The first, second and fourth are padded to the length of the axis.
+    """
+    x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
+    size = x.shape[axis]
+    rows = jnp.moveaxis(lax.stop_gradient(x), axis, 0)
+    rows = rows.reshape(size, math.prod(rows.shape[1:]))
+    if 0 in rows.shape:  # All slices are equal, if there are any.
+        zeros = jnp.zeros(size, int)
+        return x, zeros, zeros, zeros + size, jnp.asarray(np.int32(size != 0), int)
+    _, first, inverse, counts = jnp.unique(rows, True, True, True, axis=0, size=size)
+    inverse = inverse.reshape(size)
+    if not sorted:
+        order = jnp.argsort(jnp.where(counts > 0, first, size))
+        first, inverse, counts = first[order], jnp.argsort(order)[inverse], counts[order]
+    return jnp.take(x, first, axis), first, inverse, counts, (counts > 0).sum(dtype=int)
