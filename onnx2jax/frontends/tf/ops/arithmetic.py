@@ -1,0 +1,206 @@
+"""Arithmetic, comparisons, logic and casts: the elementwise operators that sizes are made with."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.core.dtypes import STRING, X64_ADVICE, canonical, is_integer
+from onnx2jax.core.static import Tensor, cast, is_static, is_symbolic, namespace, to_device
+from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics import elementwise
+
+folding = functools.partial(op, folds=True, elementwise=True)
+
+NUMPY_NAMES = {
+    "Add": "add",
+    "AddV2": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Neg": "negative",
+    "Square": "square",
+    "Sqrt": "sqrt",
+    "Sign": "sign",
+    "Ceil": "ceil",
+    "Floor": "floor",
+    "Rint": "rint",
+    "Round": "round",
+    "FloorDiv": "floor_divide",
+    "FloorMod": "mod",
+    "Mod": "fmod",
+    "TruncateMod": "fmod",
+    "Greater": "greater",
+    "GreaterEqual": "greater_equal",
+    "Less": "less",
+    "LessEqual": "less_equal",
+    "LogicalAnd": "logical_and",
+    "LogicalNot": "logical_not",
+    "LogicalOr": "logical_or",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
+    "Invert": "invert",
+}
+
+
+def _as_in_numpy(name: str) -> Callable[..., Tensor]:
+    return lambda *operands: getattr(namespace(*operands), name)(*operands)
+
+
+for _operator, _name in NUMPY_NAMES.items():
+    folding(_operator)(_as_in_numpy(_name))
+
+
+@folding("AddN", "AccumulateNV2")
+def add_n(*terms: Tensor) -> Tensor:
+    return functools.reduce(namespace(*terms).add, terms)
+
+
+@folding("Abs")
+def abs_(x: Tensor) -> Tensor:
+    return np.abs(x) if is_static(x) else elementwise.absolute(x)
+
+
+@folding("SquaredDifference")
+def squared_difference(x: Tensor, y: Tensor) -> Tensor:
+    return (x - y) * namespace(x, y).conj(x - y) if x.dtype.kind == "c" else (x - y) ** 2
+
+
+@folding("Div", "RealDiv")
+def divide(x: Tensor, y: Tensor) -> Tensor:
+    return truncate_divide(x, y) if is_integer(x) else x / y
+
+
+@folding("TruncateDiv")
+def truncate_divide(x: Tensor, y: Tensor) -> Tensor:
+    xp = namespace(x, y)
+    if not is_integer(x):
+        return xp.trunc(x / y)
+    if is_symbolic(x) or is_symbolic(y):
+        return np.where((x < 0) == (y < 0), x // y, -(-x // y))
+    return (x - xp.fmod(x, y)) // y
+
+
+@folding("Pow", maybe_static=["y"])
+def power(x: Tensor, y: Tensor) -> Tensor:
+    if namespace(x, y) is np:
+        return np.power(x, y)
+    if is_static(y) and y.shape == () and y.item() in range(-8, 9) and not is_integer(x):
+        return lax.integer_pow(x, int(y.real))
+    if is_static(y) or is_integer(x) or x.dtype.kind == "c":
+        return x ** to_device(y)
+    # Where the base has no logarithm, TensorFlow gives the exponent no gradient.
+    return jnp.where(x > 0, jnp.where(x > 0, x, 1) ** y, x ** lax.stop_gradient(y))
+
+
+@folding("Maximum")
+def maximum(x: Tensor, y: Tensor) -> Tensor:
+    if is_symbolic(x) or is_symbolic(y):
+        return np.frompyfunc(jax.core.max_dim, 2, 1)(x, y)
+    return np.maximum(x, y) if namespace(x, y) is np else elementwise.maximum(x, y)
+
+
+@folding("Minimum")
+def minimum(x: Tensor, y: Tensor) -> Tensor:
+    if is_symbolic(x) or is_symbolic(y):
+        return np.frompyfunc(jax.core.min_dim, 2, 1)(x, y)
+    return np.minimum(x, y) if namespace(x, y) is np else elementwise.minimum(x, y)
+
+
+@folding("ClipByValue")
+def clip_by_value(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    below = minimum(x, high)
+    return maximum(np.asarray(below) if namespace(x, high) is np else below, low)
+
+
+@folding("Equal")
+def equal(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
+    if not incompatible_shape_error and not _can_broadcast(x, y):
+        return np.False_
+    if is_symbolic(x) or is_symbolic(y):
+        # On symbols `==` says False when it cannot tell. These raise, and XLA decides.
+        return np.frompyfunc(lambda a, b: not (a < b or a > b), 2, 1)(x, y) == np.True_
+    return x == y
+
+
+@folding("NotEqual")
+def not_equal(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
+    return ~equal(x, y, incompatible_shape_error=incompatible_shape_error)
+
+
+def _can_broadcast(x: Tensor, y: Tensor) -> bool:
+    return all(m == n or 1 in (m, n) for m, n in zip(x.shape[::-1], y.shape[::-1], strict=False))
+
+
+@op("ApproximateEqual", elementwise=True)
+def approximate_equal(x: Array, y: Array, *, tolerance: float = 1e-5) -> Array:
+    return jnp.abs(x - y) < tolerance
+
+
+@op("Select", folds=True)
+def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """A vector of conditions chooses whole rows."""
+    return select_v2(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
+
+
+@folding("SelectV2")
+def select_v2(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return namespace(condition, x, y).where(condition, x, y)
+
+
+@folding("LeftShift")
+def left_shift(x: Tensor, y: Tensor) -> Tensor:
+    return x << _shift_count(y)
+
+
+@folding("RightShift")
+def right_shift(x: Tensor, y: Tensor) -> Tensor:
+    return x >> _shift_count(y)
+
+
+def _shift_count(y: Tensor) -> Tensor:
+    return namespace(y).clip(y, 0, 8 * y.dtype.itemsize - 1)
+
+
+@op("PopulationCount", elementwise=True)
+def population_count(x: Array) -> Array:
+    return lax.population_count(x).astype(np.uint8)
+
+
+@folding("Cast")
+def cast_(x: Tensor, *, DstT: np.dtype, Truncate: bool = False) -> Tensor:
+    if STRING in (x.dtype, DstT) and x.dtype != DstT:
+        raise ValueError("TensorFlow does not cast between strings and numbers")
+    if x.dtype.kind == "c" and DstT.kind != "c":
+        x = x.real
+    if Truncate and all(jnp.issubdtype(t, jnp.floating) for t in (x.dtype, DstT)):
+        x = _without_low_bits(to_device(x), jnp.finfo(DstT).nmant)
+    return cast(x, DstT)
+
+
+def _without_low_bits(x: Array, kept: int) -> Array:
+    dropped = max(jnp.finfo(x.dtype).nmant - kept, 0)
+    fixed = lax.stop_gradient(x)
+    cut = (fixed.view(f"u{x.dtype.itemsize}") >> dropped << dropped).view(x.dtype)
+    return x - jnp.where(jnp.isfinite(x), fixed - cut, 0)
+
+
+@op("Bitcast", folds=True)
+def bitcast(x: Tensor, *, type: np.dtype) -> Tensor:
+    if is_static(x):
+        flat = np.ascontiguousarray(x).reshape(-1).view(type)
+        if type.itemsize > x.dtype.itemsize:
+            return flat.reshape(x.shape[:-1])
+        parts = x.dtype.itemsize // type.itemsize
+        return flat.reshape(x.shape + (parts,) * (parts > 1))
+    if canonical(type) != type:
+        raise ValueError(f"the bits of a {type} do not fit in 32 bits; {X64_ADVICE}")
+    if x.dtype.kind == "c":
+        return bitcast(jnp.stack([x.real, x.imag], -1), type=type)
+    if type.kind == "c":
+        parts = bitcast(x, type=jnp.finfo(type).dtype)
+        return lax.complex(parts[..., 0], parts[..., 1])
+    return lax.bitcast_convert_type(x, type)

@@ -1,0 +1,112 @@
+"""Elementary and special functions, and complex numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy import special
+
+from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.elementwise import widened
+
+FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "Acos": lax.acos,
+    "Acosh": lax.acosh,
+    "Angle": jnp.angle,
+    "Asin": lax.asin,
+    "Asinh": lax.asinh,
+    "Atan": lax.atan,
+    "Atan2": jnp.arctan2,
+    "Atanh": lax.atanh,
+    "BesselI0": special.i0,
+    "BesselI0e": special.i0e,
+    "BesselI1": special.i1,
+    "BesselI1e": special.i1e,
+    "Betainc": special.betainc,
+    "ComplexAbs": jnp.abs,
+    "Conj": jnp.conj,
+    "Cos": lax.cos,
+    "Cosh": lax.cosh,
+    "Digamma": lax.digamma,
+    "Erf": lax.erf,
+    "Erfc": lax.erfc,
+    "Erfinv": lax.erf_inv,
+    "Exp": lax.exp,
+    "Expm1": lax.expm1,
+    "Igamma": special.gammainc,
+    "Igammac": special.gammaincc,
+    "Imag": jnp.imag,
+    "Inv": lax.reciprocal,
+    "IsFinite": jnp.isfinite,
+    "IsInf": jnp.isinf,
+    "IsNan": jnp.isnan,
+    "Lgamma": lax.lgamma,
+    "Log": lax.log,
+    "Log1p": lax.log1p,
+    "Real": jnp.real,
+    "Reciprocal": lax.reciprocal,
+    "Rsqrt": lax.rsqrt,
+    "Sin": lax.sin,
+    "Sinh": lax.sinh,
+    "Tan": lax.tan,
+    "Zeta": special.zeta,
+}
+
+
+def _without_keywords(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A rule's keywords are the operator's attributes, so JAX's own must not show."""
+    return lambda *operands: function(*operands)
+
+
+for _operator, _function in FUNCTIONS.items():
+    op(_operator, elementwise=True)(_without_keywords(_function))
+
+
+@op("Ndtri", elementwise=True)
+def ndtri(x: Array) -> Array:
+    return special.ndtri(widened(x)).astype(x.dtype)
+
+
+@op("FresnelSin", elementwise=True)
+def fresnel_sin(x: Array) -> Array:
+    return special.fresnel(x)[0]
+
+
+@op("FresnelCos", elementwise=True)
+def fresnel_cos(x: Array) -> Array:
+    return special.fresnel(x)[1]
+
+
+@op("Complex", elementwise=True)
+def complex_(real: Array, imag: Array) -> Array:
+    return lax.complex(*jnp.broadcast_arrays(real, imag))
+
+
+@op("DivNoNan", elementwise=True)
+def divide_no_nan(x: Array, y: Array) -> Array:
+    return jnp.where(y == 0, 0, x / jnp.where(y == 0, 1, y))
+
+
+@op("MulNoNan", elementwise=True)
+def multiply_no_nan(x: Array, y: Array) -> Array:
+    return jnp.where((y == 0) & ~jnp.isfinite(x), 0, x) * y
+
+
+@op("Xlogy", elementwise=True)
+def x_log_y(x: Array, y: Array) -> Array:
+    return _zero_where_x_is(lambda x, y: x * jnp.log(y), x, y)
+
+
+@op("Xlog1py", elementwise=True)
+def x_log1p_y(x: Array, y: Array) -> Array:
+    return _zero_where_x_is(lambda x, y: x * jnp.log1p(y), x, y)
+
+
+@op("Xdivy", elementwise=True)
+def x_divide_y(x: Array, y: Array) -> Array:
+    return _zero_where_x_is(jnp.divide, x, y)
+
+
+def _zero_where_x_is(function: Callable[[Array, Array], Any], x: Array, y: Array) -> Array:
+    return jnp.where(x == 0, 0, function(x, jnp.where(x == 0, 1, y)))

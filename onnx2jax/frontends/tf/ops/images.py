@@ -1,0 +1,155 @@
+"""Resizing and cropping of images [N, H, W, C]."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.core.static import Tensor, ints, namespace
+from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.resize import cubic, interpolate, nearest
+
+CUBIC_STEPS = 1024
+"""TensorFlow looks cubic weights up in a table with this many entries between two pixels."""
+
+LONG_AXIS = 2**16
+"""Positions along a longer axis are left to XLA."""
+
+KERNELS = {
+    "triangle": "linear",
+    "keyscubic": "cubic",
+    "lanczos3": "lanczos3",
+    "lanczos5": "lanczos5",
+}
+
+
+def _axes(
+    x: Array, size: Tensor, align_corners: bool, dtype: type
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each spatial axis, with the result's positions and the distance that they lie apart in `x`."""
+    for axis, old, new in zip((1, 2), x.shape[1:3], ints(size), strict=True):
+        if isinstance(new, int) and new <= 0:
+            raise ValueError(f"the size {list(ints(size))} is not positive")
+        known = isinstance(old, int) and isinstance(new, int) and new <= LONG_AXIS
+        xp, exact = (np, dtype) if known else (jnp, np.float32)
+        ends: Any = (old - 1, jax.core.max_dim(new - 1, 1)) if align_corners else (old, new)
+        span, steps = (xp.asarray(n).astype(exact) for n in ends)
+        yield axis, xp.arange(new, dtype=exact), span / steps
+
+
+def _coordinates(
+    x: Array, size: Tensor, align_corners: bool, half_pixel_centers: bool, dtype: type
+) -> Iterator[tuple[int, Tensor]]:
+    if align_corners and half_pixel_centers:
+        raise ValueError("align_corners and half_pixel_centers exclude each other")
+    centre = 0.5 * half_pixel_centers
+    for axis, positions, scale in _axes(x, size, align_corners, dtype):
+        yield axis, (positions + centre) * scale - centre
+
+
+@op("ResizeBilinear", static=["size"])
+def resize_bilinear(
+    x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Array:
+    y = x.astype(np.float32)
+    for axis, coordinates in _coordinates(x, size, align_corners, half_pixel_centers, np.float64):
+        y = interpolate(y, axis, coordinates)
+    return y
+
+
+@op("ResizeBicubic", static=["size"])
+def resize_bicubic(
+    x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Array:
+    y, kernel = x.astype(np.float32), cubic(-0.5 if half_pixel_centers else -0.75)
+    for axis, coordinates in _coordinates(x, size, align_corners, half_pixel_centers, np.float32):
+        rounded = (coordinates * CUBIC_STEPS).round() / CUBIC_STEPS
+        y = interpolate(y, axis, rounded, kernel, exclude_outside=half_pixel_centers)
+    return y
+
+
+@op("ResizeNearestNeighbor", static=["size"])
+def resize_nearest(
+    x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Array:
+    """TensorFlow finds the pixels in float32, and its rounding decides the close calls."""
+    y = x
+    for axis, positions, scale in _axes(x, size, align_corners, np.float32):
+        coordinates = (positions + 0.5 * half_pixel_centers) * scale
+        below = namespace(coordinates).floor(coordinates)
+        y = nearest(y, axis, below + (align_corners & (coordinates - below >= 0.5)))
+    return y
+
+
+@op("ResizeArea", static=["size"])
+def resize_area(x: Array, size: Tensor, *, align_corners: bool = False) -> Array:
+    y = x.astype(np.float32)
+    for axis, old, new in zip((1, 2), x.shape[1:3], ints(size), strict=True):
+        scale = (old - 1) / (new - 1) if align_corners and new != 1 else old / new
+        edges, pixels = jnp.arange(new + 1, dtype=y.dtype)[:, None] * scale, jnp.arange(old)
+        ends = jnp.where(pixels == old - 1, np.inf, pixels + 1)  # The last pixel repeats.
+        shares = (jnp.minimum(edges[1:], ends) - jnp.maximum(edges[:-1], pixels)).clip(0) / scale
+        y = jnp.tensordot(shares.astype(y.dtype), y, (1, axis), precision="highest")
+        y = jnp.moveaxis(y, 0, axis)
+    return y
+
+
+@op("ScaleAndTranslate", static=["size"], buffers=["scale", "translation"])
+def scale_and_translate(
+    x: Array,
+    size: Tensor,
+    scale: Array,
+    translation: Array,
+    *,
+    kernel_type: str = "lanczos3",
+    antialias: bool = True,
+) -> Array:
+    if kernel_type not in KERNELS:
+        raise ValueError(f"the kernel '{kernel_type}' is not supported; use one of {list(KERNELS)}")
+    shape = (x.shape[0], *ints(size), x.shape[3])
+    scale, translation = lax.stop_gradient((scale, translation))
+    return jax.image.scale_and_translate(
+        x.astype(np.float32), shape, (1, 2), scale, translation, KERNELS[kernel_type], antialias
+    )
+
+
+@op("CropAndResize", static=["size"])
+def crop_and_resize(
+    images: Array,
+    boxes: Array,
+    sources: Array,
+    size: Tensor,
+    *,
+    method: str = "bilinear",
+    extrapolation_value: float = 0.0,
+) -> Array:
+    if method not in ("bilinear", "nearest"):
+        raise ValueError(f"the method '{method}' is neither bilinear nor nearest")
+
+    def samples(axis: int) -> tuple[list[tuple[Array, Any]], Array]:
+        """The pixels to read along an axis with their weights, and which samples lie inside."""
+        first, last = boxes[:, axis, None], boxes[:, axis + 2, None]
+        extent, count = images.shape[1 + axis] - 1, ints(size)[axis]
+        if count == 1:
+            at = 0.5 * (first + last) * extent
+        else:
+            step = (last - first) * extent / (count - 1)
+            at = first * extent + jnp.arange(count, dtype=boxes.dtype) * step
+        at = jnp.expand_dims(at, (2 - axis, 3))
+        low, high = jnp.floor(at), jnp.ceil(at)
+        taps = [(low, 1 - (at - low)), (high, at - low)]
+        return taps if method == "bilinear" else [(lax.round(at), 1)], (at >= 0) & (at <= extent)
+
+    def pixels(row: Array, column: Array) -> Array:
+        row, column = row[..., 0].astype(np.int32), column[..., 0].astype(np.int32)
+        return images.at[sources[:, None, None], row, column].get(mode="clip").astype(np.float32)
+
+    (rows, inside_rows), (columns, inside_columns) = samples(0), samples(1)
+    crops = sum(pixels(row, column) * (u * v) for row, u in rows for column, v in columns)
+    known = jnp.expand_dims((sources >= 0) & (sources < images.shape[0]), (1, 2, 3))
+    return jnp.where(
+        known, jnp.where(inside_rows & inside_columns, crops, extrapolation_value), np.nan
+    )

@@ -1,0 +1,141 @@
+"""Matrix products, decompositions and solvers."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.core.dtypes import canonical
+from onnx2jax.frontends.tf.registry import op
+
+
+def _adjoint(x: Array, wanted: bool = True) -> Array:
+    return x.mT.conj() if wanted else x
+
+
+@op("MatMul", product=True)
+def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
+    return lax.dot_general(a, b, (([1 - transpose_a], [int(transpose_b)]), ([], [])))
+
+
+@op("BatchMatMul", "BatchMatMulV2", product=True)
+def batch_matmul(x: Array, y: Array, *, adj_x: bool = False, adj_y: bool = False) -> Array:
+    return _adjoint(x, adj_x) @ _adjoint(y, adj_y)
+
+
+@op("BatchMatMulV3", product=True)
+def batch_matmul_v3(
+    x: Array, y: Array, *, Tout: np.dtype, adj_x: bool = False, adj_y: bool = False
+) -> Array:
+    if x.dtype != y.dtype:
+        x, y = x.astype(canonical(Tout)), y.astype(canonical(Tout))
+    x, y = _adjoint(x, adj_x), _adjoint(y, adj_y)
+    return jnp.matmul(x, y, preferred_element_type=canonical(Tout))
+
+
+@op("Einsum", product=True)
+def einsum(*operands: Array, equation: str) -> Array:
+    inputs, output = equation.replace(" ", "").split("->")
+    labels = output.replace("...", ".")
+    distinct = "".join(dict.fromkeys(labels))
+    y = jnp.einsum(f"{inputs}->{distinct.replace('.', '...')}", *operands)
+    if distinct == labels:
+        return y
+    # TensorFlow lets an output label repeat, which puts the values on a diagonal.
+    spare = (c for c in map(chr, range(0x100, 0x200)) if c not in equation)
+    terms, eyes, result = [distinct], [], ""
+    for label in labels:
+        if label in result:
+            axis = distinct.index(label)
+            size = y.shape[axis - len(distinct) if "." in distinct[:axis] else axis]
+            eyes.append(jnp.eye(size, dtype=y.dtype))
+            terms.append(label + next(spare))
+        result += terms[-1][1] if label in result else label
+    spread = f"{','.join(terms)}->{result}".replace(".", "...")
+    return jnp.einsum(spread, y, *eyes, precision="highest")
+
+
+@op("Cross")
+def cross(a: Array, b: Array) -> Array:
+    return jnp.cross(a, b)
+
+
+def _from_lower_triangle(x: Array) -> Array:
+    return jnp.tril(x) + _adjoint(jnp.tril(x, -1))
+
+
+@op("Cholesky")
+def cholesky(x: Array) -> Array:
+    """TensorFlow reads the lower triangle, but spreads the gradient over both."""
+    fixed = lax.stop_gradient(x)
+    return lax.linalg.cholesky(_from_lower_triangle(fixed) + (x - fixed))
+
+
+@op("SelfAdjointEigV2")
+def self_adjoint_eig(x: Array, *, compute_v: bool = True) -> tuple[Array, Array]:
+    values, vectors = jnp.linalg.eigh(_from_lower_triangle(x))
+    return values.astype(x.dtype), vectors if compute_v else jnp.zeros(0, x.dtype)
+
+
+@op("Eig")
+def eig(x: Array, *, compute_v: bool = True) -> tuple[Array, Array]:
+    """The values rise in magnitude."""
+    values, *vectors = lax.linalg.eig(
+        x,
+        compute_left_eigenvectors=False,
+        compute_right_eigenvectors=compute_v,
+        enable_eigvec_derivs=True,
+    )
+    order = jnp.argsort(jnp.abs(values))
+    values = jnp.take_along_axis(values, order, -1)
+    if not compute_v:
+        return values, jnp.zeros(0, values.dtype)
+    return values, jnp.take_along_axis(vectors[0], order[..., None, :], -1)
+
+
+@op("Qr")
+def qr(x: Array, *, full_matrices: bool = False) -> tuple[Array, Array]:
+    q, r = lax.linalg.qr(x, full_matrices=full_matrices)
+    return q, r
+
+
+@op("Svd")
+def svd(
+    x: Array, *, compute_uv: bool = True, full_matrices: bool = False
+) -> tuple[Array, Array, Array]:
+    if not compute_uv:
+        nothing = jnp.zeros(0, x.dtype)
+        return jnp.linalg.svdvals(x).astype(x.dtype), nothing, nothing
+    u, s, vh = jnp.linalg.svd(x, full_matrices=full_matrices)
+    return s.astype(x.dtype), u, _adjoint(vh)
+
+
+@op("MatrixTriangularSolve")
+def triangular_solve(
+    matrix: Array, rhs: Array, *, lower: bool = True, adjoint: bool = False
+) -> Array:
+    batch = jnp.broadcast_shapes(matrix.shape[:-2], rhs.shape[:-2])
+    matrix, rhs = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (matrix, rhs))
+    return lax.linalg.triangular_solve(
+        matrix, rhs, left_side=True, lower=lower, transpose_a=adjoint, conjugate_a=adjoint
+    )
+
+
+@op("MatrixSolve")
+def solve(matrix: Array, rhs: Array, *, adjoint: bool = False) -> Array:
+    return jnp.linalg.solve(_adjoint(matrix, adjoint), rhs)
+
+
+@op("MatrixInverse")
+def inverse(x: Array, *, adjoint: bool = False) -> Array:
+    return jnp.linalg.inv(_adjoint(x, adjoint))
+
+
+@op("MatrixDeterminant")
+def determinant(x: Array) -> Array:
+    return jnp.linalg.det(x)
+
+
+@op("LogMatrixDeterminant")
+def log_determinant(x: Array) -> tuple[Array, Array]:
+    sign, logarithm = jnp.linalg.slogdet(x)
+    return sign, logarithm.astype(x.dtype)

@@ -1,0 +1,135 @@
+"""Reductions, running totals, sorting and searching."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.lib.array_utils import normalize_axis_index
+
+from onnx2jax.core.dtypes import canonical, is_float, is_integer
+from onnx2jax.core.static import Tensor, ints, is_static, is_symbolic, namespace, scalar
+from onnx2jax.frontends.tf.ops.arithmetic import truncate_divide
+from onnx2jax.frontends.tf.ops.shapes import INT32
+from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.elementwise import widened
+
+INT64 = np.dtype(np.int64)
+
+
+def _axes(x: Tensor, axes: Tensor) -> tuple[int, ...]:
+    return tuple({normalize_axis_index(axis, x.ndim) for axis in ints(axes)})
+
+
+def _accumulated(name: str, x: Tensor, axes: Tensor, keep_dims: bool) -> Tensor:
+    reduce = getattr(namespace(x), name)
+    wide = widened(x) if is_float(x) and not is_static(x) else x
+    result = reduce(wide, _axes(x, axes), dtype=wide.dtype, keepdims=keep_dims)
+    return result if is_symbolic(x) else result.astype(x.dtype)
+
+
+@op("Sum", static=["axes"], folds=True)
+def sum_(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+    return _accumulated("sum", x, axes, keep_dims)
+
+
+@op("Prod", static=["axes"], folds=True)
+def product(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+    return _accumulated("prod", x, axes, keep_dims)
+
+
+@op("Mean", static=["axes"])
+def mean(x: Array, axes: Tensor, *, keep_dims: bool = False) -> Array:
+    if not is_integer(x):
+        return _accumulated("mean", x, axes, keep_dims)
+    total = jnp.sum(x, _axes(x, axes), keepdims=keep_dims)
+    count = math.prod(x.shape[axis] for axis in _axes(x, axes))
+    return truncate_divide(total, jnp.asarray(count, total.dtype)).astype(x.dtype)
+
+
+@op("EuclideanNorm", static=["axes"])
+def euclidean_norm(x: Array, axes: Tensor, *, keep_dims: bool = False) -> Array:
+    squares = jnp.abs(widened(x)) ** 2
+    return jnp.sqrt(jnp.sum(squares, _axes(x, axes), keepdims=keep_dims)).astype(x.dtype)
+
+
+@op("Max", static=["axes"], folds=True)
+def max_(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+    empty = {} if x.size != 0 else {"initial": -np.inf if is_float(x) else np.iinfo(x.dtype).min}
+    return x.max(_axes(x, axes), keepdims=keep_dims, **empty)
+
+
+@op("Min", static=["axes"], folds=True)
+def min_(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+    empty = {} if x.size != 0 else {"initial": np.inf if is_float(x) else np.iinfo(x.dtype).max}
+    return x.min(_axes(x, axes), keepdims=keep_dims, **empty)
+
+
+@op("All", static=["axes"], folds=True)
+def all_(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+    return x.all(_axes(x, axes), keepdims=keep_dims)
+
+
+@op("Any", static=["axes"], folds=True)
+def any_(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
+    return x.any(_axes(x, axes), keepdims=keep_dims)
+
+
+@op("ArgMax", static=["axis"])
+def arg_max(x: Array, axis: Tensor, *, output_type: np.dtype = INT64) -> Array:
+    return jnp.argmax(x, scalar(axis)).astype(canonical(output_type))
+
+
+@op("ArgMin", static=["axis"])
+def arg_min(x: Array, axis: Tensor, *, output_type: np.dtype = INT64) -> Array:
+    return jnp.argmin(x, scalar(axis)).astype(canonical(output_type))
+
+
+def _running(total: Callable[..., Array], neutral: float) -> Callable[..., Array]:
+    def rule(x: Array, axis: Tensor, *, exclusive: bool = False, reverse: bool = False) -> Array:
+        along = normalize_axis_index(scalar(axis), x.ndim)
+        result = total(widened(x), along, reverse=reverse).astype(x.dtype)
+        if not exclusive or x.shape[along] == 0:
+            return result
+        shift = (-1, 1, 0) if reverse else (1, -1, 0)
+        widths = [shift if a == along else (0, 0, 0) for a in range(x.ndim)]
+        return lax.pad(result, jnp.asarray(neutral, x.dtype), widths)
+
+    return rule
+
+
+op("Cumsum", static=["axis"])(_running(lax.cumsum, 0))
+op("Cumprod", static=["axis"])(_running(lax.cumprod, 1))
+op("CumulativeLogsumexp", static=["axis"])(_running(lax.cumlogsumexp, -np.inf))
+
+
+@op("TopKV2", static=["k"])
+def top_k(x: Array, k: Tensor, *, index_type: np.dtype = INT32) -> tuple[Array, Array]:
+    """The result is always sorted, which `sorted=False` allows."""
+    values, indices = lax.top_k(x, scalar(k))
+    return values, indices.astype(canonical(index_type))
+
+
+@op("InTopKV2")
+def in_top_k(predictions: Array, targets: Array, k: Array) -> Array:
+    chosen = jnp.take_along_axis(predictions, targets[:, None], 1, mode="fill")
+    valid = (targets >= 0) & (targets < predictions.shape[1]) & jnp.isfinite(predictions).all(1)
+    return valid & (jnp.sum(predictions > chosen, 1) < k)
+
+
+@op("LowerBound")
+def lower_bound(rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Array:
+    return jax.vmap(jnp.searchsorted)(rows, values).astype(canonical(out_type))
+
+
+@op("UpperBound")
+def upper_bound(rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Array:
+    search = jax.vmap(lambda row, v: jnp.searchsorted(row, v, side="right"))
+    return search(rows, values).astype(canonical(out_type))
+
+
+@op("Bucketize")
+def bucketize(x: Array, *, boundaries: tuple[float, ...]) -> Array:
+    return jnp.searchsorted(jnp.array(boundaries, np.float32), x, side="right").astype(np.int32)

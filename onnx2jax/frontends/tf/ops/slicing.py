@@ -1,0 +1,156 @@
+"""Slices and padding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.core.static import Tensor, ints, is_static, namespace_for, to_device
+from onnx2jax.core.tracer import Context
+from onnx2jax.frontends.tf.ops.shapes import items_of
+from onnx2jax.frontends.tf.registry import op
+
+
+@op("Slice", static=["size"], maybe_static=["begin"], folds=True)
+def slice_(ctx: Context, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+    starts, sizes = items_of(ctx, 1), ints(size)
+    if not len(starts) == len(sizes) == x.ndim:
+        raise ValueError(f"it needs a beginning and a size for each of {x.ndim} axes")
+    if any(n == -1 and _is_traced(start) for start, n in zip(starts, sizes, strict=True)):
+        starts = _read(ctx, starts)
+    spans = [
+        (start, whole - start if n == -1 else n, whole)
+        for start, n, whole in zip(starts, sizes, x.shape, strict=True)
+    ]
+    for start, n, whole in spans:
+        if (
+            all(isinstance(v, int) for v in (start, n, whole))
+            and not 0 <= start <= start + n <= whole
+        ):
+            raise ValueError(f"{n} entries from {start} on do not fit in an axis of {whole}")
+    if not any(map(_is_traced, starts)):
+        if is_static(x):
+            return x[tuple(slice(start, start + n) for start, n, _ in spans)]
+        return lax.slice(x, starts, [start + n for start, n, _ in spans])
+    # Unlike `dynamic_slice`, a gather does not move a window that sticks out.
+    axes = tuple(range(x.ndim))
+    numbers = lax.GatherDimensionNumbers(axes, (), axes)
+    return lax.gather(x, begin, numbers, [n for _, n, _ in spans], mode="fill")
+
+
+@op("StridedSlice", static=["strides"], maybe_static=["begin", "end"], folds=True)
+def strided_slice(
+    ctx: Context,
+    x: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Tensor:
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    index = _strided_index(ctx, x.shape, ints(strides), masks)
+    return x.at[index].get(mode="fill") if any(map(_is_traced, index)) else x[index]
+
+
+@op("TensorStridedSliceUpdate", static=["strides"], maybe_static=["begin", "end"])
+def strided_slice_update(
+    ctx: Context,
+    x: Array,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    value: Array,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Array:
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    return x.at[_strided_index(ctx, x.shape, ints(strides), masks)].set(value, mode="drop")
+
+
+def _strided_index(
+    ctx: Context, shape: Sequence[Any], strides: Sequence[int], masks: Sequence[int]
+) -> tuple[Any, ...]:
+    """The NumPy index that the node's bounds and masks spell. Only single indices stay traced."""
+    if 0 in strides:
+        raise ValueError("a stride is 0")
+
+    def entry(position: int, start: Any, stop: Any, stride: int) -> Any:
+        from_edge, to_edge, ellipsis, new_axis, shrink = (m >> position & 1 for m in masks)
+        if ellipsis or new_axis:
+            return ... if ellipsis else None
+        if shrink:
+            return start
+        return slice(None if from_edge else start, None if to_edge else stop, stride)
+
+    bounds = zip(items_of(ctx, 1), items_of(ctx, 2), strides, strict=True)
+    index = [entry(position, *bound) for position, bound in enumerate(bounds)]
+    ends = [end for s in index if isinstance(s, slice) for end in (s.start, s.stop)]
+    if any(map(_is_traced, ends)):
+        known = iter(_read(ctx, ends))
+        index = [
+            slice(next(known), next(known), s.step) if isinstance(s, slice) else s for s in index
+        ]
+    _check_single_indices(index, shape)
+    return tuple(index)
+
+
+def _check_single_indices(index: Sequence[Any], shape: Sequence[Any]) -> None:
+    """JAX would clamp an index that TensorFlow refuses."""
+    entries = [entry for entry in index if entry is not None]
+    axis = 0
+    for entry in entries:
+        size = shape[axis] if axis < len(shape) else None
+        if isinstance(entry, int) and isinstance(size, int) and not -size <= entry < size:
+            raise ValueError(f"the index {entry} is out of range for axis {axis}")
+        axis += len(shape) - len(entries) + 1 if entry is ... else 1
+
+
+def _is_traced(item: Any) -> bool:
+    return isinstance(item, jax.Array)
+
+
+def _read(ctx: Context, items: Sequence[Any]) -> list[Any]:
+    """The items, with the value of each traced one."""
+    traced = jnp.stack(list(filter(_is_traced, items)))
+    values = iter(ints(ctx.read(traced, "takes a slice whose size depends on data")))
+    return [next(values) if _is_traced(item) else item for item in items]
+
+
+@op("Pad", "PadV2", static=["paddings"], folds=True)
+def pad(x: Tensor, paddings: Tensor, value: Tensor = None) -> Tensor:
+    widths = pairs(paddings)
+    if len(widths) != x.ndim or any(isinstance(n, int) and n < 0 for n in ints(paddings)):
+        raise ValueError(f"it needs two widths of 0 or more for each axis, not {widths}")
+    value = np.zeros((), x.dtype) if value is None else value.reshape(())
+    shape = [n + low + high for n, (low, high) in zip(x.shape, widths, strict=True)]
+    if namespace_for(shape, x, value) is np:
+        return np.pad(x, widths, constant_values=value) if widths else x
+    return lax.pad(to_device(x), to_device(value), [(*width, 0) for width in widths])
+
+
+@op("MirrorPad", static=["paddings"])
+def mirror_pad(x: Array, paddings: Tensor, *, mode: str) -> Array:
+    if mode not in ("REFLECT", "SYMMETRIC"):
+        raise ValueError(f"the mode '{mode}' is neither REFLECT nor SYMMETRIC")
+    for size, width in zip(x.shape, pairs(paddings), strict=True):
+        if isinstance(size, int) and any(width) and max(width) > size - (mode == "REFLECT"):
+            raise ValueError(f"an axis of {size} is too short to mirror {max(width)} entries")
+    return jnp.pad(x, pairs(paddings), mode.lower())
+
+
+def pairs(widths: Any) -> list[tuple[Any, Any]]:
+    """The (low, high) pairs in a static value or an attribute."""
+    flat = ints(widths)
+    return list(zip(flat[::2], flat[1::2], strict=True))
