@@ -1,5 +1,6 @@
 """Selection among overlapping boxes."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -47,6 +48,20 @@ def non_max_suppression(
     scores = jnp.where(scores > score_threshold, scores, -jnp.inf)
     start = vary_together((kept, count, scores, scores.max()), boxes)
     return lax.while_loop(lambda s: (s[1] < max_kept) & (s[3] > -jnp.inf), keep_best, start)[:2]
+
+
+def suppress_by_class(boxes: Array, scores: Array, *settings: Any) -> tuple[Array, Array]:
+    """`non_max_suppression` for each image and class: `boxes[N, n, 4]`, `scores[N, classes, n]`."""
+
+    def one(boxes: Array, scores: Array) -> tuple[Array, Array]:
+        return non_max_suppression(boxes, scores, *settings)
+
+    def in_turn(boxes: Array, scores: Array) -> tuple[Array, Array]:
+        return lax.map(lambda image: lax.map(partial(one, image[0]), image[1]), (boxes, scores))
+
+    # Side by side, every class takes as many steps as the busiest. Only an accelerator gains by it.
+    together = jax.vmap(jax.vmap(one, (None, 0)))
+    return lax.platform_dependent(boxes, scores, cpu=in_turn, default=together)
 
 
 def _dimension(x: Any) -> Any:

@@ -71,10 +71,7 @@ def interpolate(
         if offsets is not None:
             return _upsample_linearly(x, axis, offsets)
 
-    reach = math.ceil(kernel.radius * stretch)
-    taps = xp.floor(coordinates)[:, None] + np.arange(1 - reach, reach + 1, dtype=np.int32)
-    distances = xp.abs(taps - coordinates[:, None]) / stretch
-    weights = xp.where(distances <= kernel.radius, kernel.weight(distances), 0)
+    taps, weights = neighbours(coordinates, kernel, stretch)
     if exclude_outside:
         weights = xp.where((taps >= 0) & (taps <= size - 1), weights, 0)
     if exclude_outside or stretch != 1:
@@ -82,10 +79,20 @@ def interpolate(
         weights = weights / xp.where(totals == 0, 1, totals)
     taps = xp.clip(taps, 0, size - 1).astype(np.int32)
     weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
-    if 2 * reach > UNROLLED_TAPS:
+    if taps.shape[1] > UNROLLED_TAPS:
         return (jnp.take(x, taps, axis, mode="clip") * weights).sum(axis + 1)
-    first, *others = (nearest(x, axis, taps[:, i]) * weights[:, i] for i in range(2 * reach))
+    first, *others = (nearest(x, axis, taps[:, i]) * weights[:, i] for i in range(taps.shape[1]))
     return sum(others, first)
+
+
+def neighbours(coordinates: Any, kernel: Kernel, stretch: float = 1.0) -> tuple[Any, Any]:
+    """The whole positions around each coordinate, and their weights, along a new last axis."""
+    xp, reach = _namespace(coordinates), math.ceil(kernel.radius * stretch)
+    steps = np.arange(1 - reach, reach + 1, dtype=np.int32)
+    taps = xp.floor(coordinates)[..., None] + steps
+    # Unlike `abs`, this gives a whole coordinate the slope on its right, as PyTorch does.
+    distances = xp.where(steps > 0, 1, -1) * (taps - coordinates[..., None]) / stretch
+    return taps, xp.where(distances <= kernel.radius, kernel.weight(distances), 0)
 
 
 def _repeating_offsets(coordinates: np.ndarray, size: int) -> np.ndarray | None:

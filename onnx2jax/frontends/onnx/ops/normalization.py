@@ -1,0 +1,178 @@
+"""Batch, instance, layer, group and other normalisations."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.lib.array_utils import normalize_axis_index
+from onnx import TensorProto, helper
+
+from onnx2jax.core.dtypes import canonical
+from onnx2jax.core.tracer import Context
+from onnx2jax.frontends.onnx.choices import check_choice
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.numerics import normalization as numerics
+from onnx2jax.numerics.elementwise import absolute, widened
+
+AFFINE, STATISTICS = ("scale", "bias"), ("mean", "variance")
+
+
+@op("BatchNormalization", since=14, learnt=AFFINE, buffers=STATISTICS)
+def batch_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Array | tuple[Array, ...]:
+    if training_mode:
+        return _train(x, scale, bias, mean, variance, epsilon, momentum)[:3]
+    scale, bias, mean, variance = (_after_batch(p, x) for p in (scale, bias, mean, variance))
+    return numerics.batch_norm(x, scale, bias, mean, variance, epsilon)
+
+
+@op("BatchNormalization", since=1, learnt=AFFINE, buffers=STATISTICS)
+def batch_normalization_by_outputs(
+    ctx: Context,
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    is_test: int = 0,
+    spatial: int = 1,
+) -> Array | tuple[Array, ...]:
+    """A node trains if it has outputs for statistics. Their shapes show what `spatial` says."""
+    if any(ctx.node.outputs[1:]) and not is_test:
+        return _train(x, scale, bias, mean, variance, epsilon, momentum)
+    return batch_normalization(x, scale, bias, mean, variance, epsilon=epsilon)
+
+
+def _train(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    epsilon: float,
+    momentum: float,
+) -> tuple[Array, ...]:
+    """The result, the new running statistics, and those of the batch."""
+    batch = numerics.moments(x, (0, *range(1 + mean.ndim, x.ndim)))
+    y = numerics.batch_norm(x, _after_batch(scale, x), _after_batch(bias, x), *batch, epsilon)
+    saved = [statistic.reshape(mean.shape) for statistic in batch]
+    running = [
+        widened(old) * momentum + new * (1 - momentum)
+        for old, new in zip((mean, variance), saved, strict=True)
+    ]
+    return y, *(statistic.astype(mean.dtype) for statistic in (*running, *saved))
+
+
+def _after_batch(p: Array, x: Array) -> Array:
+    """Lines up a parameter with the axes of `x` that follow the batch."""
+    return p.reshape(*p.shape, *[1] * (x.ndim - 1 - p.ndim))
+
+
+@op("InstanceNormalization", learnt=AFFINE)
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
+    scale, bias = _after_batch(scale, x), _after_batch(bias, x)
+    return numerics.layer_norm(x, scale, bias, range(2, x.ndim), epsilon)
+
+
+@op("GroupNormalization", since=18, learnt=AFFINE)
+def group_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> Array:
+    """The parameters are by group before opset 21 and by channel since, as their shapes show."""
+    y = numerics.group_norm(_stashed(x, stash_type), scale, bias, num_groups, epsilon)
+    return y.astype(x.dtype)
+
+
+@op("LayerNormalization", since=17, learnt=AFFINE)
+def layer_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> tuple[Array, Array, Array]:
+    mean, variance = numerics.moments(_stashed(x, stash_type), _axes_from(axis, x))
+    y = numerics.batch_norm(x, scale, bias, mean, variance, epsilon)
+    dtype = canonical(helper.tensor_dtype_to_np_dtype(stash_type))
+    return y, mean.astype(dtype), lax.rsqrt(variance + epsilon).astype(dtype)
+
+
+@op("RMSNormalization", since=23, learnt=["scale"])
+def rms_normalization(
+    x: Array,
+    scale: Array,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = TensorProto.FLOAT,
+) -> Array:
+    y = numerics.rms_norm(_stashed(x, stash_type), scale, _axes_from(axis, x), epsilon)
+    return y.astype(scale.dtype)
+
+
+def _stashed(x: Array, stash_type: int) -> Array:
+    """`x` with at least the precision that the node asks for its statistics."""
+    return x.astype(canonical(np.float64)) if stash_type == TensorProto.DOUBLE else widened(x)
+
+
+def _axes_from(axis: int, x: Array) -> tuple[int, ...]:
+    return tuple(range(normalize_axis_index(axis, x.ndim), x.ndim))
+
+
+@op("LpNormalization")
+def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
+    check_choice("p", p, (1, 2))
+    wide = widened(x)
+    # Dividing by the largest entry changes no result, and keeps the squares in range.
+    peak = lax.stop_gradient(jnp.max(jnp.abs(wide), axis, keepdims=True, initial=0))
+    wide = wide / jnp.where((peak == 0) | jnp.isinf(peak), 1, peak)
+    norm = numerics.root(jnp.sum(absolute(wide) ** p, axis, keepdims=True), p)
+    return (wide / jnp.where(norm == 0, jnp.inf, norm)).astype(x.dtype)
+
+
+@op("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(
+    x: Array, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Array:
+    mean, variance = numerics.moments(x, tuple(axes or range(x.ndim)))
+    return ((x - mean) / (numerics.root(variance, 2) + epsilon)).astype(x.dtype)
+
+
+@op("MeanVarianceNormalization", since=1)
+def mean_variance_normalization_by_flags(
+    x: Array, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Array:
+    axes = [axis for axis in range(x.ndim) if axis != 1 or across_channels]
+    if normalize_variance:
+        return mean_variance_normalization(x, axes=axes)
+    return (x - numerics.moments(x, axes)[0]).astype(x.dtype)
+
+
+@op("LRN")
+def lrn(
+    x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Array:
+    if size < 1:
+        raise ValueError(f"size must be positive, not {size}")
+    return numerics.local_response_norm(x, size, alpha / size, beta, bias, axis=1)

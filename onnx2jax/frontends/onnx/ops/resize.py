@@ -1,0 +1,225 @@
+"""Resize and Upsample."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from onnx2jax.core.dtypes import canonical, is_float
+from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+from onnx2jax.core.static import Tensor, ints, namespace
+from onnx2jax.frontends.onnx.choices import check_choice
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.numerics import resize as numerics
+from onnx2jax.numerics.elementwise import widened
+
+CROP = "tf_crop_and_resize"
+TRANSFORMS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "align_corners",
+    "asymmetric",
+    CROP,
+)
+ROUNDINGS = {
+    "round_prefer_floor": lambda x: namespace(x).ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: namespace(x).floor(x + 0.5),
+    "floor": lambda x: namespace(x).floor(x),
+    "ceil": lambda x: namespace(x).ceil(x),
+}
+
+is_symbolic = jax.export.is_symbolic_dim
+
+
+class Change(NamedTuple):
+    """What happens to one axis. The sizes may be symbolic, and the scale is then traced."""
+
+    axis: int
+    before: Any
+    after: Any
+    scale: Any
+
+
+@op("Resize", since=11, static=["scales", "sizes"], maybe_static=["roi"])
+def resize(
+    x: Array,
+    roi: Tensor = None,
+    scales: np.ndarray | None = None,
+    sizes: np.ndarray | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Array:
+    transform = coordinate_transformation_mode
+    check_choice("coordinate_transformation_mode", transform, TRANSFORMS)
+    check_choice("mode", mode, ("nearest", "linear", "cubic"))
+    check_choice("nearest_mode", nearest_mode, ROUNDINGS)
+    axes = normalize_axis_tuple(tuple(axes or range(x.ndim)), x.ndim)
+    changes = _changes(x.shape, axes, scales, sizes, keep_aspect_ratio_policy)
+    regions = _regions(roi if transform == CROP else None, len(axes))
+    kernel = numerics.cubic(cubic_coeff_a) if mode == "cubic" else numerics.LINEAR
+
+    y = x if mode == "nearest" else _as_float(x)
+    outside: Any = False
+    # The last axes go first, since they cost the most to gather and the array is still small.
+    for change, region in reversed(list(zip(changes, regions, strict=True))):
+        if change.after == change.before and region is None and _is_one(change.scale):
+            continue
+        if mode == "nearest":
+            # Which side of a tie a position falls on depends on rounding. Exporters use float32.
+            where = _coordinates(change, transform, region, np.float32)
+            y = numerics.nearest(y, change.axis, ROUNDINGS[nearest_mode](where))
+        else:
+            where = _coordinates(change, transform, region, np.float64)
+            stretch = _stretch(change) if antialias else 1.0
+            y = numerics.interpolate(
+                y, change.axis, where, kernel, stretch=stretch, exclude_outside=exclude_outside > 0
+            )
+        if region is not None:
+            beyond = (where < 0) | (where > change.before - 1)
+            outside = outside | beyond.reshape(change.after, *[1] * (x.ndim - change.axis - 1))
+    if outside is not False:
+        y = jnp.where(outside, jnp.asarray(extrapolation_value).astype(y.dtype), y)
+    return _back_to(y, x.dtype)
+
+
+@op("Resize", since=10, static=["scales"])
+@op("Upsample", since=9, static=["scales"])
+def upsample(x: Array, scales: np.ndarray, *, mode: str = "nearest") -> Array:
+    if mode != "nearest":
+        mode = "linear" if mode == "bilinear" else mode
+        return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
+    for change in _changes(x.shape, range(x.ndim), scales, None, "stretch"):
+        if change.scale != 1:
+            where = _coordinates(change, "asymmetric", None, np.float32)
+            rounding = ROUNDINGS["ceil" if change.scale < 1 else "floor"]
+            x = numerics.nearest(x, change.axis, rounding(where))
+    return x
+
+
+@op("Upsample", since=1)
+def upsample_by_attributes(
+    x: Array,
+    *,
+    scales: Sequence[float] = (),
+    height_scale: float = 1.0,
+    width_scale: float = 1.0,
+    mode: str = "nearest",
+) -> Array:
+    return upsample(x, np.array(scales or (1, 1, height_scale, width_scale), np.float32), mode=mode)
+
+
+def _changes(
+    shape: Sequence[Any],
+    axes: Sequence[int],
+    scales: np.ndarray | None,
+    sizes: np.ndarray | None,
+    policy: str,
+) -> list[Change]:
+    check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
+    given = [np.ravel(x) for x in (scales, sizes) if x is not None and x.size]
+    if len(given) != 1 or len(given[0]) != len(axes):
+        raise ValueError(f"it needs either scales or sizes, with {len(axes)} entries")
+    before = [shape[axis] for axis in axes]
+    if sizes is None or not sizes.size:
+        factors = [float(scale) for scale in given[0]]
+        after = list(map(_scaled, before, factors))
+    else:
+        after = list(ints(sizes))
+        factors = list(map(_ratio, after, before))
+        if policy != "stretch":
+            factors = [(min if policy == "not_larger" else max)(factors)] * len(axes)
+            after = [int(factors[0] * size + 0.5) for size in before]
+    for old, new in zip(before, after, strict=True):
+        if not is_symbolic(new) and not 0 <= new <= (0 if old == 0 else MAX_HOST_ELEMENTS):
+            raise ValueError(f"an axis of size {old} cannot be resized to {new}")
+    return list(map(Change, axes, before, after, factors))
+
+
+def _scaled(size: Any, scale: float) -> Any:
+    if not 0 < scale < np.inf:
+        raise ValueError(f"scales must be positive, not {scale}")
+    if not is_symbolic(size):
+        # In float32, as the scale is: 0.7 times 10 is meant to be 7.
+        return size if scale == 1 else int(np.float32(scale) * np.float32(size))
+    ratio = Fraction(scale)
+    if ratio.denominator > 1024:
+        raise ValueError(f"the symbolic size {size} cannot be scaled by {scale}; fix that size")
+    return size * ratio.numerator // ratio.denominator
+
+
+def _ratio(after: Any, before: Any) -> Any:
+    return 1.0 if after == before or before == 0 else after / before
+
+
+def _is_one(scale: Any) -> bool:
+    return isinstance(scale, float) and scale == 1
+
+
+def _stretch(change: Change) -> float:
+    """How much wider the kernel must be against aliasing."""
+    if not isinstance(change.scale, float):
+        raise ValueError("antialiasing needs fixed sizes for the resized axes")
+    return max(1 / change.scale, 1.0) if change.after != 0 else 1.0
+
+
+def _regions(roi: Tensor, count: int) -> list[Tensor]:
+    """The start and end for each axis, or `None` for the whole axis."""
+    if roi is None or roi.size == 0:
+        return [None] * count
+    if roi.size != 2 * count:
+        raise ValueError(f"roi must have {2 * count} entries")
+    pairs = roi.reshape(2, count).T
+    return [None if namespace(pair) is np and list(pair) == [0, 1] else pair for pair in pairs]
+
+
+def _coordinates(change: Change, transform: str, region: Tensor, dtype: Any) -> Tensor:
+    """Where in the input each output entry lies."""
+    _, before, after, scale = change
+    xp: Any = jnp if is_symbolic(before) or is_symbolic(after) else np
+    dtype = dtype if xp is np else canonical(dtype)
+    index = xp.arange(after, dtype=dtype)
+    before, last, scale = (xp.asarray(x, dtype) for x in (before, after - 1, scale))
+    if transform == "asymmetric":
+        return index / scale
+    if transform == "align_corners":
+        return index * (before - 1) / xp.maximum(last, 1)
+    if transform == CROP:
+        share = xp.where(last == 0, 0.5, index / xp.maximum(last, 1))
+        if region is not None:
+            start, end = region.astype(dtype if namespace(region) is np else canonical(dtype))
+            share = start * (1 - share) + end * share
+        return share * (before - 1)
+    centres = (index + 0.5) / scale
+    if transform == "tf_half_pixel_for_nn":
+        return centres
+    if transform == "half_pixel_symmetric" and after != 0:
+        return before / 2 * (1 - (last + 1) / (scale * before)) + centres - 0.5
+    return xp.where((last == 0) & (transform == "pytorch_half_pixel"), 0, centres - 0.5)
+
+
+def _as_float(x: Array) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return widened(x) if is_float(x) else x
+    return x.astype(canonical(np.float64 if x.dtype.itemsize > 2 else np.float32))
+
+
+def _back_to(y: Array, dtype: np.dtype) -> Array:
+    """Integers are rounded, and XLA's conversion saturates."""
+    return (jnp.round(y) if is_float(y) and not jnp.issubdtype(dtype, jnp.inexact) else y).astype(
+        dtype
+    )

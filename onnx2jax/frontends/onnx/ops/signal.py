@@ -1,0 +1,154 @@
+"""Fourier transforms, their windows, and the mel scale."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.lib.array_utils import normalize_axis_index
+from onnx import TensorProto, helper
+
+from onnx2jax.core.dtypes import canonical
+from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+from onnx2jax.core.static import Tensor, cast, namespace, scalar, to_device
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.numerics.elementwise import widened
+
+
+@op("DFT", since=17, static=["length"])
+def dft(
+    x: Array,
+    length: np.ndarray | None = None,
+    *,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Array:
+    axis = normalize_axis_index(axis, x.ndim)
+    if axis == x.ndim - 1:
+        raise ValueError("the last axis holds real and imaginary parts, so it cannot be the axis")
+    size = None if length is None else _positive("dft_length", length)
+    if inverse and onesided:
+        return jnp.fft.irfft(_signal(x), size, axis)[..., None].astype(x.dtype)
+    transform = jnp.fft.ifft if inverse else _forward(x, onesided)
+    return _pairs(transform(_signal(x), size, axis), x.dtype)
+
+
+@op("DFT", since=20, static=["length", "axis"])
+def dft_with_axis_input(
+    x: Array, length: np.ndarray | None = None, axis: np.ndarray | None = None, **attributes: int
+) -> Array:
+    return dft(x, length, axis=-2 if axis is None else scalar(axis), **attributes)
+
+
+@op("STFT", since=17, static=["frame_step", "frame_length"], buffers=["window"])
+def stft(
+    x: Array,
+    frame_step: np.ndarray,
+    window: Array | None = None,
+    frame_length: np.ndarray | None = None,
+    *,
+    onesided: int = 1,
+) -> Array:
+    x = x[..., None] if x.ndim == 2 else x  # As PyTorch exports a real signal.
+    step, size = _positive("frame_step", frame_step), x.shape[1] if window is None else len(window)
+    size = size if frame_length is None else _positive("frame_length", frame_length)
+    if window is not None and window.shape != (size,):
+        raise ValueError(f"the window must have the frame's length, {size}")
+    if not jax.export.is_symbolic_dim(x.shape[1] - size) and x.shape[1] < size:
+        raise ValueError(f"the signal is shorter than one frame of {size}")
+    signal, starts = _signal(x), jnp.arange((x.shape[1] - size) // step + 1) * step
+    frames = jax.vmap(lambda i: lax.dynamic_slice_in_dim(signal, i, size, 1), out_axes=1)(starts)
+    return _pairs(_forward(x, onesided)(frames if window is None else frames * window), x.dtype)
+
+
+def _forward(x: Array, onesided: int) -> Any:
+    if onesided and x.shape[-1] != 1:
+        raise ValueError("a complex signal has no one-sided spectrum; set onesided=0")
+    return jnp.fft.rfft if onesided else jnp.fft.fft
+
+
+def _signal(x: Array) -> Array:
+    if x.shape[-1] not in (1, 2):
+        raise ValueError("the last axis must have size 1 for a real signal, or 2 for a complex one")
+    parts = jnp.unstack(widened(x), axis=-1)
+    return parts[0] if len(parts) == 1 else lax.complex(*parts)
+
+
+def _pairs(z: Array, dtype: np.dtype) -> Array:
+    return jnp.stack([z.real, z.imag], -1).astype(dtype)
+
+
+def _positive(name: str, x: np.ndarray) -> Any:
+    value = scalar(x)
+    if not jax.export.is_symbolic_dim(value) and value < 1:
+        raise ValueError(f"{name} must be positive, not {value}")
+    return value
+
+
+@op("HannWindow", since=17, static=["size"])
+def hann_window(size: np.ndarray, **attributes: int) -> Array:
+    return _cosine_window(size, (0.5, -0.5), **attributes)
+
+
+@op("HammingWindow", since=29, static=["size"])
+def hamming_window(
+    size: np.ndarray, *, alpha: float = 0.54, beta: float = 0.46, **attributes: int
+) -> Array:
+    return _cosine_window(size, (alpha, -beta), **attributes)
+
+
+@op("HammingWindow", since=17, static=["size"])
+def hamming_window_with_fractions(size: np.ndarray, **attributes: int) -> Array:
+    return _cosine_window(size, (25 / 46, -21 / 46), **attributes)
+
+
+@op("BlackmanWindow", since=17, static=["size"])
+def blackman_window(size: np.ndarray, **attributes: int) -> Array:
+    return _cosine_window(size, (0.42, -0.5, 0.08), **attributes)
+
+
+def _cosine_window(
+    size: np.ndarray,
+    coefficients: Sequence[float],
+    *,
+    output_datatype: int = TensorProto.FLOAT,
+    periodic: int = 1,
+) -> Array:
+    count = scalar(size)
+    turns = jnp.arange(count, dtype=canonical(np.float64)) / (count if periodic else count - 1)
+    y = sum(c * jnp.cos(2 * np.pi * k * turns) for k, c in enumerate(coefficients))
+    return cast(y, helper.tensor_dtype_to_np_dtype(output_datatype))
+
+
+@op(
+    "MelWeightMatrix",
+    since=17,
+    static=["num_mel_bins", "dft_length"],
+    maybe_static=["sample_rate", "lower_hertz", "upper_hertz"],
+)
+def mel_weight_matrix(
+    num_mel_bins: np.ndarray,
+    dft_length: np.ndarray,
+    sample_rate: Tensor,
+    lower_hertz: Tensor,
+    upper_hertz: Tensor,
+    *,
+    output_datatype: int = TensorProto.FLOAT,
+) -> Array:
+    count, length = scalar(num_mel_bins) + 2, _positive("dft_length", dft_length)
+    if not 2 <= count <= MAX_HOST_ELEMENTS:
+        raise ValueError(f"num_mel_bins cannot be {count - 2}")
+    xp = namespace(sample_rate, lower_hertz, upper_hertz)
+    rate, low, high = (cast(x, np.float64) for x in (sample_rate, lower_hertz, upper_hertz))
+    # The mel scale is proportional to this logarithm, and only even spacing on it matters.
+    low, high = xp.log1p(low / 700), xp.log1p(high / 700)
+    hertz = 700 * xp.expm1(low + xp.arange(count) * (high - low) / count)
+    edges = to_device(xp.floor((length + 1) * hertz / rate))
+    left, centre, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = jnp.arange(length // 2 + 1, dtype=edges.dtype)[:, None]
+    width = jnp.where(bins < centre, centre - left, right - centre)
+    y = jnp.maximum(1 - jnp.abs(bins - centre) / jnp.maximum(width, 1), 0)
+    return cast(y, helper.tensor_dtype_to_np_dtype(output_datatype))
