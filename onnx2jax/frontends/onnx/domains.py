@@ -11,6 +11,8 @@ ml = Registry()
 microsoft = Registry()
 preview = Registry()
 training = Registry()
+aten = Registry()
+quark = Registry()
 
 DOMAINS = {
     "": op,
@@ -18,6 +20,9 @@ DOMAINS = {
     "com.microsoft": microsoft,
     "ai.onnx.preview": preview,
     "ai.onnx.preview.training": training,
+    "org.pytorch.aten": aten,
+    "com.amd.quark": quark,
+    "com.vai.quantize": quark,
 }
 
 REVIEWED = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
