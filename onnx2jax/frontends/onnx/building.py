@@ -18,6 +18,7 @@ from onnx2jax.frontends.onnx import attributes, functions, tensors
 from onnx2jax.frontends.onnx import ops as _  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.onnx.domains import REVIEWED, find_rule, schema_at
 from onnx2jax.frontends.onnx.functions import domain_of, opsets_of
+from onnx2jax.frontends.onnx.host_steps import separate_host_steps
 from onnx2jax.frontends.onnx.specs import inferred_types, spec_of
 from onnx2jax.frontends.source import Source
 
@@ -37,7 +38,8 @@ class Scope:
 def build(source: Source, replaced: Collection[tuple[str, str]], infer_types: bool) -> Graph:
     model = ModelProto.FromString(source.data)
     try:
-        return _Builder(model, source.tensors, replaced).main_graph(infer_types)
+        graph = _Builder(model, source.tensors, replaced).main_graph(infer_types)
+        return separate_host_steps(graph, model.graph)
     except (ValueError, TypeError) as error:  # A type code or a name that is no valid one.
         raise ModelError(f"the model is malformed: {summary(error)}") from error
 
