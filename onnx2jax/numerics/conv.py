@@ -81,6 +81,10 @@ def _general(
     dilations: Sequence[int],
     groups: int,
 ) -> Array:
+    if any(jax.export.is_symbolic_dim(width) for pair in padding for width in pair):
+        widths = [(*pair, step - 1) for pair, step in zip(padding, input_dilations, strict=True)]
+        x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
+        padding, input_dilations = [(0, 0)] * len(widths), [1] * len(widths)
     last = x.ndim - 1
     layout = (0, last, *range(1, last))
     numbers = lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.numerics.conv import Padding
-from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.elementwise import maximum, widened
 
 
 def max_pool(
@@ -88,11 +88,6 @@ def average_pool(
     return (sums / counts).astype(x.dtype)
 
 
-def first_maximum(a: Array, b: Array) -> Array:
-    """A maximum that gives `a` the whole gradient of a tie."""
-    return jnp.where((b > a) | (b != b), b, a)
-
-
 def lowest(dtype: Any) -> np.ndarray:
     """The value that no maximum prefers."""
     return np.array(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
@@ -103,7 +98,7 @@ def _shifted_maximum(x: Array, axis: int, size: int, stride: int, dilation: int)
     best = lax.slice_in_dim(x, 0, length, stride, axis)
     for start in range(dilation, size * dilation, dilation):
         other = lax.slice_in_dim(x, start, start + length, stride, axis)
-        best = first_maximum(best, other)
+        best = maximum(best, other)
     return best
 
 

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics import loops
-from onnx2jax.numerics.elementwise import clamp
-from onnx2jax.numerics.pool import first_maximum
+from onnx2jax.numerics.elementwise import clamp, maximum
 from onnx2jax.numerics.resize import LINEAR, neighbours
 from onnx2jax.numerics.sharding import vary_together
 
@@ -49,13 +48,13 @@ def roi_align(
             for i, u in rows
             for j, v in columns
         ]
-        return reduce(jnp.add if average else first_maximum, corners)
+        return reduce(jnp.add if average else maximum, corners)
 
     fold = partial(_fold, read, (x, images, starts, sizes, counts), counts, bins, samples**2)
     total = counts.prod(1, dtype=counts.dtype)[:, None, None, None]
     if average:
         return fold(jnp.add, 0) / jnp.maximum(total, 1)
-    return jnp.where(total > 0, fold(first_maximum, -jnp.inf), 0)
+    return jnp.where(total > 0, fold(maximum, -jnp.inf), 0)
 
 
 def roi_max_pool(
@@ -77,7 +76,7 @@ def roi_max_pool(
 
     (_, heights), (_, widths) = rows, columns = limits(0), limits(1)
     counts = jnp.stack([heights.max(1), widths.max(1)], 1)
-    y = _fold(read, (x, images, rows, columns), counts, bins, 0, first_maximum, -jnp.inf)
+    y = _fold(read, (x, images, rows, columns), counts, bins, 0, maximum, -jnp.inf)
     return jnp.where(heights[:, :, None, None] * widths[:, None, :, None] > 0, y, 0)
 
 

@@ -11,7 +11,7 @@ from jax import Array
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import rnn as numerics
-from onnx2jax.numerics.elementwise import clamp, elu, leaky_relu, relu, softplus, widened
+from onnx2jax.numerics.elementwise import clamp, elu, leaky_relu, ramp, relu, softplus, widened
 from onnx2jax.numerics.rnn import Activation, Cell
 
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
     "leakyrelu": (leaky_relu, (0.01,)),
     "thresholdedrelu": (lambda x, alpha: jnp.where(x > alpha, x, 0), (1.0,)),
     "scaledtanh": (lambda x, alpha, beta: alpha * jnp.tanh(beta * x), (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: clamp(alpha * x + beta, 0, 1), (0.2, 0.5)),
+    "hardsigmoid": (lambda x, alpha, beta: ramp(alpha * x + beta, 1), (0.2, 0.5)),
     "elu": (elu, (1.0,)),
     "softsign": (jax.nn.soft_sign, ()),
     "softplus": (softplus, ()),
