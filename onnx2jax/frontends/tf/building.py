@@ -1,2 +1,162 @@
-def build(source, signature, replaced):
-    raise NotImplementedError
+"""Builds a `Graph` from a TensorFlow source: it chooses the inputs and outputs, and names them."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.graph import Graph, TensorSpec
+from onnx2jax.core.registry import alias
+from onnx2jax.errors import InputError, ModelError, summary
+from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.tf import inlining, protos, tensors, variables
+from onnx2jax.frontends.tf.operations import Function, Operation, name_of, reachable, ref_of
+from onnx2jax.frontends.tf.parsing import Parser
+from onnx2jax.frontends.tf.protos import Message
+from onnx2jax.frontends.tf.scope import Scope, Store
+from onnx2jax.frontends.tf.simplifying import simplified
+from onnx2jax.frontends.tf.statistics import batch_statistics
+
+DEFAULT_SIGNATURE = "serving_default"
+_PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+_SOURCES = (*_PLACEHOLDERS, "PlaceholderWithDefault", "Const", "HostConst", *variables.DECLARATIONS)
+
+
+def build(
+    source: Source, signature: str | None, replaced: Mapping[tuple[str, str], Callable[..., Any]]
+) -> Graph:
+    meta = protos.parse("MetaGraphDef", source.data)
+    scope, parser = Scope(Store(source.tensors, replaced)), Parser(meta, source.tensors)
+    try:
+        if source.format == "graph_def":
+            graph = _whole_graph(scope, parser.whole())
+        else:
+            graph = _signature_graph(scope, parser, meta, _chosen(meta.signature_def, signature))
+    except (ValueError, TypeError) as error:
+        raise ModelError(f"the graph is malformed: {summary(error)}") from error
+    store = scope.store
+    graph = graph.replace(
+        nodes=tuple(scope.nodes),
+        weights=store.weights,
+        origins={name: key for key, name in store.stored_as.items()},
+        updates={
+            variable.name: name
+            for variable, name in scope.assigned.items()
+            if variable.name in store.weights and name != variable.name
+        },
+    )
+    spellings = {f"{name}:0": name for name in store.taken} | dict(graph.aliases)
+    graph = graph.replace(
+        aliases={other: name for other, name in spellings.items() if other not in store.taken},
+        trainable={**dict.fromkeys(batch_statistics(graph), False), **store.trainable},
+    )
+    # In a bare graph, the user may ask for any tensor.
+    return simplified(graph, graph.producers if source.format == "graph_def" else ())
+
+
+def _chosen(signatures: Mapping[str, Message], signature: str | None) -> Message:
+    keys = sorted(signatures)
+    if signature is None:
+        signature = keys[0] if len(keys) == 1 else DEFAULT_SIGNATURE
+    if signature not in keys:
+        raise InputError(f"there is no signature '{signature}'; pass signature= one of {keys}")
+    return signatures[signature]
+
+
+def _signature_graph(scope: Scope, parser: Parser, meta: Message, signature: Message) -> Graph:
+    def entries(side: str) -> dict[str, Message]:
+        """Sorted by key, unless the reader of a live function noted their order."""
+        infos = getattr(signature, side)
+        keys = meta.collection_def[side].node_list.value or sorted(infos)
+        if odd := [key for key in keys if not key or not infos[key].name]:
+            raise ModelError(f"the signature's {side} {odd} are sparse, ragged or unnamed")
+        return {scope.store.claim(key): infos[key] for key in keys}
+
+    inputs, outputs = entries("inputs"), entries("outputs")
+    fed, fetched = ([ref_of(info.name) for info in side.values()] for side in (inputs, outputs))
+    function = parser.part(fed, fetched)
+    operations = [
+        o for o in function.operations if o.op not in _PLACEHOLDERS or (o.name, 0) not in fed
+    ]
+    store = scope.store
+    store.reserved = {operation.name for operation in operations}
+    store.trainable_is_stated = any(o.op in variables.DECLARATIONS for o in operations)
+    values = inlining.run(scope, Function(tuple(fed), tuple(operations), tuple(fetched)), [*inputs])
+    for name, ref in zip(outputs, fetched, strict=True):
+        scope.nodes.append(alias(name, scope.read(inlining.lookup(values, ref))))
+    specs = {
+        name: TensorSpec(name, tensors.dtype_of(info.dtype), tensors.shape_of(info.tensor_shape))
+        for name, info in (inputs | outputs).items()
+    }
+    aliases = {
+        spelling: name
+        for name, info in (outputs | inputs).items()
+        for spelling in (info.name, name_of(ref_of(info.name)))
+    }
+    return Graph((), tuple(inputs), tuple(outputs), specs=specs, aliases=aliases)
+
+
+def _whole_graph(scope: Scope, function: Function) -> Graph:
+    """Placeholders are the inputs, and the results that nothing consumes are the outputs."""
+    store, operations = scope.store, _without_idle_assignments(function.operations)
+    store.reserved = {operation.name for operation in operations}
+    constants = {(o.name, 0): o.attributes["value"] for o in operations if o.op == "Const"}
+    defaults = {
+        o.name: constants[o.inputs[0]]
+        for o in operations
+        if o.op == "PlaceholderWithDefault" and o.inputs and constants.get(o.inputs[0]) is not None
+    }
+    fed = {o.name: o for o in operations if o.op in _PLACEHOLDERS or o.name in defaults}
+    for name, x in defaults.items():
+        scope.weight(name, x)
+        if x.ndim and is_float(x):
+            store.trainable[name] = False
+    rest = tuple(operation for operation in operations if operation.name not in fed)
+    body = Function(tuple((name, 0) for name in fed), rest, ())
+    values = inlining.run(scope, body, [store.claim(name) for name in fed])
+
+    ends = {operation.name: operation for operation in _ends(operations)}
+    outputs = {
+        scope.read(value): ends[name]
+        for (name, index), value in values.items()
+        if name in ends and (index == 0 or not _has_side_results(ends[name]))
+    }
+    specs = {name: _output_spec(name, operation) for name, operation in outputs.items()}
+    for name, operation in fed.items():
+        specs[name] = _spec(name, *map(operation.attributes.get, ("dtype", "shape")))
+    inputs = tuple(name for name in fed if name not in defaults)
+    return Graph((), inputs, tuple(outputs), specs=specs, overridable=frozenset(defaults))
+
+
+def _without_idle_assignments(operations: Collection[Operation]) -> list[Operation]:
+    """Leaves out the assignments that no tensor waits for, such as initialisers."""
+    effects = {"NoOp", *variables.ASSIGNMENTS}
+    roots = [operation.name for operation in operations if operation.op not in effects]
+    needed = reachable(roots, {operation.name: operation.needs for operation in operations})
+    return [operation for operation in operations if operation.name in needed]
+
+
+def _ends(operations: Collection[Operation]) -> list[Operation]:
+    consumed = {name for operation in operations for name, _ in operation.inputs}
+    awaited = {name for operation in operations for name in operation.after}
+    ends = [o for o in operations if o.name not in consumed and o.name not in awaited]
+    return [operation for operation in ends if operation.op not in _SOURCES] or ends
+
+
+def _has_side_results(operation: Operation) -> bool:
+    """A batch normalisation also gives statistics, and a Merge the index of its live input."""
+    return operation.op.startswith("FusedBatchNorm") or operation.op == "RefIdentity"
+
+
+def _output_spec(name: str, operation: Operation) -> TensorSpec:
+    shapes = operation.attributes.get("_output_shapes")
+    dtype = operation.attributes.get("T") if operation.op == "Identity" else None
+    return _spec(name, dtype, shapes[0] if isinstance(shapes, tuple) and len(shapes) == 1 else None)
+
+
+def _spec(name: str, dtype: Any, shape: Any) -> TensorSpec:
+    is_shape = isinstance(shape, tuple) and all(isinstance(d, int | None) for d in shape)
+    if not isinstance(dtype, np.dtype | None) or not (is_shape or shape is None):
+        raise ModelError(f"the type or shape that '{name}' declares is malformed")
+    return TensorSpec(name, dtype, shape)

@@ -1,14 +1,87 @@
-def is_saved_model(path):
+"""Reads a GraphDef, a SavedModel or a live TensorFlow object into a `Source`.
+
+Its data is always a MetaGraphDef. Its tensors are the values of the constants and the variables.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf import message, text_format
+
+from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.tf import live, protos, saved_model, tensors
+from onnx2jax.frontends.tf.protos import Message
+
+_FILE_NAMES = ("saved_model.pb", "saved_model.pbtxt")
+_TEXT_FIELD = re.compile(rb"^(node|meta_graphs)\s*:?\s*[{<]", re.MULTILINE)
+
+
+def is_saved_model(path: Path) -> bool:
     return path.is_dir()
 
 
-def read_saved_model(path):
-    raise NotImplementedError
+def read_saved_model(path: Path) -> Source:
+    file = next((path / name for name in _FILE_NAMES if (path / name).is_file()), None)
+    if file is None:
+        raise ModelError(
+            "this folder has no saved_model.pb. Pass a model's file, or the folder of a SavedModel"
+        )
+    source = read_bytes(file.read_bytes(), file)
+    if source is None:
+        raise ModelError(
+            f"its {file.name} is truncated, corrupt or a Git LFS pointer; download it again"
+        )
+    return source
 
 
-def read_bytes(data, path):
+def read_bytes(data: bytes, path: Path | None) -> Source | None:
+    """The model in `data`, or `None` if it is not TensorFlow's. `path` locates its variables."""
+    graph = _parse("GraphDef", data, b"node")
+    if graph and any(node.op for node in graph.node):
+        return _from_graph(graph)
+    saved = _parse("SavedModel", data, b"meta_graphs")
+    if saved and any(meta.graph_def.node for meta in saved.meta_graphs):
+        meta, values = saved_model.serving_graph(saved, path)
+        return _source("saved_model", meta, values)
     return None
 
 
-def read_live(source):
+def read_live(source: Any) -> Source | None:
+    """A GraphDef, graph, function or Keras model in memory, or `None` for anything else."""
+    if graph := live.graph_def(source):
+        return _from_graph(graph)
+    if function := live.traced(source):
+        return _source("function", *function)
     return None
+
+
+def _parse(kind: str, data: bytes, main_field: bytes) -> Message | None:
+    """The message in its binary or text form."""
+    try:
+        return protos.parse(kind, data)
+    except message.DecodeError:
+        head = data[:65536]
+        field = None if b"\0" in head else _TEXT_FIELD.search(head)
+    if not field or field[1] != main_field:
+        return None
+    try:
+        text = data.decode("utf-8-sig")
+        return text_format.Parse(text, protos.parse(kind), allow_unknown_field=True)
+    except (text_format.Error, ValueError, RecursionError) as error:
+        raise ModelError(f"this is no {kind} in text format: {summary(error)}") from None
+
+
+def _from_graph(graph: Message) -> Source:
+    constants = tensors.take_constants(graph)
+    meta = protos.parse("MetaGraphDef")
+    meta.graph_def.CopyFrom(graph)
+    return _source("graph_def", meta, constants)
+
+
+def _source(format: str, meta: Message, arrays: Mapping[str, np.ndarray]) -> Source:
+    meta.DiscardUnknownFields()
+    return Source(format, meta.SerializeToString(deterministic=True), arrays)

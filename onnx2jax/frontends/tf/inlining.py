@@ -1,0 +1,228 @@
+"""Interprets functions: a call is inlined, and a branch or loop becomes a node with subgraphs."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.limits import MAX_NODES
+from onnx2jax.core.registry import IDENTITY, alias
+from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.tf import variables
+from onnx2jax.frontends.tf.operations import Function, Operation, Ref
+from onnx2jax.frontends.tf.outputs import output_count
+from onnx2jax.frontends.tf.registry import op as rules
+from onnx2jax.frontends.tf.scope import DOMAIN, Scope, Value, Variable
+
+_NOT_LEARNT = dataclasses.replace(IDENTITY, buffers=["x"])
+
+
+def run(scope: Scope, function: Function, args: Sequence[Value]) -> dict[Ref, Value]:
+    """Adds a function's nodes to the scope. Returns what stands for each of its tensors."""
+    if len(args) != len(function.arguments):
+        raise ValueError(f"it passes {len(args)} arguments, not {len(function.arguments)}")
+    given = dict(zip(function.arguments, args, strict=True))
+    values: dict[Ref, Value] = dict(given)
+    for operation in function.operations:
+        inputs = [lookup(values, ref) for ref in operation.inputs]
+        try:
+            results = _evaluate(scope, operation, inputs, function.widths.get(operation.name, 0))
+        except (ValueError, TypeError, LookupError) as error:
+            raise ModelError(f"{operation} is malformed: {summary(error)}") from error
+        for index, value in enumerate(results):
+            ref = (operation.name, index)
+            values[ref] = given.get(ref) or _named(scope, ref, value)
+    return values
+
+
+def lookup(values: Mapping[Ref, Value], ref: Ref) -> Value:
+    """A dangling reference gets a name that no tensor has, and is reported if it is needed."""
+    return values.get(ref) or f"{ref[0]}:{max(ref[1], 0)} (undefined)"
+
+
+def _named(scope: Scope, ref: Ref, value: Value) -> Value:
+    """In the main graph, a value that merely passes through a node takes that node's name too."""
+    if scope.prefix or isinstance(value, Variable) or ref in scope.store.named:
+        return value
+    scope.nodes.append(alias(scope.name(*ref), value))
+    return scope.nodes[-1].outputs[0]
+
+
+def _call(scope: Scope, function: Any, args: Sequence[Value]) -> list[Value]:
+    if not isinstance(function, Function):
+        raise ValueError("an attribute that should name a function does not")
+    values = run(scope, function, args)
+    return [lookup(values, ref) for ref in function.results]
+
+
+def _evaluate(scope: Scope, operation: Operation, args: list[Value], used: int) -> list[Value]:
+    name, op, attributes = operation.name, operation.op, operation.attributes
+    replacement = scope.store.replaced.get((DOMAIN, op))
+    if op in HANDLERS and not replacement:
+        return HANDLERS[op](scope, operation, args)
+    count = max(used, output_count(operation))
+    if count > MAX_NODES // 16:
+        raise ValueError(f"it would have {count:,} outputs")
+    if replacement:
+        return scope.add(name, op, args, count, **_attributes_for(replacement, attributes))
+    if rules.find(op):
+        return scope.add(name, op, args, count, **attributes)
+    results = scope.add(name, op, args, count) if count else []
+    variables.assign_unknown(scope, operation, args)
+    return results
+
+
+def _attributes_for(function: Callable[..., Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes that a user's rule names, or all of them if it takes any keyword."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {
+        key: x
+        for key, x in attributes.items()
+        if key in parameters or (takes_any and not key.startswith("_"))
+    }
+
+
+def _constant(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    """Hoists a constant. All calls of a function share the constants in its body."""
+    store, key, x = scope.store, operation.attributes.get("key"), operation.attributes["value"]
+    if x is None:
+        return [scope.missing(scope.name(operation.name), "a constant that is no numbers or text")]
+    name = store.stored_as.get(key or "") or scope.weight(
+        scope.name(operation.name), np.asarray(x), key
+    )
+    if not (store.trainable_is_stated and x.ndim and is_float(x)):
+        return [name]
+    # What a model with variables stores as a constant was not learnt, however it is used.
+    output = store.claim(f"{name}/read")
+    scope.nodes.append(Node(output, "Identity", (name,), (output,), rule=_NOT_LEARNT))
+    return [output]
+
+
+def _placeholder(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    return [scope.missing(scope.name(operation.name), "a placeholder that is no input")]
+
+
+def _identity(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    return [scope.read(x) if isinstance(x, Variable) and x.is_reference else x for x in args]
+
+
+def _inline(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    return _call(scope.inlined(operation.name), operation.attributes.get("f"), args)
+
+
+def _branch(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    """If or Case. The branches capture their arguments, and also return what they assign."""
+    attributes, is_if = operation.attributes, operation.op.endswith("If")
+    names = ("then_branch", "else_branch")
+    functions = [attributes.get(name) for name in names] if is_if else attributes["branches"]
+    scopes = [scope.subgraph(operation.name) for _ in functions]
+    results = [_call(s, f, args[1:]) for s, f in zip(scopes, functions, strict=True)]
+    written = [v for s in scopes for v, name in s.assigned.items() if name != scope.current(v)]
+    written = list(dict.fromkeys(written))
+    for inner, values in zip(scopes, results, strict=True):
+        values += map(inner.current, written)
+
+    choices = list(zip(*results, strict=True))
+    varying = [index for index, values in enumerate(choices) if len(set(values)) > 1]
+    graphs = tuple(
+        Graph(tuple(inner.nodes), (), tuple(_tensor(inner, values[i]) for i in varying))
+        for inner, values in zip(scopes, results, strict=True)
+    )
+    subgraphs = dict(zip(names, graphs, strict=True)) if is_if else {"branches": graphs}
+    merged = _add_control(scope, operation, args[:1], results[0], varying, subgraphs)
+    count = len(merged) - len(written)
+    scope.assigned.update(zip(written, map(scope.read, merged[count:]), strict=True))
+    return merged[:count]
+
+
+def _loop(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    """While. Only what the body changes is carried; the rest is captured, and so stays static."""
+    known = list(scope.store.variables.values())
+    init = [*args, *map(scope.current, known)]
+
+    def subgraph(key: str) -> tuple[Scope, list[Value], list[Value]]:
+        inner = scope.subgraph(operation.name)
+        state = [
+            x if isinstance(x, Variable) else inner.name(f"{operation.name}/{key}/{index}")
+            for index, x in enumerate(init)
+        ]
+        inner.assigned = dict(zip(known, map(inner.read, state[len(args) :]), strict=True))
+        results = _call(inner, operation.attributes.get(key), state[: len(args)])
+        if len(inner.assigned) > len(known):
+            raise ValueError("it assigns a variable that is created inside the loop")
+        return inner, state, [*results, *map(inner.current, known)]
+
+    body, state, after = subgraph("body")
+    varying = [i for i, (x, y) in enumerate(zip(state, after, strict=True)) if x != y]
+    cond, cond_state, (proceed, *cond_after) = subgraph("cond")
+    if cond_after != cond_state[len(args) :]:
+        raise ValueError("its condition must give one value and assign no variable")
+
+    def graph(inner: Scope, state: list[Value], results: list[Value]) -> Graph:
+        inputs = tuple(_tensor(inner, state[i]) for i in varying)
+        outer = {x: y for x, y in zip(state, init, strict=True) if x not in inputs}
+        outputs = tuple(_tensor(inner, x) for x in results)
+        return _renamed(Graph(tuple(inner.nodes), inputs, outputs), outer)
+
+    subgraphs = {
+        "cond": graph(cond, cond_state, [proceed]),
+        "body": graph(body, state, [after[i] for i in varying]),
+    }
+    final = _add_control(scope, operation, [init[i] for i in varying], init, varying, subgraphs)
+    for index in varying:
+        if index >= len(args):
+            scope.assigned[known[index - len(args)]] = scope.read(final[index])
+    return final[: len(args)]
+
+
+def _add_control(
+    scope: Scope,
+    operation: Operation,
+    args: Sequence[Value],
+    values: Sequence[Value],
+    varying: Sequence[int],
+    subgraphs: Mapping[str, Any],
+) -> list[Value]:
+    """Adds the node for a branch or loop. Returns `values`, with its outputs at `varying`."""
+    outputs = {index: scope.name(operation.name, index) for index in varying}
+    if outputs:
+        name, op, inputs = operation.name, operation.op, tuple(map(scope.read, args))
+        node = Node(name, op, inputs, tuple(outputs.values()), subgraphs, rules.find(op), DOMAIN)
+        scope.nodes.append(node)
+    return [outputs.get(index, x) for index, x in enumerate(values)]
+
+
+def _tensor(scope: Scope, value: Value) -> str:
+    if isinstance(value, Variable) and not value.is_reference:
+        raise ValueError("which variable it returns depends on data")
+    return scope.read(value)
+
+
+def _renamed(graph: Graph, names: Mapping[Any, Any]) -> Graph:
+    def renamed(node: Node) -> Node:
+        node = node.with_subgraphs(lambda graph: _renamed(graph, names))
+        return dataclasses.replace(node, inputs=tuple(names.get(x, x) for x in node.inputs))
+
+    outputs = tuple(names.get(x, x) for x in graph.outputs)
+    return graph.replace(nodes=tuple(map(renamed, graph.nodes)), outputs=outputs)
+
+
+HANDLERS: dict[str, Callable[[Scope, Operation, Sequence[Value]], list[Value]]] = {
+    **dict.fromkeys(["Const", "HostConst"], _constant),
+    **dict.fromkeys(["Placeholder", "PlaceholderV2"], _placeholder),
+    **dict.fromkeys(["Identity", "IdentityN", "PlaceholderWithDefault"], _identity),
+    "RefIdentity": lambda scope, operation, args: list(args),
+    **dict.fromkeys(["NoOp", "Assert", "DisableCopyOnRead"], lambda scope, operation, args: []),
+    **dict.fromkeys(["PartitionedCall", "StatefulPartitionedCall"], _inline),
+    **dict.fromkeys(["If", "StatelessIf", "Case", "StatelessCase"], _branch),
+    **dict.fromkeys(["While", "StatelessWhile"], _loop),
+    **dict.fromkeys(variables.DECLARATIONS, variables.declare),
+    **dict.fromkeys(variables.READS, variables.read),
+    **dict.fromkeys(variables.ASSIGNMENTS, variables.assign),
+}
+"""The operators that the loader deals with itself, since they compute nothing or hold functions."""

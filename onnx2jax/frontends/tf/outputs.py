@@ -1,0 +1,52 @@
+"""What we know about the outputs of operators, since a file does not define them."""
+
+from onnx2jax.frontends.tf.operations import Operation
+
+_BATCH_NORM = "y batch_mean batch_variance reserve_space_1 reserve_space_2"
+_TABLE = {
+    "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
+    "BroadcastGradientArgs": "r0 r1",
+    "Eig SelfAdjointEigV2": "e v",
+    "FusedBatchNorm FusedBatchNormV2": _BATCH_NORM,
+    "FusedBatchNormV3": f"{_BATCH_NORM} reserve_space_3",
+    "GRUBlockCell": "r u c h",
+    "ListDiff": "out idx",
+    "LogMatrixDeterminant": "sign log_abs_determinant",
+    "Lu": "lu p",
+    "MaxPoolWithArgmax": "output argmax",
+    "Merge RefMerge": "output value_index",
+    "NonMaxSuppressionV4": "selected_indices valid_outputs",
+    "NonMaxSuppressionV5": "selected_indices selected_scores valid_outputs",
+    "Qr": "q r",
+    "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
+    "StatelessRandomGetKeyCounter": "key counter",
+    "StatelessRandomGetKeyCounterAlg": "key counter alg",
+    "Svd": "s u v",
+    "Switch RefSwitch": "output_false output_true",
+    "TensorArrayConcatV3": "value lengths",
+    "TensorArrayV3": "handle flow",
+    "TensorListConcat TensorListConcatV2": "tensor lengths",
+    "TensorListPopBack": "output_handle tensor",
+    "TopK TopKV2": "values indices",
+    "Unique UniqueV2": "y idx",
+    "UniqueWithCounts UniqueWithCountsV2": "y idx count",
+}
+
+OUTPUT_NAMES = {op: names.split() for ops, names in _TABLE.items() for op in ops.split()}
+"""For operators with several output arguments, their names. Function bodies refer to those."""
+
+_COUNTED_BY = {"Split": "num_split", "SplitV": "num_split", "Unpack": "num"}
+_NO_OUTPUTS = ("NoOp", "Assert", "PrintV2", "WriteFile", "Save", "SaveV2", "MergeV2Checkpoints")
+
+
+def output_count(operation: Operation) -> int:
+    """How many outputs an operation has. For an unknown operator this is a guess."""
+    if operation.op in _COUNTED_BY:
+        return int(operation.attributes.get(_COUNTED_BY[operation.op], 1))
+    if operation.op in ("IdentityN", "ShapeN", "RefIdentity"):
+        return len(operation.inputs)
+    if operation.op.startswith("FusedBatchNorm"):
+        return 3  # The rest is scratch space for TensorFlow's gradient.
+    if operation.op in _NO_OUTPUTS:
+        return 0
+    return len(OUTPUT_NAMES.get(operation.op, [""]))

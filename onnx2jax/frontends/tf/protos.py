@@ -1,0 +1,112 @@
+"""The fields of TensorFlow's protobuf messages that we read.
+
+They live in a descriptor pool of their own, so TensorFlow can be imported beside them.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+Message = Any
+_Field = descriptor_pb2.FieldDescriptorProto
+
+TYPE_NAMES = """INVALID FLOAT DOUBLE INT32 UINT8 INT16 INT8 STRING COMPLEX64 INT64 BOOL QINT8 QUINT8
+QINT32 BFLOAT16 QINT16 QUINT16 UINT16 COMPLEX128 HALF RESOURCE VARIANT UINT32 UINT64 FLOAT8_E5M2
+FLOAT8_E4M3FN FLOAT8_E4M3FNUZ FLOAT8_E4M3B11FNUZ FLOAT8_E5M2FNUZ INT4 UINT4 INT2 UINT2
+FLOAT4_E2M1FN""".split()  # noqa: SIM905
+
+REFERENCE = 100
+"""What TensorFlow 1 adds to the code of a type for a reference to a variable."""
+
+# A field is `name:number:type`. Before the type, `*` repeats it, `%` makes it a map from strings,
+# and `|` makes it one of the message's alternatives.
+MESSAGES = {
+    "Dim": "size:1:int64",
+    "TensorShapeProto": "dim:2:*Dim unknown_rank:3:bool",
+    "TensorProto": """dtype:1:DataType tensor_shape:2:TensorShapeProto tensor_content:4:bytes
+        float_val:5:*float double_val:6:*double int_val:7:*int32 string_val:8:*bytes
+        scomplex_val:9:*float int64_val:10:*int64 bool_val:11:*bool dcomplex_val:12:*double
+        half_val:13:*int32 uint32_val:16:*uint32 uint64_val:17:*uint64 float8_val:18:bytes""",
+    "NameAttrList": "name:1:string",
+    "ListValue": """s:2:*bytes i:3:*int64 f:4:*float b:5:*bool type:6:*DataType
+        shape:7:*TensorShapeProto tensor:8:*TensorProto func:9:*NameAttrList""",
+    "AttrValue": """list:1:|ListValue s:2:|bytes i:3:|int64 f:4:|float b:5:|bool type:6:|DataType
+        shape:7:|TensorShapeProto tensor:8:|TensorProto func:10:|NameAttrList""",
+    "NodeDef": "name:1:string op:2:string input:3:*string attr:5:%AttrValue",
+    "ArgDef": "name:1:string",
+    "OpDef": "name:1:string input_arg:2:*ArgDef output_arg:3:*ArgDef",
+    "OpList": "op:1:*OpDef",
+    "FunctionDef": "signature:1:OpDef node_def:3:*NodeDef ret:4:%string",
+    "FunctionDefLibrary": "function:1:*FunctionDef",
+    "VersionDef": "producer:1:int32",
+    "GraphDef": "node:1:*NodeDef library:2:FunctionDefLibrary versions:4:VersionDef",
+    "TensorInfo": "name:1:string dtype:2:DataType tensor_shape:3:TensorShapeProto",
+    "SignatureDef": "inputs:1:%TensorInfo outputs:2:%TensorInfo",
+    "MetaInfoDef": "stripped_op_list:2:OpList tags:4:*string",
+    "SaverDef": "restore_op_name:3:string",
+    "NodeList": "value:1:*string",
+    "BytesList": "value:1:*bytes",
+    "CollectionDef": "node_list:1:NodeList bytes_list:2:BytesList",
+    "VariableDef": "variable_name:1:string",
+    "SavedVariable": "trainable:3:bool name:6:string",
+    "SavedObject": "variable:7:SavedVariable",
+    "SavedObjectGraph": "nodes:1:*SavedObject",
+    "MetaGraphDef": """meta_info_def:1:MetaInfoDef graph_def:2:GraphDef saver_def:3:SaverDef
+        collection_def:4:%CollectionDef signature_def:5:%SignatureDef
+        object_graph_def:7:SavedObjectGraph""",
+    "SavedModel": "meta_graphs:2:*MetaGraphDef",
+    "SerializedTensor": "checkpoint_key:3:string",
+    "TrackableObject": "attributes:2:*SerializedTensor",
+    "TrackableObjectGraph": "nodes:1:*TrackableObject",
+    "Extent": "start:1:int64 length:2:|int64",
+    "TensorSliceProto": "extent:1:*Extent",
+    "BundleHeaderProto": "num_shards:1:int32 endianness:2:int32",
+    "BundleEntryProto": """dtype:1:DataType shape:2:TensorShapeProto shard_id:3:int32
+        offset:4:int64 size:5:int64 crc32c:6:fixed32 slices:7:*TensorSliceProto""",
+}
+
+
+def _add_field(message: Message, name: str, number: int, kind: str) -> None:
+    field = message.field.add(name=name, number=number, label=_Field.LABEL_OPTIONAL)
+    mark, kind = kind[0], kind.lstrip("*%|")
+    if mark in "*%":
+        field.label = _Field.LABEL_REPEATED
+    if mark == "|":
+        field.oneof_index = 0
+    if mark == "%":
+        entry = message.nested_type.add(name=name.title().replace("_", "") + "Entry")
+        entry.options.map_entry = True
+        _add_field(entry, "key", 1, "string")
+        _add_field(entry, "value", 2, kind)
+        kind = f"{message.name}.{entry.name}"
+    if kind.islower():
+        field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
+    else:
+        field.type = _Field.TYPE_ENUM if kind == "DataType" else _Field.TYPE_MESSAGE
+        field.type_name = f".tensorflow.{kind}"
+
+
+def _classes() -> dict[str, Any]:
+    file = descriptor_pb2.FileDescriptorProto(name="tf", package="tensorflow", syntax="proto3")
+    types = file.enum_type.add(name="DataType")
+    for code, name in enumerate(TYPE_NAMES):
+        types.value.add(name=f"DT_{name}", number=code)
+        types.value.add(name=f"DT_{name}_REF", number=code + REFERENCE)
+    for name, fields in MESSAGES.items():
+        message = file.message_type.add(name=name)
+        if "|" in fields:
+            message.oneof_decl.add(name="value")
+        for field_name, number, kind in (field.split(":") for field in fields.split()):
+            _add_field(message, field_name, int(number), kind)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    descriptors = {name: pool.FindMessageTypeByName(f"tensorflow.{name}") for name in MESSAGES}
+    return {name: message_factory.GetMessageClass(d) for name, d in descriptors.items()}
+
+
+_CLASSES = _classes()
+
+
+def parse(name: str, data: bytes = b"") -> Message:
+    """The message of the named type in `data`."""
+    return _CLASSES[name].FromString(data)

@@ -1,0 +1,113 @@
+"""The graph under construction: its names, weights and nodes, and its variables' values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.core.graph import Node
+from onnx2jax.core.limits import MAX_NODES
+from onnx2jax.core.registry import alias
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tf import ops as _  # noqa: F401  Importing the rules registers them.
+from onnx2jax.frontends.tf.operations import Ref, name_of
+from onnx2jax.frontends.tf.registry import op as rules
+
+DOMAIN = "tensorflow"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A handle to a variable. It exists only while the graph is built."""
+
+    name: str  # The tensor with its value before the graph runs.
+    node: str
+    # TensorFlow 1's older kind, which any operator may read.
+    is_reference: bool
+
+
+Value = str | Variable
+
+
+@dataclass
+class Store:
+    """What all scopes of one model share."""
+
+    arrays: Mapping[str, np.ndarray]
+    replaced: Mapping[tuple[str, str], Callable[..., Any]]
+    # The names of the main graph's nodes, which nothing in a function may take.
+    reserved: Collection[str] = ()
+    trainable_is_stated: bool = False
+    named: set[Ref] = field(default_factory=set)  # The main graph's tensors that have a name.
+    taken: Counter[str] = field(default_factory=Counter)
+    weights: dict[str, np.ndarray] = field(default_factory=dict)
+    stored_as: dict[str, str] = field(default_factory=dict)  # From a key of `arrays` to a weight.
+    trainable: dict[str, bool] = field(default_factory=dict)
+    variables: dict[str, Variable] = field(default_factory=dict)  # By the name of their node.
+
+    def claim(self, name: str) -> str:
+        """A name that no other tensor has."""
+        if len(self.taken) > 2 * MAX_NODES:
+            raise ModelError(f"the model has over {2 * MAX_NODES:,} tensors")
+        unique = name
+        while unique in self.taken:
+            unique = f"{name}_{self.taken[name]}"
+            self.taken[name] += 1
+        self.taken[unique] = 1
+        return unique
+
+
+@dataclass
+class Scope:
+    """Where the nodes of one function go. The main graph has the empty prefix."""
+
+    store: Store
+    prefix: str = ""
+    nodes: list[Node] = field(default_factory=list)
+    # For each variable that was assigned, the tensor that holds its value by now.
+    assigned: dict[Variable, str] = field(default_factory=dict)
+
+    def inlined(self, owner: str) -> Scope:
+        return dataclasses.replace(self, prefix=f"{owner}/")
+
+    def subgraph(self, owner: str) -> Scope:
+        return Scope(self.store, f"{owner}/", [], dict(self.assigned))
+
+    def name(self, node: str, index: int = 0) -> str:
+        """Names an output. In a function, a name that clashes gets its owner's in front."""
+        name = name_of((node, index))
+        if not self.prefix:
+            self.store.named.add((node, index))
+        clashes = node in self.store.reserved or name in self.store.taken
+        return self.store.claim(self.prefix + name if clashes else name)
+
+    def current(self, variable: Variable) -> str:
+        return self.assigned.get(variable, variable.name)
+
+    def read(self, value: Value) -> str:
+        return value if isinstance(value, str) else self.current(value)
+
+    def add(self, name: str, op: str, args: Sequence[Value], count: int, /, **given: Any) -> list:
+        """Adds a node with those of the attributes that its rule names. Returns its outputs."""
+        rule = rules.find(op)
+        if rule and (DOMAIN, op) not in self.store.replaced:
+            given = {key: x for key, x in given.items() if key in rule.attributes}
+        outputs = tuple(self.name(name, index) for index in range(count))
+        self.nodes.append(Node(name, op, tuple(map(self.read, args)), outputs, given, rule, DOMAIN))
+        return list(outputs)
+
+    def weight(self, name: str, x: np.ndarray, key: str | None = None) -> str:
+        self.store.weights[name] = x
+        if key is not None:
+            self.store.stored_as[key] = name
+        return name
+
+    def missing(self, name: str, reason: str) -> str:
+        """A tensor without a value. It is an error only if the outputs turn out to need it."""
+        self.nodes.append(alias(name, f"{name} ({reason})"))
+        return name

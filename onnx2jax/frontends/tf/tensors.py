@@ -1,0 +1,125 @@
+"""Decodes TensorFlow's types, shapes and tensors."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.dtypes import STRING
+from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.tf.protos import REFERENCE, TYPE_NAMES, Message
+
+_RENAMED = {"FLOAT": "float32", "DOUBLE": "float64", "HALF": "float16"}
+_OPAQUE = ("INVALID", "RESOURCE", "VARIANT", "INT4", "UINT4", "INT2", "UINT2", "FLOAT4_E2M1FN")
+_DTYPES = {
+    code: STRING if name == "STRING" else jnp.dtype(_RENAMED.get(name, name.lstrip("Q").lower()))
+    for code, name in enumerate(TYPE_NAMES)
+    if name not in _OPAQUE
+}
+_VALUE_FIELDS = {
+    "float32": "float_val",
+    "float64": "double_val",
+    "complex64": "scomplex_val",
+    "complex128": "dcomplex_val",
+    "int64": "int64_val",
+    "uint32": "uint32_val",
+    "uint64": "uint64_val",
+    "bool": "bool_val",
+}
+
+
+def dtype_of(code: int) -> np.dtype | None:
+    """`None` for a type that no array has, such as a resource."""
+    return _DTYPES.get(code % REFERENCE)
+
+
+def shape_of(shape: Message) -> tuple[int | None, ...] | None:
+    return None if shape.unknown_rank else tuple(d.size if d.size >= 0 else None for d in shape.dim)
+
+
+def full_shape(shape: Message) -> tuple[int, ...]:
+    """The shape of a stored tensor."""
+    dims = tuple(d.size for d in shape.dim)
+    if len(dims) > 32 or min(dims, default=0) < 0 or (0 in dims and max(dims) > MAX_HOST_ELEMENTS):
+        raise ValueError(f"{list(dims[:33])} is no valid shape")
+    return dims
+
+
+def as_text(items: Iterable[bytes]) -> np.ndarray:
+    return np.array([item.decode() for item in items], STRING)
+
+
+def decode(tensor: Message) -> np.ndarray | None:
+    """`None` for what no array can hold: opaque types, and strings that are not text."""
+    dtype, shape = dtype_of(tensor.dtype), full_shape(tensor.tensor_shape)
+    if dtype is None:
+        return None
+    if dtype != STRING and (content := tensor.tensor_content):
+        array = np.frombuffer(content, np.uint8 if dtype.kind == "b" else dtype)
+        return array.astype(dtype, copy=False).reshape(shape)
+    try:
+        values = _listed_values(tensor, dtype)
+    except UnicodeDecodeError:
+        return None
+    size = math.prod(shape)
+    if len(values) >= size:
+        return values[:size].reshape(shape)
+    longest = max(map(len, tensor.string_val), default=0)
+    if size * (1 + longest) > MAX_HOST_ELEMENTS:
+        raise ValueError(f"it would expand to over {MAX_HOST_ELEMENTS:,} elements")
+    # The last value fills the rest.
+    filler = values[-1:] if len(values) else np.zeros(1, dtype)
+    return np.concatenate([values, np.broadcast_to(filler, size - len(values))]).reshape(shape)
+
+
+def _listed_values(tensor: Message, dtype: np.dtype) -> np.ndarray:
+    if dtype == STRING:
+        return as_text(tensor.string_val)
+    if dtype.name in ("float16", "bfloat16"):
+        return np.array(tensor.half_val, np.int32).astype(np.uint16).view(dtype)
+    if dtype.name.startswith("float8"):
+        return np.frombuffer(tensor.float8_val, dtype)
+    values = getattr(tensor, _VALUE_FIELDS.get(dtype.name, "int_val"))
+    if dtype.kind == "c":
+        return np.array(values, np.finfo(dtype).dtype).view(dtype)
+    return np.array(values).astype(dtype) if dtype.itemsize < 4 else np.array(values, dtype)
+
+
+def constant_key(function: str, node: str) -> str:
+    """Where a source's `tensors` hold the value of a Const node."""
+    return f"constant:{function}:{node}"
+
+
+def variable_key(node: str) -> str:
+    return f"variable:{node}"
+
+
+def take_constants(graph: Message) -> dict[str, np.ndarray]:
+    """Moves the values of a GraphDef's Const nodes out of it, so that they are held once."""
+    arrays, expanded = {}, 0
+    for key, node in constants(graph):
+        try:
+            array = decode(node.attr["value"].tensor)
+        except ValueError as error:
+            raise ModelError(
+                f"the data of constant '{node.name}' does not match its type and shape: "
+                f"{summary(error)}"
+            ) from None
+        if array is not None:
+            arrays[key] = array
+            if not node.attr["value"].tensor.tensor_content:
+                expanded += array.size
+        if expanded > 4 * MAX_HOST_ELEMENTS:
+            raise ModelError(f"the constants expand to over {4 * MAX_HOST_ELEMENTS:,} elements")
+        del node.attr["value"]
+    return arrays
+
+
+def constants(graph: Message) -> Iterator[tuple[str, Message]]:
+    bodies = [(f.signature.name, f.node_def) for f in graph.library.function]
+    for function, nodes in [("", graph.node), *bodies]:
+        for node in nodes:
+            if node.op in ("Const", "HostConst"):
+                yield constant_key(function, node.name), node

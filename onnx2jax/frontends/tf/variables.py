@@ -1,0 +1,82 @@
+"""Turns operations on variables into dataflow: a read takes the value of the last assignment."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx2jax.frontends.tf import tensors
+from onnx2jax.frontends.tf.operations import Operation
+from onnx2jax.frontends.tf.parsing import SOURCE_NAME, TRAINABLE
+from onnx2jax.frontends.tf.scope import Scope, Value, Variable
+
+DECLARATIONS = ("VarHandleOp", "VariableV2", "Variable")
+
+_SCATTERS = ("Update", "Add", "Sub", "Min", "Max")
+# The operator that gives a variable's next value, from its last one and the other inputs.
+ASSIGNMENTS = {
+    **dict.fromkeys(["AssignVariableOp", "Assign"]),
+    **dict.fromkeys(["AssignAddVariableOp", "AssignAdd"], "AddV2"),
+    **dict.fromkeys(["AssignSubVariableOp", "AssignSub"], "Sub"),
+    **{
+        f"{kind}Scatter{form}{name}": f"TensorScatter{name}"
+        for kind in ("", "Resource")
+        for form in ("", "Nd")
+        for name in _SCATTERS
+    },
+}
+# The operator that computes the same from a variable's value.
+READS = {
+    "ReadVariableOp": None,
+    "ResourceGather": "GatherV2",
+    "ResourceGatherNd": "GatherNd",
+    "VariableShape": "Shape",
+}
+
+
+def declare(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    store, node = scope.store, scope.prefix + operation.name
+    if node not in store.variables:
+        name = store.claim(str(operation.attributes.get(SOURCE_NAME, node)))
+        key = tensors.variable_key(node)
+        if key in store.arrays:
+            scope.weight(name, store.arrays[key], key)
+            store.trainable[name] = bool(operation.attributes.get(TRAINABLE))
+        else:
+            advice = "freeze the graph, or convert the folder of its SavedModel"
+            scope.missing(name, f"a variable whose value is not stored; {advice}")
+        store.variables[node] = Variable(name, node, operation.op != "VarHandleOp")
+    return [store.variables[node]]
+
+
+def read(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    op, attributes = READS[operation.op], operation.attributes
+    if op is None:
+        return [scope.read(args[0])]
+    if op == "GatherV2":
+        args = [*args, _integer(scope, operation, attributes.get("batch_dims", 0))]
+    return scope.add(operation.name, op, args, 1, **attributes)
+
+
+def assign(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    variable, *others = args
+    if not isinstance(variable, Variable):
+        raise ValueError("its first input is no variable")
+    name, op = operation.name, ASSIGNMENTS[operation.op]
+    if "Scatter" in operation.op and "ScatterNd" not in operation.op:
+        last_axis = _integer(scope, operation, -1)
+        (others[0],) = scope.add(f"{name}/indices", "ExpandDims", [others[0], last_axis], 1)
+    (value,) = scope.add(name, op, [variable, *others], 1) if op else others
+    scope.assigned[variable] = scope.read(value)
+    return [scope.assigned[variable]] if variable.is_reference else []
+
+
+def assign_unknown(scope: Scope, operation: Operation, args: Sequence[Value]) -> None:
+    """Lets an operator without a rule write its variables, so that it is not dropped unseen."""
+    writes_references = operation.op.startswith(("Apply", "SparseApply", "Scatter", "CountUpTo"))
+    for arg in args:
+        if isinstance(arg, Variable) and (writes_references or not arg.is_reference):
+            (scope.assigned[arg],) = scope.add(operation.name, operation.op, args, 1)
+
+
+def _integer(scope: Scope, operation: Operation, value: int) -> str:
+    return scope.weight(scope.name(f"{operation.name}/axis"), np.asarray(value, np.int64))
