@@ -22,7 +22,10 @@ def saturating_cast(x: Array, dtype: DTypeLike, saturate: bool = True) -> Array:
 
 
 def to_power_of_two(x: Array, rounding: str, saturate: bool = True) -> Array:
-    """Converts magnitudes to float8_e8m0fnu, rounding "up", "down" or to the "nearest"."""
+    """Converts magnitudes to float8_e8m0fnu, rounding "up", "down" or to the "nearest".
+
+    One out of range gives the nearest end of the range, or NaN without `saturate`.
+    """
     x = lax.stop_gradient(_as_wide_float(x))
     info = jnp.finfo(x.dtype)
     one = 1 << info.nmant
@@ -35,7 +38,9 @@ def to_power_of_two(x: Array, rounding: str, saturate: bool = True) -> Array:
     if info.bits == 32:  # 2**-127 is subnormal here, so the step up to 2**-126 lies elsewhere.
         step = {"up": one // 2 + 1, "nearest": one * 3 // 4, "down": one}[rounding]
         exponent = jnp.where(bits < step, 0, exponent)
-    code = jnp.where(jnp.isfinite(x), jnp.clip(exponent, 0, 254 if saturate else 255), 255)
+    smallest = one // 2 if info.bits == 32 else (info.maxexp - 128) << info.nmant
+    outside = (bits < smallest) | (jnp.abs(x) > 2.0**127)
+    code = jnp.where(jnp.isnan(x) | (outside & (not saturate)), 255, jnp.clip(exponent, 0, 254))
     return lax.bitcast_convert_type(code.astype(jnp.uint8), jnp.float8_e8m0fnu)
 
 

@@ -68,8 +68,9 @@ def elu(x: Array, alpha: float) -> Array:
 
 def gelu(x: Array, approximate: bool) -> Array:
     wide = widened(x)
-    if approximate:
-        return jax.nn.gelu(wide, approximate=True).astype(x.dtype)
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the tail.
+        inner = math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3)
+        return (wide * jax.nn.sigmoid(inner)).astype(x.dtype)
     return (0.5 * wide * (1 + lax.erf(wide * math.sqrt(0.5)))).astype(x.dtype)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.frontends.onnx.domains import op
@@ -132,6 +132,14 @@ def _gated(gate: Array, value: Array) -> Array:
     return (gate * value).astype(value.dtype)
 
 
+def _log_softmax(x: Array, axis: int) -> Array:
+    """Leaves the largest term's 1 out of the sum, so that a near-certain class keeps its digits."""
+    shifted = x - lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
+    ones = (shifted == 0).astype(x.dtype)
+    rest = (jnp.exp(shifted) - ones).sum(axis, keepdims=True)
+    return shifted - jnp.log1p(rest + (ones.sum(axis, keepdims=True) - 1))
+
+
 def _hardmax(x: Array, axis: int) -> Array:
     if x.size == 0:
         return x
@@ -151,5 +159,5 @@ def _register_normalizer(name: str, function: Callable[[Array, int], Array]) -> 
 
 
 _register_normalizer("Softmax", jax.nn.softmax)
-_register_normalizer("LogSoftmax", jax.nn.log_softmax)
+_register_normalizer("LogSoftmax", _log_softmax)
 _register_normalizer("Hardmax", _hardmax)

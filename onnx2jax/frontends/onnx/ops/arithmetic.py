@@ -23,7 +23,7 @@ elementwise = partial(op, folds=True, elementwise=True)
 
 
 def binary(name: str, **facts: Any) -> Callable[[Binary], Binary]:
-    """Registers an operator with NumPy's broadcasting, and with the explicit kind before opset 7."""
+    """Registers an operator with NumPy's broadcasting, and the explicit kind before opset 7."""
 
     def register(function: Binary) -> Binary:
         @op(name, folds=True)
@@ -75,9 +75,13 @@ def equal(a: Tensor, b: Tensor) -> Tensor:
     return a == b
 
 
-@binary("Div")
+@binary("Div", maybe_static=["b"])
 def divide(a: Tensor, b: Tensor) -> Tensor:
     """Integers round towards zero."""
+    if is_static(b) and not is_static(a):
+        # XLA would multiply by a constant's rounded reciprocal, and floor(49 / 49) would be 0.
+        inexact = is_float(b) and (np.frexp(widened(b))[0] != 0.5).any()
+        b = lax.optimization_barrier(to_device(b)) if inexact else to_device(b)
     if not (is_integer(a) and is_integer(b)):
         return a / b
     if is_symbolic(a) or is_symbolic(b):

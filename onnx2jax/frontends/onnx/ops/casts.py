@@ -40,7 +40,9 @@ def _converted(x: Tensor, dtype: np.dtype, saturate: bool, round_mode: str) -> T
     if dtype == jnp.float8_e8m0fnu:
         return to_power_of_two(x, round_mode, saturate)
     if is_float(x) and dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.integer):
-        x = x.astype(jnp.int32)  # Then it wraps, as on the host. XLA alone would saturate.
+        # Out of range is undefined. As in NumPy, it wraps, or gives 0 for less than a byte.
+        x, info = x.astype(jnp.int32), jnp.iinfo(dtype)
+        x = x if info.bits >= 8 else jnp.where((x < info.min) | (x > info.max), 0, x)
     return saturating_cast(x, canonical(dtype), saturate)
 
 

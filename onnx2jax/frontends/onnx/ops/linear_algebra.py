@@ -26,9 +26,9 @@ def gemm(
     transB: int = 0,
     broadcast: int = 1,
 ) -> Array:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError("the first two inputs must be matrices")
-    product = jnp.tensordot(a, b, (0 if transA else 1, 1 if transB else 0))
+    if a.ndim < 1 or b.ndim != 2:
+        raise ValueError("the first input must have a dimension, and the second must be a matrix")
+    product = jnp.tensordot(a, b, (-2 if transA and a.ndim > 1 else -1, 1 if transB else 0))
     y = _scaled(product, alpha)
     if c is not None and beta != 0:
         y = y + jnp.broadcast_to(_scaled(c, beta), y.shape)

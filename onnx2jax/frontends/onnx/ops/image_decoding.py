@@ -1,0 +1,34 @@
+"""ImageDecoder. It runs on the host, between stages, and needs Pillow."""
+
+import io
+
+import numpy as np
+
+from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.ops.operands import check_choice
+
+# Only the standard's formats: some of Pillow's other decoders start outside programs.
+_FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
+
+
+@op("ImageDecoder", host=True)
+def image_decoder(encoded: np.ndarray, *, pixel_format: str = "RGB") -> np.ndarray:
+    """As the standard asks, data that cannot be decoded gives an empty image."""
+    check_choice("pixel format", pixel_format, ("RGB", "BGR", "Grayscale"))
+    try:
+        from PIL import Image
+    except ImportError:
+        raise ValueError("decoding images needs Pillow; run pip install pillow") from None
+    mode = "L" if pixel_format == "Grayscale" else "RGB"
+    try:
+        with Image.open(io.BytesIO(encoded.tobytes()), formats=_FORMATS) as image:
+            if image.width * image.height > MAX_HOST_ELEMENTS:
+                raise ValueError(f"an image may have at most {MAX_HOST_ELEMENTS:,} pixels")
+            if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
+                pixels = np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * len(mode))
+            else:
+                pixels = np.atleast_3d(image.convert(mode))
+    except OSError:
+        return np.zeros((0, 0, len(mode)), np.uint8)
+    return pixels[..., ::-1] if pixel_format == "BGR" else pixels
