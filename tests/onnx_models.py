@@ -99,3 +99,16 @@ def assert_gradient(function, *args, tolerance=1e-5):
     forward = dot(jax.jvp(floats, args, direction)[1], weights)
     reverse = dot(jax.grad(lambda args: dot(floats(*args), weights))(args), direction)
     np.testing.assert_allclose([forward, reverse], slope, tolerance, tolerance)
+
+
+def small_network(seed=0):
+    """Two dense layers, from `x` [batch, 3] to `y` [batch, 2]."""
+    shapes = {"w1": (3, 8), "b1": (8,), "w2": (8, 2), "b2": (2,)}
+    return parse(
+        """g (float[batch, 3] x) => (float[batch, 2] y) {
+            [first] hidden = Gemm(x, w1, b1)
+            [activation] active = Tanh(hidden)
+            [second] y = Gemm(active, w2, b2)
+        }""",
+        **{name: normal(*shape, seed=seed) for name, shape in shapes.items()},
+    )

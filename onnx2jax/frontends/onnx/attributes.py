@@ -40,6 +40,8 @@ def plain_value(attribute: AttributeProto) -> Any:
 
 def check(attributes: Mapping[str, AttributeProto], schema: defs.OpSchema, rule: Rule) -> None:
     declared = schema.attributes
+    if missing := [name for name, a in declared.items() if a.required and name not in attributes]:
+        raise ValueError(f"it lacks the attribute '{missing[0]}'")
     for name, attribute in attributes.items():
         if name not in declared:
             if name not in rule.attributes:

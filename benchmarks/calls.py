@@ -1,0 +1,59 @@
+"""`model(x)` beside onnxruntime on a CPU, and beside PyTorch on a GPU."""
+
+import time
+from functools import partial
+
+import jax
+import onnxruntime
+
+import onnx2jax
+from benchmarks import report
+from benchmarks.workloads import CALLS
+from onnx2jax.tools import timing
+
+
+def run(args):
+    on_gpu, ratios = args.device == "gpu", []
+    peers = ["PyTorch", "torch.compile"] if on_gpu else ["onnxruntime"]
+    report.race_header(peers, "Conversion, s", "First call, s")
+    for name, work in CALLS.items():
+        if not args.selects(name) or (work.is_published and (args.offline or on_gpu)):
+            continue
+        path, feeds = work.file(), jax.device_put(work.feeds) if on_gpu else work.feeds
+        start = time.perf_counter()
+        model = onnx2jax.convert(path)
+        converted = time.perf_counter() - start
+        ours = partial(model, feeds, rng=jax.random.key(0) if work.is_random else None)
+        first = timing.seconds(ours)
+
+        others = _pytorch(work) if on_gpu else _onnxruntime(work)
+        for other in others.values():
+            want = [x.cpu().numpy() if on_gpu else x for x in other()]
+            report.agree(name, jax.tree.leaves(ours()), want, work.tolerance)
+        label = name if work.in_mean else f"{name} (not in the mean)"
+        ratio = report.race(label, ours, others, args.seconds, f"{converted:.2f}", f"{first:.2f}")
+        ratios += [ratio] * work.in_mean
+    report.summary(ratios)
+
+
+def _onnxruntime(work):
+    onnxruntime.set_default_logger_severity(3)
+    session = onnxruntime.InferenceSession(work.file(), providers=["CPUExecutionProvider"])
+    return {"onnxruntime": partial(session.run, None, work.feeds)}
+
+
+def _pytorch(work):
+    import torch
+
+    from benchmarks import networks
+
+    network, x = networks.on_device(work, "gpu")
+
+    @torch.no_grad()
+    def call(function):
+        return networks.finished([function(x)])
+
+    return {
+        "PyTorch": partial(call, network),
+        "torch.compile": partial(call, torch.compile(network)),
+    }

@@ -1,0 +1,97 @@
+import jax
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import onnx2jax
+from onnx2jax.frontends.onnx import writing
+from tests.onnx_models import assert_close, normal, parse, run_onnxruntime
+from tests.processes import start_python
+
+FEEDS = {"x": normal(512), "go": np.True_}
+
+
+def weights_everywhere():
+    proto = parse(
+        """g (float[512] x, bool go) => (float[2] y) <float[2] typed = {1, 2}> {
+            a = MatMul(x, raw)
+            node = Constant<value = float[2] {3, 4}>()
+            listed = Constant<value_floats = [5.0, 6.0]>()
+            b = Sum(a, typed, node, listed, sparse)
+            c = local.Scaled(b)
+            y = If(go) <then_branch = t () => (float[2] t) <float[2] w = {7, 8}> { t = Mul(c, w) },
+                        else_branch = e () => (float[2] e) <float[2] w = {9, 1}> { e = Mul(c, w) }>
+        }
+        <domain: "local", opset_import: ["" : 21]>
+        Scaled (x) => (y) { w = Constant<value = float[2] {2, 3}>()  y = Mul(x, w) }""",
+        raw=normal(512, 2),
+        unused=normal(3),
+    )
+    parts = (
+        numpy_helper.from_array(np.float32([7]), "sparse"),
+        numpy_helper.from_array(np.int64([1])),
+    )
+    proto.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2]))
+    helper.set_model_props(proto, {"licence": "none"})
+    return proto
+
+
+def shifted(model):
+    return model.with_params(jax.tree.map(lambda x: x + 0.5, model.params))
+
+
+@pytest.mark.parametrize("name", ["same.onnx", "same.textproto"])
+def test_untouched_model_saves_to_an_equal_proto(tmp_path, name):
+    onnx2jax.convert(weights_everywhere(), outputs=["b"]).save(tmp_path / name)
+    assert onnx.load(tmp_path / name) == weights_everywhere()
+
+
+def test_float64_weights_lose_nothing_without_x64(tmp_path):
+    proto = parse("g (double[2] x) => (double[2] y) { y = Mul(x, w) }", w=np.array([0.1, 0.7]))
+    with pytest.warns(UserWarning, match="x64"):
+        model = onnx2jax.convert(proto)
+    model.save(tmp_path / "m.onnx")
+    assert onnx.load(tmp_path / "m.onnx") == proto
+    shifted(model).save(tmp_path / "m.onnx")
+    assert_close(shifted(model)([1, 1]), run_onnxruntime(tmp_path / "m.onnx", {"x": np.ones(2)}))
+
+
+def test_weights_go_back_wherever_they_were(tmp_path):
+    tuned = shifted(onnx2jax.convert(weights_everywhere()))
+    assert len(tuned.params) == 8
+    tuned.save(tmp_path / "tuned.onnx")
+    assert_close(tuned(FEEDS), run_onnxruntime(tmp_path / "tuned.onnx", FEEDS), 1e-4)
+    assert_close(onnx2jax.convert(tmp_path / "tuned.onnx").params, tuned.params, 0)
+
+
+def test_large_model_gets_external_data_and_can_replace_its_source(tmp_path, monkeypatch):
+    path = tmp_path / "m.onnx"
+    with monkeypatch.context() as patch:
+        patch.setattr(writing, "MAX_INLINE_BYTES", 100)
+        onnx2jax.convert(weights_everywhere()).save(path)
+    tuned = shifted(onnx2jax.convert(path))
+    tuned.save(path)
+    assert sorted(file.suffix for file in tmp_path.iterdir()) == [".data", ".onnx"]
+    assert_close(tuned(FEEDS), run_onnxruntime(path, FEEDS), 1e-4)
+
+
+@pytest.mark.parametrize("survived_syncs", [0, 1])
+def test_killed_save_leaves_the_old_files_whole(tmp_path, survived_syncs):
+    path = tmp_path / "m.onnx"
+    onnx.save(weights_everywhere(), path, save_as_external_data=True, location="m.onnx.data")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    code = f"""
+import os, jax, onnx2jax
+model, syncs = onnx2jax.convert("m.onnx"), iter(range({survived_syncs}))
+os.fsync = lambda _: next(syncs, None) is None and os._exit(9)
+jax.tree.map(lambda x: -x, model).save("m.onnx")"""
+    process = start_python("-c", code, cwd=tmp_path)
+    process.communicate()
+    assert process.returncode == 9
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_unwritable_path(tmp_path):
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="cannot write"):
+        onnx2jax.convert(weights_everywhere()).save(tmp_path / "absent" / "m.onnx")

@@ -1,0 +1,79 @@
+from collections import UserDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.onnx_models import assert_close, normal, parse
+
+MODEL = onnx2jax.convert(
+    parse("""g (float[N, 2] x, int32[N] ids, float scale) => (float[N, 2] y) {
+        picked = Gather(x, ids)
+        y = Mul(picked, scale)
+    }""")
+)
+X, IDS = np.float32([[1, 2], [3, 4]]), np.int32([1, 0])
+WANT = np.float32([[6, 8], [2, 4]])
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ([[1, 2], [3, 4]], [1, 0], 2),
+        (X.astype(np.float64), IDS.astype(np.int64), 2.0),
+        (np.asfortranarray(X), np.int32([0, 1])[::-1], np.float64(2)),
+        (X.astype(">f4"), IDS.astype(np.uint8), jnp.array(2)),
+        (UserDict(x=X, ids=IDS, scale=2),),
+    ],
+)
+def test_ordinary_arguments(args):
+    assert_close(MODEL(*args), WANT)
+
+
+def test_list_of_tracers():
+    assert_close(jax.jit(lambda a, b: MODEL([a, b], IDS, 2))(*X), WANT)
+
+
+def test_pytorch_tensors():
+    torch = pytest.importorskip("torch")
+    assert_close(MODEL(torch.tensor(X.T).T, torch.tensor([1, 0]), torch.tensor(2.0)), WANT)
+    assert_close(MODEL(torch.tensor(X, requires_grad=True), IDS, 2), WANT)
+
+
+def test_empty_batch():
+    assert MODEL(np.zeros((0, 2)), [], 2).shape == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ((X, IDS), {}, r"missing input 'scale'.*x: float32\[N, 2\]"),
+        ((X, IDS, 2, 3), {}, "too many"),
+        ((X, IDS), {"scal": 2}, "no input 'scal'"),
+        ((X, IDS, 2), {"x": X}, "given twice"),
+        ((X[None], IDS, 2), {}, r"jax\.vmap.*input_shapes"),
+        ((normal(2, 3), IDS, 2), {}, r"got shape \(2, 3\)"),
+        ((X, [0.5, 1.0], 2), {}, "float64 values that it cannot hold"),
+        ((X, [2**40, 0], 2), {}, "int64 values that it cannot hold"),
+        ((X, IDS, "two"), {}, "expected scale"),
+        ((X, IDS, None), {}, "NoneType"),
+        (([[1, 2], [3]], IDS, 2), {}, "is no array"),
+    ],
+)
+def test_wrong_arguments(args, kwargs, message):
+    with pytest.raises(onnx2jax.Onnx2JaxError, match=message):
+        MODEL(*args, **kwargs)
+
+
+def test_optional_and_sequence_inputs():
+    model = onnx2jax.convert(
+        parse("""g (seq(float[?]) xs, optional(float[2]) extra) => (float[?] y, bool given) {
+            y = ConcatFromSequence<axis = 0>(xs)
+            given = OptionalHasElement(extra)
+        }""")
+    )
+    assert_close(model([[1], [2, 3]], None), (np.float32([1, 2, 3]), np.False_))
+    assert_close(model([[1]], [0, 0]), (np.float32([1]), np.True_))
+    assert not model(xs=[[1]])[1]
