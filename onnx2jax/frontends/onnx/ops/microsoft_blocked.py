@@ -1,0 +1,133 @@
+"""onnxruntime's operators for weights of a few bits, with a scale for each block."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.lib.array_utils import normalize_axis_index
+
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.frontends.onnx.choices import check_choice
+from onnx2jax.frontends.onnx.domains import microsoft
+from onnx2jax.frontends.onnx.quantized import decoded_by
+from onnx2jax.numerics.indexing import take
+from onnx2jax.numerics.packing import regroup
+from onnx2jax.numerics.quantization import dequantize, repeat_blocks
+
+_FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
+_NF4 = """-1 -0.6961928 -0.52507305 -0.3949175 -0.28444138 -0.18477343 -0.091050036 0
+    0.0795803 0.1609302 0.2461123 0.33791524 0.44070983 0.562617 0.72295684 1"""
+_BNB4_VALUES = np.array([[*_FP4, *-_FP4], [*map(float, _NF4.split())]], np.float32)
+"""What the codes of bitsandbytes' two types stand for."""
+
+
+def _nbits_matrix(
+    b: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    g_idx: Array | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,  # It allows a less exact product, and does not ask for one.
+    weight_prepacked: int = 0,
+) -> Array:
+    check_choice("bits", bits, range(2, 9))
+    check_choice("weight_prepacked", weight_prepacked, [0])
+    if b.size == 0:
+        return jnp.zeros((K, N), scales.dtype)
+    blocks = -(-K // max(block_size, 1))
+    if 8 * b.size != N * blocks * block_size * bits:
+        raise ValueError(f"the weights are not {N} rows of {blocks} blocks of {block_size} codes")
+
+    def spread(x: Array) -> Array:
+        x = x.reshape(N, blocks)
+        return repeat_blocks(x, block_size, 1, K) if g_idx is None else take(x, g_idx[:K], 1)
+
+    if zero_points is None:
+        zero_points = jnp.full((N, blocks), 2 ** (bits - 1), jnp.uint8)
+    elif not is_float(zero_points):
+        zero_points = regroup(zero_points.reshape(N, -1), 8, bits, blocks)
+    codes = regroup(b.reshape(N, -1), 8, bits, K)
+    return dequantize(codes, spread(scales), spread(zero_points)).astype(scales.dtype).T
+
+
+@microsoft("MatMulNBits", buffers=["b", "scales", "zero_points", "g_idx"], learnt=["bias"])
+@decoded_by(_nbits_matrix)
+def matmul_nbits(
+    a: Array,
+    b: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    g_idx: Array | None = None,
+    bias: Array | None = None,
+    **layout: Any,
+) -> Array:
+    y = a @ _nbits_matrix(b, scales, zero_points, g_idx, **layout)
+    return y if bias is None else y + bias
+
+
+def _bnb4_matrix(
+    b: Array,
+    absmax: Array,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Array:
+    check_choice("quant_type", quant_type, (0, 1))
+    codes = jnp.stack([b >> 4, b & 15], -1).ravel()[: N * K]
+    values = jnp.take(_BNB4_VALUES[quant_type], codes)
+    matrix = dequantize(values, repeat_blocks(absmax.ravel(), block_size, 0, values.size))
+    matrix = matrix.reshape(N, K).astype(absmax.dtype)
+    return matrix.T if transB else matrix
+
+
+@microsoft("MatMulBnb4", buffers=["b", "absmax"])
+@decoded_by(_bnb4_matrix)
+def matmul_bnb4(a: Array, b: Array, absmax: Array, **layout: Any) -> Array:
+    return a @ _bnb4_matrix(b, absmax, **layout)
+
+
+@microsoft("GatherBlockQuantized", buffers=["data", "scales", "zero_points"])
+def gather_block_quantized(
+    data: Array,
+    indices: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Array:
+    """Only what is gathered is decoded. This operator defines zeros for an index out of range."""
+    axis, blocked = (normalize_axis_index(a, data.ndim) for a in (gather_axis, quantize_axis))
+    size, is_packed = data.shape[axis], data.dtype == jnp.uint8
+    rows = jnp.where(indices < 0, indices + size, indices).ravel()
+    if is_packed:
+        check_choice("bits", bits, (2, 4, 8))
+        if bits < 8 and axis == data.ndim - 1:
+            raise ValueError("it cannot gather along the packed axis")
+        if zero_points is None:
+            zero_points = jnp.full(scales.shape, 2 ** (bits - 1), jnp.uint8)
+        else:
+            zero_points = regroup(zero_points, 8, bits, scales.shape[-1])
+    codes = jnp.take(data, rows, axis, mode="clip")
+    codes = regroup(codes, 8, bits, data.shape[-1] * 8 // bits) if is_packed else codes
+
+    def spread(x: Array) -> Array:
+        if axis == blocked:
+            return jnp.take(x, rows // (block_size or size), axis, mode="clip")
+        x, length = jnp.take(x, rows, axis, mode="clip"), codes.shape[blocked]
+        return repeat_blocks(x, block_size or length, blocked, length)
+
+    y = dequantize(codes, spread(scales), None if zero_points is None else spread(zero_points))
+    y = jnp.where(lax.broadcast_in_dim((rows >= 0) & (rows < size), y.shape, [axis]), y, 0)
+    return y.reshape(*y.shape[:axis], *indices.shape, *y.shape[axis + 1 :]).astype(scales.dtype)
