@@ -19,6 +19,7 @@ from onnx2jax.core.program import Program
 from onnx2jax.core.validation import validate
 from onnx2jax.errors import InputError
 from onnx2jax.frontends import loading
+from onnx2jax.frontends.onnx import quantized
 from onnx2jax.frontends.source import Source
 from onnx2jax.model import Blueprint, Model
 from onnx2jax.options import Options, Trainable
@@ -126,7 +127,7 @@ def _assemble(
     key = _fingerprint(source, options), tuple(types.items())
     blueprint = _blueprints.get(key)
     if blueprint is None:
-        graph = _with_bounds(graph, options)
+        graph = quantized.rewrite(_with_bounds(graph, options))
         tuned = passes.optimise(graph, types, options.dtype)
         program = Program(graph, tuned, by_value=arithmetic.intersection(graph.inputs))
         blueprint = _blueprints[key] = Blueprint(program, params, buffers, source, options)
