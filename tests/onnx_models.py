@@ -43,14 +43,18 @@ def single_node(op, inputs, *, opset=21, domain="", outputs=1, stored=(), **attr
     return helper.make_model(graph, opset_imports=imports, ir_version=10), feeds
 
 
-def run_onnxruntime(model, feeds):
+def onnxruntime_session(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options)
+
+
+def run_onnxruntime(model, feeds):
     feeds = {name: x if isinstance(x, list | dict) else np.asarray(x) for name, x in feeds.items()}
-    return onnxruntime.InferenceSession(source, options).run(None, feeds)
+    return onnxruntime_session(model).run(None, feeds)
 
 
 def assert_close(got, want, tolerance=1e-5):
