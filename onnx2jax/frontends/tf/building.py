@@ -30,7 +30,7 @@ def build(
     scope, parser = Scope(Store(source.tensors, replaced)), Parser(meta, source.tensors)
     try:
         if source.format == "graph_def":
-            graph = _whole_graph(scope, parser.whole())
+            graph = _whole_graph(scope, parser)
         else:
             graph = _signature_graph(scope, parser, meta, _chosen(meta.signature_def, signature))
     except (ValueError, TypeError) as error:
@@ -97,9 +97,9 @@ def _signature_graph(scope: Scope, parser: Parser, meta: Message, signature: Mes
     return Graph((), tuple(inputs), tuple(outputs), specs=specs, aliases=aliases)
 
 
-def _whole_graph(scope: Scope, function: Function) -> Graph:
+def _whole_graph(scope: Scope, parser: Parser) -> Graph:
     """Placeholders are the inputs, and the results that nothing consumes are the outputs."""
-    store, operations = scope.store, _without_idle_assignments(function.operations)
+    store, operations = scope.store, _without_idle_assignments(parser.whole().operations)
     store.reserved = {operation.name for operation in operations}
     constants = {(o.name, 0): o.attributes["value"] for o in operations if o.op == "Const"}
     defaults = {
@@ -107,7 +107,7 @@ def _whole_graph(scope: Scope, function: Function) -> Graph:
         for o in operations
         if o.op == "PlaceholderWithDefault" and o.inputs and constants.get(o.inputs[0]) is not None
     }
-    fed = {o.name: o for o in operations if o.op in _PLACEHOLDERS or o.name in defaults}
+    fed = {o.name: o for o in operations if _is_input(o) or o.name in defaults}
     for name, x in defaults.items():
         scope.weight(name, x)
         if x.ndim and is_float(x):
@@ -116,7 +116,8 @@ def _whole_graph(scope: Scope, function: Function) -> Graph:
     body = Function(tuple((name, 0) for name in fed), rest, ())
     values = inlining.run(scope, body, [store.claim(name) for name in fed])
 
-    ends = {operation.name: operation for operation in _ends(operations)}
+    last = _unconsumed(parser.graph)
+    ends = {operation.name: operation for operation in operations if operation.name in last}
     outputs = {
         scope.read(value): ends[name]
         for (name, index), value in values.items()
@@ -129,6 +130,12 @@ def _whole_graph(scope: Scope, function: Function) -> Graph:
     return Graph((), inputs, tuple(outputs), specs=specs, overridable=frozenset(defaults))
 
 
+def _is_input(operation: Operation) -> bool:
+    # Freezing leaves placeholders of that name for the arguments that a loop ignores.
+    is_stand_in = operation.name.startswith("unused_control_flow_input")
+    return operation.op in _PLACEHOLDERS and not is_stand_in
+
+
 def _without_idle_assignments(operations: Collection[Operation]) -> list[Operation]:
     """Leaves out the assignments that no tensor waits for, such as initialisers."""
     effects = {"NoOp", *variables.ASSIGNMENTS}
@@ -137,11 +144,12 @@ def _without_idle_assignments(operations: Collection[Operation]) -> list[Operati
     return [operation for operation in operations if operation.name in needed]
 
 
-def _ends(operations: Collection[Operation]) -> list[Operation]:
-    consumed = {name for operation in operations for name, _ in operation.inputs}
-    awaited = {name for operation in operations for name in operation.after}
-    ends = [o for o in operations if o.name not in consumed and o.name not in awaited]
-    return [operation for operation in ends if operation.op not in _SOURCES] or ends
+def _unconsumed(graph: Message) -> set[str]:
+    """The nodes that no other refers to. Inputs and constants count only if there is no other."""
+    consumed = {ref_of(text.lstrip("^"))[0] for node in graph.node for text in node.input}
+    # Every tf.cond makes a `pred_id`, whether or not its branches need one.
+    ends = [n for n in graph.node if n.name not in consumed and not n.name.endswith("/pred_id")]
+    return {node.name for node in [n for n in ends if n.op not in _SOURCES] or ends}
 
 
 def _has_side_results(operation: Operation) -> bool:

@@ -95,7 +95,7 @@ def _constant(scope: Scope, operation: Operation, args: Sequence[Value]) -> list
     name = store.stored_as.get(key or "") or scope.weight(
         scope.name(operation.name), np.asarray(x), key
     )
-    if not (store.trainable_is_stated and x.ndim and is_float(x)):
+    if not (store.trainable_is_stated and x.size > 1 and is_float(x)):
         return [name]
     # What a model with variables stores as a constant was not learnt, however it is used.
     output = store.claim(f"{name}/read")

@@ -1,0 +1,107 @@
+"""If, Case and While. Their subgraphs capture all that they do not carry."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.core import control
+from onnx2jax.core.dtypes import is_integer
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.registry import Rule
+from onnx2jax.core.static import Value, from_dims, is_static, namespace, scalar, to_device
+from onnx2jax.core.tracer import Context, Pause
+from onnx2jax.errors import OperatorError
+from onnx2jax.frontends.tf.ops.lists import Unwritten
+from onnx2jax.frontends.tf.registry import op
+
+
+def _truth(x: Value) -> Value:
+    """A scalar is true unless it is zero, and any other tensor unless it is empty."""
+    return np.asarray(x.size != 0) if x.ndim else x.astype(bool)
+
+
+@op("If", "StatelessIf", maybe_static=["cond"])
+def if_(ctx: Context, cond: Value, *, then_branch: Graph, else_branch: Graph) -> tuple[Value, ...]:
+    return _switch(ctx, _truth(cond), [else_branch, then_branch])
+
+
+@op("Case", "StatelessCase", maybe_static=["index"])
+def case(ctx: Context, index: Value, *, branches: Sequence[Graph]) -> tuple[Value, ...]:
+    index, last = index.astype(np.int32), len(branches) - 1
+    return _switch(ctx, namespace(index).where((index < 0) | (index > last), last, index), branches)
+
+
+def _switch(ctx: Context, index: Value, branches: Sequence[Graph]) -> tuple[Value, ...]:
+    if not is_static(index) and any(isinstance(ctx.env[x], Unwritten) for x in ctx.node.reads):
+        shapes = {i: s for graph in branches for i, s in _element_shapes(ctx, graph, []).items()}
+        branches = [_filling(graph, shapes) for graph in branches]
+    return tuple(control.switch(ctx, index, branches))
+
+
+def _filling(graph: Graph, shapes: dict[int, Any]) -> Graph:
+    """The branch with zeros for the lists that only other branches write."""
+    names = tuple(f"{name} (result {index})" for index, name in enumerate(graph.outputs))
+    rule = Rule(lambda *values: tuple(_filled(values, shapes)))
+    fill = Node("fill", "IdentityN", graph.outputs, names, rule=rule)
+    return dataclasses.replace(graph, nodes=(*graph.nodes, fill), outputs=names)
+
+
+def _element_shapes(ctx: Context, graph: Graph, args: Sequence[Value]) -> dict[int, Any]:
+    """The shape of a row of each array that the subgraph returns, if it can be traced."""
+    traced = ctx.replace(run_stages=None)
+    try:
+        results = jax.eval_shape(lambda xs: to_device(traced.call(graph, *xs)), to_device(args))
+    except (Pause, OperatorError):
+        return {}
+    return {i: x.shape[1:] for i, x in enumerate(results) if isinstance(x, jax.ShapeDtypeStruct)}
+
+
+def _filled(values: Sequence[Value], shapes: dict[int, Any]) -> list[Value]:
+    return [
+        x.filled(shapes.get(i)) if isinstance(x, Unwritten) else x for i, x in enumerate(values)
+    ]
+
+
+@op("While", "StatelessWhile", maybe_static=["inputs"])
+def while_(
+    ctx: Context, *inputs: Value, cond: Graph, body: Graph, counters: Sequence[int] = ()
+) -> tuple[Value, ...]:
+    """If the values at `counters` alone end the loop, a bound and a step for each end `inputs`."""
+    init, extra = list(inputs[: len(body.inputs)]), inputs[len(body.inputs) :]
+    if any(isinstance(x, Unwritten) for x in init):
+        init = _filled(init, _element_shapes(ctx, body, init))
+    ranges = list(zip([init[index] for index in counters], extra[::2], extra[1::2], strict=True))
+    trips = _trip_count(ranges)
+
+    def proceeds(ctx: Context, state: list[Value]) -> Value:
+        return _truth(ctx.call(cond, *state)[0]) if trips is None else np.True_
+
+    def step(ctx: Context, trip: Value, state: list[Value]) -> tuple[Value, list, list]:
+        state = ctx.call(body, *state)
+        return proceeds(ctx, state), state, []
+
+    if trips is None:
+        return tuple(control.loop(ctx, step, init, None, proceeds(ctx, init)))
+    final = list(control.loop(ctx, step, init, from_dims(trips), np.True_))
+    # The counters stay static, since sizes after the loop may come from them.
+    for index, (start, _, stride) in zip(counters, ranges, strict=True):
+        end = from_dims(scalar(start) + trips * scalar(stride))
+        final[index] = end if object in (end.dtype, start.dtype) else end.astype(start.dtype)
+    return tuple(final)
+
+
+def _trip_count(ranges: Sequence[tuple[Value, Value, Value]]) -> Any:
+    """How often all counters are below their bounds, or `None` if that is not static."""
+    counts = []
+    for values in ranges:
+        if not all(is_static(x) and is_integer(x) and x.ndim == 0 for x in values):
+            return None
+        start, bound, stride = map(scalar, values)
+        if not isinstance(stride, int) or stride <= 0:
+            return None
+        counts.append(jax.core.max_dim((bound - start + stride - 1) // stride, 0))
+    return reduce(jax.core.min_dim, counts) if counts else None

@@ -1,0 +1,269 @@
+"""TensorList and TensorArray.
+
+A list is one array whose rows are its elements. Before any element shows their shape it is
+`Unwritten`, and once elements differ in shape it is a Python list of them.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnx2jax.core.dtypes import canonical
+from onnx2jax.core.static import Value, from_dims, ints, is_static, is_symbolic, scalar, to_device
+from onnx2jax.core.tracer import Context
+from onnx2jax.frontends.tf.registry import op
+
+PartialShape = tuple[Any, ...] | None
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Unwritten:
+    """A list of zeros whose shape is not fully known. It also serves as a TensorArray's handle."""
+
+    length: Any
+    element_shape: PartialShape
+    dtype: np.dtype
+    grows: bool = False
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return (self.length,)
+
+    def filled(self, *hints: PartialShape) -> Value:
+        """An array of zeros, if this list and the hints together tell the elements' shape."""
+        shapes = [shape for shape in (self.element_shape, *hints) if shape is not None]
+        dims = [next((d for d in ds if d is not None), None) for ds in zip(*shapes, strict=True)]
+        if not shapes or any(d is None for d in dims):
+            return self
+        return jnp.zeros((self.length, *dims), canonical(self.dtype))
+
+
+def _partial_shape(shape: Value) -> PartialShape:
+    """A shape tensor, in which -1 is an unknown size or, alone, an unknown rank."""
+    if not is_static(shape) or shape.ndim == 0:
+        return None
+    return tuple(None if d == -1 else d for d in ints(shape))
+
+
+def _length(items: Value) -> Any:
+    return len(items) if isinstance(items, list) else items.shape[0]
+
+
+def _stacked(items: Value, hint: PartialShape = None) -> Array:
+    if isinstance(items, Unwritten):
+        items = items.filled(hint)
+    if isinstance(items, Unwritten):
+        raise ValueError("no element of the list was written, and their shape is unknown")
+    return jnp.stack(items) if isinstance(items, list) else items
+
+
+def _resized(items: Value, length: Any) -> Value:
+    if isinstance(items, Unwritten):
+        return Unwritten(length, items.element_shape, items.dtype)
+    if isinstance(items, list):
+        return (items + [jnp.zeros_like(items[0])] * (length - len(items)))[:length]
+    extra = jax.core.max_dim(length - _length(items), 0)
+    return jnp.pad(items, [(0, extra)] + [(0, 0)] * (items.ndim - 1))[:length]
+
+
+def _read(ctx: Context, items: Value, index: Value, hint: PartialShape) -> Array:
+    if isinstance(items, list):
+        index = ctx.read(index, "reads a list whose elements differ in shape")
+        _check_index(index, len(items))
+        return jnp.stack([items[i] for i in index]) if index.ndim else items[scalar(index)]
+    _check_index(index, _length(items))
+    return _stacked(items, hint).at[to_device(index)].get(mode="fill", wrap_negative_indices=False)
+
+
+def _write(ctx: Context, items: Value, index: Value, rows: Array, grows: bool) -> Value:
+    """Writes one element at a scalar index, or several at a vector of them."""
+    shape = rows.shape[index.ndim :]
+    items = items.filled(shape) if isinstance(items, Unwritten) else items
+    is_ragged = isinstance(items, list) or items.shape[1:] != shape
+    if grows or is_ragged:
+        index = ctx.read(index, "writes to a list that grows or whose elements differ in shape")
+    if grows and index.size:
+        items = _resized(items, jax.core.max_dim(_length(items), max(ints(index)) + 1))
+    _check_index(index, _length(items))
+    if not is_ragged:
+        return items.at[to_device(index)].set(rows, mode="drop", wrap_negative_indices=False)
+    written = dict(zip(ints(index), rows if index.ndim else [rows], strict=True))
+    return [written.get(i, item) for i, item in enumerate(items)]
+
+
+def _check_index(index: Value, length: Any) -> None:
+    if not is_static(index) or is_symbolic(index) or jax.export.is_symbolic_dim(length):
+        return
+    if np.any((index < 0) | (index >= length)):
+        raise ValueError(f"the index {index} is outside a list of {length} elements")
+
+
+def _concatenated(items: Value, hint: PartialShape) -> tuple[Array, Value]:
+    if isinstance(items, list):
+        return jnp.concatenate(items), from_dims([item.shape[0] for item in items])
+    rows = _stacked(items, hint)
+    count, length, *rest = rows.shape
+    return rows.reshape(count * length, *rest), jnp.full(count, length, canonical(np.int64))
+
+
+def _split(x: Array, lengths: np.ndarray) -> Value:
+    if len(set(ints(lengths))) == 1:
+        return x.reshape(len(lengths), ints(lengths)[0], *x.shape[1:])
+    return jax.lax.split(x, ints(lengths))
+
+
+@op("TensorListReserve", static=["num_elements"], maybe_static=["element_shape"])
+def reserve(element_shape: Value, num_elements: np.ndarray, *, element_dtype: np.dtype) -> Value:
+    return Unwritten(scalar(num_elements), _partial_shape(element_shape), element_dtype).filled()
+
+
+@op("EmptyTensorList", maybe_static=["element_shape"])
+def empty(element_shape: Value, max_num_elements: Array, *, element_dtype: np.dtype) -> Value:
+    return reserve(element_shape, np.asarray(0), element_dtype=element_dtype)
+
+
+@op("TensorListFromTensor", maybe_static=["element_shape"])
+def from_tensor(tensor: Array, element_shape: Value) -> Array:
+    return tensor
+
+
+@op("TensorListStack", maybe_static=["element_shape"])
+def stack(items: Value, element_shape: Value) -> Array:
+    return _stacked(items, _partial_shape(element_shape))
+
+
+@op("TensorListLength", shape_only=True)
+def length(items: Value) -> np.ndarray:
+    size = from_dims(_length(items))
+    return size if is_symbolic(size) else size.astype(np.int32)
+
+
+@op("TensorListElementShape", shape_only=True)
+def element_shape_of(items: Value, *, shape_type: np.dtype) -> np.ndarray:
+    if isinstance(items, Unwritten):
+        shape = items.element_shape
+    else:
+        shape = None if isinstance(items, list) else items.shape[1:]
+    dims = from_dims(-1 if shape is None else [-1 if d is None else d for d in shape])
+    return dims if is_symbolic(dims) else dims.astype(shape_type)
+
+
+@op("TensorListGetItem", "TensorListGather", maybe_static=["index", "element_shape"])
+def get_item(ctx: Context, items: Value, index: Value, element_shape: Value) -> Array:
+    return _read(ctx, items, index, _partial_shape(element_shape))
+
+
+@op("TensorListSetItem", maybe_static=["index"])
+def set_item(
+    ctx: Context,
+    items: Value,
+    index: Value,
+    item: Array,
+    *,
+    resize_if_index_out_of_bounds: bool = False,
+) -> Value:
+    return _write(ctx, items, index, item, resize_if_index_out_of_bounds)
+
+
+@op("TensorListScatterIntoExistingList", maybe_static=["indices"])
+def scatter_into(ctx: Context, items: Value, tensor: Array, indices: Value) -> Value:
+    return _write(ctx, items, indices, tensor, grows=is_static(indices))
+
+
+@op("TensorListScatterV2", static=["num_elements"], maybe_static=["indices", "element_shape"])
+def scatter(
+    ctx: Context, tensor: Array, indices: Value, element_shape: Value, num_elements: np.ndarray
+) -> Value:
+    grows = scalar(num_elements) == -1
+    items = Unwritten(0 if grows else scalar(num_elements), None, tensor.dtype)
+    return _write(ctx, items, indices, tensor, grows)
+
+
+@op("TensorListPushBack")
+def push_back(items: Value, item: Array) -> Value:
+    items = items.filled(item.shape) if isinstance(items, Unwritten) else items
+    if isinstance(items, list) or items.shape[1:] != item.shape:
+        return [*items, item]
+    return jnp.concatenate([items, item[None]])
+
+
+@op("TensorListPopBack", maybe_static=["element_shape"])
+def pop_back(items: Value, element_shape: Value) -> tuple[Value, Array]:
+    _check_index(np.asarray(0), _length(items))
+    items = items if isinstance(items, list) else stack(items, element_shape)
+    return items[:-1], items[-1]
+
+
+@op("TensorListResize", static=["size"])
+def resize(items: Value, size: np.ndarray) -> Value:
+    return _resized(items, scalar(size))
+
+
+@op("TensorListConcatV2", maybe_static=["element_shape"])
+def concat(items: Value, element_shape: Value, leading_dims: Array) -> tuple[Array, Value]:
+    return _concatenated(items, _partial_shape(element_shape))
+
+
+@op("TensorListSplit", static=["lengths"], maybe_static=["element_shape"])
+def split(tensor: Array, element_shape: Value, lengths: np.ndarray) -> Value:
+    return _split(tensor, lengths)
+
+
+# A TensorArray's `flow`, which only orders its operations in TensorFlow, is here the list itself.
+
+
+@op("TensorArrayV3", static=["size"])
+def array(
+    size: np.ndarray,
+    *,
+    dtype: np.dtype,
+    element_shape: PartialShape = None,
+    dynamic_size: bool = False,
+) -> tuple[Unwritten, Value]:
+    handle = Unwritten(scalar(size), element_shape, dtype, dynamic_size)
+    return handle, handle.filled()
+
+
+@op("TensorArrayReadV3", maybe_static=["index"])
+def array_read(ctx: Context, handle: Unwritten, index: Value, flow: Value) -> Array:
+    return _read(ctx, flow, index, None)
+
+
+@op("TensorArrayGatherV3", maybe_static=["indices"])
+def array_gather(
+    ctx: Context,
+    handle: Unwritten,
+    indices: Value,
+    flow: Value,
+    *,
+    element_shape: PartialShape = None,
+) -> Array:
+    return _read(ctx, flow, indices, element_shape)
+
+
+@op("TensorArrayWriteV3", "TensorArrayScatterV3", maybe_static=["index"])
+def array_write(ctx: Context, handle: Unwritten, index: Value, value: Array, flow: Value) -> Value:
+    return _write(ctx, flow, index, value, handle.grows)
+
+
+@op("TensorArraySizeV3", shape_only=True)
+def array_size(handle: Unwritten, flow: Value) -> np.ndarray:
+    return length(flow)
+
+
+@op("TensorArrayConcatV3")
+def array_concat(
+    handle: Unwritten, flow: Value, *, element_shape_except0: PartialShape = None
+) -> tuple[Array, Value]:
+    is_empty = element_shape_except0 is not None and _length(flow) == 0
+    return _concatenated(flow, (0, *(element_shape_except0 or ())) if is_empty else None)
+
+
+@op("TensorArraySplitV3", static=["lengths"])
+def array_split(handle: Unwritten, value: Array, lengths: np.ndarray, flow: Value) -> Value:
+    return _split(value, lengths)
