@@ -85,7 +85,7 @@ def computed_from_weights(graph: Graph) -> set[str]:
         rule = node.rule
         assert rule is not None
         # A product follows the precision setting of the call, and a shape should stay static.
-        if rule.takes_context or rule.host or rule.product or rule.shape_only:
+        if rule.takes_context or rule.on_host(node) or rule.product or rule.shape_only:
             continue
         if constant.issuperset(node.reads):
             constant.update(node.writes)

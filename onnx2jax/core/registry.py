@@ -41,8 +41,9 @@ class Rule:
     elementwise: bool = False
     # A matrix product or convolution: its weights are learnt, and `dtype=` narrows it.
     product: bool = False
-    # The function runs between stages, on NumPy values, strings and maps.
-    host: bool = False
+    # The function runs between stages, on NumPy values, strings and maps. A function of the node
+    # may decide this, where an attribute asks for strings.
+    host: bool | Callable[[Node], bool] = False
     # The outputs whose size depends on data (see `Context.trim`): their indices, or a function
     # from the node and the names of the tensors that shapes alone decide to those indices.
     sized: Sequence[int] | Callable[[Node, Collection[str]], Sequence[int]] = ()
@@ -65,6 +66,9 @@ class Rule:
         keywords = (Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD)
         names = tuple(p.name for p in self.signature.parameters.values() if p.kind not in keywords)
         return names[self.takes_context :] or ("",)
+
+    def on_host(self, node: Node) -> bool:
+        return self.host(node) if callable(self.host) else self.host
 
     def slot(self, index: int) -> str:
         """The parameter that receives an input."""

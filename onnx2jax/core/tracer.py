@@ -160,10 +160,11 @@ def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:
 
     if rule.shape_only:
         return _as_static(call(args))
-    if rule.host or (any(map(is_host_only, args)) and not ctx.node.subgraphs):
+    if rule.on_host(ctx.node) or (any(map(is_host_only, args)) and not ctx.node.subgraphs):
         if not ctx.run_stages and static.namespace(*args) is not np:
             raise Pause(ctx.node, "works on strings or maps")
-        return _as_static(call(static.to_host(args)))
+        with jax.ensure_compile_time_eval():  # The rule may use JAX for a part, such as indices.
+            return _as_static(call(static.to_host(args)))
 
     args = _with_static_inputs(ctx, rule, args)
     given = [x for x in args if x is not None]
