@@ -1,4 +1,4 @@
-"""Decodes the block formats of GGUF files. A decoder maps uint8[n, bytes] to float32[n, elements]."""
+"""GGUF's block formats. A decoder maps uint8[blocks, bytes] to float32[blocks, elements]."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -119,7 +119,7 @@ def repeat_blocks(x: Array, block_size: int, axis: int, length: int) -> Array:
 
 
 def matmul(a: Quantized, a_zero: Array | None, b: Quantized, b_zero: Array | None) -> Codes:
-    """`(a - a_zero) @ (b - b_zero)` in int32, for matrices whose zero points span rows and columns."""
+    """`(a - a_zero) @ (b - b_zero)` in int32. Zero points are by row of `a` and column of `b`."""
     (x, x_zero), (w, w_zero) = _signed(a, a_zero), _signed(b, b_zero)
     result = jnp.matmul(x, w, preferred_element_type=jnp.int32)
     row_sums = x.sum(-1, jnp.int32, keepdims=True)

@@ -19,6 +19,7 @@ from onnx2jax.frontends.onnx import ops as _  # noqa: F401  Importing the rules 
 from onnx2jax.frontends.onnx.domains import REVIEWED, find_rule, schema_at
 from onnx2jax.frontends.onnx.functions import domain_of, opsets_of
 from onnx2jax.frontends.onnx.host_steps import separate_host_steps
+from onnx2jax.frontends.onnx.quantized import with_scales_as_buffers
 from onnx2jax.frontends.onnx.specs import inferred_types, spec_of
 from onnx2jax.frontends.source import Source
 
@@ -39,7 +40,7 @@ def build(source: Source, replaced: Collection[tuple[str, str]], infer_types: bo
     model = ModelProto.FromString(source.data)
     try:
         graph = _Builder(model, source.tensors, replaced).main_graph(infer_types)
-        return separate_host_steps(graph, model.graph)
+        return separate_host_steps(with_scales_as_buffers(graph), model.graph)
     except (ValueError, TypeError) as error:  # A type code or a name that is no valid one.
         raise ModelError(f"the model is malformed: {summary(error)}") from error
 

@@ -1,7 +1,8 @@
-"""Lets gradients pass through the quantised tensors that a graph computes and consumes.
+"""What a quantised graph needs beyond a rule for each node.
 
-Each such tensor gets a float32 twin (see `numerics.quantization`) that goes the same way. The
-tensor itself keeps its name, type and producer, and XLA drops the twins unless it differentiates.
+Gradients pass through the codes that a graph computes and consumes, because each such tensor gets a
+float32 twin (see `numerics.quantization`) that goes the same way. The tensor itself keeps its name,
+type and producer, and XLA drops the twins from a program that takes no derivative.
 """
 
 import dataclasses
@@ -38,6 +39,7 @@ _TRANSPARENT = {
     "Where": slice(1, 3),
 }
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_INTEGER_TYPES = [code for name, code in TensorProto.DataType.items() if "INT" in name]
 _AS_FLOAT = Rule(centered, elementwise=True)
 _WITH_TANGENT = Rule(straight_through, elementwise=True)
 
@@ -75,6 +77,28 @@ def decoded_by(decode: Callable[..., Array]) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def with_scales_as_buffers(graph: Graph) -> Graph:
+    """Marks the scales of integer products, which a dynamic quantiser applies with a plain Mul."""
+    producers = {name: node for node in graph.walk() for name in node.writes}
+
+    def operands(name: str, *ops: str) -> tuple[str, ...]:
+        return producers[name].inputs if name in producers and producers[name].op in ops else ()
+
+    def is_product(name: str) -> bool:
+        return any(operands(x, "MatMulInteger", "ConvInteger") for x in operands(name, "Cast"))
+
+    factors = [operands(name, "Mul") for name in producers]
+    found = {x for pair in factors if any(map(is_product, pair)) for x in pair if not is_product(x)}
+    pending = list(found)
+    while pending:
+        name = pending.pop()
+        sources = {*operands(name, "Mul"), *operands(name, "Cast", "Identity", "Reshape")[:1]}
+        pending += sources - found
+        found |= sources
+    scales = dict.fromkeys(found.intersection(graph.weights), False)
+    return graph.replace(trainable={**scales, **graph.trainable}) if scales else graph
 
 
 def rewrite(graph: Graph) -> Graph:
@@ -128,10 +152,11 @@ def _with_twins(node: Node, rule: Rule, twins: dict[str, str]) -> Node:
 
 
 def _cast(node: Node, twins: dict[str, str]) -> list[Node]:
-    """A cast to a float takes the tangent over from the twin. Any other keeps the twin."""
+    """A cast to a float takes the tangent over from the twin, and one to an integer keeps it."""
     (result,), twin = node.outputs, twins[node.inputs[0]]
-    if node.attributes["to"] not in _FLOAT_TYPES:
+    if node.attributes["to"] in _INTEGER_TYPES:
         twins[result] = twin
+    if node.attributes["to"] not in _FLOAT_TYPES:
         return [node]
     plain = f"{result} (no tangent)"
     return [

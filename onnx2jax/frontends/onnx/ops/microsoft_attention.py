@@ -122,9 +122,11 @@ def _attend(
             rows = (start + jnp.arange(count))[None]
             k, v = _written(past_k, rows, k), _written(past_v, rows, v)
             mask = jnp.arange(k.shape[2]) < start + count
+            bias = None if bias is None else _fitted(bias, k.shape[2])
+            if padding is not None and padding.ndim > 1:
+                padding = _fitted(padding, k.shape[2])
     if unidirectional and q.shape[2] != 1:
         mask = jnp.arange(k.shape[2]) <= queries
-    bias = None if bias is None else _fitted(bias, k.shape[2])
     logits = numerics.masked(numerics.scores(q, k, scale or None), bias, mask)
     if padding is not None:
         kept = _kept_keys(padding, q.shape[0], queries[:, 0], k.shape[2])
@@ -159,7 +161,6 @@ def _kept_keys(padding: Array, batch: Any, queries: Array, keys: Any) -> Array:
         return ((starts <= columns) & (columns < padding[:batch, None]))[:, None, None]
     if padding.ndim == 4:  # It has rows and columns for the longest sequence.
         return _fitted(take(padding, queries, 2), keys) > 0
-    padding = padding if padding.shape[-1] == 1 else _fitted(padding, keys)
     return jnp.expand_dims(padding > 0, range(1, 5 - padding.ndim))
 
 
