@@ -121,11 +121,12 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
             return lax.integer_pow(widened(x), int(scalar(exponent))).astype(x.dtype).reshape(shape)
         exponent = to_device(exponent)
     xp = namespace(x, exponent)
+    if is_symbolic(x) or is_symbolic(exponent):
+        is_polynomial = exponent.dtype.kind in "iu" and (exponent >= 0).all()
+        return x**exponent if is_polynomial else power(to_device(x), to_device(exponent))
     if is_integer(x) and is_integer(exponent):
         whole = x ** abs(exponent).astype(x.dtype)
         return xp.where((exponent < 0) & (abs(x) != 1), xp.zeros_like(whole), whole)
-    if is_symbolic(x) or is_symbolic(exponent):
-        return power(to_device(x), to_device(exponent))
     double = np.float64 if xp is np else canonical(np.float64)
     wide = widened(x).dtype if is_float(x) and exponent.dtype != np.float64 else double
     return (x.astype(wide) ** exponent.astype(wide)).astype(x.dtype)

@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from onnx2jax.core import static
 from onnx2jax.core.dtypes import STRING, X64_ADVICE, canonical, is_float
+from onnx2jax.core.graph import Node
 from onnx2jax.core.static import Tensor, is_static, to_device
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import element_type
@@ -16,9 +17,13 @@ from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics.casting import saturating_cast, to_power_of_two
 
 
-@op("Cast", folds=True, elementwise=True)
+def _makes_strings(node: Node) -> bool:
+    return node.attributes.get("to") in (TensorProto.STRING, "STRING")
+
+
+@op("Cast", folds=True, elementwise=True, host=_makes_strings)
 def cast(x: Tensor, *, to: int | str, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    code = TensorProto.DataType.Value(to.upper()) if isinstance(to, str) else to
+    code = TensorProto.DataType.Value(to) if isinstance(to, str) else to
     return _converted(x, dtype_of(code), bool(saturate), round_mode)
 
 

@@ -42,9 +42,7 @@ def reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
             raise ValueError(f"a 0 in the shape {sizes} copies a dimension that the input lacks")
         sizes = tuple(x.shape[axis] if n == 0 else n for axis, n in enumerate(sizes))
     if -1 in sizes and 0 in sizes:
-        # The size is then open. Like onnxruntime, take it from the dimensions that are not 0.
-        rest = math.prod(n or 1 for n in x.shape) // -math.prod(n or 1 for n in sizes)
-        sizes = tuple(rest if n == -1 else n for n in sizes)
+        raise ValueError(f"the -1 in the empty shape {sizes} could be any size")
     return x.reshape(sizes)
 
 

@@ -65,6 +65,8 @@ def _as_grouped(w: Array) -> Array:
 
 
 def _convolution(default_format: str, prepare: Callable[[Array], Array]) -> Callable[..., Array]:
+    undilated = (1,) * len(default_format)
+
     def rule(
         x: Array,
         w: Array,
@@ -73,7 +75,7 @@ def _convolution(default_format: str, prepare: Callable[[Array], Array]) -> Call
         padding: str,
         explicit_paddings: Ints = (),
         data_format: str = default_format,
-        dilations: Ints = (1,) * len(default_format),
+        dilations: Ints = undilated,
     ) -> Array:
         layout = Layout(data_format)
         return _convolve(x, prepare(w), strides, padding, explicit_paddings, dilations, layout)
@@ -82,6 +84,8 @@ def _convolution(default_format: str, prepare: Callable[[Array], Array]) -> Call
 
 
 def _transposed(default_format: str, prepare: Callable[[Array], Array]) -> Callable[..., Array]:
+    undilated = (1,) * len(default_format)
+
     def rule(
         shape: Tensor,
         w: Array,
@@ -91,7 +95,7 @@ def _transposed(default_format: str, prepare: Callable[[Array], Array]) -> Calla
         padding: str,
         explicit_paddings: Ints = (),
         data_format: str = default_format,
-        dilations: Ints = (1,) * len(default_format),
+        dilations: Ints = undilated,
     ) -> Array:
         settings = strides, padding, explicit_paddings, dilations, Layout(data_format)
         return _convolve_transposed(ints(shape), prepare(w), x, *settings)

@@ -29,7 +29,7 @@ KERNELS = {
 def _axes(
     x: Array, size: Tensor, align_corners: bool, dtype: type
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each spatial axis, with the result's positions and the distance that they lie apart in `x`."""
+    """Each spatial axis, with the result's positions and their spacing in `x`."""
     for axis, old, new in zip((1, 2), x.shape[1:3], ints(size), strict=True):
         if isinstance(new, int) and new <= 0:
             raise ValueError(f"the size {list(ints(size))} is not positive")

@@ -166,13 +166,14 @@ def pack(ctx: Context, *values: Tensor, axis: int = 0) -> Tensor:
 def items_of(ctx: Context, position: int) -> list[Any]:
     """The items of the node's integer vector input: Python numbers where known, else JAX scalars.
 
-    TensorFlow packs the bounds of `x[1:3, i]` into vectors, which would hide that 1 and 3 are known.
+    TensorFlow packs the bounds of `x[1:3, i]` into vectors, which hides that 1 and 3 are known.
     """
     name = ctx.node.inputs[position]
     vector = ctx.env[name]
     if is_static(vector):
         return list(ints(vector))
-    return [scalar(x) if is_static(x) else x for x in ctx.env.get((name, "items"), vector)]
+    items: Any = ctx.env.get((name, "items"), vector)
+    return [scalar(x) if is_static(x) else x for x in items]
 
 
 @op("Unpack", folds=True)

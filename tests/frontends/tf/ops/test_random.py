@@ -1,0 +1,73 @@
+"""Random operators match TensorFlow's in distribution."""
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from onnx2jax import Onnx2JaxError
+from onnx2jax.core.dtypes import canonical
+from tests.frontends.tf.ops.operator_cases import Comparison, case, convert, each, i32, tf
+
+SHAPE, SEED, SEEDS = [2, 1500], i32([1, 2]), {"seed": 3, "seed2": 4}
+COUNTED = np.array([5], np.uint64), np.array([6, 7], np.uint64), 1
+LOGITS = np.array([[0, 1, -np.inf, 2], [3, 0, 0, 0]], np.float32)
+DECK = np.arange(3000, dtype=np.float32)
+
+CASES = [
+    *(
+        case(name, SHAPE, dtype=tf.float32, **SEEDS)
+        for name in ("RandomUniform", "RandomStandardNormal", "TruncatedNormal")
+    ),
+    *(
+        case(f"Stateless{name}{version}", SHAPE, *seeds)
+        for name in ("RandomUniform", "RandomNormal", "TruncatedNormal")
+        for version, seeds in [("", [SEED]), ("V2", COUNTED)]
+    ),
+    case("RandomUniformInt", SHAPE, -2, 3, **SEEDS),
+    case("StatelessRandomUniformInt", SHAPE, SEED, -2, 3),
+    case("StatelessRandomUniformIntV2", SHAPE, *COUNTED, i32(-2), i32(3)),
+    case("StatelessRandomUniformFullInt", SHAPE, SEED, dtype=tf.uint32),
+    case("StatelessRandomUniformFullIntV2", SHAPE, *COUNTED, dtype=tf.int32),
+    case("Multinomial", LOGITS, 1500, **SEEDS),
+    case("StatelessMultinomial", LOGITS, 1500, SEED, output_dtype=tf.int32),
+    case("RandomShuffle", DECK, **SEEDS),
+    case("StatelessShuffle", DECK, *COUNTED),
+]
+KEY_OPERATORS = ["StatelessRandomGetAlg", "StatelessRandomGetKeyCounter"]
+
+
+@each(CASES)
+def test_matches_in_distribution(case):
+    comparison = Comparison(case)
+    with comparison.session:
+        (theirs,) = comparison.theirs(*comparison.floats.values())
+    feeds = {placeholder.name: x for placeholder, x in comparison.feeds.items()}
+    (ours,) = comparison.ours(feeds)
+    assert (ours.shape, ours.dtype) == (theirs.shape, canonical(theirs.dtype))
+    np.testing.assert_array_equal(jax.jit(comparison.ours)(feeds)[0], ours)
+    for our_half, their_half in zip(np.reshape(ours, SHAPE), theirs.reshape(SHAPE), strict=True):
+        assert stats.ks_2samp(np.asarray(our_half), their_half, method="asymp").pvalue > 1e-3
+
+
+def test_stateless_numbers_follow_the_seed_alone():
+    def draw(seed):
+        key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+        alg = tf.raw_ops.StatelessRandomGetAlg()
+        return tf.raw_ops.StatelessRandomUniformV2(shape=[8], key=key, counter=counter, alg=alg)
+
+    fed = convert(draw, ([2], tf.int64))
+    fixed = convert(lambda: [draw(tf.constant([low, 2], tf.int64)) for low in (-1, 2**40 - 1)])
+    small, large = fixed()
+    np.testing.assert_array_equal(fed(np.array([-1, 2]), rng=jax.random.key(1)), small)
+    for other in (large, fed(np.array([-1, 3])), fed(np.array([2, -1]))):
+        assert not np.array_equal(other, small)
+
+
+def test_unseeded_nodes_need_a_key_and_differ():
+    model = convert(lambda: [tf.random.uniform([8]), tf.random.uniform([8])])
+    first, second = model(rng=jax.random.key(0))
+    assert not np.array_equal(first, second)
+    assert not np.array_equal(first, model(rng=jax.random.key(1))[0])
+    with pytest.raises(Onnx2JaxError, match="rng="):
+        model()

@@ -1,0 +1,203 @@
+"""SavedModel folders and their checkpoints."""
+
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import onnx2jax
+from onnx2jax.errors import InputError, ModelError, Onnx2JaxError
+from onnx2jax.frontends.tf.checkpoint import read_checkpoint
+from onnx2jax.frontends.tf.checksum import crc32c
+from tests.frontends.tf.programs import Affine, assert_close, normal, saved, tf, traced
+
+X = normal(4, 3)
+INDEX, SHARD = "variables/variables.index", "variables/variables.data-00000-of-00001"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("affine")
+    saved(folder, Affine(), X)
+    return folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "modèle")
+
+
+def test_variables_keep_their_names_and_flags(folder):
+    for source in (folder, str(folder / "saved_model.pb")):
+        model = onnx2jax.convert(source)
+        assert (list(model.params), list(model.buffers)) == (["dense/kernel"], ["dense/shift"])
+        assert [str(x) for x in (*model.inputs, *model.outputs)] == [
+            "x: float32[?, 3]",
+            "output_0: float32[?, 2]",
+        ]
+        assert_close(model(x=X), Affine()(X))
+
+
+def test_a_pickle_needs_no_files_and_keeps_new_weights(folder):
+    model = onnx2jax.convert(folder)
+    model = model.with_params({"dense/kernel": normal(3, 2, seed=5)})
+    shutil.rmtree(folder)
+    assert_close(pickle.loads(pickle.dumps(model))(X), model(X))
+
+
+def test_text_format(folder):
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+
+    binary = folder / "saved_model.pb"
+    (folder / "saved_model.pbtxt").write_text(str(SavedModel.FromString(binary.read_bytes())))
+    binary.unlink()
+    assert_close(onnx2jax.convert(folder)(X), Affine()(X))
+
+
+def test_signatures_are_chosen_by_key_and_sorted(tmp_path):
+    module = Affine()
+    module.unused = tf.Variable(normal(9))
+    pair = traced(lambda z, a: {"sum": z + a, "a": z - a, "less": module(z)}, X, X)
+    tf.saved_model.save(module, tmp_path, {"pair": pair, "one": traced(lambda x: -x, X)})
+    with pytest.raises(InputError, match=r"one of \['one', 'pair'\]"):
+        onnx2jax.convert(tmp_path)
+    assert not onnx2jax.convert(tmp_path, signature="one").params
+    model = onnx2jax.convert(tmp_path, signature="pair")
+    assert [x.name for x in model.inputs] == ["a", "z"]
+    assert_close(model(X, X * 3), (X * 2, module(X * 3), X * 4))
+
+
+def test_clashing_names_nested_functions_and_constants(tmp_path):
+    class Module(tf.Module):
+        def __init__(self):
+            self.weights = [tf.Variable(normal(3, seed=seed)) for seed in range(3)]
+            self.mean = tf.constant(normal(3, seed=7))
+
+        @tf.function
+        def layer(self, x, weight):
+            values, _ = tf.math.top_k(x * weight + [1.0, 2.0, 3.0], 3)
+            return tf.concat(tf.split(values, 3, axis=1)[::-1], 1)
+
+        def __call__(self, x):
+            for weight in self.weights:
+                x = self.layer(x - self.mean, weight)
+            return x
+
+    model = saved(tmp_path, Module(), X)
+    assert sorted(model.params) == ["Variable", "Variable_1", "Variable_2"]
+    assert_close(model(X), Module()(X))
+
+
+def test_sharded_checkpoint(tmp_path):
+    module = Affine()
+    module.kernel = tf.Variable(normal(3, 300))
+    module.shift = tf.Variable(normal(300))
+    policy = tf.train.experimental.MaxShardSizePolicy(1000)
+    options = tf.saved_model.SaveOptions(experimental_sharding_callback=policy)
+    tf.saved_model.save(module, tmp_path, traced(module.__call__, X), options)
+    assert len(list(tmp_path.glob("variables/*.data-*"))) > 2
+    assert_close(onnx2jax.convert(tmp_path)(X), module(X))
+
+
+def test_every_type_in_an_index_of_several_blocks(tmp_path):
+    arrays = {f"{i} {'long name ' * 30}": np.float32(i) for i in range(1500)}
+    for dtype in "bool int8 uint16 int64 float16 bfloat16 float64 complex64".split():
+        arrays[dtype] = (normal(3, 5) * 9).astype(dtype)
+    arrays |= {"empty": normal(0, 2), "text": np.array([b"", b"\xff" * 200], object)}
+    tf.raw_ops.SaveV2(
+        prefix=str(tmp_path / "variables/variables"),
+        tensor_names=list(arrays),
+        shape_and_slices=[""] * len(arrays),
+        tensors=list(map(tf.constant, arrays.values())),
+    )
+    got = read_checkpoint(tmp_path / "saved_model.pb", arrays)
+    for key, x in arrays.items():
+        np.testing.assert_array_equal(got[key], x, strict=True)
+
+
+@pytest.mark.parametrize("size", [0, 1, 4, 9, 64, 2**16, 2**16 + 4, 3 * 2**16 + 7])
+def test_checksum(size):
+    data = np.random.default_rng(size).integers(0, 256, size, np.uint8)
+    crc = 0xFFFFFFFF
+    for byte in data.tolist():
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (crc & 1) * 0x82F63B78
+    assert crc32c(data) == crc ^ 0xFFFFFFFF
+    assert crc32c(np.frombuffer(b"123456789", np.uint8)) == 0xE3069283
+
+
+def flipped(position):
+    return lambda data: data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        (SHARD, flipped(5), "fails its checksum"),
+        (SHARD, flipped(100), "fails its checksum"),
+        (SHARD, lambda data: data[:-1], "too short"),
+        (SHARD, None, "data-00000-of-00001 is missing"),
+        (INDEX, flipped(30), "fails its checksum"),
+        (INDEX, lambda data: data[:-1], "truncated"),
+        (INDEX, None, "variables.index is missing"),
+        ("saved_model.pb", lambda data: data[:-9], "truncated"),
+        ("saved_model.pb", None, "no saved_model.pb"),
+    ],
+)
+def test_a_damaged_folder_is_an_error(folder, name, change, cause):
+    if change:
+        (folder / name).write_bytes(change((folder / name).read_bytes()))
+    else:
+        (folder / name).unlink()
+    with pytest.raises(ModelError, match=cause):
+        onnx2jax.convert(folder)
+
+
+def test_another_models_checkpoint_is_an_error(folder, tmp_path):
+    other = Affine()
+    other.kernel = tf.Variable(normal(3, 1))
+    saved(tmp_path / "other", other, X)
+    shutil.copytree(tmp_path / "other/variables", folder / "variables", dirs_exist_ok=True)
+    with pytest.raises(ModelError, match=r"is stored as float32 \(3, 1\)"):
+        onnx2jax.convert(folder)
+
+
+def test_links_are_followed_only_as_far_as_the_models_own(folder, tmp_path):
+    def move_to_blobs(name):
+        (folder / name).symlink_to((folder / name).rename(tmp_path / "blobs" / name[-5:]))
+
+    (tmp_path / "blobs").mkdir()
+    move_to_blobs(SHARD)
+    with pytest.raises(ModelError, match="outside the model's folder"):
+        onnx2jax.convert(folder)
+    move_to_blobs(INDEX)
+    move_to_blobs("saved_model.pb")
+    assert_close(onnx2jax.convert(folder)(X), Affine()(X))
+
+
+def test_bytes_read_no_checkpoint(folder):
+    with pytest.raises(ModelError, match="Pass its folder"):
+        onnx2jax.convert((folder / "saved_model.pb").read_bytes())
+
+
+def test_a_model_without_signatures_says_so(tmp_path):
+    tf.saved_model.save(Affine(), tmp_path)
+    with pytest.raises(ModelError, match="has no signature"):
+        onnx2jax.convert(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["saved_model.pb", INDEX, SHARD])
+def test_mutations_convert_or_are_refused(folder, name):
+    data, rng = (folder / name).read_bytes(), np.random.default_rng(0)
+    refused = 0
+    for _ in range(100):
+        mutant = np.frombuffer(data, np.uint8).copy()
+        mutant[rng.integers(len(data), size=2)] = rng.integers(128, size=2)
+        (folder / name).write_bytes(mutant.tobytes())
+        try:
+            onnx2jax.convert(folder)
+        except Onnx2JaxError:
+            refused += 1
+    assert refused > 10

@@ -1,0 +1,81 @@
+"""The node cases that come with the onnx package, and comparisons at their tolerances."""
+
+import warnings
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: onnx.ModelProto
+    inputs: list
+    outputs: list
+    rtol: float
+    atol: float
+
+
+@cache
+def node_cases():
+    with warnings.catch_warnings(action="ignore"):
+        found = load_model_tests(kind="node")
+    cases = []
+    for case in found:
+        name = case.name.removeprefix("test_")
+        cases.append(Case(name, case.model, *_decoded(case.data_sets[0]), case.rtol, case.atol))
+    return cases
+
+
+def _decoded(x):
+    if isinstance(x, list | tuple):
+        return [_decoded(item) for item in x]
+    if isinstance(x, onnx.TensorProto):
+        return numpy_helper.to_array(x)
+    return x if x is None or isinstance(x, dict) else np.asarray(x)
+
+
+def reason_for(case, failures):
+    """Why a case is expected to fail. `failures` maps reasons to patterns of names."""
+    matching = (r for r, names in failures.items() if any(fnmatchcase(case.name, n) for n in names))
+    return next(matching, None)
+
+
+def parameters(cases, failures):
+    """The cases for `parametrize`. One that is expected to fail must do so."""
+    reasons = [reason_for(case, failures) for case in cases]
+    return [
+        pytest.param(case, id=case.name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
+        for case, reason in zip(cases, reasons, strict=True)
+    ]
+
+
+def is_float(x):
+    return isinstance(x, np.ndarray) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def assert_outputs(got, case):
+    """Exact structure, shapes and dtypes, and values within the tolerances of the onnx runner."""
+    got = [got] if len(case.outputs) == 1 else list(got)
+    assert jax.tree.structure(got) == jax.tree.structure(case.outputs)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(case.outputs), strict=True):
+        assert a.shape == b.shape
+        if b.dtype.kind in "OU":
+            assert a.tolist() == b.tolist()
+            continue
+        assert isinstance(a, jax.Array)
+        assert a.dtype == jax.dtypes.canonicalize_dtype(b.dtype)
+        if jnp.issubdtype(b.dtype, jnp.inexact):
+            rtol = max(case.rtol, 2**-6) if b.dtype == jnp.bfloat16 else case.rtol
+            wide = np.complex128 if b.dtype.kind == "c" else np.float64
+            np.testing.assert_allclose(np.asarray(a).astype(wide), b.astype(wide), rtol, case.atol)
+        else:
+            assert a.tolist() == b.tolist()

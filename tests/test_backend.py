@@ -1,0 +1,136 @@
+"""The onnx package's node suite, the `onnx.backend` interface, and coverage of the standard."""
+
+import jax
+import numpy as np
+import pytest
+from onnx import defs, helper
+from onnx.backend.test.runner import Runner
+
+import onnx2jax
+from onnx2jax import backend
+from onnx2jax.core.dtypes import fits
+from onnx2jax.frontends.onnx.domains import DOMAINS, REVIEWED
+from tests.onnx_models import parse
+from tests.onnx_suite import assert_outputs, is_float, node_cases, parameters
+
+FAILURES = {
+    "expects NumPy's random stream": [
+        "bernoulli*",
+        "training_dropout",
+        "training_dropout_mask",
+        "training_dropout_default*",
+    ],
+    "expects the digits of LogSoftmax from a graph that computes log(1 + tiny), which is 0": [
+        "logsoftmax_small_log_probability_*_expanded*",
+    ],
+}
+
+FAILURES_IN_JIT = FAILURES | {
+}
+
+FAILURES_WITHOUT_X64 = FAILURES | {
+}
+
+
+def fits_in_32_bits(case):
+    arrays = jax.tree.leaves((case.inputs, case.outputs))
+    with jax.enable_x64(False):
+        return all(fits(x) for x in arrays if isinstance(x, np.ndarray))
+
+
+@pytest.mark.parametrize("case", parameters(node_cases(), FAILURES))
+def test_plain_call(case, x64):
+    assert_outputs(onnx2jax.convert(case.model)(*case.inputs), case)
+
+
+@pytest.mark.parametrize("case", parameters(node_cases(), FAILURES_IN_JIT))
+def test_inside_jit(case, x64):
+    def call(model, traced):
+        return model(*(traced.get(i, x) for i, x in enumerate(case.inputs)))
+
+    floats = {i: x for i, x in enumerate(case.inputs) if any(map(is_float, jax.tree.leaves(x)))}
+    assert_outputs(jax.jit(call)(onnx2jax.convert(case.model), floats), case)
+
+
+@pytest.mark.filterwarnings("ignore:this float64 model")
+@pytest.mark.parametrize("case", parameters(node_cases(), FAILURES_WITHOUT_X64))
+def test_without_x64(case):
+    with jax.enable_x64(False):
+        assert_outputs(onnx2jax.convert(case.model)(*case.inputs), case)
+
+
+def test_every_standard_operator_has_a_reviewed_rule():
+    schemas = defs.get_all_schemas_with_history()
+    unreviewed = [
+        (s.domain, s.name, s.since_version)
+        for s in schemas
+        if s.since_version > REVIEWED.get(s.domain, 0)
+    ]
+    assert unreviewed == []
+    # The loader turns a Constant into a weight.
+    without_rule = {s.name for s in schemas if not DOMAINS[s.domain].find(s.name)} - {"Constant"}
+    assert without_rule == set()
+
+
+def test_every_rule_takes_the_inputs_and_attributes_of_every_version():
+    refused = []
+    for schema in defs.get_all_schemas_with_history():
+        rule = DOMAINS[schema.domain].find(schema.name, schema.since_version)
+        if rule is None:
+            continue
+        attributes = {k: a.required for k, a in schema.attributes.items() if k != "consumed_inputs"}
+        fewest = schema.min_input, [name for name, required in attributes.items() if required]
+        for count, names in ((max(len(schema.inputs), schema.min_input), attributes), fewest):
+            try:
+                rule.signature.bind(*[None] * (rule.takes_context + count), **dict.fromkeys(names))
+            except TypeError as error:
+                refused.append(f"{schema.name}-{schema.since_version}: {error}")
+    assert refused == []
+
+
+TWO_OUTPUTS = "g (float[n] x, float[n] y) => (float[n] s, float[n] d) { s = Add(x, y) d = Sub(x, y) }"
+
+
+def test_a_prepared_model_takes_a_list_or_a_mapping_and_names_its_outputs():
+    x, y = np.float32([3, 4]), np.float32([1, 1])
+    prepared = backend.prepare(parse(TWO_OUTPUTS), "CPU", rtol=1e-3)
+    for outputs in (prepared.run([x, y]), prepared.run({"y": y, "x": x})):
+        assert type(outputs[0]) is np.ndarray
+        assert (outputs[0].tolist(), outputs["d"].tolist()) == ([4, 5], [2, 3])
+
+
+def test_options_reach_convert():
+    ones = np.ones(1, np.float32)
+    (d,) = backend.run_model(parse(TWO_OUTPUTS), [ones, ones], outputs=["d"])
+    assert d.tolist() == [0]
+
+
+def test_run_node_follows_the_opset():
+    node, x = helper.make_node("Softmax", ["x"], ["y"]), np.zeros((1, 2, 2), np.float32)
+    assert backend.run_node(node, [x])[0].max() == 0.5
+    assert backend.run_node(node, [x], opset_version=11)[0].max() == 0.25
+
+
+def test_run_node_takes_sequences_strings_and_keys():
+    length = helper.make_node("SequenceLength", ["s"], ["n"])
+    assert backend.run_node(length, [[np.ones(1, np.float32)] * 3]).n == 3
+    text = backend.run_node(helper.make_node("Identity", ["x"], ["y"]), [np.array(["a"])]).y
+    assert (text.dtype, text.tolist()) == (object, ["a"])
+    coin = helper.make_node("Bernoulli", ["p"], ["y"])
+    assert backend.run_node(coin, [np.float32([0, 1])], rng=jax.random.key(0)).y.tolist() == [0, 1]
+
+
+def test_devices_and_compatibility():
+    assert backend.supports_device("CPU")
+    assert not any(map(backend.supports_device, ["CPU:999", "CPU:x", "ABACUS"]))
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="no device 'ABACUS'"):
+        backend.prepare(parse(TWO_OUTPUTS), "ABACUS")
+    assert backend.is_compatible(parse(TWO_OUTPUTS))
+    assert not backend.is_compatible(parse("g (float x) => (float y) { y = local.Unknown(x) }"))
+
+
+@pytest.mark.parametrize("name", ["add", "top_k", "sequence_insert_at_back", "string_concat"])
+def test_the_standard_runner_accepts_the_outputs(name, x64):
+    case = next(case for case in node_cases() if case.name == name)
+    outputs = backend.prepare(case.model).run(case.inputs)
+    Runner.assert_similar_outputs(case.outputs, outputs, case.rtol, case.atol)
