@@ -92,6 +92,8 @@ def as_declared(x: Any, spec: TensorSpec) -> Value:
 
 def _as_tensor(x: Any, spec: TensorSpec) -> Value:
     if type(x) is not np.ndarray and not isinstance(x, jax.Array):
+        if getattr(x, "requires_grad", False):
+            x = x.detach()  # PyTorch lets NumPy see no tensor that it tracks.
         try:
             x = jnp.asarray(x) if isinstance(x, list | tuple) and is_traced(x) else np.asarray(x)
         except (TypeError, ValueError, RuntimeError) as error:
