@@ -95,13 +95,13 @@ def assert_gradient(function, *args, tolerance=1e-5):
         return [y for y in jax.tree.leaves(function(*args)) if jnp.issubdtype(y.dtype, jnp.inexact)]
 
     def dot(a, b):
-        return sum(map(jnp.vdot, jax.tree.leaves(a), jax.tree.leaves(b)))
+        return sum(map(np.vdot, jax.tree.leaves(a), jax.tree.leaves(b)))
 
     direction, weights, step = like(args), like(floats(*args)), 1e-6
     ends = [jax.tree.map(lambda x, d, s=s: x + s * d, args, direction) for s in (step, -step)]
     slope = (dot(floats(*ends[0]), weights) - dot(floats(*ends[1]), weights)) / (2 * step)
     forward = dot(jax.jvp(floats, args, direction)[1], weights)
-    reverse = dot(jax.grad(lambda args: dot(floats(*args), weights))(args), direction)
+    reverse = dot(jax.vjp(floats, *args)[1](weights), direction)
     np.testing.assert_allclose([forward, reverse], slope, tolerance, tolerance)
 
 
