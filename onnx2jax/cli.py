@@ -7,21 +7,19 @@ import json
 import math
 import sys
 import time
-import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
-import numpy as np
 
 from onnx2jax.conversion import convert
-from onnx2jax.core.static import describe, is_host_only
-from onnx2jax.errors import InputError, Onnx2JaxError, printable, summary
+from onnx2jax.core.static import describe
+from onnx2jax.errors import InputError, Onnx2JaxError, printable
 from onnx2jax.files import replacing
 from onnx2jax.frontends import loading
 from onnx2jax.model import Model, program_of
-from onnx2jax.tools import checking, exporting, inspection, oracles, samples, timing
+from onnx2jax.tools import arrays, checking, exporting, inspection, oracles, samples, timing
 
 OK, FOUND_A_PROBLEM, FAILED = 0, 1, 2
 
@@ -30,7 +28,7 @@ Outcome = tuple[int, dict[str, Any], str]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args = _parse(sys.argv[1:] if argv is None else argv)
     try:
         code, data, text = args.command(args)
     except Onnx2JaxError as error:
@@ -52,7 +50,7 @@ def _inspect(args: argparse.Namespace) -> Outcome:
 
 def _check(args: argparse.Namespace) -> Outcome:
     """Compare with onnxruntime or TensorFlow, and name the first node that differs."""
-    feeds = _feeds(args.files, _converted(args)) if args.files else None
+    feeds = _feeds(args, _converted(args)) if args.files else None
     _progress("running the model in both runtimes")
     report = checking.check(args.model, feeds, tolerance=args.tolerance, **_options(args))
     errors = {name: e if math.isfinite(e) else None for name, e in report.errors.items()}
@@ -63,33 +61,19 @@ def _check(args: argparse.Namespace) -> Outcome:
 def _run(args: argparse.Namespace) -> Outcome:
     """Run a model on .npy or .npz files."""
     model = _converted(args)
-    feeds = _feeds(args.files, model)
+    feeds = _feeds(args, model)
     _progress("compiling and running")
-    results = model.run(feeds, rng=jax.random.key(args.seed))
-    arrays = {
-        name + jax.tree_util.keystr(path): np.array(x.tolist(), str)
-        if is_host_only(x)
-        else np.asarray(x)
-        for name, result in results.items()
-        for path, x in jax.tree.leaves_with_path(result)
-    }
+    results = arrays.flattened(model.run(feeds, rng=jax.random.key(args.seed)))
     if args.output:
-        _save(arrays, args.output)
-        data = {
-            "outputs": {name: describe(x) for name, x in arrays.items()},
-            "file": str(args.output),
-        }
-        return (
-            OK,
-            data,
-            _lines(
-                *(f"{n}: {text}" for n, text in data["outputs"].items()), f"wrote {args.output}"
-            ),
-        )  # type: ignore[attr-defined]
-    text = [
-        line for n, x in arrays.items() for line in (f"{n}: {describe(x)}", *str(x).split("\n"))
-    ]
-    return OK, {"outputs": {name: _as_json(x) for name, x in arrays.items()}}, _lines(*text)
+        arrays.write(results, args.output)
+        kinds = {name: describe(x) for name, x in results.items()}
+        text = _lines(*(f"{name}: {kind}" for name, kind in kinds.items()), f"wrote {args.output}")
+        return OK, {"outputs": kinds, "file": str(args.output)}, text
+    lines = (
+        line for n, x in results.items() for line in (f"{n}: {describe(x)}", *str(x).split("\n"))
+    )
+    data = {name: arrays.as_json(x) for name, x in results.items()} if args.json else {}
+    return OK, {"outputs": data}, _lines(*lines)
 
 
 def _bench(args: argparse.Namespace) -> Outcome:
@@ -99,19 +83,16 @@ def _bench(args: argparse.Namespace) -> Outcome:
     converted = time.perf_counter() - start
     _progress("compiling")
     feeds, first = samples.first_accepted(
-        model.inputs, _feeds(args.files, model), lambda x: timing.seconds(lambda: model(x, rng=key))
+        model.inputs, _feeds(args, model), lambda x: timing.seconds(lambda: model(x, rng=key))
     )
     functions: dict[str, Callable[[], Any]] = {"onnx2jax": lambda: model(feeds, rng=key)}
     source, graph = loading.read(args.model), program_of(model).graph
-    runtime, is_whole = (
-        oracles.runtime_of(source),
-        not (args.inputs or args.outputs or args.constant),
-    )
-    if is_whole and importlib.util.find_spec(runtime):
-        oracle = oracles.load(args.model, source, graph, args.signature, tuned=True)
-        typed = oracles.typed(graph, feeds)
-        samples.first_accepted((), typed, oracle)
-        functions[runtime] = lambda: oracle(typed)
+    runtime = oracles.runtime_of(source)
+    is_unchanged = _options(args).keys() <= {"signature", "dtype", "input_shapes"}
+    if is_unchanged and importlib.util.find_spec(runtime):
+        oracle = oracles.load(args.model, source, graph, graph.outputs, args.signature, tuned=True)
+        samples.first_accepted((), feeds, oracle)
+        functions[runtime] = lambda: oracle(feeds)
     _progress("timing")
     calls = timing.medians(functions, args.seconds)
     inputs = {name: describe(x) for name, x in feeds.items()}
@@ -145,11 +126,16 @@ def _export(args: argparse.Namespace) -> Outcome:
     return OK, data, _lines(*listed, f"wrote {args.output} for {', '.join(exported.platforms)}")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(FAILED, f"onnx2jax: {printable(message)}; see {self.prog} --help\n")
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(
         prog="onnx2jax",
         description="Work with an ONNX or TensorFlow model through JAX.",
-        epilog="Exit codes: 0, success; 1, unsupported operators or differing outputs; 2, an error.",
+        epilog="Exit codes: 0, success; 1, unsupported operators or outputs differ; 2, an error.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -161,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("model", help="an ONNX file, a frozen GraphDef or a SavedModel folder")
         if function in (_check, _run, _bench):
             files = "inputs: an .npz file of named arrays, NAME=FILE.npy, or .npy files in order"
-            sub.add_argument("files", nargs="*", metavar="INPUT", help=files)
+            sub.add_argument("files", nargs="*", default=[], metavar="INPUT", help=files)
         if function in (_run, _bench, _export):
             sub.add_argument("--seed", type=int, default=0, help="for random operators")
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -170,23 +156,27 @@ def _parser() -> argparse.ArgumentParser:
 
     command(_inspect)
     command(_check)("--tolerance", type=float, default=1e-3, help="the largest relative L2 error")
-    command(_run)(
-        "-o", "--output", type=Path, help="write an .npz or .npy file, and not the values"
-    )
+    command(_run)("-o", "--output", type=Path, help="write the outputs to an .npz or .npy file")
     command(_bench)("--seconds", type=float, default=2, help="how long to time each runtime")
     flag = command(_export)
     flag("-o", "--output", type=Path, required=True, help="the file to write")
     flag("--platforms", default="cpu,cuda,tpu", help="default: %(default)s")
     flag("--constraint", action="append", default=[], help="on sizes, such as 'length <= 512'")
     flag("--gradients", action="store_true", help="include the gradient for the inputs")
-    return parser
+    # Only a command's own parser lets input files follow its flags.
+    if argv and argv[0] in commands.choices:
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv or ["--help"])
 
 
 def _add_conversion_flags(flag: Callable[..., Any]) -> None:
     def pair(parse: Callable[[str], Any]) -> dict[str, Any]:
         def name_and_value(text: str) -> tuple[str, Any]:
-            name, value = text.rsplit("=", 1)
-            return name, parse(value)
+            try:
+                name, value = text.rsplit("=", 1)
+                return name, parse(value)
+            except ValueError:
+                raise argparse.ArgumentTypeError(f"cannot read '{text}' as NAME=VALUE") from None
 
         return {"type": name_and_value, "action": "append", "default": []}
 
@@ -217,49 +207,8 @@ def _converted(args: argparse.Namespace) -> Model:
     return convert(args.model, **_options(args))
 
 
-def _feeds(files: Sequence[str], model: Model) -> dict[str, Any]:
-    feeds: dict[str, Any] = {}
-    for item in files:
-        name, _, file = ("", "", item) if Path(item).exists() else item.rpartition("=")
-        try:
-            loaded = np.load(file)
-            arrays = {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(
-                f"cannot read {file} as a .npy or .npz file: {summary(error)}"
-            ) from None
-        for name, x in arrays.items():
-            unused = (spec.name for spec in model.inputs if spec.name not in feeds)
-            is_unnamed = not name or name.startswith("arr_")  # As np.savez calls such arrays.
-            feeds[next(unused, file) if is_unnamed else name] = x
-    return feeds
-
-
-def _save(arrays: dict[str, np.ndarray], path: Path) -> None:
-    if path.suffix.lower() == ".npy" and len(arrays) != 1:
-        raise InputError(f"a .npy file holds one array, not {len(arrays)}; write an .npz file")
-    with replacing(path) as stream:
-        if path.suffix.lower() == ".npy":
-            np.save(stream, *arrays.values())
-            return
-        # `np.savez` takes names as keywords, and would mistake an output called "file" for its own.
-        with zipfile.ZipFile(stream, "w") as archive:
-            for name, x in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, x)
-
-
-def _as_json(x: np.ndarray) -> Any:
-    """Nested lists. JSON has no complex or infinite numbers, so those become text."""
-
-    def plain(v: Any) -> Any:
-        return (
-            str(v)
-            if isinstance(v, complex) or (isinstance(v, float) and not math.isfinite(v))
-            else v
-        )
-
-    return jax.tree.map(plain, x.tolist())
+def _feeds(args: argparse.Namespace, model: Model) -> dict[str, Any]:
+    return arrays.read(args.files, [spec.name for spec in model.inputs])
 
 
 def _lines(*lines: str) -> str:

@@ -8,7 +8,7 @@ def printable(text: object) -> str:
 
 def summary(error: BaseException) -> str:
     """Another library's error as one line."""
-    return " ".join(str(error).split())[:500] or type(error).__name__
+    return " ".join(str(error).split())[:500].rstrip(".") or type(error).__name__
 
 
 class Onnx2JaxError(Exception):

@@ -11,11 +11,15 @@ from onnx2jax.core.graph import TensorSpec
 from onnx2jax.errors import InputError, summary
 from onnx2jax.model import Model
 
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
 
 def export(
     model: Model, platforms: Sequence[str], constraints: Sequence[str], seed: int
 ) -> jax.export.Exported:
     """The exported function takes the inputs by position, and holds the weights."""
+    if unknown := [name for name in platforms if name not in PLATFORMS]:
+        raise InputError(f"there is no platform {unknown[0]}; choose among {', '.join(PLATFORMS)}")
     try:
         scope = jax.export.SymbolicScope(constraints)
     except (ValueError, AssertionError) as error:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
 from onnx2jax import conversion
 from onnx2jax.core import validation
@@ -30,13 +29,15 @@ def inspect(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
         ]
 
     def totals(weights: Mapping[str, Any]) -> dict[str, int]:
-        size, nbytes = (
-            sum(x.size for x in weights.values()),
-            sum(x.nbytes for x in weights.values()),
-        )
-        return {"arrays": len(weights), "elements": size, "bytes": nbytes}
+        return {
+            "arrays": len(weights),
+            "elements": sum(x.size for x in weights.values()),
+            "bytes": sum(x.nbytes for x in weights.values()),
+        }
 
-    groups = {"params": model.params, "buffers": model.buffers} if model else {"all": graph.weights}
+    groups = (
+        {"params": model.params, "buffers": model.buffers} if model else {"weights": graph.weights}
+    )
     return {
         "format": source.format,
         "inputs": specs(graph.inputs),
@@ -49,14 +50,13 @@ def inspect(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _fits_in_jit(model: Model) -> dict[str, Any]:
+    for spec in (*model.inputs, *model.outputs):
+        if spec.kind == "map" or spec.type_name == "string":
+            return {"fits": False, "why": f"JAX has no type for {spec}"}
     concrete = program_of(model).by_value
 
     def trace(feeds: dict[str, Any]) -> None:
-        traced = {
-            name: x
-            for name, x in feeds.items()
-            if name not in concrete and np.asarray(x).dtype != object
-        }
+        traced = {name: x for name, x in feeds.items() if name not in concrete}
         jax.eval_shape(lambda m, x: m(feeds | x, rng=jax.random.key(0)), model, traced)
 
     try:
@@ -77,7 +77,7 @@ def as_text(facts: Mapping[str, Any]) -> str:
         *(("input", spec["text"]) for spec in facts["inputs"]),
         *(("output", spec["text"]) for spec in facts["outputs"]),
         *(
-            (role, f"{t['elements']:,} values in {t['arrays']} arrays, {t['bytes'] / 1e6:.1f} MB")
+            (role, f"{t['elements']:,} values in {t['arrays']} arrays, {t['bytes'] / 1e6:,.2f} MB")
             for role, t in facts["weights"].items()
         ),
         ("operators", counted(facts["operators"])),

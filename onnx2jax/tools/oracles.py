@@ -1,5 +1,6 @@
 """Runs a model in the runtime that it came from, to compare with. Nothing else imports those."""
 
+import dataclasses
 import importlib
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -8,22 +9,37 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf import message, text_format
 
-from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.graph import Graph, Node, TensorSpec
 from onnx2jax.errors import InputError, ModelError, summary
 from onnx2jax.frontends import loading
 from onnx2jax.frontends.onnx import writing
 from onnx2jax.frontends.source import Source
 
-Oracle = Callable[[Mapping[str, Any]], Sequence[Any]]
+Oracle = Callable[[Mapping[str, Any]], dict[str, Any]]
+_Runner = Callable[[dict[str, Any]], Sequence[Any]]
 
 
 def runtime_of(source: Source) -> str:
     return "onnxruntime" if source.format == "onnx" else "tensorflow"
 
 
-def load(origin: Any, source: Source, graph: Graph, signature: str | None, tuned: bool) -> Oracle:
-    """A function from named inputs to `graph.outputs`. Unless `tuned`, no nodes are fused."""
+def visible_tensors(source: Source) -> set[str]:
+    """The inner tensors that onnxruntime can return: those outside functions and subgraphs."""
+    nodes = onnx.ModelProto.FromString(source.data).graph.node if source.format == "onnx" else ()
+    return {name for node in nodes for name in node.output}
+
+
+def load(
+    origin: Any,
+    source: Source,
+    graph: Graph,
+    outputs: Sequence[str],
+    signature: str | None,
+    tuned: bool,
+) -> Oracle:
+    """A function from the graph's inputs to `outputs`. Unless `tuned`, no nodes are fused."""
     name = runtime_of(source)
     try:
         runtime = importlib.import_module(name)
@@ -31,27 +47,31 @@ def load(origin: Any, source: Source, graph: Graph, signature: str | None, tuned
         raise InputError(f"comparing needs {name}; install onnx2jax's [{name}] extra") from None
     try:
         if source.format == "onnx":
-            return _onnxruntime(runtime, source, graph.outputs, tuned)
-        if source.format == "graph_def":
-            return _frozen_graph(runtime, source, graph.outputs)
-        return _saved_model(runtime, origin, signature, graph.outputs)
+            run = _onnxruntime(runtime, source, outputs, tuned)
+        elif (path := loading.path_of(origin)) is None:
+            raise ValueError("it needs a file; write a SavedModel, and pass its folder")
+        elif source.format == "graph_def":
+            run = _frozen_graph(runtime, path, outputs)
+        else:
+            run = _saved_model(runtime, path, signature, outputs)
     except Exception as error:  # Their errors share no base class.
-        raise ModelError(f"{name} cannot load the model: {summary(error)}") from error
+        raise ModelError(f"{name} cannot run the model: {summary(error)}") from error
+
+    def oracle(feeds: Mapping[str, Any]) -> dict[str, Any]:
+        typed = {name: _typed(x, graph.spec(name)) for name, x in feeds.items()}
+        return dict(zip(outputs, run(typed), strict=True))
+
+    return oracle
 
 
-def typed(graph: Graph, feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """The other runtimes take only the declared types."""
-
-    def declared(x: Any, name: str) -> Any:
-        spec = graph.spec(name)
-        if spec.kind != "tensor" or spec.dtype is None or x is None:
-            return x
-        return np.asarray(x, object if spec.dtype.kind == "T" else spec.dtype)
-
-    return {name: declared(x, name) for name, x in feeds.items()}
+def _typed(x: Any, spec: TensorSpec) -> Any:
+    """The other runtimes take only the declared types, and strings as objects."""
+    if spec.kind != "tensor" or spec.dtype is None or x is None:
+        return x
+    return np.asarray(x, object if spec.dtype.kind == "T" else spec.dtype)
 
 
-def _onnxruntime(runtime: Any, source: Source, outputs: Sequence[str], tuned: bool) -> Oracle:
+def _onnxruntime(runtime: Any, source: Source, outputs: Sequence[str], tuned: bool) -> _Runner:
     model = onnx.ModelProto.FromString(source.data)
     declared = {value.name for value in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in outputs if n not in declared)
@@ -61,29 +81,32 @@ def _onnxruntime(runtime: Any, source: Source, outputs: Sequence[str], tuned: bo
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
-        writing.write(Source("onnx", model.SerializeToString(), source.tensors), path)
+        writing.write(dataclasses.replace(source, data=model.SerializeToString()), path)
         session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda feeds: session.run(list(outputs), dict(feeds))
+    return lambda feeds: session.run(list(outputs), feeds)
 
 
-def _frozen_graph(tf: Any, source: Source, outputs: Sequence[str]) -> Oracle:
+def _frozen_graph(tf: Any, path: Path, outputs: Sequence[str]) -> _Runner:
     def tensor(name: str) -> str:
         return name if ":" in name else f"{name}:0"
 
+    try:
+        graph = tf.compat.v1.GraphDef.FromString(path.read_bytes())
+    except message.DecodeError:
+        graph = text_format.Parse(path.read_text("utf-8-sig"), tf.compat.v1.GraphDef())
     with tf.Graph().as_default():
-        tf.graph_util.import_graph_def(tf.compat.v1.GraphDef.FromString(source.data), name="")
+        tf.graph_util.import_graph_def(graph, name="")
         session = tf.compat.v1.Session()
     fetches = list(map(tensor, outputs))
     return lambda feeds: session.run(fetches, {tensor(name): x for name, x in feeds.items()})
 
 
-def _saved_model(tf: Any, origin: Any, signature: str | None, outputs: Sequence[str]) -> Oracle:
-    path = loading.path_of(origin)
-    if path is None:
-        raise ValueError("it needs the path of the SavedModel")
+def _saved_model(tf: Any, path: Path, signature: str | None, outputs: Sequence[str]) -> _Runner:
     loaded = tf.saved_model.load(str(path if path.is_dir() else path.parent))
     default = "serving_default" if "serving_default" in loaded.signatures else None
     key = signature or default or next(iter(loaded.signatures))
+    if hidden := [n for n in outputs if n not in loaded.signatures[key].structured_outputs]:
+        raise ValueError(f"it returns only a signature's outputs, not {hidden}")
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
         results = loaded.signatures[key](**{name: tf.constant(x) for name, x in feeds.items()})
