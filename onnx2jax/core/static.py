@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from onnx2jax.core.dtypes import STRING, canonical, narrow
+from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 
 Value = Any
 """A JAX or NumPy array, a list of values (a sequence), a dict (a map), or `None` (no value)."""
@@ -52,9 +53,11 @@ def namespace(*values: Value) -> Any:
 
 def namespace_for(shape: Iterable[Any], *values: Value) -> Any:
     """Like `namespace`, for an operator whose result of `shape` may dwarf its inputs."""
-    if any(map(is_host_only, values)):
-        return np
     size = math.prod(shape)
+    if any(map(is_host_only, values)):
+        if size > MAX_HOST_ELEMENTS:
+            raise ValueError(f"a tensor of strings may have at most {MAX_HOST_ELEMENTS:,} elements")
+        return np
     return jnp if jax.export.is_symbolic_dim(size) or size > SMALL else namespace(*values)
 
 

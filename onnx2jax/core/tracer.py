@@ -132,7 +132,9 @@ def evaluate(ctx: Context) -> None:
             raise
         inputs = ", ".join(map(static.describe, args))
         cause = f"{node} with inputs ({inputs}): {summary(error)}"
-        raise OperatorError(cause + _advice_on_symbols(cause, args)) from error
+        # A traceback prints its cause as it is, and that may quote text from the model.
+        shown = error if str(error).replace("\n", "").isprintable() else None
+        raise OperatorError(cause + _advice_on_symbols(cause, args)) from shown
     ctx.env.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
 
 

@@ -10,11 +10,15 @@ import onnx
 
 from onnx2jax.core.graph import Graph
 from onnx2jax.errors import InputError, ModelError, printable
+from onnx2jax.frontends.folder import LFS_MARK, LFS_POINTER
 from onnx2jax.frontends.onnx import building as onnx_building
 from onnx2jax.frontends.onnx import reading as onnx_reading
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tf import building as tf_building
 from onnx2jax.frontends.tf import reading as tf_reading
+
+_MAX_MESSAGE_BYTES = 2**31  # Protobuf's own limit.
+_HEAD_BYTES = 512
 
 _PYTORCH = "a PyTorch file; load it in PyTorch and export it with torch.onnx.export"
 _KERAS = (
@@ -23,7 +27,7 @@ _KERAS = (
 
 # What people mistake for a model: where a mark stands in the file (None: early on), and what it is.
 _OTHER_FILES = [
-    (0, b"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
+    (0, LFS_MARK, LFS_POINTER),
     (4, b"TFL3", "a TFLite file; convert its SavedModel, or export it with tf2onnx --tflite"),
     (4, b"ORTM", "an onnxruntime .ort file; convert the .onnx file that it was made from"),
     (0, b"\x89HDF", _KERAS),
@@ -53,10 +57,8 @@ def read(source: Any) -> Source:
             if not isinstance(source.read(0), bytes):
                 raise InputError("the file is open as text; open it with mode 'rb'")
             return _read_bytes(source.read(), path)
-        if path is not None and tf_reading.is_saved_model(path):
-            return tf_reading.read_saved_model(path)
         if path is not None:
-            return _read_bytes(path.read_bytes(), path)
+            return _read_file(tf_reading.saved_model_file(path) if path.is_dir() else path)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or 'it'}: {error.strerror}") from error
     if loaded := tf_reading.read_live(source):
@@ -95,15 +97,33 @@ def path_of(source: Any) -> Path | None:
     return Path(name) if isinstance(name, str | os.PathLike) else None
 
 
+def _read_file(path: Path) -> Source:
+    if "\0" in str(path) or path.is_char_device() or path.is_block_device():
+        raise ModelError("this path is not that of a file")
+    with path.open("rb") as stream:
+        if path.stat().st_size < _MAX_MESSAGE_BYTES:
+            return _read_bytes(stream.read(), path)
+        _refuse_other_files(stream.read(_HEAD_BYTES))
+    raise ModelError("a model's own file is under 2 GiB. If this is its data, pass the model")
+
+
 def _read_bytes(data: bytes, path: Path | None) -> Source:
-    if loaded := onnx_reading.read_bytes(data, path) or tf_reading.read_bytes(data, path):
-        return loaded
-    if not data:
-        raise ModelError("the file is empty; download or export it again")
-    for offset, mark, meaning in _OTHER_FILES:
-        if mark in data[:512].lower() if offset is None else data.startswith(mark, offset):
-            raise ModelError(f"this is {meaning}")
+    try:
+        if loaded := onnx_reading.read_bytes(data, path) or tf_reading.read_bytes(data, path):
+            return loaded
+    except SyntaxError as error:  # The suffix or the first line promised a text format.
+        _refuse_other_files(data[:_HEAD_BYTES])
+        raise ModelError(str(error)) from None
+    _refuse_other_files(data[:_HEAD_BYTES])
     raise ModelError(
         f"these {len(data):,} bytes are no ONNX model or TensorFlow graph. The file may be "
         f"truncated or corrupt; download or export it again"
     )
+
+
+def _refuse_other_files(head: bytes) -> None:
+    if not head:
+        raise ModelError("the file is empty; download or export it again") from None
+    for offset, mark, meaning in _OTHER_FILES:
+        if mark in head.lower() if offset is None else head.startswith(mark, offset):
+            raise ModelError(f"this is {meaning}") from None

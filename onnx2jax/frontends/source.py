@@ -13,13 +13,6 @@ class Source:
     Pickles hold these fields, so a frontend keeps reading every `format` and key that it ever wrote.
     """
 
-    format: str  # "onnx", "graph_def" or "saved_model"
+    format: str  # "onnx", "graph_def", "saved_model" or "function"
     data: bytes  # The format's own protobuf message, less the contents of `tensors`.
     tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
-
-
-def aligned_buffer(size: int) -> np.ndarray:
-    """Uninitialised bytes, aligned so that XLA's CPU client uses them without a copy."""
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size]

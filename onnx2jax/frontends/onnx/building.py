@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
 
 from onnx2jax.core.graph import Graph, Node, TensorSpec
-from onnx2jax.core.limits import MAX_NESTING, MAX_NODES
+from onnx2jax.core.limits import check_nesting, check_node_count
 from onnx2jax.core.registry import alias
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.onnx import attributes, functions, tensors
@@ -37,12 +38,12 @@ class Scope:
 
 
 def build(source: Source, replaced: Collection[tuple[str, str]], infer_types: bool) -> Graph:
-    model = ModelProto.FromString(source.data)
     try:
+        model = ModelProto.FromString(source.data)
         graph = _Builder(model, source.tensors, replaced).main_graph(infer_types)
         return separate_host_steps(with_scales_as_buffers(graph), model.graph)
-    except (ValueError, TypeError) as error:  # A type code or a name that is no valid one.
-        raise ModelError(f"the model is malformed: {summary(error)}") from error
+    except (ValueError, TypeError, DecodeError) as error:  # A bad type code, name or nesting.
+        raise ModelError(f"the model is malformed: {summary(error)}") from None
 
 
 class _Builder:
@@ -108,8 +109,7 @@ class _Builder:
 
     def define(self, scope: Scope, names: Iterable[str], always_prefix: bool = False) -> None:
         """Gives each tensor of a scope a unique name. The main graph's keep their own."""
-        if scope.depth > MAX_NESTING:
-            raise ModelError(f"subgraphs and functions are nested over {MAX_NESTING} deep")
+        check_nesting(scope.depth)
         for name in names:
             if not isinstance(name, str):
                 raise ModelError(f"the tensor name {name!r} is not UTF-8 text")
@@ -144,8 +144,7 @@ class _Builder:
 
     def nodes(self, protos: Sequence[NodeProto], scope: Scope) -> list[Node]:
         self.node_count += len(protos)
-        if self.node_count > MAX_NODES:
-            raise ModelError(f"the model has over {MAX_NODES:,} nodes")
+        check_node_count(self.node_count)
         nodes = []
         for proto in protos:
             domain = domain_of(proto)
@@ -160,7 +159,7 @@ class _Builder:
             try:
                 nodes += self.node(proto, header, scope) if any(header.outputs) else []
             except (ValueError, TypeError, KeyError) as error:
-                raise ModelError(f"{header} is malformed: {summary(error)}") from error
+                raise ModelError(f"{header} is malformed: {summary(error)}") from None
         return nodes
 
     def node(self, proto: NodeProto, node: Node, scope: Scope) -> list[Node]:

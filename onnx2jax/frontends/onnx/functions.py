@@ -14,7 +14,7 @@ from onnx import (
     defs,
 )
 
-from onnx2jax.core.limits import MAX_NESTING, MAX_NODES
+from onnx2jax.core.limits import check_nesting, check_node_count
 from onnx2jax.errors import ModelError
 
 Key = tuple[str, str, str]
@@ -41,21 +41,20 @@ def local_functions(
     found = {key: function for key, function in found.items() if key[:2] not in replaced}
     sizes: dict[Key, int] = {}
 
-    def size(nodes: Iterable[NodeProto], callers: tuple[Key, ...]) -> int:
+    def size(nodes: Iterable[NodeProto], callers: tuple[Key, ...], depth: int) -> int:
+        check_nesting(depth)
         total = 0
         for node in nodes:
             key = (domain_of(node), node.op_type, node.overload)
             if key in callers:
                 raise ModelError(f"the function '{node.op_type}' is recursive, which ONNX forbids")
-            if len(callers) > MAX_NESTING:
-                raise ModelError(f"functions are nested over {MAX_NESTING} deep")
             if key in found and key not in sizes:
-                sizes[key] = size(found[key].node, (*callers, key))
-            total += 1 + sizes.get(key, 0) + sum(size(g.node, callers) for g in subgraphs_of(node))
+                sizes[key] = size(found[key].node, (*callers, key), depth + 1)
+            total += 1 + sizes.get(key, 0)
+            total += sum(size(graph.node, callers, depth + 1) for graph in subgraphs_of(node))
         return total
 
-    if found and size(model.graph.node, ()) > MAX_NODES:
-        raise ModelError(f"the model's functions expand to over {MAX_NODES:,} nodes")
+    check_node_count(size(model.graph.node, (), 1))
     return found
 
 

@@ -1,17 +1,20 @@
 """Reads an ONNX file and its external data into a `Source`."""
 
-import math
-import os
+import re
+from collections.abc import Callable
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf import json_format, message, text_format
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, SparseTensorProto, TensorProto
 
+from onnx2jax.core.limits import check_expansion, check_nesting, check_node_count, element_count
 from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.folder import Folder
 from onnx2jax.frontends.onnx.tensors import Stored, decode, dtype_of, stored_tensors
-from onnx2jax.frontends.source import Source, aligned_buffer
+from onnx2jax.frontends.source import Source
 
 _PARSE_ERRORS = (
     message.DecodeError,
@@ -36,12 +39,21 @@ def read_bytes(data: bytes, path: Path | None) -> Source | None:
     format = format_of(path) if path else "protobuf"
     try:
         content = data if format == "protobuf" else data.decode("utf-8-sig")
+        if format == "onnxtxt":
+            check_nesting(_bracket_depth(data))
         model = onnx.load_model_from_string(content, format)
     except _PARSE_ERRORS as error:
         if format == "protobuf" or (path and path.suffix.lower() == ".pbtxt"):  # Or TensorFlow's.
             return None
-        raise ModelError(f"this is no ONNX model in {format} format: {summary(error)}") from None
+        raise SyntaxError(f"this is no ONNX model in {format} format: {summary(error)}") from None
     return _split(model, path) if model.HasField("graph") else None
+
+
+def _bracket_depth(text: bytes) -> int:
+    """The onnx package's parser of its own syntax recurses without a limit, and can crash."""
+    tokens = re.findall(rb'"(?:[^"\\]|\\.)*+"?|#[^\n]*|[(){}]', text, re.DOTALL)
+    steps = ((token in b"({") - (token in b")}") for token in tokens)
+    return max(accumulate(steps), default=0)
 
 
 def read_message(model: ModelProto) -> Source:
@@ -54,11 +66,15 @@ def read_message(model: ModelProto) -> Source:
 
 def _split(model: ModelProto, path: Path | None) -> Source:
     """Moves the tensors' bytes out of `model`, so that they are held once."""
-    tensors = {}
+    check_node_count(len(model.graph.node))
+    tensors, read_external, expanded = {}, _external_reader(path), 0
     for index, place in enumerate(stored_tensors(model)):
         try:
-            tensors[str(index)] = _take(place, path)
-        except (ValueError, TypeError, KeyError, IndexError, OverflowError, MemoryError) as error:
+            if isinstance(place, SparseTensorProto):
+                expanded += element_count(place.dims)
+                check_expansion(expanded)
+            tensors[str(index)] = _take(place, read_external)
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
             shape = list(getattr(place, "dims", []))
             raise ModelError(
                 f"the data of tensor '{getattr(place, 'name', '')}' does not match its type and "
@@ -67,51 +83,39 @@ def _split(model: ModelProto, path: Path | None) -> Source:
     return Source("onnx", model.SerializeToString(), tensors)
 
 
-def _take(place: Stored, path: Path | None) -> np.ndarray:
+def _take(place: Stored, read_external: Callable[[TensorProto], np.ndarray]) -> np.ndarray:
     if not isinstance(place, TensorProto):
         return decode(place)
     if place.data_location == TensorProto.EXTERNAL:
-        return _read_external(place, path)
+        return read_external(place)
     array = decode(place)
     if place.HasField("raw_data"):
         place.raw_data = b""
     return array
 
 
-def _read_external(tensor: TensorProto, path: Path | None) -> np.ndarray:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    file = _locate(entries.get("location", ""), tensor.name, path)
-    dtype, offset = dtype_of(tensor.data_type), int(entries.get("offset", 0))
-    full = math.prod(tensor.dims) * dtype.itemsize
-    packed = len(onnx.numpy_helper.from_array(np.zeros(8, dtype)).raw_data)
-    length = int(entries.get("length", -(-math.prod(tensor.dims) * packed // 8)))
-    if offset < 0 or length < 0 or offset + length > file.stat().st_size:
-        raise ModelError(
-            f"the external data file '{file.name}' is too short for tensor '{tensor.name}': it has "
-            f"{file.stat().st_size:,} bytes, not {offset + length:,}. Download it again"
-        )
-    buffer = aligned_buffer(length)
-    with file.open("rb") as stream:
-        stream.seek(offset)
-        stream.readinto(buffer.data)
-    if length == full and packed == 8 * dtype.itemsize:
-        return buffer.view(dtype).reshape(tensor.dims)
-    return decode(
-        TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=buffer.tobytes())
-    )
+def _external_reader(path: Path | None) -> Callable[[TensorProto], np.ndarray]:
+    folder = Folder(path) if path else None
+    ranges: dict[tuple[str, int, int], np.ndarray] = {}  # Tied weights may share their bytes.
 
+    def read(tensor: TensorProto) -> np.ndarray:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        file, content = entries.get("location", ""), f"the external data of tensor '{tensor.name}'"
+        if folder is None:
+            raise ModelError(
+                f"{content} is in '{file}'. Pass the model's path, since a model in memory reads "
+                f"no files"
+            )
+        dtype = dtype_of(tensor.data_type)
+        bits = len(onnx.numpy_helper.from_array(np.zeros(8, dtype)).raw_data)
+        offset = int(entries.get("offset", 0))
+        length = int(entries.get("length", -(-element_count(tensor.dims) * bits // 8)))
+        if (file, offset, length) not in ranges:
+            ranges[file, offset, length] = folder.read(file, content, offset, length)
+        data = ranges[file, offset, length]
+        if bits == 8 * dtype.itemsize:
+            return data.view(dtype).reshape(tensor.dims)
+        packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
+        return decode(packed)
 
-def _locate(location: str, name: str, path: Path | None) -> Path:
-    """The external data file, which must lie under the model's folder or the one its link leads to."""
-    subject = f"tensor '{name}' is stored in the external data file '{location}'"
-    if path is None:
-        raise ModelError(
-            f"{subject}. Pass the model's path, since a model in memory reads no files"
-        )
-    folders = [Path(os.path.realpath(path.parent)), Path(os.path.realpath(path)).parent]
-    for candidate in (Path(os.path.realpath(folder / location)) for folder in folders):
-        if not any(candidate.is_relative_to(folder) for folder in folders):
-            raise ModelError(f"{subject}, which is outside the model's folder and so is not read")
-        if candidate.is_file():
-            return candidate
-    raise ModelError(f"{subject}, which is missing. Put it beside the model")
+    return read

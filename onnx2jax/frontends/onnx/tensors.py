@@ -1,6 +1,5 @@
 """The tensors that an ONNX model stores, wherever they are, and its element types."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,7 +16,7 @@ from onnx import (
 )
 
 from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+from onnx2jax.core.limits import element_count
 
 Stored = TensorProto | SparseTensorProto | AttributeProto
 """A place that holds a tensor. An attribute does so for a Constant that lists its value."""
@@ -67,9 +66,9 @@ def _in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[Stored]:
     for attribute in attributes:
         if attribute.HasField("t"):
             yield attribute.t
-        elif attribute.HasField("sparse_tensor"):
+        if attribute.HasField("sparse_tensor"):
             yield attribute.sparse_tensor
-        elif attribute.HasField("g"):
+        if attribute.HasField("g"):
             yield from _in_graph(attribute.g)
 
 
@@ -81,17 +80,17 @@ def listed_value(name: str, value: Any) -> np.ndarray:
 def decode(place: Stored) -> np.ndarray:
     if isinstance(place, AttributeProto):
         return listed_value(place.name, helper.get_attribute_value(place))
-    if any(size < 0 for size in place.dims):
-        raise ValueError("a size is negative")
+    element_count(place.dims)
     if isinstance(place, SparseTensorProto):
         return _densified(place)
+    if place.data_location == TensorProto.EXTERNAL:
+        # The onnx package would look for the file in the working directory.
+        raise ValueError("only initializers and constants may have external data")
     array = numpy_helper.to_array(place)
     return array.astype(STRING) if place.data_type == TensorProto.STRING else array
 
 
 def _densified(sparse: SparseTensorProto) -> np.ndarray:
-    if math.prod(sparse.dims) > MAX_HOST_ELEMENTS:
-        raise ValueError(f"a sparse tensor may have at most {MAX_HOST_ELEMENTS:,} elements")
     values, indices = decode(sparse.values), decode(sparse.indices)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
     dense.reshape(-1)[

@@ -34,7 +34,7 @@ def build(
         else:
             graph = _signature_graph(scope, parser, meta, _chosen(meta.signature_def, signature))
     except (ValueError, TypeError) as error:
-        raise ModelError(f"the graph is malformed: {summary(error)}") from error
+        raise ModelError(f"the graph is malformed: {summary(error)}") from None
     store = scope.store
     graph = graph.replace(
         nodes=tuple(scope.nodes),

@@ -1,7 +1,6 @@
 """Reads the checkpoint of a SavedModel: an index, and shards of raw bytes."""
 
 import math
-import os
 from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -11,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from onnx2jax.core.dtypes import STRING
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.source import aligned_buffer
+from onnx2jax.frontends.folder import Folder
 from onnx2jax.frontends.tf import protos, tensors
 from onnx2jax.frontends.tf.checksum import masked_crc
 from onnx2jax.frontends.tf.protos import Message
@@ -33,16 +32,14 @@ def read_checkpoint(model: Path, keys: Collection[str]) -> dict[str, np.ndarray]
 
 class _Bundle:
     def __init__(self, model: Path) -> None:
-        table = read_table(_locate(model, "variables.index").read_bytes())
+        self.folder = Folder(model)
+        index = self.folder.read("variables/variables.index", "the checkpoint's index")
+        table = read_table(index.tobytes())
         header = protos.parse("BundleHeaderProto", table.pop(b"", b""))
         if header.endianness:
             raise ModelError("the checkpoint is big-endian; save it again on another machine")
         self.entries = {key: protos.parse("BundleEntryProto", x) for key, x in table.items()}
-        self.shards = {
-            shard: _locate(model, f"variables.data-{shard:05}-of-{header.num_shards:05}")
-            for shard in {entry.shard_id for entry in self.entries.values() if not entry.slices}
-        }
-        self.unread = {shard: file.stat().st_size for shard, file in self.shards.items()}
+        self.shard_count = header.num_shards
 
     def read(self, keys: Collection[str]) -> dict[str, np.ndarray]:
         arrays = {key: self.tensor(key.encode()) for key in keys if key.encode() in self.entries}
@@ -58,19 +55,11 @@ class _Bundle:
         shape = tensors.full_shape(entry.shape)
         if entry.slices:
             return self.joined(key, entry, shape)
-        file = self.shards[entry.shard_id]
-        # Counting what is left keeps entries that overlap from multiplying a small file.
-        self.unread[entry.shard_id] -= entry.size
-        ends_inside = entry.offset + entry.size <= file.stat().st_size
-        if min(entry.offset, entry.size, self.unread[entry.shard_id]) < 0 or not ends_inside:
-            raise ValueError(f"{file.name} is too short for '{name}'")
-        data = aligned_buffer(entry.size)
-        with file.open("rb") as stream:
-            stream.seek(entry.offset)
-            stream.readinto(data.data)
+        file = f"variables/variables.data-{entry.shard_id:05}-of-{self.shard_count:05}"
+        data = self.folder.read(file, f"the variable '{name}'", entry.offset, entry.size)
         array, summed = _strings(data.tobytes(), shape) if dtype == STRING else (None, data)
         if masked_crc(summed) != entry.crc32c:
-            raise ValueError(f"'{name}' in {file.name} fails its checksum")
+            raise ValueError(f"'{name}' in {file} fails its checksum")
         return (data.view(dtype) if array is None else array).reshape(shape)
 
     def joined(self, key: bytes, entry: Message, shape: tuple[int, ...]) -> np.ndarray:
@@ -114,14 +103,3 @@ def _slice_key(key: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
 
     rank = bytes([1, len(extents)]) if extents else b"\0"
     return b"\0" + key + b"\0\1" + rank + b"".join(signed(n) for pair in extents for n in pair)
-
-
-def _locate(model: Path, name: str) -> Path:
-    """A file under the model's folder, or under the one that the model's own link leads to."""
-    folders = [Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent]
-    file = Path(os.path.realpath(folders[0] / "variables" / name))
-    if not any(file.is_relative_to(folder) for folder in folders):
-        raise ModelError(f"variables/{name} leads outside the model's folder, and so is not read")
-    if not file.is_file():
-        raise ModelError(f"variables/{name} is missing; download the model's whole folder")
-    return file

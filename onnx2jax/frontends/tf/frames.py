@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from onnx2jax.core.limits import check_nesting
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tf.operations import (
     ARGUMENT,
     Function,
     Operation,
     Ref,
-    check_nesting,
     ordered,
     reachable,
 )

@@ -32,7 +32,7 @@ def run(scope: Scope, function: Function, args: Sequence[Value]) -> dict[Ref, Va
         try:
             results = _evaluate(scope, operation, inputs, function.widths.get(operation.name, 0))
         except (ValueError, TypeError, LookupError) as error:
-            raise ModelError(f"{operation} is malformed: {summary(error)}") from error
+            raise ModelError(f"{operation} is malformed: {summary(error)}") from None
         for index, value in enumerate(results):
             ref = (operation.name, index)
             values[ref] = given.get(ref) or _named(scope, ref, value)

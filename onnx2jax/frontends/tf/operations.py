@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from onnx2jax.core.limits import MAX_NESTING, MAX_NODES
+from onnx2jax.core.limits import check_nesting, check_node_count
 from onnx2jax.errors import ModelError
 
 Ref = tuple[str, int]
@@ -53,8 +53,7 @@ class Function:
 
     def __post_init__(self) -> None:
         check_nesting(self.depth)
-        if self.size > MAX_NODES:
-            raise ModelError(f"with its functions expanded, the model has over {MAX_NODES:,} nodes")
+        check_node_count(self.size)
 
     @cached_property
     def callees(self) -> list[Function]:
@@ -73,11 +72,6 @@ class Function:
         """For each operation whose outputs are used, how many of them the uses show."""
         refs = [*self.results, *(ref for op in self.operations for ref in op.inputs)]
         return {name: index + 1 for name, index in sorted(refs) if index != ARGUMENT}
-
-
-def check_nesting(depth: int) -> None:
-    if depth > MAX_NESTING:
-        raise ModelError(f"functions and control flow are nested over {MAX_NESTING} deep")
 
 
 def ref_of(name: str) -> Ref:

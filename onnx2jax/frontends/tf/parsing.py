@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx2jax.core.limits import check_nesting
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.tf import tensors
 from onnx2jax.frontends.tf.frames import structured
@@ -13,7 +14,6 @@ from onnx2jax.frontends.tf.operations import (
     Function,
     Operation,
     Ref,
-    check_nesting,
     reachable,
     ref_of,
 )

@@ -20,22 +20,13 @@ _FILE_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _TEXT_FIELD = re.compile(rb"^(node|meta_graphs)\s*:?\s*[{<]", re.MULTILINE)
 
 
-def is_saved_model(path: Path) -> bool:
-    return path.is_dir()
-
-
-def read_saved_model(path: Path) -> Source:
-    file = next((path / name for name in _FILE_NAMES if (path / name).is_file()), None)
-    if file is None:
-        raise ModelError(
-            "this folder has no saved_model.pb. Pass a model's file, or the folder of a SavedModel"
-        )
-    source = read_bytes(file.read_bytes(), file)
-    if source is None:
-        raise ModelError(
-            f"its {file.name} is truncated, corrupt or a Git LFS pointer; download it again"
-        )
-    return source
+def saved_model_file(folder: Path) -> Path:
+    for name in _FILE_NAMES:
+        if (folder / name).is_file():
+            return folder / name
+    raise ModelError(
+        "this folder has no saved_model.pb. Pass a model's file, or the folder of a SavedModel"
+    )
 
 
 def read_bytes(data: bytes, path: Path | None) -> Source | None:
@@ -72,7 +63,7 @@ def _parse(kind: str, data: bytes, main_field: bytes) -> Message | None:
         text = data.decode("utf-8-sig")
         return text_format.Parse(text, protos.parse(kind), allow_unknown_field=True)
     except (text_format.Error, ValueError, RecursionError) as error:
-        raise ModelError(f"this is no {kind} in text format: {summary(error)}") from None
+        raise SyntaxError(f"this is no {kind} in text format: {summary(error)}") from None
 
 
 def _from_graph(graph: Message) -> Source:

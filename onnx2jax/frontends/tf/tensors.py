@@ -1,13 +1,12 @@
 """Decodes TensorFlow's types, shapes and tensors."""
 
-import math
 from collections.abc import Iterable, Iterator
 
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+from onnx2jax.core.limits import check_expansion, check_node_count, element_count
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.tf.protos import REFERENCE, TYPE_NAMES, Message
 
@@ -42,8 +41,7 @@ def shape_of(shape: Message) -> tuple[int | None, ...] | None:
 def full_shape(shape: Message) -> tuple[int, ...]:
     """The shape of a stored tensor."""
     dims = tuple(d.size for d in shape.dim)
-    if len(dims) > 32 or min(dims, default=0) < 0 or (0 in dims and max(dims) > MAX_HOST_ELEMENTS):
-        raise ValueError(f"{list(dims[:33])} is no valid shape")
+    element_count(dims)
     return dims
 
 
@@ -63,12 +61,9 @@ def decode(tensor: Message) -> np.ndarray | None:
         values = _listed_values(tensor, dtype)
     except UnicodeDecodeError:
         return None
-    size = math.prod(shape)
+    size = element_count(shape)
     if len(values) >= size:
         return values[:size].reshape(shape)
-    longest = max(map(len, tensor.string_val), default=0)
-    if size * (1 + longest) > MAX_HOST_ELEMENTS:
-        raise ValueError(f"it would expand to over {MAX_HOST_ELEMENTS:,} elements")
     # The last value fills the rest.
     filler = values[-1:] if len(values) else np.zeros(1, dtype)
     return np.concatenate([values, np.broadcast_to(filler, size - len(values))]).reshape(shape)
@@ -98,9 +93,12 @@ def variable_key(node: str) -> str:
 
 def take_constants(graph: Message) -> dict[str, np.ndarray]:
     """Moves the values of a GraphDef's Const nodes out of it, so that they are held once."""
+    check_node_count(len(graph.node) + sum(len(f.node_def) for f in graph.library.function))
     arrays, expanded = {}, 0
     for key, node in constants(graph):
         try:
+            expanded += _filled_size(node.attr["value"].tensor)
+            check_expansion(expanded)
             array = decode(node.attr["value"].tensor)
         except ValueError as error:
             raise ModelError(
@@ -109,12 +107,17 @@ def take_constants(graph: Message) -> dict[str, np.ndarray]:
             ) from None
         if array is not None:
             arrays[key] = array
-            if not node.attr["value"].tensor.tensor_content:
-                expanded += array.size
-        if expanded > 4 * MAX_HOST_ELEMENTS:
-            raise ModelError(f"the constants expand to over {4 * MAX_HOST_ELEMENTS:,} elements")
         del node.attr["value"]
     return arrays
+
+
+def _filled_size(tensor: Message) -> int:
+    """How many elements may repeat the last listed value. A string counts by its bytes."""
+    size = element_count(full_shape(tensor.tensor_shape))
+    if dtype_of(tensor.dtype) == STRING:
+        last = tensor.string_val[-1] if tensor.string_val else b""
+        return max(size - len(tensor.string_val), 0) * (STRING.itemsize + len(last))
+    return 0 if tensor.tensor_content else size
 
 
 def constants(graph: Message) -> Iterator[tuple[str, Message]]:

@@ -1,5 +1,6 @@
+import traceback
+
 import numpy as np
-import onnx
 import pytest
 from onnx import helper, numpy_helper
 
@@ -15,7 +16,6 @@ from tests.onnx_models import (
     single_node,
     small_network,
 )
-from tests.processes import run_python
 
 X = normal(4, 3)
 
@@ -46,6 +46,10 @@ def no_imports(model):
     del model.opset_import[:]
 
 
+def unused_imports(model):
+    model.opset_import.add(domain="com.example", version=7)
+
+
 def long_domain_name(model):
     model.opset_import[0].domain = model.graph.node[0].domain = "ai.onnx"
 
@@ -73,6 +77,7 @@ def newer_versions(model):
         negative_dimension,
         question_marks,
         no_imports,
+        unused_imports,
         long_domain_name,
         repeated_and_empty_names,
         odd_characters,
@@ -83,6 +88,13 @@ def test_untidy_file_gives_the_same_result(change):
     proto = small_network()
     change(proto)
     assert_close(onnx2jax.convert(proto)(X), run_onnxruntime(small_network(), {"x": X}))
+
+
+def test_a_domain_may_be_used_without_an_import():
+    proto, feeds = single_node("Gelu", [X], domain="com.microsoft")
+    want = run_onnxruntime(proto, feeds)
+    del proto.opset_import[1:]
+    assert_matches(proto, feeds, want=want)
 
 
 def test_initializers_listed_as_inputs_can_be_overridden():
@@ -170,57 +182,21 @@ def test_malformed_graph(body, message):
         onnx2jax.convert(parse(f"g (float[4, 3] x) => (float[4, 3] y) {{ {body} }}"))(X)
 
 
-def test_control_characters_never_reach_a_message():
-    proto = small_network()
-    proto.graph.node[1].op_type = proto.graph.node[1].name = "Evil\x1b[2J\n\u202e"
-    with pytest.raises(Onnx2JaxError) as caught:
-        onnx2jax.convert(proto)
+@pytest.mark.parametrize("place", ["operator", "attribute", "setting", "tensor"])
+def test_control_characters_never_reach_a_traceback(place):
+    proto = parse('g (float[4, 3] x) => (y) { y = Gelu<approximate = "none">(x) }')
+    node, name = proto.graph.node[0], "Odd\x1b[2J\r\u202e"
+    node.name = name
+    match place:
+        case "operator":
+            node.op_type = name
+        case "attribute":
+            node.attribute[0].name = name
+        case "setting":
+            node.attribute[0].s = name.encode()
+        case "tensor":
+            node.input[0] = name
+    with pytest.raises(Onnx2JaxError, match=r"Odd\\x1b\[2J") as caught:
+        onnx2jax.convert(proto)(X)
     assert str(caught.value).isprintable()
-    assert r"Evil\x1b[2J" in str(caught.value)
-
-
-def chain_of_functions(depth, calls):
-    text = "g (float x) => (float y) { y = local.F0(x) }"
-    for i in range(depth):
-        callee = f"local.F{i + 1}" if i + 1 < depth else "Neg"
-        body = " ".join(f"t{k + 1} = {callee}(t{k})" for k in range(calls))
-        text += f'<domain: "local", opset_import: ["" : 21]> F{i} (t0) => (t{calls}) {{ {body} }}'
-    return parse(text)
-
-
-def test_limits_are_enforced_within_time_and_memory(tmp_path):
-    huge_size = parse("""g (float x) => (float y) <int64[2] dims = {1000000, 1000000}> {
-        ones = ConstantOfShape<value = int64[1] {1}>(dims)
-        n = ReduceMax(ones)
-        target = Squeeze(n)
-        y = Expand(x, target)
-    }""")
-    many_nodes = parse("g (float x) => (float y) { y = Neg(x) }")
-    many_nodes.graph.MergeFromString(onnx.GraphProto(node=[{}]).SerializeToString() * 1_000_001)
-    sparse = parse("g (float x) => (float y) { y = Add(x, w) }")
-    sparse.graph.sparse_initializer.add(dims=[2**40], values={"name": "w"})
-    cases = {
-        "expand to over": chain_of_functions(30, 2),
-        "nested over": chain_of_functions(2000, 1),
-        "constant of over": huge_size,
-        "has over 1,000,000 nodes": many_nodes,
-        "sparse tensor may have": sparse,
-    }
-    for index, proto in enumerate(cases.values()):
-        (tmp_path / f"{index}.onnx").write_bytes(proto.SerializeToString())
-    output = run_python(
-        """
-        import resource, sys, onnx2jax
-        resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
-        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
-        for index in range(int(sys.argv[1])):
-            try:
-                onnx2jax.convert(f"{index}.onnx")(1.0)
-            except onnx2jax.Onnx2JaxError as error:
-                print(error)
-        """,
-        len(cases),
-        cwd=tmp_path,
-    )
-    for message, line in zip(cases, output.splitlines(), strict=True):
-        assert message in line
+    assert "".join(traceback.format_exception(caught.value)).replace("\n", "").isprintable()

@@ -5,6 +5,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import Onnx2JaxError
+from tests.frontends.test_loading import LFS_POINTER
 from tests.onnx_models import assert_close, normal, parse, run_onnxruntime, small_network
 
 X = normal(4, 3)
@@ -76,13 +77,43 @@ def test_model_in_memory_reads_no_files(tmp_path, monkeypatch):
             onnx2jax.convert(source)
 
 
+def test_a_sparse_tensor_reads_no_file_from_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    values = onnx.load(save_with_data(tmp_path), load_external_data=False).graph.initializer[1]
+    indices = onnx.numpy_helper.from_array(np.arange(8))
+    proto = parse("g (float x) => (float[8] y) { y = Add(x, b1) }")
+    proto.graph.sparse_initializer.add(dims=[8], values=values, indices=indices)
+    with pytest.raises(Onnx2JaxError, match="only initializers and constants"):
+        onnx2jax.convert(proto)
+
+
+def test_tensors_may_share_external_data_but_not_multiply_it(tmp_path):
+    def model_at(offsets):
+        names = [f"w{i}" for i in range(len(offsets))]
+        proto = parse(f"g () => (float[8] y) {{ y = Sum({', '.join(names)}) }}")
+        for name, offset in zip(names, offsets, strict=True):
+            tensor = proto.graph.initializer.add(name=name, dims=[8], data_type=1, data_location=1)
+            tensor.external_data.add(key="location", value="data")
+            tensor.external_data.add(key="offset", value=str(offset))
+        (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+        return tmp_path / "model.onnx"
+
+    normal(12).tofile(tmp_path / "data")
+    assert_close(onnx2jax.convert(model_at([4] * 5))(), 5 * normal(12)[1:9])
+    with pytest.raises(Onnx2JaxError, match="overlap"):
+        onnx2jax.convert(model_at([0, 4, 8, 12]))
+
+
 def test_short_or_missing_external_data(tmp_path):
     path = save_with_data(tmp_path)
     (tmp_path / "weights.bin").write_bytes(bytes(10))
-    with pytest.raises(Onnx2JaxError, match=r"'weights\.bin' is too short for tensor 'w1'"):
+    with pytest.raises(Onnx2JaxError, match=r"'weights\.bin'.* tensor 'w1', is too short"):
+        onnx2jax.convert(path)
+    (tmp_path / "weights.bin").write_bytes(LFS_POINTER)
+    with pytest.raises(Onnx2JaxError, match="git lfs pull"):
         onnx2jax.convert(path)
     (tmp_path / "weights.bin").unlink()
-    with pytest.raises(Onnx2JaxError, match=r"'weights\.bin', which is missing"):
+    with pytest.raises(Onnx2JaxError, match=r"'weights\.bin'.* is missing"):
         onnx2jax.convert(path)
 
 

@@ -1,5 +1,7 @@
 """Helpers that store TensorFlow programs, and compare what they convert to with TensorFlow."""
 
+from contextlib import contextmanager
+
 import jax
 import numpy as np
 import pytest
@@ -26,6 +28,17 @@ def frozen(function, lower_control_flow=True):
 
     function = convert_variables_to_constants_v2(function, lower_control_flow=lower_control_flow)
     return function.graph.as_graph_def(), [x.name for x in function.outputs]
+
+
+@contextmanager
+def version_1_graph():
+    """A default graph in which branches and loops are built from Switch and Merge."""
+    v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default() as graph:
+            yield graph
+    finally:
+        v1.enable_control_flow_v2()
 
 
 def assert_close(got, wanted, tolerance=1e-5):

@@ -6,17 +6,15 @@ import pytest
 
 import onnx2jax
 from onnx2jax.errors import ModelError
-from tests.frontends.tf.programs import assert_close, normal, operators, tf, v1
+from tests.frontends.tf.programs import assert_close, normal, operators, tf, v1, version_1_graph
 
 W = normal(3, 3, seed=1)
 
 
 @pytest.fixture
 def graph():
-    v1.disable_control_flow_v2()
-    with tf.Graph().as_default() as graph:
+    with version_1_graph() as graph:
         yield graph
-    v1.enable_control_flow_v2()
 
 
 def branches(x, n):

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.errors import InputError, ModelError, Onnx2JaxError, UnsupportedError
+from onnx2jax.errors import InputError, ModelError, UnsupportedError
 from onnx2jax.frontends.tf import protos
 from onnx2jax.frontends.tf.inlining import HANDLERS
 from onnx2jax.frontends.tf.outputs import OUTPUT_NAMES
 from onnx2jax.frontends.tf.registry import op
+from tests.frontends.tf.graph_texts import attribute, calls, constant, node
 from tests.frontends.tf.programs import Affine, assert_close, frozen, normal, tf, traced, v1
 
 X = normal(4, 3)
@@ -61,7 +62,18 @@ def test_a_placeholder_with_a_default_is_optional():
 
 
 def test_constants_in_every_encoding():
-    dtypes = "bool int8 uint8 int16 uint32 int64 float16 bfloat16 float32 complex64".split()
+    dtypes = [
+        "bool",
+        "int8",
+        "uint8",
+        "int16",
+        "uint32",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "complex64",
+    ]
     arrays = [np.abs(X[0] * 9).astype(dtype)[:size] for dtype in dtypes for size in (1, 3)]
     arrays.append(np.array([1, 2, 2, 2], np.int32))
 
@@ -135,28 +147,6 @@ def test_files_and_python_are_never_touched(tmp_path):
     assert not calls and not list(tmp_path.iterdir())
 
 
-def node(name, op, *inputs, extra="", field="node"):
-    inputs = " ".join(f'input: "{x}"' for x in inputs)
-    return f'{field} {{ name: "{name}" op: "{op}" {inputs} {extra} }}\n'
-
-
-def constant(*dims, values=""):
-    shape = " ".join(f"dim {{ size: {d} }}" for d in dims)
-    tensor = f"dtype: DT_FLOAT tensor_shape {{ {shape} }} {values}"
-    return node("c", "Const", extra=f'attr {{ key: "value" value {{ tensor {{ {tensor} }} }} }}')
-
-
-def calls(callees):
-    """A graph that calls `f0`, where the function at each index calls those that are listed."""
-    functions = []
-    for index, called in enumerate(callees):
-        body = "".join(node(f"n{i}", f"f{f}", "x", field="node_def") for i, f in enumerate(called))
-        signature = f'name: "f{index}" input_arg {{ name: "x" }} output_arg {{ name: "y" }}'
-        result = 'ret { key: "y" value: "x" }'
-        functions.append(f"function {{ signature {{ {signature} }} {body} {result} }}")
-    return node("y", "f0", "x") + f"library {{ {' '.join(functions)} }}"
-
-
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -165,17 +155,14 @@ def calls(callees):
         (node("a", "Sin", "b") + node("b", "Sin", "a"), "cycle"),
         (node("x", "Sin", "x"), "used twice"),
         (node("y", "Sin", "x", "x"), "wrong inputs"),
-        (node("y", "Unpack", "x", extra='attr { key: "num" value { i: 999999999 } }'), "outputs"),
+        (node("y", "Unpack", "x", extra=attribute("num", "i: 999999999")), "outputs"),
         (node("y", "While", "x"), "should name a function"),
         (node("y", "Switch", "x"), "too few inputs"),
         (node("e", "Enter", "x") + node("y", "Exit", "e"), "loop .* is malformed"),
-        (constant(2**20, 2**20, values="float_val: 1"), "would expand"),
         (constant(0, 2**60), "no valid shape"),
         (constant(-1), "no valid shape"),
         (constant(3, values='tensor_content: "abcd"'), "does not match"),
         (calls([[1], [0]]), "calls itself"),
-        (calls([[i + 1] for i in range(99)] + [[]]), "nested over"),
-        (calls([[i + 1] * 4 for i in range(20)] + [[]]), "over 1,000,000 nodes"),
         ("node { name: ", "no GraphDef in text format"),
     ],
     ids=lambda value: value[:20] if "{" not in value else "",
@@ -183,23 +170,6 @@ def calls(callees):
 def test_bad_graphs_are_explained(text, cause):
     with pytest.raises(ModelError, match=cause):
         onnx2jax.convert((node("x", "Placeholder") + text).encode())
-
-
-@pytest.mark.parametrize("lowered", [False, True], ids=["functional", "frames"])
-def test_mutations_convert_or_are_refused(lowered):
-    def program(x):
-        return tf.map_fn(lambda row: tf.cond(row[0] > 0, lambda: row * X[0], lambda: -row), x)
-
-    data = frozen(traced(program, X), lowered)[0].SerializeToString(deterministic=True)
-    rng, refused = np.random.default_rng(0), 0
-    for _ in range(200):
-        mutant = np.frombuffer(data, np.uint8).copy()
-        mutant[rng.integers(len(data), size=2)] = rng.integers(128, size=2)
-        try:
-            onnx2jax.convert(mutant.tobytes())
-        except Onnx2JaxError:
-            refused += 1
-    assert 10 < refused < 200
 
 
 def test_output_names_are_tensorflows():

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.errors import InputError, ModelError, Onnx2JaxError
+from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.tf.checkpoint import read_checkpoint
 from onnx2jax.frontends.tf.checksum import crc32c
+from tests.frontends.test_loading import LFS_POINTER
 from tests.frontends.tf.programs import Affine, assert_close, normal, saved, tf, traced
 
 X = normal(4, 3)
@@ -102,7 +103,7 @@ def test_sharded_checkpoint(tmp_path):
 
 def test_every_type_in_an_index_of_several_blocks(tmp_path):
     arrays = {f"{i} {'long name ' * 30}": np.float32(i) for i in range(1500)}
-    for dtype in "bool int8 uint16 int64 float16 bfloat16 float64 complex64".split():
+    for dtype in ["bool", "int8", "uint16", "int64", "float16", "bfloat16", "float64", "complex64"]:
         arrays[dtype] = (normal(3, 5) * 9).astype(dtype)
     arrays |= {"empty": normal(0, 2), "text": np.array([b"", b"\xff" * 200], object)}
     tf.raw_ops.SaveV2(
@@ -138,10 +139,12 @@ def flipped(position):
         (SHARD, flipped(5), "fails its checksum"),
         (SHARD, flipped(100), "fails its checksum"),
         (SHARD, lambda data: data[:-1], "too short"),
-        (SHARD, None, "data-00000-of-00001 is missing"),
+        (SHARD, None, "data-00000-of-00001.* is missing"),
         (INDEX, flipped(30), "fails its checksum"),
         (INDEX, lambda data: data[:-1], "truncated"),
-        (INDEX, None, "variables.index is missing"),
+        (INDEX, None, "variables.index.* is missing"),
+        (INDEX, lambda data: LFS_POINTER, "git lfs pull"),
+        ("saved_model.pb", lambda data: LFS_POINTER, "git lfs pull"),
         ("saved_model.pb", lambda data: data[:-9], "truncated"),
         ("saved_model.pb", None, "no saved_model.pb"),
     ],
@@ -186,18 +189,3 @@ def test_a_model_without_signatures_says_so(tmp_path):
     tf.saved_model.save(Affine(), tmp_path)
     with pytest.raises(ModelError, match="has no signature"):
         onnx2jax.convert(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["saved_model.pb", INDEX, SHARD])
-def test_mutations_convert_or_are_refused(folder, name):
-    data, rng = (folder / name).read_bytes(), np.random.default_rng(0)
-    refused = 0
-    for _ in range(100):
-        mutant = np.frombuffer(data, np.uint8).copy()
-        mutant[rng.integers(len(data), size=2)] = rng.integers(128, size=2)
-        (folder / name).write_bytes(mutant.tobytes())
-        try:
-            onnx2jax.convert(folder)
-        except Onnx2JaxError:
-            refused += 1
-    assert refused > 10

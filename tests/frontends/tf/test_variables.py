@@ -78,7 +78,7 @@ def test_an_unknown_update_is_not_dropped():
 
     def train(x):
         tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=0.1, delta=x)
-        return x
+        return x * weight
 
     with pytest.raises(UnsupportedError, match="ResourceApplyGradientDescent"):
         onnx2jax.convert(traced(train, normal(1)))

@@ -1,0 +1,65 @@
+"""Reads the files that a model refers to: ONNX's external data, and TensorFlow's checkpoints."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from onnx2jax.errors import ModelError
+
+LFS_MARK = b"version https://git-lfs"
+LFS_POINTER = "a Git LFS pointer; fetch the real file with `git lfs pull`"
+
+
+class Folder:
+    """What lies under a model's folder, or under the one that the model's own link leads to."""
+
+    def __init__(self, model: Path) -> None:
+        self._roots = [_resolved(model.parent), _resolved(model).parent]
+        self._files: dict[str, Path] = {}
+        self._bytes_read: Counter[Path] = Counter()
+
+    def read(self, name: str, content: str, offset: int = 0, size: int | None = None) -> np.ndarray:
+        """Some bytes of a file, by default all. Errors say that it should hold `content`."""
+        subject = f"the file '{name}', which holds {content},"
+        file = self._files[name] = self._files.get(name) or self._locate(name, subject)
+        available = file.stat().st_size
+        size = available if size is None else size
+        with file.open("rb") as stream:
+            if stream.read(len(LFS_MARK)) == LFS_MARK:
+                raise ModelError(f"{subject} is {LFS_POINTER}")
+            if min(offset, size) < 0 or offset + size > available:
+                raise ModelError(
+                    f"{subject} is too short: it has {available:,} bytes, and {size:,} are "
+                    f"needed from {offset:,} on. Download it again"
+                )
+            # Without this, tensors that overlap could multiply a small file at will.
+            self._bytes_read[file] += size
+            if self._bytes_read[file] > 2 * available:
+                raise ModelError(f"{subject} has fewer bytes than the tensors that overlap in it")
+            data = _aligned_buffer(size)
+            stream.seek(offset)
+            stream.readinto(data.data)
+        return data
+
+    def _locate(self, name: str, subject: str) -> Path:
+        for root in self._roots if "\0" not in name else ():
+            file = _resolved(root / name)
+            if not any(map(file.is_relative_to, self._roots)):
+                raise ModelError(f"{subject} is outside the model's folder, and so is not read")
+            if os.path.isfile(file):
+                return file
+        raise ModelError(f"{subject} is missing. Put it in the model's folder")
+
+
+def _resolved(path: Path) -> Path:
+    """Unlike `Path.resolve`, this does not raise on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def _aligned_buffer(size: int) -> np.ndarray:
+    """Uninitialised bytes, aligned so that XLA's CPU client uses them without a copy."""
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size]
