@@ -15,11 +15,8 @@ from onnx2jax.numerics import elementwise
 
 folding = functools.partial(op, folds=True, elementwise=True)
 
-NUMPY_NAMES = {
-    "Add": "add",
-    "AddV2": "add",
-    "Sub": "subtract",
-    "Mul": "multiply",
+# The operators that are functions of NumPy and JAX alike, with the names of those.
+UNARY = {
     "Neg": "negative",
     "Square": "square",
     "Sqrt": "sqrt",
@@ -28,6 +25,14 @@ NUMPY_NAMES = {
     "Floor": "floor",
     "Rint": "rint",
     "Round": "round",
+    "LogicalNot": "logical_not",
+    "Invert": "invert",
+}
+BINARY = {
+    "Add": "add",
+    "AddV2": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
     "FloorDiv": "floor_divide",
     "FloorMod": "mod",
     "Mod": "fmod",
@@ -37,21 +42,25 @@ NUMPY_NAMES = {
     "Less": "less",
     "LessEqual": "less_equal",
     "LogicalAnd": "logical_and",
-    "LogicalNot": "logical_not",
     "LogicalOr": "logical_or",
     "BitwiseAnd": "bitwise_and",
     "BitwiseOr": "bitwise_or",
     "BitwiseXor": "bitwise_xor",
-    "Invert": "invert",
 }
 
 
-def _as_in_numpy(name: str) -> Callable[..., Tensor]:
-    return lambda *operands: getattr(namespace(*operands), name)(*operands)
+def _unary(name: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: getattr(namespace(x), name)(x)
 
 
-for _operator, _name in NUMPY_NAMES.items():
-    folding(_operator)(_as_in_numpy(_name))
+def _binary(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, y: getattr(namespace(x, y), name)(x, y)
+
+
+for _operator, _name in UNARY.items():
+    folding(_operator)(_unary(_name))
+for _operator, _name in BINARY.items():
+    folding(_operator)(_binary(_name))
 
 
 @folding("AddN", "AccumulateNV2")

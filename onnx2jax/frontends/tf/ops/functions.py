@@ -10,20 +10,18 @@ from jax.scipy import special
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics.elementwise import widened
 
-FUNCTIONS: dict[str, Callable[..., Array]] = {
+UNARY: dict[str, Callable[..., Array]] = {
     "Acos": lax.acos,
     "Acosh": lax.acosh,
     "Angle": jnp.angle,
     "Asin": lax.asin,
     "Asinh": lax.asinh,
     "Atan": lax.atan,
-    "Atan2": jnp.arctan2,
     "Atanh": lax.atanh,
     "BesselI0": special.i0,
     "BesselI0e": special.i0e,
     "BesselI1": special.i1,
     "BesselI1e": special.i1e,
-    "Betainc": special.betainc,
     "ComplexAbs": jnp.abs,
     "Conj": jnp.conj,
     "Cos": lax.cos,
@@ -34,8 +32,6 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "Erfinv": lax.erf_inv,
     "Exp": lax.exp,
     "Expm1": lax.expm1,
-    "Igamma": special.gammainc,
-    "Igammac": special.gammaincc,
     "Imag": jnp.imag,
     "Inv": lax.reciprocal,
     "IsFinite": jnp.isfinite,
@@ -50,17 +46,33 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "Sin": lax.sin,
     "Sinh": lax.sinh,
     "Tan": lax.tan,
+}
+BINARY: dict[str, Callable[..., Array]] = {
+    "Atan2": jnp.arctan2,
+    "Igamma": special.gammainc,
+    "Igammac": special.gammaincc,
     "Zeta": special.zeta,
 }
 
 
-def _without_keywords(function: Callable[..., Array]) -> Callable[..., Array]:
-    """A rule's keywords are the operator's attributes, so JAX's own must not show."""
-    return lambda *operands: function(*operands)
+# A rule's parameters are the operator's inputs and attributes, so JAX's options must not show.
+def _unary(function: Callable[..., Array]) -> Callable[[Array], Array]:
+    return lambda x: function(x)
 
 
-for _operator, _function in FUNCTIONS.items():
-    op(_operator, elementwise=True)(_without_keywords(_function))
+def _binary(function: Callable[..., Array]) -> Callable[[Array, Array], Array]:
+    return lambda x, y: function(x, y)
+
+
+for _operator, _function in UNARY.items():
+    op(_operator, elementwise=True)(_unary(_function))
+for _operator, _function in BINARY.items():
+    op(_operator, elementwise=True)(_binary(_function))
+
+
+@op("Betainc", elementwise=True)
+def betainc(a: Array, b: Array, x: Array) -> Array:
+    return special.betainc(a, b, x)
 
 
 @op("Ndtri", elementwise=True)

@@ -53,10 +53,11 @@ def gather_nd(x: Array, indices: Array, *, bad_indices_policy: str = "") -> Arra
 
 
 @op("OneHot", static=["depth"])
-def one_hot(indices: Array, depth: Tensor, on: Array, off: Array, *, axis: int = -1) -> Array:
+def one_hot(indices: Array, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
     if not -1 <= axis <= indices.ndim:
         raise ValueError(f"the axis {axis} is not between -1 and {indices.ndim}")
-    return indexing.one_hot(indices, scalar(depth), on, off, axis)
+    hot = indexing.one_hot(to_device(indices), scalar(depth), True, False, axis)
+    return namespace_for(hot.shape, on, off).where(hot, on, off)
 
 
 @op("ReverseSequence")

@@ -8,6 +8,16 @@ from onnx2jax.frontends.tf.ops.random import FLOAT32
 from onnx2jax.frontends.tf.registry import op
 
 
+def _step(low: Array, high: Array, count: float) -> Array:
+    """The distance between levels, to the last bit as TensorFlow finds it.
+
+    A symmetric range puts zero halfway between two levels, so that bit decides where all of them
+    lie. The barriers keep XLA from rearranging the divisions.
+    """
+    divisor = lax.optimization_barrier(jnp.full(low.shape, count, low.dtype))
+    return lax.optimization_barrier((high - low) / divisor)
+
+
 @op("Dequantize", buffers=["x", "low", "high"])
 def dequantize(
     x: Array,
@@ -23,7 +33,7 @@ def dequantize(
     shape = () if axis == -1 else (-1, *[1] * (x.ndim - 1 - axis))
     low, high = low.reshape(shape), high.reshape(shape)
     first, last = float(jnp.iinfo(x.dtype).min), float(jnp.iinfo(x.dtype).max)
-    levels, step = x.astype(np.float32), (high - low) / (last - first)
+    levels, step = x.astype(np.float32), _step(low, high, last - first)
     if mode == "MIN_COMBINED":
         y = (levels - first) * step + low
     elif mode == "MIN_FIRST":
@@ -49,7 +59,7 @@ def fake_quantize(
     """The range moves so that zero is one of the levels, and gradients ignore the rounding."""
     steps = 2**num_bits - 1 - narrow_range
     unset = (low == 0) & (high == 0)
-    scale = lax.stop_gradient(jnp.where(unset, 1, (high - low) / steps))
+    scale = lax.stop_gradient(jnp.where(unset, 1, _step(low, high, steps)))
     zero = lax.round(jnp.clip(-low / scale, 0, steps))
     start, end = (
         _with_gradient_of(-zero * scale, low),
@@ -62,7 +72,7 @@ def fake_quantize(
     )
 
 
-@op("FakeQuantWithMinMaxArgs")
+@op("FakeQuantWithMinMaxArgs", elementwise=True)
 def fake_quantize_fixed(
     x: Array, *, min: float = -6.0, max: float = 6.0, num_bits: int = 8, narrow_range: bool = False
 ) -> Array:

@@ -130,6 +130,6 @@ def upper_bound(rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Ar
     return search(rows, values).astype(canonical(out_type))
 
 
-@op("Bucketize")
+@op("Bucketize", elementwise=True)
 def bucketize(x: Array, *, boundaries: tuple[float, ...]) -> Array:
     return jnp.searchsorted(jnp.array(boundaries, np.float32), x, side="right").astype(np.int32)

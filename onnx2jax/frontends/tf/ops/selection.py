@@ -21,8 +21,6 @@ def _true_places(mask: Tensor) -> tuple[Tensor, Tensor]:
     if is_static(mask):
         return np.argwhere(mask), mask.sum()
     flat, count = indexing.true_positions(mask)
-    if mask.ndim == 0:
-        return flat[:, None][:, :0], count
     return jnp.stack(jnp.unravel_index(flat, mask.shape), 1), count
 
 

@@ -14,6 +14,7 @@ from onnx2jax.frontends.tf.registry import op
 
 tf = pytest.importorskip("tensorflow")
 op_def = pytest.importorskip("tensorflow.python.framework.op_def_registry").get
+apply_op = pytest.importorskip("tensorflow.python.framework.op_def_library").apply_op
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +61,10 @@ def complex_normal(*shape, seed=0):
     return (normal(*shape, seed=seed) + 1j * normal(*shape, seed=seed + 100)).astype(np.complex64)
 
 
+def normal_like(x, seed):
+    return (complex_normal if x.dtype.kind == "c" else normal)(*x.shape, seed=seed).astype(x.dtype)
+
+
 def f32(values):
     return np.array(values, np.float32)
 
@@ -70,10 +75,17 @@ def i32(values):
 
 def apply(name, inputs, attributes):
     """Adds a raw operator to the default graph, and returns its outputs as a flat list."""
-    function = getattr(tf.raw_ops, name)
     names = [argument.name for argument in op_def(name).input_arg]
     inputs = [list(x) if isinstance(x, tuple) else x for x in inputs]
-    return tf.nest.flatten(function(**dict(zip(names, inputs, strict=True)), **attributes))
+    defaults = {a.name: None for a in op_def(name).attr if a.name not in implied_attributes(name)}
+    arguments = defaults | attributes | dict(zip(names, inputs, strict=True))
+    return tf.nest.flatten(apply_op(name, **arguments))
+
+
+def implied_attributes(name):
+    """The attributes that only repeat the types and the number of an operator's inputs."""
+    inputs = op_def(name).input_arg
+    return {name for x in inputs for name in (x.type_attr, x.type_list_attr, x.number_attr)}
 
 
 def without_defaults(graph):
@@ -129,6 +141,7 @@ class Comparison:
         self.model = onnx2jax.convert(graph_def.SerializeToString(), outputs=names)
         self.floats = {p: x for p, x in self.feeds.items() if is_inexact(x)}
         config = tf.compat.v1.ConfigProto()
+        config.graph_options.place_pruned_graph = True  # The node itself may have no CPU kernel.
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         self.session = tf.compat.v1.Session(graph=self.graph, config=config)
 
@@ -182,9 +195,10 @@ class Comparison:
             return sum(np.vdot(c, y).real for c, y in zip(cotangents, outputs, strict=True))
 
         for position, gradient in enumerate(gradients):
-            direction = normal(*gradient.shape, seed=7)
-            slope = (loss(position, step * direction) - loss(position, -step * direction)) / step / 2
-            assert np.vdot(gradient, direction).real == pytest.approx(slope, rel=1e-2, abs=5e-3)
+            direction = normal_like(gradient, seed=7)
+            rise = loss(position, step * direction) - loss(position, -step * direction)
+            slope = np.vdot(gradient, direction).real
+            np.testing.assert_allclose(slope, rise / step / 2, rtol=1e-2, atol=5e-3)
 
 
 def check(case):
@@ -195,7 +209,7 @@ def check(case):
         feeds = {placeholder.name: x for placeholder, x in comparison.feeds.items()}
         assert_same(comparison.ours(feeds), expected, case.tolerance)
         cotangents = [
-            (complex_normal if y.dtype.kind == "c" else normal)(*y.shape, seed=5).astype(y.dtype)
+            normal_like(y, seed=5)
             for y in map(np.asarray, expected)
             if is_inexact(y) and floats and case.gradient
         ]

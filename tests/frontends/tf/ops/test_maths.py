@@ -33,10 +33,14 @@ ELEMENTWISE = [
     *alike("AddV2 Sub Mul Div TruncateDiv FloorDiv FloorMod Mod TruncateMod", A, B),
     *alike("Maximum Minimum SquaredDifference BitwiseAnd BitwiseOr BitwiseXor", A, B),
     *alike("Equal NotEqual Greater GreaterEqual Less LessEqual", A, B),
-    *alike("FloorDiv FloorMod Mod TruncateDiv", 3 * X, Y),
+    *alike(
+        "FloorDiv FloorMod Mod TruncateDiv", f32([[7.5, -7.5, 1], [-0.5, 4.5, -5]]), f32([2, -2, 3])
+    ),
     *alike("Maximum Minimum", TIED, f32([1, 2, 3])),
     case("Maximum", ODD, ODD[::-1]).but(gradient=None),
-    *alike("Mul RealDiv SquaredDifference", Z, complex_normal(3)),
+    *alike("Mul RealDiv", Z, complex_normal(3)),
+    # TensorFlow's gradient forgets that the complex result is a squared magnitude.
+    case("SquaredDifference", Z, complex_normal(3)).but(gradient="differences"),
     *alike("Abs Neg Sign Square Invert PopulationCount", A),
     *alike("Abs Neg Sign Square Ceil Floor Rint Round", KINKS),
     *alike("Relu Relu6 LeakyRelu Elu Selu Sigmoid Tanh Softplus Softsign", KINKS),
@@ -53,6 +57,7 @@ ELEMENTWISE = [
     *alike("IsFinite IsInf IsNan", ODD),
     *alike("Angle ComplexAbs Conj Real Imag Exp Sign", Z),
     case("DivNoNan", X, f32([0, 2, -1])),
+    case("MulNoNan", X, f32([0, 2, -1])),
     case("MulNoNan", f32([np.inf, np.nan, 2, 3]), [0.0, 0.0, 0.0, 4.0]),
     *alike("Xlogy Xlog1py Xdivy", POSITIVE, uniform(0.5, 2, 3)),
     *alike("Xlogy Xlog1py Xdivy", [0.0, 0.0, 2.0], f32([0, -1, 3])),
@@ -136,7 +141,10 @@ LINEAR_ALGEBRA = [
     case("SelfAdjointEigV2", SQUARE).but(view=abs),
     case("SelfAdjointEigV2", SQUARE, compute_v=False).but(outputs=1),
     case("Eig", complex_normal(2, 3, 3), Tout=tf.complex64).but(view=abs),
-    case("Eig", DEFINITE, compute_v=False, Tout=tf.complex64).but(outputs=1),
+    # TensorFlow's kernel leaves the eigenvalues of a real matrix unsorted.
+    case("Eig", DEFINITE, compute_v=False, Tout=tf.complex64).but(
+        outputs=1, oracle=lambda x: tf.linalg.eigvals(tf.cast(x, tf.complex64))
+    ),
     case("Qr", normal(2, 4, 3)).but(view=abs),
     case("Qr", normal(4, 3), full_matrices=True).but(view=abs, gradient=None),
     case("Svd", CUBE).but(view=abs),

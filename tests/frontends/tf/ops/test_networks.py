@@ -68,8 +68,8 @@ CONVOLUTIONS = [
     case("Conv3D", VOLUME, CUBIC, strides=[1] * 5, padding="SAME", dilations=TWOS_3D).but(
         oracle=dilated, gradient="differences"
     ),
-    case("Conv", IMAGE, FILTER[0], strides=[1, 2, 1], padding="SAME", batch_dims=2).but(
-        oracle=lambda x, w: tf.nn.conv1d(x, w, 2, "SAME")
+    case("Conv", normal(2, 3, 4, 5, 4), FILTER, strides=TWOS, padding="SAME", batch_dims=2).but(
+        oracle=lambda x, w: tf.nn.conv2d(x, w, 2, "SAME")
     ),
     *in_both_formats(case("DepthwiseConv2dNative", IMAGE, DEPTHWISE, strides=TWOS, padding="SAME")),
     case("DepthwiseConv2dNative", IMAGE, DEPTHWISE[..., :1], strides=ONES, **EXPLICIT),
@@ -168,7 +168,10 @@ IMAGES = [
     case("ScaleAndTranslate", IMAGE, [3, 9], f32([0.5, 1.3]), f32([0, 0.4])),
     *(
         case("ScaleAndTranslate", IMAGE, [4, 3], [4 / 6, 3 / 7], [0.0, 0.0], **attributes)
-        for attributes in [{"kernel_type": "triangle"}, {"kernel_type": "keyscubic", "antialias": False}]
+        for attributes in [
+            {"kernel_type": "triangle"},
+            {"kernel_type": "keyscubic", "antialias": False},
+        ]
     ),
     case("CropAndResize", IMAGE, BOXES, i32([1, 0, 1]), [3, 4], extrapolation_value=7.0),
     case("CropAndResize", IMAGE, BOXES.tolist(), i32([1, 0, 1]), [1, 5], method="nearest"),
@@ -179,7 +182,14 @@ IMAGES = [
     case("BatchToSpaceND", normal(12, 2, 3, 2), [2, 3], [[0, 1], [2, 1]]),
 ]
 
-LSTM = [normal(2, 3), 3 * normal(2, 2), normal(2, 2, seed=1), normal(5, 8), *normal(3, 2), normal(8)]
+LSTM = [
+    normal(2, 3),
+    3 * normal(2, 2),
+    normal(2, 2, seed=1),
+    normal(5, 8),
+    *normal(3, 2),
+    normal(8),
+]
 CELLS = [
     case("LSTMBlockCell", *LSTM),
     case("LSTMBlockCell", *LSTM, use_peephole=True, forget_bias=0.5, cell_clip=0.6),
@@ -190,9 +200,10 @@ CELLS = [
 def quantised(dtype):
     """A constant, since no placeholder can be fed a quantised tensor."""
     levels = np.arange(0, 256, 51).reshape(2, 3) - 128 * (dtype == tf.qint8)
-    return lambda: tf.constant(levels.tolist(), dtype)
+    return lambda: tf.constant(levels.astype(dtype.name[1:]), dtype)
 
 
+LIMITS = uniform(0.1, 9, 200)
 QUANTISATION = [
     *(
         case("Dequantize", quantised(dtype), f32(-1.3), f32(2.1), mode=mode).but(gradient=None)
@@ -200,12 +211,22 @@ QUANTISATION = [
         for dtype in (tf.qint8, tf.quint8)
     ),
     case(
-        "Dequantize", quantised(tf.qint8), [-3.0, -1.0], [2.0, 4.0], mode="SCALED", narrow_range=True, axis=0
+        "Dequantize",
+        quantised(tf.qint8),
+        [-3.0, -1.0],
+        [2.0, 4.0],
+        mode="SCALED",
+        narrow_range=True,
+        axis=0,
     ),
     case("FakeQuantWithMinMaxArgs", 5 * IMAGE),
     case("FakeQuantWithMinMaxVars", IMAGE, f32(-0.7), f32(1.3), num_bits=4, narrow_range=True),
     case("FakeQuantWithMinMaxVars", IMAGE, f32(0), f32(0)),
     case("FakeQuantWithMinMaxVarsPerChannel", IMAGE, f32([-1, 0.2, -2, -0.1]), f32([2, 1, -1, 1])),
+    *(
+        case("FakeQuantWithMinMaxVarsPerChannel", normal(2, 200), -LIMITS, LIMITS, num_bits=bits)
+        for bits in (4, 8)
+    ),
 ]
 
 CASES = CONVOLUTIONS + POOLING + NORMALISATION + IMAGES + CELLS + QUANTISATION

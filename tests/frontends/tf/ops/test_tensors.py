@@ -24,7 +24,7 @@ SHAPES = [
     case("PreventGradient", X).but(oracle=tf.stop_gradient),
     *(case(name, X, message="{x}") for name in ("CheckNumerics", "CheckNumericsV2")),
     case("EnsureShape", X, shape=[None, 3]),
-    case("EnsureShape", M, shape=None),
+    case("EnsureShape", M, shape=[None, None]),
     case("Reshape", CUBE, [-1, 2, 3]),
     case("Reshape", i32([3]), np.zeros(0, np.int32)).but(jit=False),
     case("Reshape", normal(0, 6), [0, 2, -1]),
@@ -92,7 +92,9 @@ SLICES = [
     strided(CUBE, i32([1, 0]), i32([3, 3])).but(jit=False),
     strided(V, [-1], [0], shrink_axis=1),
     strided(V, [0], [0], [-2], begin=1, end=1),
-    case("TensorStridedSliceUpdate", CUBE, [1, 0], [2, 4], [1, 2], normal(2, 5), shrink_axis_mask=1),
+    case(
+        "TensorStridedSliceUpdate", CUBE, [1, 0], [2, 4], [1, 2], normal(2, 5), shrink_axis_mask=1
+    ),
     case("Pad", X, [[1, 0], [2, 3]]),
     case("Pad", V, [[1, 2]]),
     case("PadV2", X, [[0, 1], [1, 0]], 2.5),
@@ -139,6 +141,7 @@ GATHERS = [
     case("OneHot", np.array([0, 255, 7], np.uint8), 300, True, False),
     case("OneHot", np.int64(1), 2, np.int8(5), np.int8(-1)),
     case("OneHot", HOT, 0, 1, 0),
+    *(case("OneHot", HOT, 3, t(2), t(1)).but(gradient=None) for t in (np.float16, np.complex64)),
     case("ReverseSequence", CUBE, i32([2, 0, 4]), seq_dim=1),
     case("ReverseSequence", CUBE, i32([2, 0, 3, 1, 3]), seq_dim=0, batch_dim=2),
     case("UnravelIndex", V, i32([2, 3])),
@@ -161,7 +164,10 @@ SCATTERS = [
     ),
     case("SparseToDense", POINTS[1:], [3, 4], normal(2), f32(9)),
     case("SparseToDense", i32([1, 3]), [5], 2, 0),
-    *(case(f"Inplace{name}", ROWS, i32([3, -1]), normal(2, 2)) for name in ("Update", "Add", "Sub")),
+    *(
+        case(f"Inplace{name}", ROWS, i32([3, -1]), normal(2, 2))
+        for name in ("Update", "Add", "Sub")
+    ),
     *(case(f"UnsortedSegment{name}", TIES, IDS, 5) for name in REDUCERS),
     case("UnsortedSegmentMax", M, M % 2, 3),
     *(case(f"Segment{name}", TIES + 0.5, SORTED_IDS) for name in [*REDUCERS, "Mean"]),
@@ -183,7 +189,6 @@ SELECTIONS = [
     for selection in [
         case("Where", M % 2 == 0),
         case("Where", f32([0, 1.5, -2])),
-        case("Where", np.True_),
         case("Where", np.zeros((0, 2), bool)),
         case("Unique", V),
         case("Unique", f32([2, 1, 2]), out_idx=tf.int64).but(gradient=None),

@@ -89,6 +89,33 @@ def test_indices_out_of_range_read_nan_and_write_nothing():
     assert_same(model(f32([1, 2]), i32([-1, 0, 2])), [read, read, f32([7, 2])])
 
 
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_one_hot_under_jit_vmap_and_grad(axis):
+    def function(i, on, off):
+        return tf.one_hot(i, 3, on, off, axis)
+
+    def loss(on, off, i):
+        y = model(i, on, off)
+        return (y * weights).sum(), y
+
+    model = convert(function, ([3], tf.int32), ([], tf.float32), ([], tf.float32))
+    indices, weights = i32([[0, 2, 3], [-1, 1, 1]]), normal(3, 3)
+    batched = jax.vmap(jax.grad(loss, (0, 1), has_aux=True), (None, None, 0))
+    slopes, y = jax.jit(batched)(2.0, -1.0, indices)
+    assert_same(y, [function(i, 2.0, -1.0) for i in indices])
+    # The result is linear in both values, so a step of one is an exact difference.
+    for slope, step in zip(slopes, [(1.0, 0.0), (0.0, 1.0)], strict=True):
+        assert_same(slope, [np.sum(function(i, *step) * weights) for i in indices])
+
+
+def test_one_hot_of_strings():
+    def function(i):
+        return tf.one_hot(i, 3, "on", "off", axis=0)
+
+    got, wanted = convert(function, ([2], tf.int32))(i32([2, -1])), function([2, -1])
+    assert got.tolist() == wanted.numpy().astype(str).tolist()
+
+
 def test_one_hot_builds_no_table():
     model = convert(lambda i: tf.one_hot(i, 10**6), ([2], tf.int32))
     assert model(i32([999_999, -1])).sum(1).tolist() == [1, 0]
@@ -164,7 +191,10 @@ def test_64_bit_types(x64, case):
         (lambda x: tf.nn.bias_add(x, [1.0]), "one entry for each channel"),
         (lambda x: tf.nn.conv2d(x[None], normal(1, 1, 2, 2), 1, "SAME"), "does not fit 5"),
         (lambda x: tf.nn.conv2d_transpose(x[None], normal(1, 1, 2, 5), [1, 9, 4, 2], 1), "no conv"),
-        (lambda x: tf.image.resize(x[None], [2, 2], "gaussian"), "kernel 'gaussian'"),
+        (
+            lambda x: tf.image.resize(tf.reshape(x, [1, 3, 4, 5]), [2, 2], "gaussian"),
+            "kernel 'gaussian'",
+        ),
         (lambda x: tf.range(tf.size(x), 0, 1), "never lead"),
         (lambda x: tf.bitcast(x[..., :2], tf.int64), "x64"),
     ],
