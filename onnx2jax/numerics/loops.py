@@ -35,8 +35,10 @@ def while_loop(
 
     Neither function may close over a traced value: pass those in `fixed`.
     """
+    # With `fixed` varying too, the shards sum its gradient once, after loops of any length.
+    fixed, init = vary_together((fixed, init))
     fixed_leaves, fixed_tree = jax.tree.flatten(fixed)
-    leaves, tree = jax.tree.flatten(vary_together(init, fixed))
+    leaves, tree = jax.tree.flatten(init)
 
     def flat(function: Callable[[Tree, Tree], Any]) -> Callable[[Leaves, Leaves], Any]:
         return lambda fixed, state: function(fixed_tree.unflatten(fixed), tree.unflatten(state))
