@@ -1,13 +1,14 @@
 """Keras models match TensorFlow in values and gradients, in a process that cannot import it."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 
 import onnx2jax
 from tests.frontends.tf.programs import assert_close, frozen, normal, tf
-from tests.processes import run_python
+from tests.processes import ROOT, output_of, run_python, start_python
 
 keras = pytest.importorskip("keras")
 layers = keras.layers
@@ -45,9 +46,14 @@ def tokens(batch):
     return ids * (np.arange(6 + batch) < 4 + 2 * np.arange(batch)[:, None])
 
 
-def application(name):
+def application(name, last_layer=None):
+    """A whole network, or its first blocks, which have every kind of layer that it has."""
     build = getattr(keras.applications, name)
     model = build(weights=None, input_shape=(64, 64, 3), classifier_activation=None)
+    if last_layer:
+        pooled = layers.GlobalAveragePooling2D()(model.get_layer(last_layer).output)
+        whole, model = model, keras.Model(model.input, layers.Dense(10)(pooled))
+        assert set(map(type, model.layers)) == set(map(type, whole.layers))
     # Without statistics that fit, random weights make the activations vanish.
     for layer in model.layers:
         if isinstance(layer, layers.BatchNormalization):
@@ -66,27 +72,37 @@ def transformer(x):
     return layers.LayerNormalization()(x + layers.Dense(16)(hidden))
 
 
+APPLICATIONS = {
+    "ResNet50": "conv3_block1_out",
+    "MobileNetV2": "block_2_add",
+    "EfficientNetB0": "block2b_add",
+}
 MODELS = {
-    "ResNet50": lambda: application("ResNet50"),
-    "MobileNetV2": lambda: application("MobileNetV2"),
-    "EfficientNetB0": lambda: application("EfficientNetB0"),
+    **{name: partial(application, name) for name in APPLICATIONS},
+    **{f"small {name}": partial(application, name, last) for name, last in APPLICATIONS.items()},
     "LSTM": lambda: text_model(layers.Bidirectional(layers.LSTM(8, return_sequences=True))),
     "GRU": lambda: text_model(layers.GRU(8)),
     "transformer": lambda: text_model(transformer),
 }
 
 
-def build(name):
+def build(name, dtype):
     """The model, with weights that all differ, and the function that makes its inputs."""
     keras.utils.set_random_seed(0)
-    model = MODELS[name]()
+    keras.config.set_dtype_policy(dtype)
+    keras.config.set_floatx(dtype)
+    try:
+        model = MODELS[name]()
+    finally:
+        keras.config.set_dtype_policy("float32")
+        keras.config.set_floatx("float32")
     for seed, variable in enumerate(model.trainable_variables):
-        if variable.ndim == 1:
+        if np.ptp(variable.numpy()) == 0:
             variable.assign(variable.numpy() + 0.1 * normal(*variable.shape, seed=seed))
     if model.inputs[0].dtype == "int32":
         return model, tokens
     model(images(16), training=True)
-    return model, images
+    return model, lambda batch: images(batch).astype(dtype)
 
 
 def relative_error(got, wanted):
@@ -94,33 +110,55 @@ def relative_error(got, wanted):
     return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_saved_and_frozen(name, tmp_path):
-    model, make = build(name)
+def values_and_gradients(model, x):
+    with tf.GradientTape() as tape:
+        y = model(x)
+        loss = tf.reduce_sum(tf.sin(y))
+    return y, list(map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_variables)))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+# Among a million ReLUs, some input lies so near zero that float32's rounding decides its slope.
+# Only float64 can hold the gradients of such networks to a tight bound.
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, "float32") for name in ["LSTM", "GRU", "transformer", "small EfficientNetB0"]),
+        *((name, "float64") for name in ["small ResNet50", "small MobileNetV2"]),
+        *(slow(name, "float32") for name in APPLICATIONS),
+        *(slow(name, "float64") for name in ["ResNet50", "MobileNetV2"]),
+    ],
+)
+def test_saved_and_frozen(name, dtype, tmp_path):
+    model, make = build(name, dtype)
     inputs, variables = [make(1), make(3)], model.trainable_variables
     model.export(str(tmp_path / "saved"), verbose=False)
     spec = tf.TensorSpec(model.inputs[0].shape, model.inputs[0].dtype)
     graph, _ = frozen(tf.function(model, autograph=False).get_concrete_function(spec))
     (tmp_path / "frozen.pb").write_bytes(graph.SerializeToString())
     (tmp_path / "inputs").write_bytes(pickle.dumps(inputs))
-    run_python(WITHOUT_TENSORFLOW, tmp_path)
+    run_python(WITHOUT_TENSORFLOW, tmp_path, timeout=None, JAX_ENABLE_X64=str(dtype == "float64"))
     results = pickle.loads((tmp_path / "results").read_bytes())
     assert set(results[0][0]) == {variable.path for variable in variables}
 
-    def reference(x):
-        with tf.GradientTape() as tape:
-            y = model(x)
-            loss = tf.reduce_sum(tf.sin(y))
-        return y, list(map(tf.convert_to_tensor, tape.gradient(loss, variables)))
+    references = [values_and_gradients(model, x) for x in inputs]
+    tolerance = slope_tolerance = {"float32": 1e-3, "float64": 1e-9}[dtype]
+    if dtype == "float32" and name in ("ResNet50", "MobileNetV2"):
+        # How far TensorFlow's own gradients move when the pixels change in their last bits.
+        _, moved = values_and_gradients(model, inputs[1] * (1 + 1e-6 * normal(*inputs[1].shape)))
+        slope_tolerance += 3 * relative_error(moved, references[1][1])
 
-    for (params, y, slopes), wanted in zip(results, [*map(reference, inputs)] * 2, strict=True):
+    for (params, y, slopes), wanted in zip(results, references * 2, strict=True):
         # A frozen graph renames its weights, so they are told apart by their values.
         names = {x.tobytes(): key for key, x in params.items()}
         ours = [slopes[names.pop(variable.numpy().tobytes())] for variable in variables]
+        assert not names and y.shape == wanted[0].shape
         errors = relative_error([y], [wanted[0]]), relative_error(ours, wanted[1])
-        print(name, errors, {key: params[key].shape for key in names.values()})
-        assert not names
-        assert y.shape == wanted[0].shape and errors[0] < 1e-3 and errors[1] < 1e-3
+        print(f"{name} {dtype}: {errors[0]:.1e}, {errors[1]:.1e} of {slope_tolerance:.1e}")
+        assert errors[0] < tolerance and errors[1] < slope_tolerance
 
 
 def test_a_live_model():
@@ -134,3 +172,9 @@ def test_a_live_model():
 
     source = keras.Sequential([keras.Input([None, 3]), layers.SimpleRNN(2)])
     assert_close(onnx2jax.convert(source)(normal(2, 5, 3)), source(normal(2, 5, 3)))
+
+
+def test_the_example_fine_tunes_a_saved_model(tmp_path):
+    output = output_of(start_python(ROOT / "examples/finetune_saved_model.py", cwd=tmp_path), None)
+    old, before, after = (float(line.split()[-1]) for line in output.splitlines()[-3:])
+    assert before < 0.5 and min(old, after) > 0.95
