@@ -10,7 +10,7 @@ import numpy as np
 class Source:
     """All that a frontend needs to build the graph again or to write it back.
 
-    Pickles hold these fields, so a frontend keeps reading every `format` and key that it ever wrote.
+    Pickles hold these fields, so a frontend keeps reading every `format` and key it ever wrote.
     """
 
     format: str  # "onnx", "graph_def", "saved_model" or "function"

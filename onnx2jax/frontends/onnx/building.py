@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
+from onnx.defs import OpSchema
 
 from onnx2jax.core.graph import Graph, Node, TensorSpec
 from onnx2jax.core.limits import check_nesting, check_node_count
@@ -180,6 +181,7 @@ class _Builder:
             rule, schema = find_rule(domain, op, version), schema_at(domain, op, version)
         if schema and rule:
             attributes.check({name: a for name, (a, _) in given.items()}, schema, rule)
+            node = _fitted(node, schema)
         elif schema and (body := functions.schema_body(schema, proto, version, self.type_of)):
             return self.inline(body, node, functions.defaults(schema, scope) | given, scope)
 
@@ -244,6 +246,16 @@ class _Builder:
             *self.nodes(function.node, scope),
             *(alias(name, self.lookup(scope, result)) for name, result in results if name),
         ]
+
+
+def _fitted(node: Node, schema: OpSchema) -> Node:
+    """Checks what passes may assume: required inputs are named, and no output is one too many."""
+    for name, formal in zip(node.inputs, schema.inputs, strict=False):
+        if not name and formal.option == OpSchema.FormalParameterOption.Single:
+            raise ValueError(f"it lacks the input '{formal.name}'")
+    if any(node.outputs[schema.max_output :]):
+        raise ValueError(f"it names {len(node.outputs)} outputs but has {schema.max_output}")
+    return replace(node, outputs=node.outputs[: schema.max_output])
 
 
 def _defined_names(graph: GraphProto, everywhere: bool = False) -> Iterable[str]:

@@ -1,4 +1,4 @@
-"""Finds the functions that ONNX nodes call: the model's own, and those of the standard's schemas."""
+"""Finds the functions that ONNX nodes call: the model's own, and those of the standard."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar

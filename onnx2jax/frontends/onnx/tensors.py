@@ -41,7 +41,7 @@ def dtype_of(code: int) -> np.dtype:
 
 
 def stored_tensors(model: ModelProto) -> list[Stored]:
-    """Every place that holds a tensor. A place's index is its key in a `Source`, so the order stays."""
+    """Every place that holds a tensor. Its index is its key in a `Source`, so the order stays."""
     places = list(_in_graph(model.graph))
     for function in model.functions:
         places += _in_nodes(function.node)

@@ -99,7 +99,10 @@ def test_a_domain_may_be_used_without_an_import():
 
 def test_initializers_listed_as_inputs_can_be_overridden():
     proto = parse(
-        "g (float[4] x, float[4] w, int64[2] dims) => (float[?, ?] y) { a = Mul(x, w)  y = Reshape(a, dims) }",
+        """g (float[4] x, float[4] w, int64[2] dims) => (float[?, ?] y) {
+            a = Mul(x, w)
+            y = Reshape(a, dims)
+        }""",
         w=normal(4, seed=1),
         dims=np.int64([2, 2]),
     )
@@ -169,6 +172,8 @@ def test_schema_newer_than_reviewed_is_refused(monkeypatch):
         ("a = Neg(x)", "tensor 'y', which nothing produces"),
         ("y = Neg(x)  y = Abs(x)", "defined twice"),
         ("y = Neg(x, x)", "wrong inputs"),
+        ("y, z = Neg(x)", "names 2 outputs but has 1"),
+        ('y = Add("", x)', "lacks the input 'A'"),
         ("y = Softmax<axes = 1>(x)", "unknown attribute 'axes'"),
         ('y = Softmax<axis = "last">(x)', "'axis' must have type INT, not STRING"),
         ("y = Softmax<axis = 7>(x)", r"Softmax.*7"),

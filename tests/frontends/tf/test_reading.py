@@ -1,4 +1,4 @@
-"""Frozen graphs and live sources: their forms, names and weights, and the files that are refused."""
+"""Frozen graphs and live sources: their forms, names and weights, and what is refused."""
 
 import importlib
 import pickle
