@@ -151,9 +151,9 @@ def _backwards(
             fixed, count, stride, parts, saved = outer
             part = parts - 1 - i
             start = [lax.dynamic_index_in_dim(rows, part, keepdims=False) for rows in saved]
-            return unwind(
-                level - 1, fixed, jnp.minimum(stride, count - part * stride), start, totals
-            )
+            # Under `vmap` a finished lane comes here too, and must not keep the others waiting.
+            length = jnp.where(part < 0, 0, jnp.minimum(stride, count - part * stride))
+            return unwind(level - 1, fixed, length, start, totals)
 
         saved = [jnp.broadcast_to(x, (width, *x.shape)) for x in start]
         _, saved = repeat(parts - 1, store, (fixed, stride), (start, saved))
