@@ -12,8 +12,10 @@ from benchmarks.memory import peak_megabytes
 from onnx2jax.tools import timing
 
 LOOP = """<ir_version: 10, opset_import: ["" : 21]>
-g (float[B, N] x, float until) => (float[B, N] y) <float zero = {0}, float one = {1}, float dt = {0.00001}> {
-    y, end = Loop("", "", x, zero) <body = step (int64 i, bool c, float[B, N] v, float t) => (bool more, float[B, N] u, float later) {
+g (float[B, N] x, float until) => (float[B, N] y)
+<float zero = {0}, float one = {1}, float dt = {0.00001}> {
+    y, end = Loop("", "", x, zero) <body = step (int64 i, bool c, float[B, N] v, float t)
+    => (bool more, float[B, N] u, float later) {
         mixed = MatMul(v, w)
         slope = Tanh(mixed)
         change = Mul(slope, dt)

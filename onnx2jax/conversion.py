@@ -47,7 +47,7 @@ def convert(
     Args:
         source: A path, bytes, an open binary file, an `onnx.ModelProto`, or a TensorFlow GraphDef,
             function or Keras model. It is left unchanged.
-        outputs: Tensors to return in place of the model's outputs. What they do not need is dropped.
+        outputs: Tensors to return in place of the model's. What they do not need is dropped.
         inputs: Tensors to take in place of the model's inputs.
         constants: Fixed values for some inputs.
         input_shapes: Shapes that replace the declared ones. `None` frees a dimension.
@@ -128,7 +128,7 @@ def _assemble(
     blueprint = _blueprints.get(key)
     if blueprint is None:
         graph = quantized.rewrite(_with_bounds(graph, options))
-        tuned = passes.optimise(graph, types, options.dtype)
+        tuned = passes.optimise(graph, options.dtype)
         program = Program(graph, tuned, by_value=arithmetic.intersection(graph.inputs))
         blueprint = _blueprints[key] = Blueprint(program, params, buffers, source, options)
     return Model(blueprint, leaves)

@@ -16,6 +16,7 @@ from jax import Array
 from onnx2jax import arguments
 from onnx2jax.core.dtypes import STRING, canonical
 from onnx2jax.core.graph import Graph, TensorSpec
+from onnx2jax.core.hoisting import FixedWeights
 from onnx2jax.core.program import Program, Weights, is_traced
 from onnx2jax.core.static import Value, describe
 from onnx2jax.errors import InputError, ModelError, printable
@@ -43,11 +44,11 @@ class Model:
     It is immutable, and a pytree whose leaves are its weights.
     """
 
-    __slots__ = ("__weakref__", "_blueprint", "_prepared", "_weights")
+    __slots__ = ("__weakref__", "_blueprint", "_fixed", "_weights")
 
     def __init__(self, blueprint: Blueprint, weights: Weights) -> None:
         self._blueprint, self._weights = blueprint, weights
-        self._prepared: Weights | None = None
+        self._fixed: Weights | None = None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -158,13 +159,11 @@ class Model:
             graph, weights = program.graph, self._weights
             results = program.run(graph, weights, values, known, rng)
             return results if update else results[: len(graph.outputs)]
-        if self._prepared is None and prepare and not update and _is_whole(self._weights):
-            self._prepared = program.prepare(self._weights)
-        if self._prepared is None or update:
-            graph, weights = program.tuned if update else program.pure, self._weights
+        if update or not prepare:  # These weights will not be used again.
+            weights = self._weights
         else:
-            graph, weights = program.prepared, self._prepared
-        return program.run(graph, weights, values, known, rng)
+            weights = self._fixed = self._fixed or FixedWeights.if_possible(self._weights)
+        return program.run(program.tuned if update else program.pure, weights, values, known, rng)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blueprint]:
         leaves, blueprint = self.tree_flatten()
@@ -214,13 +213,6 @@ def program_of(model: Model) -> Program:
 
 def _unwrapped(outputs: Sequence[Value]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def _is_whole(weights: Weights) -> bool:
-    """Whether the weights can be re-laid now, and without gathering any that are sharded."""
-    return not is_traced(weights) and all(
-        x.is_fully_replicated for x in weights.values() if isinstance(x, jax.Array)
-    )
 
 
 def _as_weight(name: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:

@@ -75,23 +75,3 @@ def _flowing_tensors(graph: Graph) -> set[str]:
                 if slot not in rule.static and not rule.shape_only
             )
     return flowing
-
-
-def computed_from_weights(graph: Graph) -> set[str]:
-    """The tensors of the main graph that params and buffers decide, with constants at most."""
-    weights = {name for name in graph.captures if name not in graph.weights}
-    constant, found = set(graph.weights), set()
-    for node in graph.nodes:
-        rule = node.rule
-        assert rule is not None
-        # A product follows the precision setting of the call, and a shape should stay static.
-        if rule.takes_context or rule.on_host(node) or rule.product or rule.shape_only:
-            continue
-        if constant.issuperset(node.reads):
-            constant.update(node.writes)
-        elif all(
-            name in constant or (slot not in rule.static and (name in weights or name in found))
-            for name, _, slot in uses(node)
-        ):
-            found.update(node.writes)
-    return found

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnx2jax.core import analysis, padding
 from onnx2jax.core.graph import Graph
+from onnx2jax.core.hoisting import Hoisted
 from onnx2jax.core.ordering import prune
 from onnx2jax.core.stages import Stages
 from onnx2jax.core.static import SMALL, Value, is_host_only
@@ -34,34 +35,13 @@ class Program:
         """The tuned graph without its updates of weights."""
         return prune(self.tuned.replace(updates={})) if self.tuned.updates else self.tuned
 
-    @cached_property
-    def prepared(self) -> Graph:
-        """What is left of `pure` once `prepare` has done the work on weights alone."""
-        return self._split[1]
-
-    def prepare(self, weights: Weights) -> Weights:
-        """The weights for `prepared`: re-laid and folded once, so that no call repeats it."""
-        before, after = self._split
-        needed = {name: weights[name] for name in after.captures if name in weights}
-        if before.outputs:
-            # The stage must run now even under the caller's jit, but be traced as usual.
-            with jax.core.eval_context():
-                needed.update(zip(before.outputs, self.run(before, weights, {}, {}), strict=True))
-        return needed
-
-    @cached_property
-    def _split(self) -> tuple[Graph, Graph]:
-        graph = self.pure
-        hoisted = analysis.computed_from_weights(graph)
-        after = graph.replace(nodes=tuple(n for n in graph.nodes if n.writes[0] not in hoisted))
-        outputs = tuple(name for name in after.captures if name in hoisted)
-        return prune(graph.replace(inputs=(), outputs=outputs)), after
-
     def run(
-        self, graph: Graph, weights: Weights, values: Env, known: Env, rng: Any = None
+        self, graph: Graph, weights: Weights, values: Env, known: Env, rng: Any
     ) -> Sequence[Value]:
         """The results of one of this program's graphs."""
         # An inner `checkify` would hide errors from the caller's, so it serves plain calls alone.
+        if self._padded_inside:
+            weights = dict(weights)
         checked = self._padded_inside and not is_traced((weights, values, rng))
         stages = self._stages.get((graph, checked)) or self._new_stages(graph, checked)
         ambient = None if rng is None else Ambient(rng)
@@ -81,7 +61,7 @@ class Program:
     def _new_stages(self, graph: Graph, checked: bool) -> Stages:
         fixed = analysis.fixed_tensors(graph, [*graph.weights, *self.by_value])
         wanted = analysis.wanted_tensors(graph, fixed)
-        stages = Stages(graph, graph.weights, wanted, padding.jit_and_check if checked else jax.jit)
+        stages = Stages(graph, graph.weights, wanted, padding.jit_and_check if checked else Hoisted)
         return self._stages.setdefault((graph, checked), stages)
 
 

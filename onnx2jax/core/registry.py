@@ -39,6 +39,10 @@ class Rule:
     shape_only: bool = False
     # Each output element depends only on the same element of the broadcast inputs.
     elementwise: bool = False
+    # The function keeps the rank, and treats all axes alike but the one that `axis` names.
+    along_axis: bool = False
+    # It takes and gives [N, C, *S] arrays, but computes with the channels last.
+    spatial: bool = False
     # A matrix product or convolution: its weights are learnt, and `dtype=` narrows it.
     product: bool = False
     # The function runs between stages, on NumPy values, strings and maps. A function of the node

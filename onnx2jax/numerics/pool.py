@@ -1,6 +1,7 @@
 """Pooling of any rank, with channels last."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -8,8 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.numerics.conv import Padding
 from onnx2jax.numerics.elementwise import maximum, widened
+from onnx2jax.numerics.platforms import by_platform, is_plain_call
+from onnx2jax.numerics.windows import Padding, Window, pad
+
+MAX_SHIFTS = 16
+"""Up to this many, a CPU compares shifted slices faster than it reduces windows."""
 
 
 def max_pool(
@@ -21,13 +26,16 @@ def max_pool(
     dilations: Sequence[int],
 ) -> Array:
     """The maximum of each window of `x[N, *S, C]`. The first of equals gets the gradient."""
-    if all(dilation == 1 for dilation in dilations):
+    placed = Window.of(window, strides, padding, dilations)
+    shifted = partial(_shifted_maxima, window=placed)
+    if max(dilations, default=1) > 1:  # JAX has no reverse mode for a dilated window's maximum.
+        return shifted(x)
+
+    def plain(x: Array) -> Array:
         return _reduce(x, lowest(x.dtype), lax.max, window, strides, padding, dilations)
-    # JAX has no reverse mode for the maximum over a dilated window.
-    x = lax.pad(x, lowest(x.dtype), [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)])
-    for axis in reversed(range(len(window))):
-        x = _shifted_maximum(x, axis + 1, window[axis], strides[axis], dilations[axis])
-    return x
+
+    is_small = sum(window) <= MAX_SHIFTS and placed.is_concrete_on(x)
+    return by_platform(x, cpu=shifted, default=plain) if is_small else plain(x)
 
 
 def argmax_pool(
@@ -93,13 +101,16 @@ def lowest(dtype: Any) -> np.ndarray:
     return np.array(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
 
 
-def _shifted_maximum(x: Array, axis: int, size: int, stride: int, dilation: int) -> Array:
-    length = jax.core.max_dim(x.shape[axis] - (size - 1) * dilation, 0)
-    best = lax.slice_in_dim(x, 0, length, stride, axis)
-    for start in range(dilation, size * dilation, dilation):
-        other = lax.slice_in_dim(x, start, start + length, stride, axis)
-        best = maximum(best, other)
-    return best
+def _shifted_maxima(x: Array, window: Window) -> Array:
+    x = pad(x, window.padding, lowest(x.dtype))
+    larger = jnp.maximum if is_plain_call() else maximum
+    # The last axis goes first, so that the first of equals in row-major order wins.
+    for axis in reversed(range(len(window.shape))):
+        stride, dilation, span = window.strides[axis], window.dilations[axis], window.spans[axis]
+        length = jax.core.max_dim(x.shape[1 + axis] - span + 1, 0)
+        starts = range(0, span, dilation)
+        x = reduce(larger, (lax.slice_in_dim(x, i, i + length, stride, 1 + axis) for i in starts))
+    return x
 
 
 def _reduce(

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax.numerics.casting import saturating_cast
 from onnx2jax.numerics.conv import conv
+from onnx2jax.numerics.platforms import is_plain_call, materialized
 
 
 class Codes(NamedTuple):
@@ -28,13 +29,18 @@ class Codes(NamedTuple):
 Quantized = Array | Codes
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def with_slope_of(smooth: Callable[..., Array], value: Array, *args: Array) -> Array:
     """`value`, with the derivative of `smooth(*args)`. Only differentiation calls `smooth`."""
+    # A plain call would keep the weights among `args`, decoded, for nothing.
+    return value if is_plain_call() else _with_slope_of(smooth, value, *args)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_slope_of(smooth: Callable[..., Array], value: Array, *args: Array) -> Array:
     return value
 
 
-@partial(with_slope_of.defjvp, symbolic_zeros=True)
+@partial(_with_slope_of.defjvp, symbolic_zeros=True)
 def _slope(smooth: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     value, *args = primals
     moving = {i: t for i, t in enumerate(tangents[1:]) if not isinstance(t, SymbolicZero)}
@@ -99,10 +105,12 @@ def to_codes(
 def quantize_dynamically(x: Array) -> tuple[Codes, Array, Array]:
     """uint8 codes that span the range of `x` and zero, with their scale and zero point."""
     # As in quantisation-aware training, the range is observed and not differentiated.
+    x = materialized(x)
     observed = lax.stop_gradient(x)
     low, high = observed.min(initial=0), observed.max(initial=0)
     scale = jnp.where(low == high, 1, divide(high - low, 255))
     zero_point = quantize(-low, scale, None, jnp.uint8).exact
+    scale, zero_point = materialized((scale, zero_point))
     return quantize(x, scale, zero_point, jnp.uint8), scale, zero_point
 
 
@@ -121,8 +129,11 @@ def repeat_blocks(x: Array, block_size: int, axis: int, length: int) -> Array:
 def matmul(a: Quantized, a_zero: Array | None, b: Quantized, b_zero: Array | None) -> Codes:
     """`(a - a_zero) @ (b - b_zero)` in int32. Zero points are by row of `a` and column of `b`."""
     (x, x_zero), (w, w_zero) = _signed(a, a_zero), _signed(b, b_zero)
+    x = materialized(x)
     result = jnp.matmul(x, w, preferred_element_type=jnp.int32)
-    row_sums = x.sum(-1, jnp.int32, keepdims=True)
+    # A CPU multiplies int8 far faster than it sums it, but not by a single column.
+    ones = jnp.ones((x.shape[-1], 2), jnp.int8)
+    row_sums = jnp.matmul(x, ones, preferred_element_type=jnp.int32)[..., :1]
     if x_zero is not None:
         result -= x_zero * w.sum(-2, jnp.int32, keepdims=True)
         row_sums -= x_zero * x.shape[-1]

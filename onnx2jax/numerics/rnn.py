@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.platforms import materialized
 from onnx2jax.numerics.sharding import vary_together
 
 Activation = Callable[[Array], Array]
@@ -59,7 +60,7 @@ def gru_cell(r: Array, bias: Array, activations: Sequence[Activation], reset_aft
 
     def cell(state: State, x: Array) -> State:
         (h,) = state
-        recurrent = project(h, first) + bias[: first.shape[1]]
+        x, recurrent = materialized((x, project(h, first) + bias[: first.shape[1]]))
         update, reset = jnp.split(gate(x[:, :split] + recurrent[:, :split]), 2, -1)
         if second is None:
             history = reset * recurrent[:, split:]
@@ -87,7 +88,7 @@ def lstm_cell(
 
     def cell(state: State, x: Array) -> State:
         h, c = state
-        i, o, f, new = jnp.split(x + project(h, r), 4, -1)
+        i, o, f, new = jnp.split(materialized(x + project(h, r)), 4, -1)
         i = opened(i, 0, c)
         c = (1 - i if coupled else opened(f, 2, c)) * c + i * candidate(new)
         return opened(o, 1, c) * output(c), c

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from onnx2jax.frontends.onnx.choices import check_choice
-from onnx2jax.numerics.conv import Padding, same_padding, spans, split_padding
+from onnx2jax.numerics.windows import Padding, same_padding, spans, split_padding
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -20,14 +19,6 @@ class Placement(TypedDict):
     strides: Sequence[int]
     padding: Padding
     dilations: Sequence[int]
-
-
-def channels_last(x: Array) -> Array:
-    return jnp.moveaxis(x, 1, -1)
-
-
-def channels_first(x: Array) -> Array:
-    return jnp.moveaxis(x, -1, 1)
 
 
 def kernel_last(w: Array) -> Array:

@@ -5,17 +5,12 @@ from typing import Any
 from jax import Array
 
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.windows import (
-    channels_first,
-    channels_last,
-    kernel_last,
-    place_transposed_window,
-    place_window,
-)
+from onnx2jax.frontends.onnx.windows import kernel_last, place_transposed_window, place_window
 from onnx2jax.numerics import conv as numerics
+from onnx2jax.numerics.layout import channels_first, channels_last
 
 
-@op("Conv", product=True)
+@op("Conv", product=True, spatial=True)
 def conv(x: Array, w: Array, b: Array | None = None, *, group: int = 1, **window: Any) -> Array:
     at = place_window(x.shape[2:], w.shape[2:], **window)
     _check_channels(x, w.shape[1] * group, w, group)
@@ -23,7 +18,7 @@ def conv(x: Array, w: Array, b: Array | None = None, *, group: int = 1, **window
     return channels_first(y if b is None else y + b)
 
 
-@op("ConvTranspose", product=True)
+@op("ConvTranspose", product=True, spatial=True)
 def conv_transpose(
     x: Array, w: Array, b: Array | None = None, *, group: int = 1, **window: Any
 ) -> Array:

@@ -12,10 +12,10 @@ from onnx2jax.core.static import Tensor, is_static, scalar
 from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.windows import channels_first, channels_last
 from onnx2jax.numerics import boxes as selection
 from onnx2jax.numerics import regions
 from onnx2jax.numerics.elementwise import clamp, widened
+from onnx2jax.numerics.layout import channels_first, channels_last
 
 
 @op("RoiAlign", since=16)

@@ -5,13 +5,14 @@ from jax import Array
 from jax.export import is_symbolic_dim
 
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.numerics import matmul as numerics
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indexing import take, take_along
 
 
 @op("MatMul", product=True)
 def matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b)
+    return numerics.matmul(a, b)
 
 
 @op("Gemm", product=True)
@@ -28,7 +29,7 @@ def gemm(
 ) -> Array:
     if a.ndim < 1 or b.ndim != 2:
         raise ValueError("the first input must have a dimension, and the second must be a matrix")
-    product = jnp.tensordot(a, b, (-2 if transA and a.ndim > 1 else -1, 1 if transB else 0))
+    product = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
     y = _scaled(product, alpha)
     if c is not None and beta != 0:
         y = y + jnp.broadcast_to(_scaled(c, beta), y.shape)

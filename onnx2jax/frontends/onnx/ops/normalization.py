@@ -1,6 +1,7 @@
 """Batch, instance, layer, group and other normalisations."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,11 +15,12 @@ from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import normalization as numerics
 from onnx2jax.numerics.elementwise import absolute, widened
+from onnx2jax.numerics.layout import with_channels_last
 
 AFFINE, STATISTICS = ("scale", "bias"), ("mean", "variance")
 
 
-@op("BatchNormalization", since=14, learnt=AFFINE, buffers=STATISTICS)
+@op("BatchNormalization", since=14, learnt=AFFINE, buffers=STATISTICS, spatial=True)
 def batch_normalization(
     x: Array,
     scale: Array,
@@ -32,11 +34,11 @@ def batch_normalization(
 ) -> Array | tuple[Array, ...]:
     if training_mode:
         return _train(x, scale, bias, mean, variance, epsilon, momentum)[:3]
-    scale, bias, mean, variance = (_after_batch(p, x) for p in (scale, bias, mean, variance))
-    return numerics.batch_norm(x, scale, bias, mean, variance, epsilon)
+    parameters = (_after_batch(p, x) for p in (scale, bias, mean, variance))
+    return with_channels_last(partial(numerics.batch_norm, epsilon=epsilon), x, *parameters)
 
 
-@op("BatchNormalization", since=1, learnt=AFFINE, buffers=STATISTICS)
+@op("BatchNormalization", since=1, learnt=AFFINE, buffers=STATISTICS, spatial=True)
 def batch_normalization_by_outputs(
     ctx: Context,
     x: Array,

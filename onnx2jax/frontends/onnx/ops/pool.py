@@ -12,18 +12,14 @@ from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import ints
 from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.windows import (
-    channels_first,
-    channels_last,
-    place_transposed_window,
-    place_window,
-)
+from onnx2jax.frontends.onnx.windows import place_transposed_window, place_window
 from onnx2jax.numerics import pool
 from onnx2jax.numerics.elementwise import absolute, widened
+from onnx2jax.numerics.layout import channels_first, channels_last
 from onnx2jax.numerics.normalization import root
 
 
-@op("MaxPool")
+@op("MaxPool", spatial=True)
 def max_pool(
     ctx: Context, x: Array, *, kernel_shape: Sequence[int], storage_order: int = 0, **window: Any
 ) -> Array | tuple[Array, Array]:
@@ -44,7 +40,7 @@ def _column_major(indices: Array, sizes: Sequence[int]) -> Array:
     return indices * math.prod(sizes) + within
 
 
-@op("AveragePool")
+@op("AveragePool", spatial=True)
 def average_pool(
     x: Array,
     *,
@@ -64,24 +60,24 @@ def average_pool(
     return channels_first(y)
 
 
-@op("LpPool")
+@op("LpPool", spatial=True)
 def lp_pool(x: Array, *, kernel_shape: Sequence[int], p: float = 2, **window: Any) -> Array:
     at = place_window(x.shape[2:], kernel_shape, **window)
     sums = pool.sum_pool(_powers(channels_last(x), p), kernel_shape, **at)
     return channels_first(root(sums, p).astype(x.dtype))
 
 
-@op("GlobalAveragePool")
+@op("GlobalAveragePool", spatial=True)
 def global_average_pool(x: Array) -> Array:
     return channels_first(jnp.mean(channels_last(x), _spatial_axes(x), keepdims=True))
 
 
-@op("GlobalMaxPool")
+@op("GlobalMaxPool", spatial=True)
 def global_max_pool(x: Array) -> Array:
     return channels_first(jnp.max(channels_last(x), _spatial_axes(x), keepdims=True))
 
 
-@op("GlobalLpPool")
+@op("GlobalLpPool", spatial=True)
 def global_lp_pool(x: Array, *, p: float = 2) -> Array:
     sums = jnp.sum(_powers(channels_last(x), p), _spatial_axes(x), keepdims=True)
     return channels_first(root(sums, p).astype(x.dtype))

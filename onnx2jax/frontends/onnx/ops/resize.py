@@ -17,6 +17,7 @@ from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import resize as numerics
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.layout import channels_first, channels_last
 
 CROP = "tf_crop_and_resize"
 TRANSFORMS = (
@@ -47,7 +48,7 @@ class Change(NamedTuple):
     scale: Any
 
 
-@op("Resize", since=11, static=["scales", "sizes"], maybe_static=["roi"])
+@op("Resize", since=11, static=["scales", "sizes"], maybe_static=["roi"], spatial=True)
 def resize(
     x: Array,
     roi: Tensor = None,
@@ -75,23 +76,30 @@ def resize(
 
     y = x if mode == "nearest" else _as_float(x)
     outside: Any = False
+    steps = [
+        (change, region)
+        for change, region in zip(changes, regions, strict=True)
+        if change.after != change.before or region is not None or not _is_one(change.scale)
+    ]
+    is_image = x.ndim > 2 and all(change.axis > 1 for change, _ in steps)
+    y = channels_last(y) if is_image else y
     # The last axes go first, since they cost the most to gather and the array is still small.
-    for change, region in reversed(list(zip(changes, regions, strict=True))):
-        if change.after == change.before and region is None and _is_one(change.scale):
-            continue
+    for change, region in reversed(steps):
+        axis = change.axis - is_image
         if mode == "nearest":
             # Which side of a tie a position falls on depends on rounding. Exporters use float32.
             where = _coordinates(change, transform, region, np.float32)
-            y = numerics.nearest(y, change.axis, ROUNDINGS[nearest_mode](where))
+            y = numerics.nearest(y, axis, ROUNDINGS[nearest_mode](where))
         else:
             where = _coordinates(change, transform, region, np.float64)
             stretch = _stretch(change) if antialias else 1.0
             y = numerics.interpolate(
-                y, change.axis, where, kernel, stretch=stretch, exclude_outside=exclude_outside > 0
+                y, axis, where, kernel, stretch=stretch, exclude_outside=exclude_outside > 0
             )
         if region is not None:
             beyond = (where < 0) | (where > change.before - 1)
             outside = outside | beyond.reshape(change.after, *[1] * (x.ndim - change.axis - 1))
+    y = channels_first(y) if is_image else y
     if outside is not False:
         y = jnp.where(outside, jnp.asarray(extrapolation_value).astype(y.dtype), y)
     return _back_to(y, x.dtype)

@@ -14,11 +14,12 @@ from onnx2jax.core.dtypes import canonical, is_integer
 from onnx2jax.core.static import ints
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.windows import channels_first, channels_last, place_window
-from onnx2jax.numerics.conv import spans
+from onnx2jax.frontends.onnx.windows import place_window
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.layout import channels_first, channels_last
 from onnx2jax.numerics.resize import LINEAR, cubic
 from onnx2jax.numerics.sampling import sample
+from onnx2jax.numerics.windows import spans
 
 KERNELS = {"nearest": None, "linear": LINEAR, "cubic": cubic()}
 KERNELS |= {"bilinear": LINEAR, "bicubic": cubic()}  # Their names before opset 20.

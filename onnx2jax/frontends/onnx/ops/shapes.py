@@ -68,7 +68,7 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     return x.transpose(perm or None)
 
 
-@op("Concat", folds=True)
+@op("Concat", folds=True, along_axis=True)
 def concat(*inputs: Tensor, axis: int = 1) -> Tensor:
     # Exporters start a growing tensor from an empty one of any shape.
     filled = [x for x in inputs if x.size != 0]
@@ -84,7 +84,7 @@ def pieces(x: Tensor, sizes: Sequence[Any], axis: int) -> list[Tensor]:
     return [cut(x, axis, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-@op("Split", folds=True, static=["split"])
+@op("Split", folds=True, static=["split"], along_axis=True)
 def split_(
     ctx: Context,
     x: Tensor,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from onnx2jax.frontends.tf.ops.slicing import pairs
-from onnx2jax.numerics.conv import same_padding
+from onnx2jax.numerics.windows import same_padding
 
 CHANNELS_FIRST = ("NCHW", "NCDHW", "CHANNELS_FIRST")
 CHANNELS_LAST = ("NHWC", "NDHWC", "CHANNELS_LAST")

@@ -1,0 +1,1 @@
+"""Lowerings that are faster on a CPU than what XLA makes of the plain ones."""

@@ -1,0 +1,170 @@
+"""Convolutions as matrix products and shifted slices, with gradients of their own.
+
+XLA's CPU kernel is good only for wide images with one group, and its gradients for none.
+"""
+
+import itertools
+import math
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from onnx2jax.numerics.cpu import depthwise, winograd
+from onnx2jax.numerics.cpu.products import MIN_GROUP, bundled, grouped_product
+from onnx2jax.numerics.linear import linear_map
+from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose, reversed_kernel
+from onnx2jax.numerics.platforms import is_plain_call
+from onnx2jax.numerics.windows import Window, pad
+
+MAX_TAPS = 64
+"""Larger windows would make too long a program if each tap were a slice of its own."""
+
+NARROW_IMAGE = 24
+"""XLA's kernel multiplies one row of results at a time, which is slow for fewer than these."""
+
+
+def takes(x: Array, w: Array) -> bool:
+    types = (jnp.float32, jnp.float64, jnp.bfloat16, jnp.float16, jnp.int8)
+    return x.dtype == w.dtype and x.dtype in types and x.shape[0] != 0 and w.size > 0
+
+
+def conv(x: Array, w: Array, window: Window, groups: int) -> Array:
+    if is_plain_call() or x.dtype == jnp.int8:
+        return _lowered(x, w, window, groups, "hoisted" if is_plain_call() else "traced")
+    return _differentiable(x, w, window, groups)
+
+
+def conv_transpose(x: Array, w: Array, window: Window, groups: int) -> Array:
+    """One convolution for each phase of the strides, so that no product is with a zero."""
+    is_spread = any(s > 1 and d > 1 for s, d in zip(window.strides, window.dilations, strict=True))
+    if is_spread or math.prod(window.strides) > MAX_TAPS:
+        return plain_conv_transpose(x, w, window, groups)
+    sizes, rank = window.covered(x), len(window.shape)
+    counts = [-(-size // stride) for size, stride in zip(sizes, window.strides, strict=True)]
+    ones, w = (1,) * rank, reversed_kernel(w, groups)
+
+    def phase(offsets: tuple[int, ...]) -> Array | None:
+        kernel, padding = w, []
+        for axis, (low, _) in enumerate(window.reversed().padding):
+            stride, dilation = window.strides[axis], window.dilations[axis]
+            # The first tap that meets an entry of `x`, and not a gap between two.
+            before, first = divmod(low - offsets[axis], stride)
+            if first >= window.shape[axis]:
+                return None
+            kernel = lax.slice_in_dim(kernel, first, None, stride, axis)
+            length = counts[axis] + (kernel.shape[axis] - 1) * dilation
+            padding.append((before, length - before - x.shape[1 + axis]))
+        return conv(
+            x, kernel, Window.of(kernel.shape[:-2], ones, padding, window.dilations), groups
+        )
+
+    phases = list(map(phase, itertools.product(*map(range, window.strides))))
+    zeros = jnp.zeros_like(next(y for y in phases if y is not None))
+    parts = [zeros if y is None else y for y in phases]
+    for axis, stride in reversed(list(enumerate(window.strides, 1))):
+        runs = (parts[i : i + stride] for i in range(0, len(parts), stride))
+        parts = [lax.collapse(jnp.stack(run, axis + 1), axis, axis + 2) for run in runs]
+    return parts[0][:, *map(slice, sizes)]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _differentiable(x: Array, w: Array, window: Window, groups: int) -> Array:
+    return _lowered(x, w, window, groups, "traced")
+
+
+@partial(_differentiable.defjvp, symbolic_zeros=True)
+def _jvp(window: Window, groups: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The transposes of slices are slow, so the input's gradient is a convolution in its turn."""
+    (x, w), (dx, dw) = primals, tangents
+    back = window.leading_to(x)
+
+    def forward(fixed: Any, linear: Any) -> list[Array]:
+        return [_differentiable(*linear, *fixed, window, groups)]
+
+    def transpose(fixed: Any, linear: Any) -> list[Array]:
+        return [conv_transpose(*linear, *fixed, back, groups)]
+
+    def weigh(fixed: Any, linear: Any) -> list[Array]:
+        return [_differentiable(*fixed, *linear, window, groups)]
+
+    def correlate(fixed: Any, linear: Any) -> list[Array]:
+        return [depthwise.kernel_gradient(*fixed, *linear, window)]
+
+    terms = []
+    if not isinstance(dx, SymbolicZero):
+        terms += linear_map(forward, transpose, [w], [dx])
+    if not isinstance(dw, SymbolicZero) and _is_depthwise(w, groups):
+        terms += linear_map(weigh, correlate, [x], [dw])
+    elif not isinstance(dw, SymbolicZero):
+        terms.append(_lowered(x, dw, window, groups, "transposed"))
+    return _differentiable(x, w, window, groups), reduce(jnp.add, terms)
+
+
+def _lowered(x: Array, w: Array, window: Window, groups: int, kernel: str) -> Array:
+    """`kernel` tells what else happens to `w`: it is "hoisted", only "traced", or "transposed"."""
+    taps, result_type = math.prod(window.shape), jnp.int32 if x.dtype == jnp.int8 else x.dtype
+    if _is_depthwise(w, groups):
+        return depthwise.conv(x, w, window).astype(result_type)
+    if groups == 1 and len(window.shape) == 1 and _has_long_phases(x, window):
+        return _lowered(*_as_unstrided(x, w, window), groups, kernel)
+    if tiles := winograd.plan(x, w, window, kernel == "hoisted"):
+        return winograd.conv(x, *bundled(w, groups), window, tiles)
+    is_tiling = window.shape == window.strides and max(window.dilations) == 1
+    if is_tiling and groups == 1:
+        return _tiled(x, w, window).astype(result_type)
+    xla_is_slow = groups > 1 or x.dtype.itemsize < 4 or kernel == "transposed"
+    if taps <= MAX_TAPS and (taps == 1 or xla_is_slow or window.positions(x)[-1] < NARROW_IMAGE):
+        return _unfolded(x, *bundled(w, groups), window).astype(result_type)
+    if taps <= MAX_TAPS and groups == 1 and w.shape[-1] <= 4 and taps * w.shape[-1] <= x.shape[-1]:
+        return _multiplied_first(x, w, window)
+    return plain_conv(x, w, window, groups)
+
+
+def _is_depthwise(w: Array, groups: int) -> bool:
+    return w.shape[-2] == 1 and groups > 1 and math.prod(w.shape[:-2]) <= MAX_TAPS
+
+
+def _has_long_phases(x: Array, window: Window) -> bool:
+    (size,), (stride,), _, (dilation,) = window
+    return stride > 1 and dilation == 1 and size > 2 * stride and stride * x.shape[-1] >= MIN_GROUP
+
+
+def _as_unstrided(x: Array, w: Array, window: Window) -> tuple[Array, Array, Window]:
+    """The same 1-D convolution, with the phases of its stride as further channels."""
+    (size,), (stride,), ((low, _),), _ = window
+    taps = math.ceil(size / stride)
+    length = (window.positions(x)[0] + taps - 1) * stride
+    x = pad(x, [(low, length - low - x.shape[1])]).reshape(x.shape[0], length // stride, -1)
+    w = jnp.pad(w, [(0, taps * stride - size), (0, 0), (0, 0)]).reshape(taps, -1, w.shape[-1])
+    return x, w, Window.of([taps], [1], [(0, 0)], [1])
+
+
+def _multiplied_first(x: Array, w: Array, window: Window) -> Array:
+    """With few outputs, it is cheaper to shift each tap's product than the input."""
+    products = x @ jnp.moveaxis(w, -2, 0).reshape(x.shape[-1], -1)
+    width = w.shape[-1]
+    parts = (tap[..., i * width : (i + 1) * width] for i, tap in enumerate(window.taps(products)))
+    return reduce(lax.add, parts)
+
+
+def _unfolded(x: Array, w: Array, groups: int, window: Window) -> Array:
+    """Lays the taps side by side, for one matrix product in each group."""
+    taps = [tap.reshape(*tap.shape[:-1], groups, -1) for tap in window.taps(x)]
+    patches = jnp.concatenate(taps, -1)
+    y = grouped_product(lax.collapse(patches, 0, x.ndim - 1), lax.collapse(w, 0, w.ndim - 1))
+    return y.reshape(*patches.shape[:-2], w.shape[-1])
+
+
+def _tiled(x: Array, w: Array, window: Window) -> Array:
+    """Windows that do not overlap are only a reshaping of `x`."""
+    counts, rank = window.positions(x), len(window.shape)
+    x = pad(x, window.padding)[:, *map(slice, np.multiply(counts, window.shape))]
+    x = x.reshape(x.shape[0], *itertools.chain(*zip(counts, window.shape, strict=True)), -1)
+    x = x.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
+    y = grouped_product(x.reshape(-1, 1, w.size // w.shape[-1]), lax.collapse(w, 0, w.ndim - 1))
+    return y.reshape(x.shape[0], *counts, w.shape[-1])

@@ -1,0 +1,175 @@
+"""Convolution with fewer multiplications (Toom-Cook, known in this use as Winograd's).
+
+Along an axis, `m` results of an `r`-tap filter need only `m + r - 1` products: tiles of the input
+and the kernel are evaluated as polynomials at that many points, multiplied, and interpolated.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache, partial, reduce
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.numerics.cpu.products import MIN_GROUP, grouped_product
+from onnx2jax.numerics.windows import Window, pad
+
+POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+"""With infinity, the points that lose the fewest digits."""
+
+
+class Tile(NamedTuple):
+    """Along one axis. A kernel longer than `taps` is cut into pieces that lie one tile apart."""
+
+    results: int
+    taps: int
+
+    @property
+    def points(self) -> int:
+        return self.results + self.taps - 1
+
+    def pieces(self, size: int) -> int:
+        return math.ceil(size / self.taps)
+
+    def count(self, results: int, dilation: int) -> int:
+        """How many tiles give that many results, in each phase of the dilation."""
+        return math.ceil(results / (self.results * dilation))
+
+
+Tiles = tuple[Tile, ...]
+
+
+def plan(x: Array, w: Array, window: Window, is_hoisted: bool) -> Tiles | None:
+    """The tiles that are estimated to be fastest, or `None` if a direct product is."""
+    if jax.default_matmul_precision.value in ("highest", "float32"):
+        return None  # The transforms cost about one decimal digit.
+    long_axes = sum(size > 1 for size in window.shape)
+    if x.dtype != jnp.float32 or max(window.strides) > 1 or long_axes not in (1, 2):
+        return None
+    longest = 3 if long_axes == 2 else 5 if w.shape[-2] < x.shape[-1] else math.inf
+    if min(x.shape[-1], w.shape[-1]) < MIN_GROUP or max(window.shape) > longest:
+        return None
+    batch = 1 if jax.export.is_symbolic_dim(x.shape[0]) else x.shape[0]
+    counts, weights = window.positions(x), max(w.shape[-2], MIN_GROUP) * w.shape[-1]
+    # In units of one multiply-add: to read a weight, to make one, and to transform an activation.
+    reading, making, transforming = 30, 0 if is_hoisted else 50, 40
+
+    def cost(tiles: Sequence[Tile]) -> float:
+        axes = list(zip(tiles, counts, window.shape, window.dilations, strict=True))
+        rows = batch * math.prod(d * t.count(n, d) for t, n, _, d in axes)
+        pieces = math.prod(t.pieces(size) for t, _, size, _ in axes)
+        products = pieces * weights * (rows + reading + making)
+        moves = transforming * rows * (x.shape[-1] + pieces * w.shape[-1])
+        return math.prod(t.points for t in tiles) * (products + moves)
+
+    def tiles(results: int) -> Tiles:
+        return tuple(
+            Tile(1, 1) if size == 1 else Tile(results, size if size <= 5 else results)
+            for size in window.shape
+        )
+
+    best = min(map(tiles, (2, 4)), key=cost)
+    rows, taps = batch * math.prod(counts), math.prod(window.shape)
+    unfolding = transforming * rows * x.shape[-1] if w.shape[-2] < x.shape[-1] else 0
+    direct = taps * (weights * (rows + reading) + unfolding)
+    return best if cost(best) < 0.9 * direct else None
+
+
+def conv(x: Array, w: Array, groups: int, window: Window, tiles: Tiles) -> Array:
+    v = _input_at_points(x, window, tiles)
+    rows = v.reshape(len(v), -1, groups, v.shape[-1] // groups)
+    y = grouped_product(rows, _kernel_at_points(w, tiles))
+    y = y.reshape(*v.shape[:-1], -1)
+    return _interpolated(y, window.shape, tuple(window.positions(x)), tiles)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _input_at_points(x: Array, window: Window, tiles: Tiles) -> Array:
+    """[points, N, *(tile, phase of the dilation) for each axis, channels]."""
+    counts = list(map(Tile.count, tiles, window.positions(x), window.dilations))
+    pieces = list(map(Tile.pieces, tiles, window.shape))
+    padding, shape = [], []
+    for axis, (tile, dilation) in enumerate(zip(tiles, window.dilations, strict=True)):
+        length = counts[axis] * tile.results + pieces[axis] * tile.taps - 1
+        low = window.padding[axis][0]
+        padding.append((low, length * dilation - low - x.shape[1 + axis]))
+        shape += [length, dilation]
+    v = lax.optimization_barrier(pad(x, padding)).reshape(1, x.shape[0], *shape, x.shape[-1])
+
+    places = range(2, v.ndim - 1, 2)
+    for place, tile in zip(places, tiles, strict=True):
+        length = v.shape[place] - tile.points + 1
+        parts = [
+            lax.slice_in_dim(v, i, i + length, tile.results, place) for i in range(tile.points)
+        ]
+        v = jnp.concatenate(_combine(_matrices(tile).inputs, parts))
+    return v
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _interpolated(y: Array, kernel: tuple[int, ...], sizes: tuple[int, ...], tiles: Tiles) -> Array:
+    for axis, pieces in enumerate(map(Tile.pieces, tiles, kernel)):
+        count = y.shape[2 + 2 * axis] - pieces + 1
+        parts = enumerate(jnp.split(y, pieces, -1) if pieces > 1 else [y])
+        y = reduce(lax.add, (lax.slice_in_dim(p, i, i + count, 1, 2 + 2 * axis) for i, p in parts))
+    for axis, tile in reversed(list(enumerate(tiles))):
+        step = len(y) // tile.points
+        parts = [lax.slice_in_dim(y, start, start + step) for start in range(0, len(y), step)]
+        y = jnp.stack(_combine(_matrices(tile).results, parts), 3 + 2 * axis)
+    for axis in range(2, 2 + len(tiles)):
+        y = lax.collapse(y, axis, axis + 3)
+    return y[0, :, *map(slice, sizes)]
+
+
+def _kernel_at_points(w: Array, tiles: Tiles) -> Array:
+    """[points, inputs, pieces * outputs]."""
+    matrix = np.ones((1, 1, 1))
+    for tile, size in zip(tiles, w.shape, strict=False):
+        count = tile.pieces(size)
+        # From the taps of this axis to its points and pieces. The later axes' points come first.
+        own = _matrices(tile).kernel @ np.eye(count * tile.taps, size).reshape(count, -1, size)
+        matrix = np.einsum("abc,epf->paebcf", matrix, own)
+        matrix = matrix.reshape(np.prod(np.reshape(matrix.shape, (3, 2)), 1))
+    rows = matrix.reshape(-1, matrix.shape[-1]).astype(w.dtype)
+    u = jnp.matmul(rows, w.reshape(rows.shape[1], -1), precision="highest")
+    return lax.collapse(u.reshape(len(matrix), -1, *w.shape[-2:]).swapaxes(1, 2), 2)
+
+
+def _combine(matrix: np.ndarray, arrays: Sequence[Array]) -> list[Array]:
+    """The product of a small matrix and a list of arrays, as sums that XLA fuses into one loop."""
+
+    def combined(row: np.ndarray) -> Array:
+        terms = [(float(factor), x) for factor, x in zip(row, arrays, strict=True) if factor]
+        (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
+        total = total if factor == 1 else total * factor
+        for factor, x in others:
+            total = total + x if factor == 1 else total - x if factor == -1 else total + x * factor
+        return total
+
+    return list(map(combined, matrix))
+
+
+class _Matrices(NamedTuple):
+    inputs: np.ndarray
+    kernel: np.ndarray
+    results: np.ndarray
+
+
+@cache
+def _matrices(tile: Tile) -> _Matrices:
+    """For one axis: `results @ ((kernel @ w) * (inputs @ x))` correlates `x` with `w`."""
+    points = np.array(POINTS[: tile.points - 1], float)
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    # Lagrange's polynomials. Their divisors go to the kernel, so that the other factors are exact.
+    roots = [*(np.delete(points, i) for i in range(len(points))), points]
+    inputs = np.zeros((tile.points, tile.points))
+    for row, own in zip(inputs, roots, strict=True):
+        row[: len(own) + 1] = np.polynomial.polynomial.polyfromroots(own)
+    divisors = [*(np.prod(p - own) for p, own in zip(points, roots, strict=False)), 1]
+    return _Matrices(inputs, evaluation(tile.taps) / np.c_[divisors], evaluation(tile.results).T)

@@ -1,0 +1,112 @@
+"""The geometry of windows that slide over the spatial axes of `x[N, *S, C]`."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+Padding = Sequence[tuple[Any, Any]]
+"""A (low, high) pair for each spatial axis. The sizes may be symbolic."""
+
+
+class Window(NamedTuple):
+    """A window's size and placement, in a form that can be a static argument."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: tuple[tuple[Any, Any], ...]
+    dilations: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        padding: Padding,
+        dilations: Sequence[int],
+    ) -> "Window":
+        pairs = tuple((low, high) for low, high in padding)
+        return cls(tuple(shape), tuple(strides), pairs, tuple(dilations))
+
+    @property
+    def spans(self) -> list[int]:
+        return spans(self.shape, self.dilations)
+
+    def positions(self, x: Array) -> list[Any]:
+        """How many places it takes along each spatial axis."""
+        axes = zip(x.shape[1:-1], self.padding, self.spans, self.strides, strict=True)
+        return [(size + sum(pair) - span) // stride + 1 for size, pair, span, stride in axes]
+
+    def covered(self, y: Array) -> list[Any]:
+        """The inverse of `positions`: the least spatial sizes that give those of `y`."""
+        axes = zip(y.shape[1:-1], self.padding, self.spans, self.strides, strict=True)
+        return [(count - 1) * stride + span - sum(pair) for count, pair, span, stride in axes]
+
+    def leading_to(self, x: Array) -> "Window":
+        """The same places on `x`, with the high padding that ends at the last of them."""
+        axes = zip(x.shape[1:-1], self.padding, self.spans, self.strides, strict=True)
+        padding = [
+            (low, high - (n + low + high - span) % step) for n, (low, high), span, step in axes
+        ]
+        return self._replace(padding=tuple(padding))
+
+    def reversed(self) -> "Window":
+        """For the transposed convolution, once its input has been spread out by the strides."""
+        axes = zip(self.spans, self.padding, strict=True)
+        padding = tuple((span - 1 - low, span - 1 - high) for span, (low, high) in axes)
+        return self._replace(strides=(1,) * len(padding), padding=padding)
+
+    def is_concrete_on(self, x: Array) -> bool:
+        """Whether all sizes but the batch are plain numbers, and none is zero."""
+        sizes = [*x.shape[1:], *self.positions(x)]
+        return all(not jax.export.is_symbolic_dim(n) and n > 0 for n in sizes)
+
+    def taps(self, x: Array, fill: ArrayLike = 0) -> list[Array]:
+        """For each entry of the window in turn, what it covers at all places."""
+        counts, x = self.positions(x), pad(x, self.padding, fill)
+        if max(self.shape) > 1:  # XLA would compute `x` again for each tap.
+            x = lax.optimization_barrier(x)
+        lengths = [(n - 1) * stride + 1 for n, stride in zip(counts, self.strides, strict=True)]
+
+        def tap(starts: Sequence[int]) -> Array:
+            stops = [start + length for start, length in zip(starts, lengths, strict=True)]
+            limits = (x.shape[0], *stops, x.shape[-1])
+            return lax.slice(x, (0, *starts, 0), limits, (1, *self.strides, 1))
+
+        offsets = map(range, itertools.repeat(0), self.spans, self.dilations)
+        return [tap(starts) for starts in itertools.product(*offsets)]
+
+
+def pad(x: Array, padding: Padding, fill: ArrayLike = 0) -> Array:
+    """Pads the spatial axes. A negative amount crops."""
+    widths = [(low, high, 0) for low, high in [(0, 0), *padding, (0, 0)]]
+    return lax.pad(x, jnp.asarray(fill, x.dtype), widths) if any(map(any, padding)) else x
+
+
+def spans(window: Sequence[int], dilations: Sequence[int]) -> list[int]:
+    """The lengths that a dilated window covers."""
+    return [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True)]
+
+
+def same_padding(
+    sizes: Sequence[Any],
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    upper: bool = True,
+) -> Padding:
+    """The padding that gives `ceil(size / stride)` results. An odd one goes high if `upper`."""
+    totals = [
+        jax.core.max_dim(span - 1 - (size - 1) % stride, 0)
+        for size, span, stride in zip(sizes, spans(window, dilations), strides, strict=True)
+    ]
+    return [split_padding(total, upper) for total in totals]
+
+
+def split_padding(total: Any, upper: bool) -> tuple[Any, Any]:
+    half = total // 2
+    return (half, total - half) if upper else (total - half, half)

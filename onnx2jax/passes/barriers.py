@@ -1,0 +1,35 @@
+"""Stops XLA from computing a residual stream again in every block.
+
+On a CPU it copies cheap elementwise work into each user. Where every sum feeds the next, as in a
+ResNet, each block would redo those of all the blocks before it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.numerics.platforms import materialized
+from onnx2jax.passes.rewriting import Wrapping, map_nodes, rule_of, use_counts
+
+LARGE = 4096
+
+
+def keep_shared_results(graph: Graph) -> Graph:
+    counts = use_counts(graph)
+    multiplied = {name for node in graph.walk() if rule_of(node).product for name in node.inputs}
+    kept = Wrapping(_kept)
+
+    def change(node: Node) -> list[Node]:
+        is_shared = any(name in multiplied and counts[name] > 1 for name in node.writes)
+        return [kept(node) if is_shared and rule_of(node).elementwise else node]
+
+    return map_nodes(graph, change)
+
+
+def _kept(function: Callable[..., Any], *inputs: Any, **attributes: Any) -> Any:
+    y = function(*inputs, **attributes)
+    if not isinstance(y, jax.Array) or (isinstance(y.size, int) and y.size < LARGE):
+        return y
+    return materialized(y)

@@ -1,0 +1,123 @@
+"""Each CPU lowering of a convolution against XLA's own operation."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from onnx2jax.numerics.conv import conv, conv_transpose
+from onnx2jax.numerics.cpu import winograd
+from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose
+from onnx2jax.numerics.platforms import plain_call
+from onnx2jax.numerics.windows import Window
+
+# The input's shape, the kernel's shape, and then stride, padding and dilation for every axis.
+CASES = {
+    "pointwise": ((2, 5, 6, 8), (1, 1, 8, 4), 1, (0, 0), 1),
+    "pointwise with a stride": ((2, 5, 6, 8), (1, 1, 8, 4), 2, (1, 0), 1),
+    "patches": ((2, 9, 7, 3), (3, 3, 3, 4), 3, (0, 1), 1),
+    "narrow image": ((2, 7, 8, 5), (3, 2, 5, 4), 2, (1, 2), 1),
+    "wide image": ((1, 4, 30, 3), (3, 3, 3, 8), 1, (1, 1), 1),
+    "few outputs": ((2, 40, 16), (7, 16, 2), 1, (3, 3), 2),
+    "depthwise": ((2, 9, 8, 6), (3, 3, 1, 6), 2, (0, 1), 1),
+    "depthwise, dilated, with a multiplier": ((2, 11, 3), (4, 1, 6), 1, (2, 3), 2),
+    "depthwise in 3-D": ((1, 4, 3, 5, 2), (2, 2, 3, 1, 2), 1, (1, 0), 1),
+    "groups": ((2, 6, 5, 12), (3, 3, 2, 18), 2, (1, 1), 1),
+    "Winograd": ((2, 21, 18, 96), (3, 3, 96, 64), 1, (1, 1), 1),
+    "Winograd in groups": ((2, 16, 15, 64), (3, 3, 4, 64), 1, (1, 1), 1),
+    "Winograd on one axis": ((1, 200, 1, 96), (5, 1, 96, 96), 1, (0, 0), 1),
+    "Winograd in dilated pieces": ((2, 301, 96), (11, 96, 64), 1, (15, 14), 3),
+    "Winograd on the phases of a stride": ((1, 2000, 64), (43, 64, 64), 4, (13, 9), 1),
+}
+
+
+def normal(shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def pair(x_shape, w_shape, stride, padding, dilation, transposed=False):
+    """Our function of `x` and `w`, and XLA's."""
+    rank = len(x_shape) - 2
+    at = {"strides": [stride] * rank, "padding": [padding] * rank, "dilations": [dilation] * rank}
+    groups = x_shape[-1] // w_shape[-2]
+    ours, plain = (conv_transpose, plain_conv_transpose) if transposed else (conv, plain_conv)
+    window = Window.of(w_shape[:-2], **at)
+    return partial(ours, groups=groups, **at), partial(plain, window=window, groups=groups)
+
+
+def assert_near(got, want, tolerance=2e-5):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        a, b = np.asarray(a, float), np.asarray(b, float)
+        np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max())
+
+
+def with_gradients(function, x, w):
+    y, pull_back = jax.vjp(function, x, w)
+    return y, pull_back(jnp.asarray(normal(y.shape, 2)))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(name):
+    ours, plain = pair(*CASES[name])
+    x, w = normal(CASES[name][0]), normal(CASES[name][1], 1)
+    want = jax.jit(partial(with_gradients, plain))(x, w)
+    assert_near(jax.jit(partial(with_gradients, ours))(x, w), want)
+    with plain_call("cpu"):
+        traced = jax.jit(lambda x, w: ours(x, w)).trace(x, w)
+    assert ("_input_at_points" in str(traced.jaxpr)) == name.startswith("Winograd")
+    assert_near(traced.lower().compile()(x, w), want[0])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_transposed_convolutions(seed):
+    rng = np.random.default_rng(seed)
+    rank, groups, stride = int(rng.integers(1, 3)), int(rng.integers(1, 3)), 1 + seed % 4
+    w_shape = (*rng.integers(1, 6, rank).tolist(), 3, 2 * groups)
+    padding = tuple(rng.integers(-1, 3, 2).tolist())
+    settings = stride, padding, 1 + (seed in (0, 5))
+    ours, plain = pair((2, *[5] * rank, 3 * groups), w_shape, *settings, transposed=True)
+    x, w = normal((2, *[5] * rank, 2 * groups)), normal(w_shape, 1)
+    assert_near(*(jax.jit(partial(with_gradients, f))(x, w) for f in (ours, plain)))
+
+
+@pytest.mark.parametrize("name", ["depthwise", "narrow image"])
+def test_forward_mode_second_derivatives_and_batching(name):
+    x, w = normal(CASES[name][0]), normal(CASES[name][1], 1)
+
+    def transformed(function):
+        gradient = jax.grad(lambda x, w: jnp.sum(jnp.sin(function(x, w))), (0, 1))
+        twice = jax.grad(lambda x, w: sum(jnp.sum(g**2) for g in gradient(x, w)), (0, 1))
+        batched = jax.vmap(gradient, (None, 0))(x, jnp.stack([w, -w]))
+        return jax.jvp(gradient, (x, w), (x, w)), twice(x, w), batched
+
+    assert_near(*(jax.jit(partial(transformed, f))() for f in pair(*CASES[name])), 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16])
+@pytest.mark.parametrize("name", ["patches", "depthwise", "groups", "wide image"])
+def test_narrow_types(name, dtype):
+    ours, plain = pair(*CASES[name])
+    x, w = ((normal(shape) * 30).astype(dtype) for shape in CASES[name][:2])
+    assert_near(jax.jit(ours)(x, w), jax.jit(plain)(x, w), 0 if dtype == jnp.int8 else 1e-2)
+
+
+def test_the_highest_precision_turns_winograd_off():
+    x, w = normal((1, 32, 32, 64)), normal((3, 3, 64, 64))
+    window = Window.of((3, 3), (1, 1), [(1, 1)] * 2, (1, 1))
+    assert winograd.plan(x, w, window, is_hoisted=True)
+    with jax.default_matmul_precision("highest"):
+        assert winograd.plan(x, w, window, is_hoisted=True) is None
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", ["depthwise", "Winograd"])
+def test_other_platforms_get_the_plain_operation(name, platform):
+    function = jax.jit(partial(with_gradients, pair(*CASES[name])[0]))
+    text = jax.export.export(function, platforms=[platform])(
+        *map(normal, CASES[name][:2])
+    ).mlir_module()
+    assert text.count("stablehlo.convolution") == 3
+    assert not any(op in text for op in ("stablehlo.slice", "dot_general", "optimization_barrier"))
