@@ -6,17 +6,18 @@ import importlib
 import jax
 
 SECTIONS = ["calls", "gradients", "keras", "loops", "scale"]
+OPTIONAL = ["converters"]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"some of {SECTIONS}; all by default")
+    parser.add_argument("sections", nargs="*", help=f"{SECTIONS} by default, or {OPTIONAL}")
     parser.add_argument("-k", nargs="+", default=[""], help="only rows whose name has one of these")
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--offline", action="store_true", help="leave out the published models")
     parser.add_argument("--seconds", type=float, default=2, help="to time each side of each row")
     args = parser.parse_args()
-    if unknown := set(args.sections) - set(SECTIONS):
+    if unknown := set(args.sections) - {*SECTIONS, *OPTIONAL}:
         parser.error(f"unknown sections {sorted(unknown)}")
     args.selects = lambda name: any(part in name for part in args.k)
 

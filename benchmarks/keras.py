@@ -28,16 +28,22 @@ def as_numpy(function, x):
     return function(x).numpy()
 
 
+def exported(args):
+    """Each selected network's name, the network, its converted SavedModel, and an input."""
+    for name, (build, shape) in MODELS.items():
+        if args.selects(name):
+            network = build(weights=None)
+            with tempfile.TemporaryDirectory() as folder:
+                network.export(folder, verbose=False)
+                model = onnx2jax.convert(folder)
+            yield name, network, model, floats(*shape)
+
+
 def run(args):
     report.race_header(["tf.function"])
     ratios = []
-    for name, (build, shape) in MODELS.items():
-        if args.selects(name):
-            network, x = build(weights=None), floats(*shape)
-            with tempfile.TemporaryDirectory() as folder:
-                network.export(folder, verbose=False)
-                ours = partial(onnx2jax.convert(folder), x)
-            theirs = partial(as_numpy, tf.function(network), tf.constant(x))
-            report.agree(name, ours(), theirs(), 1e-3)
-            ratios.append(report.race(name, ours, {"tf.function": theirs}, args.seconds))
+    for name, network, model, x in exported(args):
+        ours, theirs = partial(model, x), partial(as_numpy, tf.function(network), tf.constant(x))
+        report.agree(name, ours(), theirs(), 1e-3)
+        ratios.append(report.race(name, ours, {"tf.function": theirs}, args.seconds))
     report.summary(ratios)

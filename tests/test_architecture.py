@@ -1,0 +1,66 @@
+"""Imports follow the layers that docs/architecture.md describes."""
+
+import ast
+import sys
+
+import pytest
+
+from tests.processes import ROOT
+
+PACKAGE = ROOT / "onnx2jax"
+SHARED = ["errors", "core", "numerics"]
+# What each layer may import from the package, besides itself.
+LAYERS = {
+    "numerics": [],
+    "core": ["errors", "numerics"],
+    "passes": SHARED,
+    "frontends.onnx": [*SHARED, "files", "frontends.source", "frontends.folder"],
+    "frontends.tf": [*SHARED, "frontends.source", "frontends.folder"],
+}
+# The only modules that may name a package that is not required, or an oracle.
+OPTIONAL = {
+    "onnxruntime": ["tools.oracles"],
+    "tensorflow": ["tools.oracles", "frontends.tf.live"],
+    "PIL": ["frontends.onnx.ops.image_decoding"],
+}
+REQUIRED = {"jax", "numpy", "onnx", "google", "ml_dtypes", "onnx2jax"}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
+    for path in sorted(PACKAGE.rglob("*.py"))
+}
+
+
+def imports(module):
+    for node in ast.walk(ast.parse(MODULES[module].read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def is_in(name, *packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_those_below_it(layer):
+    allowed = [f"onnx2jax.{name}" for name in (layer, *LAYERS[layer])]
+    found = [(m, name) for m in MODULES if is_in(m, layer) for name in imports(m)]
+    assert found
+    assert [(m, n) for m, n in found if is_in(n, "onnx2jax") and not is_in(n, *allowed)] == []
+
+
+def test_no_protobuf_gets_past_the_frontends():
+    inner = [m for m in MODULES if is_in(m, "core", "numerics", "passes")]
+    assert [(m, n) for m in inner for n in imports(m) if is_in(n, "onnx", "google")] == []
+
+
+def test_only_public_interfaces_of_required_packages_are_used():
+    def is_allowed(module, name):
+        top, *rest = name.split(".")
+        is_private = top != "onnx2jax" and any(p[0] == "_" and p[-1] != "_" for p in rest)
+        is_present = top in REQUIRED or top in sys.stdlib_module_names
+        is_offered = is_present or module in OPTIONAL.get(top, ())
+        return is_offered and not is_private and not is_in(name, "onnx.reference")
+
+    assert [(m, name) for m in MODULES for name in imports(m) if not is_allowed(m, name)] == []
