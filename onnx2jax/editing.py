@@ -72,7 +72,22 @@ def cut(
     if outputs is not None and inputs is None:
         used = graph.replace(inputs=()).captures
         graph = graph.replace(inputs=tuple(name for name in graph.inputs if name in used))
-    return graph
+    return _without_unused_rows(graph)
+
+
+def _without_unused_rows(graph: Graph) -> Graph:
+    """Omits the unused outputs of loops. Rows of unknown number would keep one out of `jax.jit`."""
+
+    def omitted(node: Node, used: Collection[str]) -> Node:
+        if not node.subgraphs:
+            return node
+        node = node.with_subgraphs(_without_unused_rows)
+        outputs = tuple(name if name in used else "" for name in node.outputs)
+        has_rows = node.rule and node.rule.sized and any(outputs)
+        return dataclasses.replace(node, outputs=outputs) if has_rows else node
+
+    used = {*graph.results, *(name for node in graph.nodes for name in node.reads)}
+    return graph.replace(nodes=tuple(omitted(node, used) for node in graph.nodes))
 
 
 def _with_inputs(graph: Graph, inputs: Sequence[str]) -> Graph:
@@ -144,7 +159,7 @@ def with_trainable(
         if x.dtype != STRING and jnp.issubdtype(x.dtype, jnp.inexact)
     ]
     if callable(trainable):
-        # A predicate such as `name.startswith("layer4")` means weights, not epsilons and statistics.
+        # A predicate such as `name.startswith("layer4")` means no epsilons or statistics.
         chosen = {name for name in floats if roles[name] == "param" and trainable(name)}
     else:
         chosen = set(resolve(graph, "trainable", trainable, floats))

@@ -125,9 +125,8 @@ def _within(ctx: Context, live: Array | None = None, trip: Value = None) -> Cont
     if live is not None:
         ambient = ambient._replace(live=live if ambient.live is None else live & ambient.live)
     if trip is not None:
-        ambient = ambient._replace(
-            trips=(*ambient.trips, np.uint32(trip) if is_static(trip) else trip)
-        )
+        number: Value = np.uint32(trip) if is_static(trip) else trip
+        ambient = ambient._replace(trips=(*ambient.trips, number))
     return ctx.replace(ambient=ambient)
 
 
@@ -265,11 +264,12 @@ def _stepped_loop(
 
 def _no_rows(ctx: Context, step: Step, state: list[Value]) -> list[Array]:
     """The stacked rows of a loop that never ran: empty, and shaped as a first trip would be."""
-    if len(ctx.node.outputs) <= len(state):
+    names = [name for name in ctx.node.outputs[len(state) :] if name]
+    if not names:
         return []
     traced = ctx.replace(run_stages=None)
     try:
         rows = jax.eval_shape(lambda: to_device(step(traced, np.zeros((), np.int64), state)[2]))
     except (Pause, OperatorError):
-        return [jnp.zeros(0)] * (len(ctx.node.outputs) - len(state))
+        return [jnp.zeros(0)] * len(names)
     return [jnp.zeros((0, *row.shape), row.dtype) for row in rows]

@@ -38,12 +38,15 @@ def loop(
 ) -> tuple[Value, ...]:
     # Old exporters give the condition a dimension, and a body may rely on it.
     true = np.ones(() if cond is None else cond.shape, bool)
+    stacked = [i for i, name in enumerate(ctx.node.outputs) if name and i >= len(init)]
 
     def step(ctx: Context, trip: Value, state: list[Value]) -> tuple[Value, list, list]:
         proceed, *results = ctx.call(body, trip, true, *state)
-        return proceed, results[: len(state)], results[len(state) :]
+        return proceed, results[: len(state)], [results[i] for i in stacked]
 
-    return tuple(control.loop(ctx, step, list(init), limit, true if cond is None else cond))
+    results = control.loop(ctx, step, list(init), limit, true if cond is None else cond)
+    placed = dict(zip([*range(len(init)), *stacked], results, strict=True))
+    return tuple(map(placed.get, range(len(ctx.node.outputs))))
 
 
 @op("Scan", since=9)

@@ -21,7 +21,8 @@ f32 = np.float32
 def growth(limit="n", cond="go", rows=False, **weights):
     """Multiplies `x` by `w` while its sum is below `top`."""
     return parse(
-        f"""g (float[2] x, float top, int64 n, bool go) => (float[2] y {", float[?, 2] ys" * rows}) {{
+        f"""g (float[2] x, float top, int64 n, bool go)
+            => (float[2] y {", float[?, 2] ys" * rows}) {{
             y {", ys" * rows} = Loop({limit or '""'}, {cond or '""'}, x) <body = b (
                 int64 i, bool c, float[2] v) => (bool more, float[2] u {", float[2] r" * rows}) {{
                 u = Mul(v, w)
@@ -82,6 +83,12 @@ def test_rows_inside_jit_ask_for_a_bound():
         jax.jit(onnx2jax.convert(growth(rows=True)))(feeds())
 
 
+def test_unused_rows_need_no_bound():
+    proto = growth(rows=True)
+    model = onnx2jax.convert(proto, outputs=["y"])
+    assert_close(jax.jit(model)(feeds()), run_onnxruntime(proto, feeds())[0])
+
+
 def test_rows_are_padded_to_the_bound():
     proto = growth(rows=True)
     model = onnx2jax.convert(proto, max_loop_iterations=10)
@@ -128,7 +135,8 @@ def test_overflow_inside_a_subgraph_raises_in_a_plain_call():
 COUNTED = """g (float[N, 2] x) => (float[2] y, float[?, 2] ys) <int64 zero = {0}> {
     dims = Shape(x)
     n = Gather(dims, zero)
-    y, ys = Loop(n, "", w) <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] u, float[2] r) {
+    y, ys = Loop(n, "", w)
+        <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] u, float[2] r) {
         d = Identity(c)
         row = Gather(x, i)
         u = Mul(v, row)
@@ -148,7 +156,8 @@ def test_fixed_count_fits_in_jit_and_is_never_padded():
 
 def test_count_from_a_concrete_input_is_read_inside_jit():
     proto = parse("""g (float[2] x, int64 n) => (float[?, 2] ys) {
-        y, ys = Loop(n, "", x) <body = b (int64 i, bool c, float[2] v) => (bool c, float[2] u, float[2] u) {
+        y, ys = Loop(n, "", x)
+            <body = b (int64 i, bool c, float[2] v) => (bool c, float[2] u, float[2] u) {
             u = Add(v, v)
         }>
     }""")
@@ -159,8 +168,8 @@ NESTED = """g (double x, double rate) => (double y) <double one = {1}, double to
     y = Loop("", "", x) <body = outer (int64 i, bool c, double v) => (bool more, double u) {
         gap = Sub(top, v)
         root = Sqrt(gap)
-        open = Greater(root, one)
-        small = Loop("", open, root) <body = inner (int64 j, bool d, double s) => (bool on, double t) {
+        small = Loop("", "", root)
+            <body = inner (int64 j, bool d, double s) => (bool on, double t) {
             t = Mul(s, rate)
             done = Less(t, one)
             on = Not(done)
@@ -175,8 +184,8 @@ NESTED = """g (double x, double rate) => (double y) <double one = {1}, double to
 def nested_in_python(v, rate):
     while True:
         s = jnp.sqrt(30 - v)
-        while s > 1:
-            s = s * rate
+        while (s := s * rate) >= 1:
+            pass
         v = v + v * s
         if v >= 30:
             return v
@@ -184,15 +193,65 @@ def nested_in_python(v, rate):
 
 def test_nested_loops_under_vmap_match_python(x64):
     # A finished lane has a NaN root, on which the inner loop would never end.
-    model, xs = (
-        onnx2jax.convert(parse(NESTED.replace('Loop("", open', 'Loop("", ""'))),
-        jnp.array([0.5, 20.0]),
-    )
+    model, xs = onnx2jax.convert(parse(NESTED)), jnp.array([0.5, 20.0])
     want = [jax.value_and_grad(nested_in_python, (0, 1))(x, 0.7) for x in xs]
     want = jax.tree.map(lambda *x: jnp.stack(x), *want)
     assert_close(jax.jit(jax.vmap(jax.value_and_grad(model, (0, 1)), (0, None)))(xs, 0.7), want)
     total = jax.jit(jax.grad(lambda rate: jax.vmap(model, (0, None))(xs, rate).sum()))(0.7)
     assert_close(total, want[1][1].sum())
+
+
+DECAY = """g (double x, double rate, int64 outer, int64 inner) => (double y) <int64 zero = {0}> {
+    start = Greater(outer, zero)
+    y, left = Loop("", start, x, outer) <body = a (int64 i, bool c, double v, int64 n) => (
+        bool more, double u, int64 m) <int64 one = {1}> {
+        u = Loop(inner, "", v) <body = b (int64 j, bool d, double s) => (bool d, double t) {
+            square = Mul(s, s)
+            loss = Mul(square, rate)
+            t = Sub(s, loss)
+        }>
+        m = Sub(n, one)
+        more = Greater(m, zero)
+    }>
+}"""
+
+
+def decay_in_python(x, rate, trips):
+    by_x, by_rate = 1.0, 0.0
+    for _ in range(trips):
+        slope = 1 - 2 * rate * x
+        x, by_x, by_rate = x - rate * x * x, slope * by_x, slope * by_rate - x * x
+    return x, by_x, by_rate
+
+
+def test_nested_gradients_at_0_1_and_200_000_trips(x64):
+    model = onnx2jax.convert(parse(DECAY))
+    gradient = jax.value_and_grad(model, (0, 1))
+    single, batched = jax.jit(gradient), jax.jit(jax.vmap(gradient, (None, None, 0, 0)))
+    for counts in ([(0, 1), (1, 0), (1, 1), (1, 200_000)], [(0, 1), (1, 0), (1, 1), (200_000, 1)]):
+        want = np.array([decay_in_python(0.8, 1e-5, a * b) for a, b in counts])
+        assert_close(batched(0.8, 1e-5, *np.transpose(counts)), list(want.T), 1e-8)
+        for (outer, inner), row in zip(counts, want, strict=True):
+            assert_close(single(0.8, 1e-5, outer, inner), list(row), 1e-8)
+
+
+def test_every_mode_of_differentiation_through_an_open_ended_loop():
+    model, x, factors = onnx2jax.convert(growth()), f32([1, 2]), f32([1.5, 1.25]) ** 7
+
+    def energy(x):
+        return jnp.sum(model(feeds() | {"x": x}) ** 2) / 2
+
+    got = jax.jit(lambda x: (jax.jacfwd(energy)(x), jax.hessian(energy)(x)))(x)
+    assert_close(got, (x * factors**2, np.diag(factors**2)))
+
+
+def test_gradient_memory_does_not_grow_with_the_trips():
+    def memory(trips):
+        model = onnx2jax.convert(growth("count", "", count=np.int64(trips)))
+        gradient = jax.jit(jax.grad(lambda x: model(feeds() | {"x": x}).sum()))
+        return gradient.lower(f32([1, 2])).compile().memory_analysis().temp_size_in_bytes
+
+    assert 0 < memory(100_000) <= 2 * memory(1000)
 
 
 def test_params_have_gradients_through_an_open_ended_loop():
@@ -229,7 +288,8 @@ def test_growing_state_is_stepped_from_the_host_otherwise():
 def test_sequence_as_carried_value_and_output():
     proto = parse("""g (float[N] x, int64 n) => (seq(float[?]) ys) <int64[1] zero = {0}> {
         empty = SequenceEmpty()
-        ys = Loop(n, "", empty) <body = b (int64 i, bool c, seq(float[?]) s) => (bool d, seq(float[?]) t) {
+        ys = Loop(n, "", empty)
+            <body = b (int64 i, bool c, seq(float[?]) s) => (bool d, seq(float[?]) t) {
             d = Identity(c)
             end = Unsqueeze(i, zero)
             part = Slice(x, zero, end)
@@ -237,6 +297,25 @@ def test_sequence_as_carried_value_and_output():
         }>
     }""")
     assert_matches(proto, {"x": normal(4), "n": np.int64(3)})
+
+
+def test_optional_as_carried_value():
+    proto = parse("""g (optional(float[2]) start, int64 n) => (float[2] y)
+        <float[2] ones = {1, 1}> {
+        last = Loop(n, "", start) <body = b (int64 i, bool c, optional(float[2]) o) => (
+            bool d, optional(float[2]) p) {
+            d = Identity(c)
+            given = OptionalHasElement(o)
+            v = If(given) <then_branch = t () => (float[2] t) { t = OptionalGetElement(o) },
+                           else_branch = e () => (float[2] e) { e = Identity(ones) }>
+            twice = Add(v, v)
+            p = Optional(twice)
+        }>
+        y = OptionalGetElement(last)
+    }""")
+    model = onnx2jax.convert(proto)
+    assert model(None, 3).tolist() == [8, 8]
+    assert model([1, 3], 3).tolist() == [8, 24]
 
 
 def test_each_trip_draws_other_random_numbers():
@@ -293,7 +372,8 @@ def test_static_condition_traces_one_branch():
 
 
 def test_scan_with_axes_and_directions(x64):
-    proto = parse("""g (double[3] s, double[3, 4] a, double[4, 3] b) => (double[3] last, double[3, 4] ys) {
+    proto = parse("""g (double[3] s, double[3, 4] a, double[4, 3] b)
+        => (double[3] last, double[3, 4] ys) {
         last, ys = Scan(s, a, b) <num_scan_inputs = 2, scan_input_axes = [-1, 0],
             scan_input_directions = [1, 0], scan_output_axes = [1], scan_output_directions = [1],
             body = f (double[3] h, double[3] p, double[3] q) => (double[3] k, double[3] y) {
@@ -309,7 +389,8 @@ def test_scan_with_axes_and_directions(x64):
 @pytest.mark.parametrize("lengths", ["n", '""'])
 def test_scan_of_opset_8(lengths):
     proto = parse(
-        f"""g (int64[2] n, float[2, 1] s, float[2, 3, 1] x) => (float[2, 1] last, float[2, 3, 1] ys) {{
+        f"""g (int64[2] n, float[2, 1] s, float[2, 3, 1] x)
+            => (float[2, 1] last, float[2, 3, 1] ys) {{
         last, ys = Scan({lengths}, s, x) <num_scan_inputs = 1, directions = [0],
             body = f (float[1] h, float[1] p) => (float[1] k, float[1] y) {{
                 k = Add(h, p)
