@@ -92,8 +92,8 @@ def as_declared(x: Any, spec: TensorSpec) -> Value:
 
 def _as_tensor(x: Any, spec: TensorSpec) -> Value:
     if type(x) is not np.ndarray and not isinstance(x, jax.Array):
-        if getattr(x, "requires_grad", False):
-            x = x.detach()  # PyTorch lets NumPy see no tensor that it tracks.
+        if hasattr(x, "detach"):  # PyTorch hides tracked tensors and bfloat16 ones from NumPy.
+            x = x.detach().float() if str(x.dtype) == "torch.bfloat16" else x.detach()
         try:
             x = jnp.asarray(x) if isinstance(x, list | tuple) and is_traced(x) else np.asarray(x)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -115,6 +115,7 @@ def _as_tensor(x: Any, spec: TensorSpec) -> Value:
 
 def _converts_exactly(x: Value, spec: TensorSpec) -> bool:
     """Whether a cast loses nothing but a float's last digits."""
+    assert spec.dtype is not None
     if STRING in (x.dtype, spec.dtype) or x.dtype.kind in "mM" or x.dtype.names:
         return False
     if x.dtype == bool:

@@ -15,7 +15,7 @@ Trainable = Iterable[str] | Callable[[str], bool]
 
 @dataclass
 class Options:
-    """Pickles hold these fields by name, so they keep their meaning and a new one needs a default."""
+    """Pickles hold these fields by name, so each keeps its meaning and new ones need defaults."""
 
     outputs: Sequence[str] | None = None
     inputs: Sequence[str] | None = None

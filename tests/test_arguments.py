@@ -7,6 +7,7 @@ import pytest
 
 import onnx2jax
 from tests.onnx_models import assert_close, normal, parse
+from tests.processes import ROOT
 
 MODEL = onnx2jax.convert(
     parse("""g (float[N, 2] x, int32[N] ids, float scale) => (float[N, 2] y) {
@@ -40,10 +41,24 @@ def test_pytorch_tensors():
     torch = pytest.importorskip("torch")
     assert_close(MODEL(torch.tensor(X.T).T, torch.tensor([1, 0]), torch.tensor(2.0)), WANT)
     assert_close(MODEL(torch.tensor(X, requires_grad=True), IDS, 2), WANT)
+    assert_close(MODEL(torch.tensor(X).bfloat16(), IDS, 2), WANT)
+
+
+@pytest.mark.parametrize("tensors", [None, "np"])
+def test_a_tokenizers_mapping(tensors):
+    transformers = pytest.importorskip("transformers")
+    model = onnx2jax.convert(
+        parse("""g (int64[B, S] input_ids, int64[B, S] attention_mask) => (int64[B, S] y) {
+            y = Mul(input_ids, attention_mask)
+        }""")
+    )
+    fields = {"attention_mask": [[1, 0]], "input_ids": [[7, 9]]}
+    assert model(transformers.BatchEncoding(fields, tensor_type=tensors)).tolist() == [[7, 0]]
 
 
 def test_empty_batch():
     assert MODEL(np.zeros((0, 2)), [], 2).shape == (0, 2)
+    assert onnx2jax.convert(ROOT / "examples/digits.onnx")(np.zeros((0, 1, 8, 8))).shape == (0, 10)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +67,8 @@ def test_empty_batch():
         ((X, IDS), {}, r"missing input 'scale'.*x: float32\[N, 2\]"),
         ((X, IDS, 2, 3), {}, "too many"),
         ((X, IDS), {"scal": 2}, "no input 'scal'"),
+        (({"x": X, "ids": IDS, "scale": 2, "mask": 1},), {}, "no input 'mask'"),
+        (({"x": X}, IDS), {}, "only positional argument"),
         ((X, IDS, 2), {"x": X}, "given twice"),
         ((X[None], IDS, 2), {}, r"jax\.vmap.*input_shapes"),
         ((normal(2, 3), IDS, 2), {}, r"got shape \(2, 3\)"),

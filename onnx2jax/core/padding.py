@@ -62,7 +62,9 @@ def raise_on_overflow(graph: Graph, results: Sequence[Value]) -> None:
     sizes = dict(zip(graph.results, results, strict=True))
     for node in graph.nodes:
         size = sizes.get(node.size_output)
-        if size is not None and not is_abstract(size) and int(to_host(size)) > node.bound:
+        if node.bound is None or size is None or is_abstract(size):
+            continue
+        if int(to_host(size)) > node.bound:
             raise DynamicShapeError(_overflow_message(node).format(to_host(size)))
 
 

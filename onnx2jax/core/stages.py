@@ -110,7 +110,7 @@ class Stages:
         def stage(weights: Env, arrays: list[Value], ambient: Ambient | None) -> Any:
             given = {**weights, **dict(zip(keys, arrays, strict=True))}
             given.update((k, {}) for k, s in zip(keys, signature, strict=True) if s is _ON_HOST)
-            env = {**constants, **given, **_thaw(known)}
+            env = {**cast(Env, constants), **given, **_thaw(known)}
             nodes = [node for node, flag in zip(graph.nodes, waiting, strict=True) if flag]
             later, pauses = _trace_ready(nodes, env, ambient or Ambient(), wanted)
             if not pauses and not any(is_host_only(env[name]) for name in graph.results):
@@ -173,7 +173,7 @@ def _hand_over(
         reads |= pause.reads
         env |= pause.keeps
     needed = {*graph.results, *(name for node in later for name in node.reads)}
-    fresh = {
+    fresh: Env = {
         key: x
         for key, x in env.items()
         if (key in needed or (isinstance(key, tuple) and key[0] in pauses))

@@ -46,7 +46,7 @@ class Ambient(NamedTuple):
     rng: Array | None = None
     # The trip number of each enclosing loop, so that every trip draws other random numbers.
     trips: tuple[Array, ...] = ()
-    # Under `vmap`, branches not taken and finished loops still run. False tells their loops to stop.
+    # Under `vmap`, branches not taken and finished loops still run. False stops the loops in them.
     live: Array | None = None
 
 

@@ -60,7 +60,7 @@ def write(arrays: Mapping[str, np.ndarray], path: Path) -> None:
         raise InputError(f"a .npy file holds one array, not {len(arrays)}; write an .npz file")
     with replacing(path) as stream:
         if path.suffix.lower() == ".npy":
-            np.save(stream, *arrays.values())
+            np.save(stream, next(iter(arrays.values())))
             return
         # `np.savez` takes names as keywords, and would mistake an output called "file" for its own.
         with zipfile.ZipFile(stream, "w") as archive:

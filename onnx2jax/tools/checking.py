@@ -111,11 +111,11 @@ class _Pair:
         return oracles.load(self._origin, self.source, self._whole, names, signature, tuned=False)
 
     def ours(self, outputs: Sequence[str], values: Mapping[str, Any]) -> dict[str, Any]:
-        options = self._options | {"outputs": outputs, "trainable": None}
-        options["inputs"] = [*self.graph.inputs, *self.draws]
-        options["input_shapes"] = dict.fromkeys(options["inputs"])
-        model = conversion.convert(self.source, **options)
-        names = [*options["inputs"], *program_of(model).graph.overridable]
+        inputs = [*self.graph.inputs, *self.draws]
+        cut: dict[str, Any] = {"inputs": inputs, "outputs": outputs, "trainable": None}
+        cut["input_shapes"] = dict.fromkeys(inputs)
+        model = conversion.convert(self.source, **self._options | cut)
+        names = [*inputs, *program_of(model).graph.overridable]
         return model.run({n: values[n] for n in names if n in values}, rng=jax.random.key(0))
 
 
@@ -142,7 +142,8 @@ def _first_wrong_node(pair: _Pair, feeds: dict[str, Any], tolerance: float) -> N
 
 def relative_error(got: Any, want: Any) -> float:
     """The L2 norm of the difference over that of `want`, for arrays, sequences and maps."""
-    if jax.tree.structure(got) != jax.tree.structure(want):
+    trees: list[Any] = [jax.tree.structure(x) for x in (got, want)]
+    if trees[0] != trees[1]:
         return math.inf
     return max(map(_array_error, jax.tree.leaves(got), jax.tree.leaves(want)), default=0.0)
 
@@ -157,6 +158,6 @@ def _array_error(got: Any, want: Any) -> float:
     got, want = got.astype(np.complex128), want.astype(np.complex128)
     same = (got == want) | (np.isnan(got) & np.isnan(want))
     # A result that should be zero is rounding noise, which has no relative error.
-    scale = max(np.linalg.norm(want[np.isfinite(want)]), 1e-4 * math.sqrt(want.size + 1))
+    scale = max(float(np.linalg.norm(want[np.isfinite(want)])), 1e-4 * math.sqrt(want.size + 1))
     error = float(np.linalg.norm(got[~same] - want[~same]) / scale)
     return error if math.isfinite(error) else math.inf

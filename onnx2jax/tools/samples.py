@@ -74,6 +74,7 @@ def _shapes(
 
 def _value(spec: TensorSpec, shape: tuple[int, ...], rng: np.random.Generator) -> Any:
     x: Any
+    assert spec.dtype is not None
     if spec.dtype == STRING:
         x = np.full(shape, "some text", object)
     elif len(shape) < 2 and np.prod(shape) <= 4:

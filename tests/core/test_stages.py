@@ -11,7 +11,8 @@ from tests.onnx_models import assert_close, assert_matches, normal, parse, run_o
 
 f32 = np.float32
 
-DURATIONS = """g (float[N, 2] x) => (float[?, ?] y) <float zero = {0}, float one = {1}, int64[1] row = {0}> {
+DURATIONS = """g (float[N, 2] x) => (float[?, ?] y)
+    <float zero = {0}, float one = {1}, int64[1] row = {0}> {
     scores = MatMul(x, w)
     durations = Exp(scores)
     total = ReduceSum<keepdims = 0>(durations)
@@ -61,6 +62,29 @@ def test_independent_sizes_share_a_stage(traces):
         b = Unique(x)
     }""")
     assert_matches(proto, {"x": f32([0, 3, 3, 1])}, jit=False)
+    assert len(traces) == 2
+
+
+def test_each_operator_takes_a_size_from_computed_data(traces):
+    proto = parse("""g (float[3, 4] x) => (a, b, c, d, e, f, g, h, i) <int64[1] zero = {0},
+        int64[1] one = {1}, int64[1] rest = {-1}, int64 start = {0}, int64 step = {1}> {
+        top = ReduceMax<keepdims = 0>(x)
+        count = Cast<to = 7>(top)
+        n = Unsqueeze(count, zero)
+        rows = Concat<axis = 0>(n, rest)
+        sizes = Concat<axis = 0>(n, n)
+        stack = Concat<axis = 0>(n, one, one)
+        widths = Concat<axis = 0>(sizes, sizes)
+        a = Range(start, count, step)
+        b = Reshape(x, rows)
+        c = Slice(x, zero, n)
+        d = Expand(x, stack)
+        e, f = TopK(x, n)
+        g = Tile(x, sizes)
+        h = Pad(x, widths)
+        i = Resize(x, "", "", sizes)
+    }""")
+    assert_matches(proto, {"x": np.linspace(0, 2.5, 12, dtype=f32).reshape(3, 4)}, jit=False)
     assert len(traces) == 2
 
 

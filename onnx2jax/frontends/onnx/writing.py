@@ -71,7 +71,7 @@ def _raw_bytes(x: np.ndarray) -> bytes:
 
 
 def _write_external_data(path: Path, tensors: list[tuple[TensorProto, np.ndarray]]) -> None:
-    """Writes the tensors under a new name: the old model needs the old data until it is replaced."""
+    """Writes the tensors under a new name: the old model needs its data until it is replaced."""
     if tensors:
         name = f"{path.name}.{secrets.token_hex(4)}.data"
         with replacing(path.with_name(name)) as stream:
