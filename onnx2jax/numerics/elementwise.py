@@ -15,6 +15,13 @@ def widened(x: Any) -> Any:
     return x.astype(jnp.float32) if narrow else x
 
 
+def exact_divide(x: Array, divisor: ArrayLike) -> Array:
+    """A correctly rounded quotient of floats, for results that may be rounded to whole numbers."""
+    # XLA would multiply by the reciprocal of a constant or broadcast divisor, which makes
+    # floor(41 / 41) zero. It leaves one alone that seems to depend on `x`.
+    return x / jnp.where(jnp.isnan(x), jnp.nan, jnp.asarray(divisor, x.dtype))
+
+
 def relu(x: Array) -> Array:
     """The slope at 0 is 0."""
     return jax.nn.relu(x)

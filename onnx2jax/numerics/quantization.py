@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax.numerics.casting import saturating_cast
 from onnx2jax.numerics.conv import conv
+from onnx2jax.numerics.elementwise import exact_divide
 from onnx2jax.numerics.platforms import is_plain_call, materialized
 
 
@@ -77,13 +78,8 @@ def dequantize(x: Quantized, scale: Array, zero_point: Quantized | None = None) 
     return centered(x, zero_point) * scale.astype(jnp.float32)
 
 
-def divide(x: Array, divisor: Any) -> Array:
-    """XLA multiplies by the reciprocal of a constant, which moves values across rounding ties."""
-    return x / lax.optimization_barrier(jnp.asarray(divisor, x.dtype))
-
-
 def quantize(x: Array, scale: Array, zero_point: Array | None, dtype: DTypeLike) -> Codes:
-    return to_codes(divide(x, scale), zero_point, dtype)
+    return to_codes(exact_divide(x, scale), zero_point, dtype)
 
 
 def to_codes(
@@ -108,7 +104,7 @@ def quantize_dynamically(x: Array) -> tuple[Codes, Array, Array]:
     x = materialized(x)
     observed = lax.stop_gradient(x)
     low, high = observed.min(initial=0), observed.max(initial=0)
-    scale = jnp.where(low == high, 1, divide(high - low, 255))
+    scale = jnp.where(low == high, 1, exact_divide(high - low, 255))
     zero_point = quantize(-low, scale, None, jnp.uint8).exact
     scale, zero_point = materialized((scale, zero_point))
     return quantize(x, scale, zero_point, jnp.uint8), scale, zero_point

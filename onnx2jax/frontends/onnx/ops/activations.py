@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
+from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import check_choice
 from onnx2jax.numerics import elementwise
 from onnx2jax.numerics.elementwise import ramp, widened
 from onnx2jax.numerics.indexing import one_hot
@@ -91,7 +91,7 @@ def swish(x: Array, *, alpha: float = 1.0) -> Array:
 
 @activation("Gelu")
 def gelu(x: Array, *, approximate: str = "none") -> Array:
-    check_choice("approximation", approximate, ("none", "tanh"))
+    check_choice("approximate", approximate, ("none", "tanh"))
     return elementwise.gelu(x, approximate == "tanh")
 
 
@@ -132,7 +132,7 @@ def _gated(gate: Array, value: Array) -> Array:
     return (gate * value).astype(value.dtype)
 
 
-def _log_softmax(x: Array, axis: int) -> Array:
+def log_softmax(x: Array, axis: int) -> Array:
     """Leaves the largest term's 1 out of the sum, so that a near-certain class keeps its digits."""
     shifted = x - lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
     ones = (shifted == 0).astype(x.dtype)
@@ -159,5 +159,5 @@ def _register_normalizer(name: str, function: Callable[[Array, int], Array]) -> 
 
 
 _register_normalizer("Softmax", jax.nn.softmax)
-_register_normalizer("LogSoftmax", _log_softmax)
+_register_normalizer("LogSoftmax", log_softmax)
 _register_normalizer("Hardmax", _hardmax)

@@ -15,8 +15,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.core.dtypes import STRING, canonical, is_float, saturate
 from onnx2jax.core.static import Tensor, ints, is_host_only, is_static, is_symbolic, to_device
+from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import check_choice
 from onnx2jax.frontends.onnx.ops.slicing import cut
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.scatter import scatter

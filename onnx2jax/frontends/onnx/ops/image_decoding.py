@@ -5,8 +5,8 @@ import io
 import numpy as np
 
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import check_choice
 
 # Only the standard's formats: some of Pillow's other decoders start outside programs.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
@@ -15,7 +15,7 @@ _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 @op("ImageDecoder", host=True)
 def image_decoder(encoded: np.ndarray, *, pixel_format: str = "RGB") -> np.ndarray:
     """As the standard asks, data that cannot be decoded gives an empty image."""
-    check_choice("pixel format", pixel_format, ("RGB", "BGR", "Grayscale"))
+    check_choice("pixel_format", pixel_format, ("RGB", "BGR", "Grayscale"))
     try:
         from PIL import Image
     except ImportError:

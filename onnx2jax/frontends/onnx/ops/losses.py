@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.ops.activations import log_softmax
 from onnx2jax.numerics.elementwise import widened
 
 
@@ -41,6 +41,6 @@ def negative_log_likelihood_loss(
 def softmax_cross_entropy_loss(
     x: Array, labels: Array, weight: Array | None = None, **attributes: Any
 ) -> tuple[Array, Array]:
-    log_probabilities = jax.nn.log_softmax(widened(x), 1)
+    log_probabilities = log_softmax(widened(x), 1)
     loss = negative_log_likelihood_loss(log_probabilities, labels, weight, **attributes)
     return loss.astype(x.dtype), log_probabilities.astype(x.dtype)

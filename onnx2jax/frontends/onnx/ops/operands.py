@@ -1,7 +1,7 @@
-"""What the rules for tensor operators share: checked attributes, and where to compute."""
+"""What the rules for tensor operators share: axes, bounds, and where to compute."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,11 +14,6 @@ from onnx2jax.core.static import Tensor, ints, is_static, is_symbolic, namespace
 
 Ints = np.ndarray | Sequence[int]
 """Integers that are an attribute at early opsets and a static input at later ones."""
-
-
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in choices:
-        raise ValueError(f"the {name} {value!r} is unknown; use one of {list(choices)}")
 
 
 def axes_of(axes: Ints, rank: int) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.quantized import quantized
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics import quantization as numerics
+from onnx2jax.numerics.elementwise import exact_divide
 from onnx2jax.numerics.quantization import Codes, Quantized, centered, exact, rearranged
 
 
@@ -32,7 +33,7 @@ def quantize_linear(
     if zero_point is not None and zero_point.dtype != dtype:
         raise ValueError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
     working = canonical(dtype_of(precision)) if precision else _arithmetic_type(scale)
-    steps = numerics.divide(x.astype(working), spread(scale, x, axis, block_size))
+    steps = exact_divide(x.astype(working), spread(scale, x, axis, block_size))
     zero_point = None if zero_point is None else spread(zero_point, x, axis, block_size)
     return numerics.to_codes(steps, zero_point, dtype, bool(saturate))
 
@@ -105,7 +106,7 @@ def scale_of_product(a_scale: Array, b_scale: Array) -> Array:
 
 def requantized(sums: Array, scale: Array, y_scale: Array, y_zero_point: Array) -> Codes:
     """From the sums of an integer product, and their scale, to the codes of the result."""
-    steps = sums * numerics.divide(scale, _by_row(y_scale))
+    steps = sums * exact_divide(scale, _by_row(y_scale))
     return numerics.to_codes(steps, _by_row(y_zero_point), y_zero_point.dtype)
 
 

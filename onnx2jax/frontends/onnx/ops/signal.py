@@ -67,7 +67,14 @@ def stft(
 def _forward(x: Array, onesided: int) -> Any:
     if onesided and x.shape[-1] != 1:
         raise ValueError("a complex signal has no one-sided spectrum; set onesided=0")
-    return jnp.fft.rfft if onesided else jnp.fft.fft
+    return jnp.fft.rfft if onesided else _mirrored_rfft if x.shape[-1] == 1 else jnp.fft.fft
+
+
+def _mirrored_rfft(x: Array, size: Any = None, axis: int = -1) -> Array:
+    """The whole spectrum of a real signal, in half the work and with its symmetry exact."""
+    half, size = jnp.fft.rfft(x, size, axis), x.shape[axis] if size is None else size
+    rest = lax.slice_in_dim(half, 1, (size + 1) // 2, axis=axis)
+    return jnp.concatenate([half, jnp.flip(rest, axis).conj()], axis)
 
 
 def _signal(x: Array) -> Array:

@@ -10,8 +10,9 @@ from jax.core import max_dim, min_dim
 from jax.export import is_symbolic_dim
 
 from onnx2jax.core.static import Tensor, ints, is_static
+from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of, check_choice, placed
+from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of, placed
 
 _HUGE = 2**31 - 1
 """From here on, a bound lies beyond any size that a symbolic dimension stands for."""

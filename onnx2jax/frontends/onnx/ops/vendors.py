@@ -1,4 +1,4 @@
-"""Operators outside the standard that Caffe2, MNN, AMD Quark and Brevitas models use."""
+"""Operators outside the standard that early ONNX, MNN, AMD Quark and Brevitas models use."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,9 @@ from onnx import TensorProto
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op, quark
 from onnx2jax.frontends.onnx.ops.normalization import AFFINE, layer_normalization
+from onnx2jax.frontends.onnx.ops.slicing import slice_
 from onnx2jax.numerics import microscaling
+from onnx2jax.numerics.elementwise import softplus
 
 _ROUNDINGS = {0: lax.round, 1: lambda x: jnp.floor(x + 0.5), 2: jnp.round}
 """Ties go away from zero, upwards, or to even."""
@@ -25,6 +27,31 @@ _ELEMENT_TYPES: dict[int, str] = {
 @op("ImageScaler")
 def image_scaler(x: Array, *, bias: Sequence[float] = (0.0,), scale: float = 1.0) -> Array:
     return scale * x + jnp.array(bias, x.dtype).reshape(-1, *[1] * (x.ndim - 2))
+
+
+@op("Affine", "Scale", elementwise=True)
+def affine(x: Array, *, alpha: float = 1.0, beta: float = 0.0, scale: float = 1.0) -> Array:
+    return scale * alpha * x + beta
+
+
+@op("ScaledTanh", elementwise=True)
+def scaled_tanh(x: Array, *, alpha: float, beta: float) -> Array:
+    return alpha * jnp.tanh(beta * x)
+
+
+@op("ParametricSoftplus", elementwise=True)
+def parametric_softplus(x: Array, *, alpha: float, beta: float) -> Array:
+    return alpha * softplus(beta * x)
+
+
+@op("Crop")
+def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] = ()) -> Array:
+    left, top, right, bottom = border
+    height, width = scale or (x.shape[2] - top - bottom, x.shape[3] - left - right)
+    return lax.slice(x, (0, 0, top, left), (*x.shape[:2], top + height, left + width))
+
+
+op("DynamicSlice", folds=True, static=["starts", "ends", "axes"])(slice_)
 
 
 @op("LayerNorm", learnt=AFFINE)

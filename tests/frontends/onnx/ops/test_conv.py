@@ -17,11 +17,17 @@ from tests.onnx_models import normal
 
 def random_conv(rng, op):
     rank, group, batch = pick(rng, 1, 2, 2, 3), pick(rng, 1, 1, 2, 3), pick(rng, 0, 1, 1, 2, 2, 3)
-    kernel, strides, (inputs, outputs) = draw(rng, 1, 3, rank), draw(rng, 1, 3, rank), draw(rng, 1, 3, 2)
+    kernel, strides, (inputs, outputs) = (
+        draw(rng, 1, 3, rank),
+        draw(rng, 1, 3, rank),
+        draw(rng, 1, 3, 2),
+    )
     sizes = draw(rng, 5, 7, rank)
     attributes = {"group": group, "strides": strides}
     padding = pick(rng, "pads", "pads", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    attributes |= {"pads": draw(rng, 0, 2, 2 * rank)} if padding == "pads" else {"auto_pad": padding}
+    attributes |= (
+        {"pads": draw(rng, 0, 2, 2 * rank)} if padding == "pads" else {"auto_pad": padding}
+    )
     if op == "ConvTranspose" or "SAME" not in padding:  # onnxruntime refuses the others.
         attributes["dilations"] = draw(rng, 1, 2, rank)
     shape = (outputs * group, inputs, *kernel)

@@ -9,13 +9,17 @@ from tests.onnx_cases import Case, assert_case_gradients, assert_cases, assert_e
 from tests.onnx_models import assert_close, assert_matches, normal, parse, run_onnxruntime
 
 X = normal(2, 3, 8, 9)
-ROIS = np.float32([[0.3, 1.1, 12.2, 9.4], [-5.2, -3.3, 25.1, 6.2], [4.1, 4.2, 4.6, 4.9], [31, 2, 40, 5]])
+ROIS = np.float32(
+    [[0.3, 1.1, 12.2, 9.4], [-5.2, -3.3, 25.1, 6.2], [4.1, 4.2, 4.6, 4.9], [31, 2, 40, 5]]
+)
 IMAGES = np.array([1, 0, 1, 0])
 
 
 def roi_align(mode, samples, **attributes):
     attributes |= {"mode": mode, "sampling_ratio": samples, "spatial_scale": 0.5}
-    return Case("RoiAlign", [X, ROIS, IMAGES], {"output_height": 2, "output_width": 3, **attributes})
+    return Case(
+        "RoiAlign", [X, ROIS, IMAGES], {"output_height": 2, "output_width": 3, **attributes}
+    )
 
 
 def max_roi_pool():
@@ -82,6 +86,9 @@ def test_a_detector_has_gradients():
         y = Gather<axis = 2>(scores, kept)
     }"""
     model = onnx2jax.convert(parse(text))
-    boxes, scores = np.float32([[[0, 0, 1, 1], [0, 0, 1, 1], [2, 2, 3, 3]]]), np.float32([[[1, 3, 2]]])
+    boxes, scores = (
+        np.float32([[[0, 0, 1, 1], [0, 0, 1, 1], [2, 2, 3, 3]]]),
+        np.float32([[[1, 3, 2]]]),
+    )
     gradients = jax.grad(lambda *args: model(*args).sum(), (0, 1))(boxes, scores)
     assert_close(gradients, (0 * boxes, np.float32([[[0, 1, 1]]])))

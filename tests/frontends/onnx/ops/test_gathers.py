@@ -1,5 +1,7 @@
 """The gathers and scatters: random cases, repeated indices, and indices out of range."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,13 +100,16 @@ def scattered(x, indices, updates, reduction):
 
 def scatter_model(op, x, indices, updates, reduction):
     indices = indices[:, None] if op == "ScatterND" else indices
-    proto, _ = single_node(op, [x, indices, updates], opset=29, reduction=reduction)
+    version = {"opset": 9} if op == "Scatter" else {"opset": 29, "reduction": reduction}
+    proto, _ = single_node(op, [x, indices, updates], **version)
     model = onnx2jax.convert(proto)
     return lambda x, updates: model(x, indices, updates)
 
 
-@pytest.mark.parametrize("op", ["ScatterElements", "ScatterND"])
-@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize(
+    ("op", "reduction"),
+    [("Scatter", "none"), *itertools.product(["ScatterElements", "ScatterND"], REDUCTIONS)],
+)
 def test_repeated_indices_under_jit_vmap_and_grad(op, reduction, x64):
     indices = np.array([1, -4, 3, 1, 0, 3])
     xs, updates = normal(2, 5, dtype=np.float64), normal(2, 6, dtype=np.float64)
@@ -173,7 +178,9 @@ def test_strings_are_gathered_and_scattered():
     words, pair = np.array([["a", "b"], ["c", "d"]], object), np.array([[1, 0]])
     assert_matches(*single_node("Gather", [words, np.array(-1)]), want=[words[-1]], jit=False)
     assert_matches(*single_node("GatherND", [words, pair]), jit=False)
-    assert_matches(*single_node("ScatterElements", [words, pair, np.array([["x", "y"]], object)]), jit=False)
+    assert_matches(
+        *single_node("ScatterElements", [words, pair, np.array([["x", "y"]], object)]), jit=False
+    )
     model, feeds = single_node("Gather", [words, np.array(2)])
     with pytest.raises(onnx2jax.Onnx2JaxError, match="out of range"):
         onnx2jax.convert(model)(feeds)

@@ -131,7 +131,8 @@ def test_uneven_blocks_of_trees_under_every_transformation(monkeypatch):
     assert not jax.grad(lambda x: model(x).sum())(x).any()
     assert model(x[:0]).shape == (0, 3)
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 5"), np.float32)
-    assert_close(jax.export.export(jax.jit(model))(symbolic).call(x), want)
+    export = jax.export.export(jax.jit(model), platforms=["cpu", "cuda", "tpu"])
+    assert_close(export(symbolic).call(x), want)
 
 
 def rewired(**columns):

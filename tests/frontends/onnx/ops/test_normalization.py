@@ -42,7 +42,9 @@ def test_against_onnxruntime():
 def test_even_windows_and_half_precision_against_the_reference():
     large = (300 * X).astype(np.float16)
     lrn = [Case("LRN", [x], {"size": size, "alpha": 0.5}) for x, size in [(X, 4), (large, 3)]]
-    assert_cases([*lrn, Case("LpNormalization", [1e30 * X], {})], oracle=run_reference, tolerance=1e-3)
+    assert_cases(
+        [*lrn, Case("LpNormalization", [1e30 * X], {})], oracle=run_reference, tolerance=1e-3
+    )
 
 
 def test_gradients(x64):

@@ -86,7 +86,10 @@ def test_a_window_that_only_fits_with_ceil_mode():
 
 def test_half_precision_sums_do_not_overflow():
     x = np.full((1, 1, 64), 2048, np.float16)
-    for case in Case("AveragePool", [x], {"kernel_shape": [64]}), Case("GlobalAveragePool", [x], {}):
+    for case in (
+        Case("AveragePool", [x], {"kernel_shape": [64]}),
+        Case("GlobalAveragePool", [x], {}),
+    ):
         y = run_case(case)
         assert (y.dtype, y.item()) == (np.float16, 2048)
 

@@ -52,7 +52,10 @@ def test_the_key_comes_from_rng_or_else_the_seed():
 
 
 def test_nodes_draw_independently():
-    text = "g (float[n] x) => (float[n] a, float[n] b) { a = RandomNormalLike(x) b = RandomNormalLike(x) }"
+    text = """g (float[n] x) => (float[n] a, float[n] b) {
+        a = RandomNormalLike(x)
+        b = RandomNormalLike(x)
+    }"""
     assert abs(np.corrcoef(onnx2jax.convert(parse(text))(ONES, rng=KEY))[0, 1]) < 0.06
 
 

@@ -99,7 +99,9 @@ def test_whole_factors_need_no_gather(mode):
 def test_gradients(x64):
     x = normal(1, 2, 5, 4)
     cases = [resize(x, scales=[1, 1, 2, 0.6], mode=m) for m in ("nearest", "linear", "cubic")]
-    assert_case_gradients([*cases, crop("linear"), resize(x, sizes=[1, 2, 2, 2], antialias=1, mode="linear")])
+    assert_case_gradients(
+        [*cases, crop("linear"), resize(x, sizes=[1, 2, 2, 2], antialias=1, mode="linear")]
+    )
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])

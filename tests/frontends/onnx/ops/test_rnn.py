@@ -45,7 +45,10 @@ def random_layer(rng, op):
         # onnxruntime's RNN takes an alpha and a beta for every direction, needed or not.
         names = rng.choice(WITH_BOTH if op == "RNN" else ACTIVATIONS, count).tolist()
         case.attributes["activations"] = names
-        for key, users in ("activation_alpha", WITH_ALPHA + WITH_BOTH), ("activation_beta", WITH_BOTH):
+        for key, users in (
+            ("activation_alpha", WITH_ALPHA + WITH_BOTH),
+            ("activation_beta", WITH_BOTH),
+        ):
             if values := [rng.uniform(0.2, 0.8) for name in names if name in users]:
                 case.attributes[key] = values
     return case

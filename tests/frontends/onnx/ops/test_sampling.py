@@ -35,7 +35,12 @@ def others():
     return [
         Case("Col2Im", blocks, window, fixed=(1, 2)),
         Case("AffineGrid", [normal(2, 2, 3), np.array([2, 1, 3, 4])], {}, fixed=(1,)),
-        Case("AffineGrid", [normal(1, 3, 4), np.array([1, 1, 2, 3, 4])], {"align_corners": 1}, fixed=(1,)),
+        Case(
+            "AffineGrid",
+            [normal(1, 3, 4), np.array([1, 1, 2, 3, 4])],
+            {"align_corners": 1},
+            fixed=(1,),
+        ),
     ]
 
 

@@ -27,7 +27,8 @@ def test_a_plain_call_picks_among_different_shapes():
 
 
 def test_editing_a_sequence():
-    text = """g (float[5, 2] x) => (float[n, 2] y, int64 count) <int64 two = {2}, int64 back = {-1}> {
+    text = """g (float[5, 2] x) => (float[n, 2] y, int64 count)
+        <int64 two = {2}, int64 back = {-1}> {
         parts = SplitToSequence(x, two)
         longer = SequenceInsert(parts, x, back)
         shorter = SequenceErase(longer)

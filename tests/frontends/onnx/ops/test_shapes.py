@@ -55,7 +55,7 @@ SYMBOLIC = {
     "split": "t = Concat<axis=1>(x, x) u, v = Split<axis=1, num_outputs=2>(t) y = Add(u, v)",
     "mask": "r = Shape<end=2>(x) m = ConstantOfShape<value=float[1]{1}>(r) t = Trilu(m) "
     "e = EyeLike(m) y = Add(t, e)",
-    "scatter": 'i = ArgMax<axis=1>(x) u = GatherElements<axis=1>(x, i) '
+    "scatter": "i = ArgMax<axis=1>(x) u = GatherElements<axis=1>(x, i) "
     'a = ScatterElements<axis=1>(x, i, u) y = ScatterElements<axis=1, reduction="mul">(a, i, u)',
     "reduce": "a = ReduceMean(x, zeros) c = CumSum<exclusive=1>(a, one) l = LogSoftmax<axis=1>(c) "
     "y = Flatten<axis=2>(l)",

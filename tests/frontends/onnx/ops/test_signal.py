@@ -23,8 +23,8 @@ def dft(x, length=None, axis=None, **attributes):
 def transforms():
     return [
         dft(REAL, 7, onesided=1),
-        dft(COMPLEX, 8, 1),
-        dft(COMPLEX, inverse=1),
+        dft(REAL, 7),
+        dft(COMPLEX, 8, 1, inverse=1),
         dft(COMPLEX, inverse=1, onesided=1),
         Case("STFT", [REAL[0], np.array(3), normal(5)], {}, fixed=(1,)),
         Case("STFT", [COMPLEX[0], np.array(2), None, np.array(4)], {"onesided": 0}, fixed=(1, 3)),
@@ -34,7 +34,7 @@ def transforms():
 def test_transforms():
     assert_cases(transforms(), 20, run_reference)
     flat = Case("STFT", [normal(2, 12), np.array(3), normal(4)], {}, fixed=(1,))
-    assert_cases([Case("DFT", [REAL], {}), flat], 17)
+    assert_cases([Case("DFT", [x], {}) for x in (REAL, REAL[:, :1], COMPLEX)] + [flat], 17)
 
 
 def test_windows_and_the_mel_scale():

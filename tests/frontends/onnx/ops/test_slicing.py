@@ -86,7 +86,7 @@ def test_a_huge_end_needs_no_x64_and_no_stage():
         ("Pad", [[1, 1]], {}, "2 pads for 2 axes"),
         ("Pad", [[-3, 0, 0, 0]], {}, "negative size"),
         ("Pad", [[-2, 0, 1, 0]], {"mode": "edge"}, "nothing to repeat"),
-        ("Pad", [[0, 0, 0, 0]], {"mode": "mirror"}, "'mirror' is unknown"),
+        ("Pad", [[0, 0, 0, 0]], {"mode": "mirror"}, "mode must be one of"),
     ],
 )
 def test_bad_operands_are_refused(op, operands, attributes, message):

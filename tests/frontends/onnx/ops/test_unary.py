@@ -63,7 +63,9 @@ def test_round_goes_to_even_on_the_host_and_the_device():
     halves = np.float32([-2.5, -1.5, -0.5, 0.5, 1.5, 2.5])
     assert_matches(*single_node("Round", [halves]))
     want = run_onnxruntime(*single_node("Round", [halves]))
-    assert_close(onnx2jax.convert(single_node("Round", [halves])[0], constants={"x0": halves})(), want)
+    assert_close(
+        onnx2jax.convert(single_node("Round", [halves])[0], constants={"x0": halves})(), want
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,9 @@ def test_round_goes_to_even_on_the_host_and_the_device():
     ],
 )
 def test_slopes_at_kinks_and_far_out(node, points, slopes):
-    text = f"g (float[n] x) => (float[m] y) <float low = {{-1}}, float high = {{1}}> {{ y = {node} }}"
+    text = (
+        f"g (float[n] x) => (float[m] y) <float low = {{-1}}, float high = {{1}}> {{ y = {node} }}"
+    )
     model = onnx2jax.convert(parse(text))
     gradient = jax.jit(jax.grad(lambda x: model(x).sum()))(np.float32(points))
     np.testing.assert_allclose(gradient, slopes, atol=1e-6)
@@ -121,5 +125,5 @@ def test_old_prelu_has_a_slope_for_each_channel():
 
 def test_an_unknown_approximation_is_refused():
     model, feeds = single_node("Gelu", [normal(2)], approximate="fast")
-    with pytest.raises(onnx2jax.Onnx2JaxError, match="'fast' is unknown"):
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="approximate must be one of"):
         onnx2jax.convert(model)(feeds)

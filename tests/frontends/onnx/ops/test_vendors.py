@@ -33,6 +33,23 @@ def test_image_scaler():
     assert_matches(proto, feeds, want=[x / 4 + np.float32(bias)[:, None, None]])
 
 
+@pytest.mark.parametrize(
+    ("op", "operands", "attributes"),
+    [
+        ("Affine", [], {"alpha": 2.0, "beta": 0.5}),
+        ("Scale", [], {"scale": 3.0}),
+        ("ScaledTanh", [], {"alpha": 2.0, "beta": 0.5}),
+        ("ParametricSoftplus", [], {"alpha": 2.0, "beta": 0.5}),
+        ("Crop", [], {"border": [2, 1, 0, 1]}),
+        ("Crop", [], {"border": [2, 1, 0, 0], "scale": [2, 3]}),
+        ("DynamicSlice", [[1], [-1], [3]], {}),
+    ],
+)
+def test_experimental_operators_that_the_standard_dropped(op, operands, attributes):
+    inputs = [normal(1, 2, 4, 6), *map(np.array, operands)]
+    assert_matches(*single_node(op, inputs, opset=9, **attributes), jit=False)
+
+
 def test_layer_norm():
     inputs = [normal(2, 3, 4), normal(4), normal(4, seed=1)]
     want = run_onnxruntime(*single_node("LayerNormalization", inputs, epsilon=0.1))
