@@ -1,7 +1,7 @@
 """Finds out what a source is, and hands it to its frontend."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -71,7 +71,10 @@ def read(source: Any) -> Source:
 
 
 def build(
-    source: Source, signature: str | None, replaced: Collection[tuple[str, str]], infer_types: bool
+    source: Source,
+    signature: str | None,
+    replaced: Mapping[tuple[str, str], Any],
+    infer_types: bool,
 ) -> Graph:
     """The source's graph. The `replaced` operators stay as they are, for the user's own rules."""
     if signature is not None and source.format != "saved_model":

@@ -35,7 +35,10 @@ def format_of(path: Path) -> str:
 
 
 def read_bytes(data: bytes, path: Path | None) -> Source | None:
-    """The model in `data`, or `None` if that is no ONNX. `path` locates its external data."""
+    """The model in `data`, or `None` if that is no ONNX. `path` locates its external data.
+
+    A file whose suffix promises a text format that it does not have raises `SyntaxError`.
+    """
     format = format_of(path) if path else "protobuf"
     try:
         content = data if format == "protobuf" else data.decode("utf-8-sig")

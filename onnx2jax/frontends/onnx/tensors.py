@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from onnx import (
     AttributeProto,
     GraphProto,
@@ -21,7 +22,7 @@ from onnx2jax.core.limits import element_count
 Stored = TensorProto | SparseTensorProto | AttributeProto
 """A place that holds a tensor. An attribute does so for a Constant that lists its value."""
 
-_LISTED = {
+_LISTED: dict[str, DTypeLike] = {
     "value_float": np.float32,
     "value_floats": np.float32,
     "value_int": np.int64,

@@ -48,12 +48,12 @@ class _Bundle:
                 self.tensor(key)
         return arrays
 
-    def tensor(self, key: bytes) -> np.ndarray:
+    def tensor(self, key: bytes, is_slice: bool = False) -> np.ndarray:
         entry, name = self.entries.pop(key, None), key.decode(errors="replace")
         if entry is None or (dtype := tensors.dtype_of(entry.dtype)) is None:
             raise ValueError(f"'{name}' is missing or is no array")
         shape = tensors.full_shape(entry.shape)
-        if entry.slices:
+        if entry.slices and not is_slice:
             return self.joined(key, entry, shape)
         file = f"variables/variables.data-{entry.shard_id:05}-of-{self.shard_count:05}"
         data = self.folder.read(file, f"the variable '{name}'", entry.offset, entry.size)
@@ -68,7 +68,7 @@ class _Bundle:
             [(e.start, e.length if e.HasField("length") else -1) for e in piece.extent]
             for piece in entry.slices
         ]
-        parts = [self.tensor(_slice_key(key, extent)) for extent in extents]
+        parts = [self.tensor(_slice_key(key, extent), is_slice=True) for extent in extents]
         if sum(part.size for part in parts) != math.prod(shape):
             raise ValueError(f"the slices of '{key.decode()}' do not add up to its shape")
         whole = np.zeros(shape, parts[0].dtype)

@@ -31,7 +31,7 @@ def run(scope: Scope, function: Function, args: Sequence[Value]) -> dict[Ref, Va
         inputs = [lookup(values, ref) for ref in operation.inputs]
         try:
             results = _evaluate(scope, operation, inputs, function.widths.get(operation.name, 0))
-        except (ValueError, TypeError, LookupError) as error:
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise ModelError(f"{operation} is malformed: {summary(error)}") from None
         for index, value in enumerate(results):
             ref = (operation.name, index)

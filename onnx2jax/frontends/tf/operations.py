@@ -77,7 +77,7 @@ class Function:
 def ref_of(name: str) -> Ref:
     """Parses `node` or `node:index`."""
     node, colon, index = name.rpartition(":")
-    return (node, int(index)) if colon and index.isdecimal() else (name, 0)
+    return (node, int(index)) if colon and index.isdecimal() and len(index) < 20 else (name, 0)
 
 
 def name_of(ref: Ref) -> str:

@@ -43,7 +43,7 @@ def output_count(operation: Operation) -> int:
     """How many outputs an operation has. For an unknown operator this is a guess."""
     if operation.op in _COUNTED_BY:
         return int(operation.attributes.get(_COUNTED_BY[operation.op], 1))
-    if operation.op in ("IdentityN", "ShapeN", "RefIdentity"):
+    if operation.op in ("IdentityN", "ShapeN"):
         return len(operation.inputs)
     if operation.op.startswith("FusedBatchNorm"):
         return 3  # The rest is scratch space for TensorFlow's gradient.

@@ -51,7 +51,7 @@ def read_live(source: Any) -> Source | None:
 
 
 def _parse(kind: str, data: bytes, main_field: bytes) -> Message | None:
-    """The message in its binary or text form."""
+    """The message in its binary or text form. Text that starts as one may raise `SyntaxError`."""
     try:
         return protos.parse(kind, data)
     except message.DecodeError:

@@ -40,7 +40,7 @@ def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str,
         )
     try:
         values = _restore(meta, arrays, variables, path) if variables and path else {}
-    except (ValueError, LookupError, DecodeError) as error:
+    except (ValueError, TypeError, LookupError, DecodeError) as error:
         raise ModelError(f"the graph and its checkpoint disagree: {summary(error)}") from None
     reduced = _reduced(meta, needed)
     kept = {key for key, _ in tensors.constants(reduced.graph_def)}

@@ -14,17 +14,23 @@ def read_table(data: bytes) -> dict[bytes, bytes]:
     if len(data) < _FOOTER_SIZE or not data.endswith(_MAGIC):
         raise ValueError("its index is truncated, or is no index")
     (_, _, *index_place), _ = varints(data, len(data) - _FOOTER_SIZE, 4)
-    table, end, key_bytes = {}, 0, 0
-    for _, handle in _entries(_block(data, *index_place)):
+    table: dict[bytes, bytes] = {}
+    end = key_bytes = 0
+
+    def entries(offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
+        nonlocal key_bytes
+        for key, value in _entries(_block(data, offset, size)):
+            key_bytes += len(key)
+            if key_bytes > MAX_HOST_ELEMENTS:
+                raise ValueError(f"its keys expand to over {MAX_HOST_ELEMENTS:,} bytes")
+            yield key, value
+
+    for _, handle in entries(*index_place):
         (offset, size), _ = varints(handle, 0, 2)
         if offset < end:
             raise ValueError("the blocks of its index overlap")
         end = offset + size + 1
-        for key, value in _entries(_block(data, offset, size)):
-            table[key] = value
-            key_bytes += len(key)
-            if key_bytes > MAX_HOST_ELEMENTS:
-                raise ValueError(f"its keys expand to over {MAX_HOST_ELEMENTS:,} bytes")
+        table.update(entries(offset, size))
     return table
 
 

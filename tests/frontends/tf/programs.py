@@ -77,6 +77,11 @@ def operators(model):
     return {node.op for node in model._graph.walk()}
 
 
+def operators_in(graph_def):
+    bodies = [function.node_def for function in graph_def.library.function]
+    return {node.op for nodes in (graph_def.node, *bodies) for node in nodes}
+
+
 class Affine(tf.Module):
     def __init__(self):
         self.kernel = tf.Variable(normal(3, 2), name="dense/kernel")

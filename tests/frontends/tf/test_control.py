@@ -12,6 +12,7 @@ from tests.frontends.tf.programs import (
     frozen,
     normal,
     operators,
+    operators_in,
     tf,
     traced,
 )
@@ -182,6 +183,42 @@ def test_a_condition_need_not_be_boolean():
     function = traced(program, normal(2, 3), np.int32(0))
     for n in (0, -2):
         assert_close(onnx2jax.convert(function)(normal(2, 3), n), function(normal(2, 3), n))
+
+
+def test_calls_cases_and_copies():
+    weight = tf.Variable(W)
+
+    @tf.function
+    def stateless(x):
+        return tf.identity_n([tf.sin(x), x * 2])
+
+    @tf.function
+    def stateful(x, n):
+        return tf.switch_case(n, [lambda: x @ weight, lambda: x * weight[0]])
+
+    def program(x, n):
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=n >= 0, data=[n])]):
+            return stateful(tf.multiply(*stateless(x)), n)
+
+    function = traced(program, normal(2, 3), np.int32(0))
+    wanted = {"PartitionedCall", "StatefulPartitionedCall", "Case", "IdentityN", "Assert", "NoOp"}
+    assert wanted <= operators_in(function.graph.as_graph_def())
+    model = onnx2jax.convert(function)
+    for n in (0, 1, 5):
+        assert_matches(model, function, normal(2, 3), np.int32(n))
+
+
+def test_gradients_pass_through_pushes_and_pops():
+    raw, known = tf.raw_ops, {"element_dtype": tf.float32, "element_shape": [2, 3]}
+
+    def program(x):
+        items = raw.EmptyTensorList(max_num_elements=-1, **known)
+        for row in (x, tf.sin(x), x * 3):
+            items = raw.TensorListPushBack(input_handle=items, tensor=row)
+        items, last = raw.TensorListPopBack(input_handle=items, **known)
+        return raw.TensorListStack(input_handle=items, **known) * last
+
+    assert_matches(onnx2jax.convert(traced(program, normal(2, 3))), program, normal(2, 3))
 
 
 def test_list_operators():

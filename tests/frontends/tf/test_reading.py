@@ -14,7 +14,16 @@ from onnx2jax.frontends.tf.inlining import HANDLERS
 from onnx2jax.frontends.tf.outputs import OUTPUT_NAMES
 from onnx2jax.frontends.tf.registry import op
 from tests.frontends.tf.graph_texts import attribute, calls, constant, node
-from tests.frontends.tf.programs import Affine, assert_close, frozen, normal, tf, traced, v1
+from tests.frontends.tf.programs import (
+    Affine,
+    assert_close,
+    assert_matches,
+    frozen,
+    normal,
+    tf,
+    traced,
+    v1,
+)
 
 X = normal(4, 3)
 
@@ -59,6 +68,15 @@ def test_a_placeholder_with_a_default_is_optional():
     model = onnx2jax.convert(graph_def(build))
     assert not model.params
     assert_close([model(X), model(X, scale=X[0])], [X * [1, 2, 3], X * X[0]])
+
+
+def test_other_spellings_of_inputs_and_constants():
+    graph = graph_def(lambda x: tf.multiply(x, X[0], "y"))
+    placeholder, factor, _ = graph.node
+    factor.op = "HostConst"
+    function = v1.wrap_function(lambda: tf.import_graph_def(graph, name=""), []).prune("x:0", "y:0")
+    placeholder.op = "PlaceholderV2"  # TensorFlow itself no longer imports it.
+    assert_matches(onnx2jax.convert(graph), function, X)
 
 
 def test_constants_in_every_encoding():
@@ -136,12 +154,13 @@ def test_files_and_python_are_never_touched(tmp_path):
             tf.identity(x, "y")
         tf.identity(tf.io.read_file(file), "read")
         tf.identity(tf.numpy_function(calls.append, [x], tf.float32), "python")
+        tf.identity(tf.py_function(calls.append, [x], tf.float32), "eager")
         tf.identity(tf.constant(b"\xff"), "binary")
 
     graph = graph_def(build)
     assert_close(onnx2jax.convert(graph, outputs="y")(X), X)
-    with pytest.raises(UnsupportedError, match=r"PyFunc.*ReadFile"):
-        onnx2jax.convert(graph, outputs=["read", "python"])
+    with pytest.raises(UnsupportedError, match=r"EagerPyFunc.*PyFunc.*ReadFile"):
+        onnx2jax.convert(graph, outputs=["read", "python", "eager"])
     with pytest.raises(ModelError, match="no numbers or text"):
         onnx2jax.convert(graph, outputs="binary")
     assert not calls and not list(tmp_path.iterdir())
@@ -156,6 +175,8 @@ def test_files_and_python_are_never_touched(tmp_path):
         (node("x", "Sin", "x"), "used twice"),
         (node("y", "Sin", "x", "x"), "wrong inputs"),
         (node("y", "Unpack", "x", extra=attribute("num", "i: 999999999")), "outputs"),
+        (node("y", "Unpack", "x", extra=attribute("num", "f: inf")), "malformed"),
+        (node("y", "Sin", "x:" + "9" * 5000), "nothing produces"),
         (node("y", "While", "x"), "should name a function"),
         (node("y", "Switch", "x"), "too few inputs"),
         (node("e", "Enter", "x") + node("y", "Exit", "e"), "loop .* is malformed"),

@@ -6,7 +6,18 @@ import pytest
 
 import onnx2jax
 from onnx2jax.errors import UnsupportedError
-from tests.frontends.tf.programs import assert_close, normal, saved, tf, traced
+from onnx2jax.frontends.tf.variables import ASSIGNMENTS
+from tests.frontends.tf.ops.operator_cases import apply
+from tests.frontends.tf.programs import (
+    assert_close,
+    assert_matches,
+    normal,
+    saved,
+    tf,
+    traced,
+    v1,
+    version_1_graph,
+)
 
 
 class Stateful(tf.Module):
@@ -71,6 +82,38 @@ def test_gradients_reach_variables_through_loops_and_gathers():
         difference = function(ids) - wanted
         variable.assign_sub(direction)
         np.testing.assert_allclose((slopes[name] * direction).sum(), difference, rtol=0.05)
+
+
+def test_gradients_pass_through_assignments():
+    """TensorFlow has no such gradient, so its oracle is the same arithmetic without a variable."""
+    total = tf.Variable(normal(3), trainable=False)
+
+    def assigning(x):
+        total.assign(tf.sin(x[0]))
+        total.assign_add(x[1] * x[1])
+        return total.assign_sub(x[0]) * x
+
+    def plain(x):
+        return (tf.sin(x[0]) + x[1] * x[1] - x[0]) * x
+
+    assert_matches(onnx2jax.convert(traced(assigning, normal(2, 3))), plain, normal(2, 3))
+
+
+def test_every_assignment(tmp_path):
+    with version_1_graph(), v1.Session() as session:
+        x, outputs = v1.placeholder(tf.float32, [4, 3]), {}
+        for name in ASSIGNMENTS:
+            is_resource = name.startswith("Resource") or name.endswith("VariableOp")
+            variable = v1.Variable(normal(4, 3), use_resource=is_resource)
+            rows = [[3], [1]] if "Nd" in name else [3, 1]
+            inputs = [rows, x[:2]] if "Scatter" in name else [x]
+            update = apply(name, [variable.handle if is_resource else variable, *inputs], {})
+            with tf.control_dependencies(update):
+                outputs[name] = variable.read_value() + tf.cast(tf.shape(variable)[0], tf.float32)
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(tmp_path / "m"), {"x": x}, outputs)
+        wanted = session.run(outputs, {x: normal(4, 3, seed=1)})
+    assert_close(onnx2jax.convert(tmp_path / "m").run({"x": normal(4, 3, seed=1)}), wanted)
 
 
 def test_an_unknown_update_is_not_dropped():
