@@ -16,6 +16,8 @@ from onnx2jax.core.static import Tensor, cast, namespace, scalar, to_device
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics.elementwise import widened
 
+SHORT_FRAME = 64
+
 
 @op("DFT", since=17, static=["length"])
 def dft(
@@ -61,7 +63,27 @@ def stft(
         raise ValueError(f"the signal is shorter than one frame of {size}")
     signal, starts = _signal(x), jnp.arange((x.shape[1] - size) // step + 1) * step
     frames = jax.vmap(lambda i: lax.dynamic_slice_in_dim(signal, i, size, 1), out_axes=1)(starts)
-    return _pairs(_forward(x, onesided)(frames if window is None else frames * window), x.dtype)
+    frames = frames if window is None else frames * window
+    if x.shape[-1] == 1 and not jax.export.is_symbolic_dim(size) and size <= SHORT_FRAME:
+        return _short_dft(frames, size // 2 + 1 if onesided else size).astype(x.dtype)
+    return _pairs(_forward(x, onesided)(frames), x.dtype)
+
+
+def _short_dft(frames: Array, bins: int) -> Array:
+    """The transform of real frames as a matrix product, in which no bin cancels to exactly zero.
+
+    For a steady signal an FFT's do, where onnxruntime leaves rounding noise. Vocoders take a phase
+    as Atan(imaginary / real), and only that noise keeps it from being NaN.
+    """
+    size = frames.shape[-1]
+    angles = -2 * np.pi * np.outer(np.arange(size), np.arange(bins)) / size
+    basis = np.stack([np.cos(angles), np.sin(angles)], -1)
+    # Two parts that add up to the basis, but that lack its symmetries.
+    first = (basis + 2**-16 * np.cos(np.arange(basis.size)).reshape(basis.shape)).astype(
+        frames.dtype
+    )
+    parts = np.stack([first, (basis - first).astype(frames.dtype)])
+    return jnp.tensordot(frames, parts, (-1, 1), precision="highest").sum(-3)
 
 
 def _forward(x: Array, onesided: int) -> Any:

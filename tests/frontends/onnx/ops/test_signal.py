@@ -65,3 +65,14 @@ def test_symbolic_sizes():
 def test_bad_inputs(case, message):
     with pytest.raises(onnx2jax.Onnx2JaxError, match=message):
         run_case(case)
+
+
+def test_the_phase_of_a_steady_signal_is_finite():
+    window = np.hanning(21)[:-1].astype(np.float32)
+    levels = np.linspace(0.01, 1, 300, dtype=np.float32)[:, None, None]
+    case = Case("STFT", [np.tile(levels, (1, 20, 1)), np.array(5), window], {}, fixed=(1, 2))
+    spectrum = np.asarray(run_case(case))
+    assert spectrum.any(-1).all()
+    np.testing.assert_allclose(
+        spectrum[:, 0, :, 0], levels[:, 0] * np.fft.rfft(window).real, 0, 2e-6
+    )
