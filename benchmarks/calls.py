@@ -8,8 +8,9 @@ import onnxruntime
 
 import onnx2jax
 from benchmarks import report
-from benchmarks.workloads import CALLS
+from benchmarks.workloads import CALLS, Workload
 from onnx2jax.tools import timing
+from onnx2jax.tools.checking import relative_error
 
 
 def run(args):
@@ -29,11 +30,18 @@ def run(args):
         others = _pytorch(work) if on_gpu else _onnxruntime(work)
         for other in others.values():
             want = [x.cpu().numpy() if on_gpu else x for x in other()]
-            report.agree(name, jax.tree.leaves(ours()), want, work.tolerance)
+            _compare(name, work, jax.tree.leaves(ours()), want)
         label = name if work.in_mean else f"{name} (not in the mean)"
         ratio = report.race(label, ours, others, args.seconds, f"{converted:.2f}", f"{first:.2f}")
         ratios += [ratio] * work.in_mean
     report.summary(ratios)
+
+
+def _compare(name, work, got, want):
+    if work.original is None:
+        return report.agree(name, got, want, work.tolerance)
+    exact = _onnxruntime(Workload(work.original, work.feeds))["onnxruntime"]()
+    return report.agree(name, got, exact, 1.05 * relative_error(want, exact))
 
 
 def _onnxruntime(work):

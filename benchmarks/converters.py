@@ -13,8 +13,10 @@ from onnx2jax.tools.checking import relative_error
 
 
 def jaxonnxruntime(path, feeds):
-    from jaxonnxruntime import backend, call_onnx  # noqa: F401 (the backend registers the operators)
+    from jaxonnxruntime import backend, call_onnx, config  # noqa: F401 (backend registers rules)
 
+    # Its most permissive setting: shapes are frozen from the sample input.
+    config.update("jaxort_only_allow_initializers_as_static_args", False)
     function, params = call_onnx.call_onnx_model(onnx.load(path), feeds)
     return partial(jax.jit(function), params, feeds)
 
@@ -48,7 +50,7 @@ def run(args):
             rng = jax.random.key(0) if work.is_random else None
             ours = partial(onnx2jax.convert(work.file()), work.feeds, rng=rng)
             convert = partial(jaxonnxruntime, work.file(), work.feeds)
-            ratios += compare(name, ours, convert, work.tolerance, args.seconds)
+            ratios += compare(name, ours, convert, 0.2 if work.original else work.tolerance, args.seconds)
     report.summary(ratios)
 
     print()

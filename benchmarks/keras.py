@@ -12,8 +12,9 @@ from benchmarks.workloads import floats
 
 
 def lstm(weights):
+    x = keras.Input((100, 64))
     layer = keras.layers.Bidirectional(keras.layers.LSTM(128, return_sequences=True))
-    return keras.Sequential([keras.Input((100, 64)), keras.layers.Masking(), layer])
+    return keras.Model(x, layer(keras.layers.Masking()(x)))
 
 
 MODELS = {

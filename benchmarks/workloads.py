@@ -28,6 +28,9 @@ class Workload:
     in_mean: bool = True
     tolerance: float = 1e-3
     is_random: bool = False
+    # Rounding to 8 bits is chaotic: onnxruntime's own results move by a tenth with its settings.
+    # So a quantised model must instead be as near to this float original as onnxruntime's is.
+    original: str | None = None
     # PyTorch's exporter folds batch norms away. For training they stay, as they do in PyTorch.
     folded: bool = True
 
@@ -83,7 +86,7 @@ CALLS = {
     "dinov2_small": exported("dinov2_small", floats(1, 3, 224, 224)),
     "whisper_encoder": exported("whisper_tiny_encoder", floats(1, 80, 3000)),
     "lstm": exported("lstm", floats(8, 100, 128)),
-    "minilm_int8": Workload("minilm_int8", tokens(8, 128), in_mean=False, tolerance=0.1),
+    "minilm_int8": Workload("minilm_int8", tokens(8, 128), in_mean=False, original="minilm"),
     "mlp": exported("mlp", floats(1, 32), in_mean=False),
     "silero_vad": Workload(
         "silero_vad",
