@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from onnx2jax.numerics.platforms import materialized
+
 
 def widened(x: Any) -> Any:
     """A float narrower than 32 bits as float32. Anything else is unchanged."""
@@ -22,9 +24,17 @@ def exact_divide(x: Array, divisor: ArrayLike) -> Array:
     return x / jnp.where(jnp.isnan(x), jnp.nan, jnp.asarray(divisor, x.dtype))
 
 
+@jax.custom_jvp
 def relu(x: Array) -> Array:
     """The slope at 0 is 0."""
-    return jax.nn.relu(x)
+    return jnp.maximum(x, 0)
+
+
+@relu.defjvp
+def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # The next layer keeps the result anyway. Taking the slope from it lets `x` be freed.
+    y = materialized(relu(*primals))
+    return y, lax.select(y > 0, tangents[0], jnp.zeros_like(tangents[0]))
 
 
 def leaky_relu(x: Array, alpha: ArrayLike) -> Array:

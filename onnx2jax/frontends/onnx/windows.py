@@ -3,6 +3,7 @@
 The results are keywords for `numerics.conv` and `numerics.pool`.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
@@ -23,6 +24,8 @@ class Placement(TypedDict):
 
 def kernel_last(w: Array) -> Array:
     """From ONNX's [A, B, *K] to the [*K, B, A] that both kinds of convolution take."""
+    if math.prod(w.shape[2:]) == 1:  # XLA folds a matrix's transpose into the product.
+        return w.reshape(w.shape[:2]).T.reshape(*w.shape[2:], w.shape[1], w.shape[0])
     return w.transpose(*range(2, w.ndim), 1, 0)
 
 

@@ -34,7 +34,8 @@ def takes(x: Array, w: Array) -> bool:
 
 
 def conv(x: Array, w: Array, window: Window, groups: int) -> Array:
-    if is_plain_call() or x.dtype == jnp.int8:
+    is_matrix = groups == 1 and math.prod(window.shape) == 1
+    if is_plain_call() or is_matrix or x.dtype == jnp.int8:
         return _lowered(x, w, window, groups, "hoisted" if is_plain_call() else "traced")
     return _differentiable(x, w, window, groups)
 
