@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.frontends.onnx import windows
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.ops.conv import conv
 from onnx2jax.frontends.onnx.ops.linear_algebra import gemm
 from onnx2jax.frontends.onnx.ops.normalization import AFFINE, layer_normalization
+from onnx2jax.numerics import layout
 from onnx2jax.numerics.elementwise import gelu, widened
 from onnx2jax.numerics.indexing import take
 from onnx2jax.numerics.normalization import group_norm, layer_norm, rms_norm
@@ -208,5 +208,5 @@ def _activated(x: Array, activation: str, settings: dict[str, float]) -> Array:
 
 @microsoft("NhwcConv", product=True)
 def nhwc_conv(x: Array, w: Array, b: Array | None = None, **window: Any) -> Array:
-    x, w = windows.channels_first(x), windows.channels_first(w)
-    return windows.channels_last(conv(x, w, b, **window))
+    x, w = layout.channels_first(x), layout.channels_first(w)
+    return layout.channels_last(conv(x, w, b, **window))

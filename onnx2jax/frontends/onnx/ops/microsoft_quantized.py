@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from onnx2jax.frontends.onnx import windows
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.frontends.onnx.ops.microsoft_attention import attend_to_self
 from onnx2jax.frontends.onnx.ops.microsoft_fused import embed_layer_normalization, standard
@@ -22,6 +21,7 @@ from onnx2jax.frontends.onnx.ops.quantization import (
 )
 from onnx2jax.frontends.onnx.ops.rnn import lstm
 from onnx2jax.frontends.onnx.quantized import quantized
+from onnx2jax.numerics import layout
 from onnx2jax.numerics.elementwise import leaky_relu
 from onnx2jax.numerics.quantization import (
     Codes,
@@ -48,8 +48,8 @@ def _unary(name: str, function: Callable[..., Array]) -> None:
         **attributes: Any,
     ) -> Codes:
         y = dequantize_linear(x, x_scale, x_zero_point)
-        y = function(windows.channels_first(y) if channels_last else y, **attributes)
-        y = windows.channels_last(y) if channels_last else y
+        y = function(layout.channels_first(y) if channels_last else y, **attributes)
+        y = layout.channels_last(y) if channels_last else y
         return quantize(y, y_scale, y_zero_point, exact(x).dtype)
 
 

@@ -11,6 +11,7 @@ from onnx2jax.frontends.onnx import windows
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.quantized import quantized
 from onnx2jax.frontends.onnx.tensors import dtype_of
+from onnx2jax.numerics import layout
 from onnx2jax.numerics import quantization as numerics
 from onnx2jax.numerics.elementwise import exact_divide
 from onnx2jax.numerics.quantization import Codes, Quantized, centered, exact, rearranged
@@ -136,8 +137,8 @@ def conv_integer(
     w_zero_point: Array | None = None,
     **window: Any,
 ) -> Codes:
-    y = _convolve(rearranged(windows.channels_last, x), x_zero_point, w, w_zero_point, **window)
-    return rearranged(windows.channels_first, y)
+    y = _convolve(rearranged(layout.channels_last, x), x_zero_point, w, w_zero_point, **window)
+    return rearranged(layout.channels_first, y)
 
 
 @quantized(microsoft, "QLinearConv", codes=["x", "w", "b"], twin_at=1)
@@ -156,10 +157,10 @@ def qlinear_conv(
     channels_last: int = 0,
     **window: Any,
 ) -> Codes:
-    x = x if channels_last else rearranged(windows.channels_last, x)
+    x = x if channels_last else rearranged(layout.channels_last, x)
     sums = with_bias(_convolve(x, x_zero_point, w, w_zero_point, **window), b)
     y = requantized(sums, scale_of_product(x_scale, w_scale), y_scale, y_zero_point)
-    return y if channels_last else rearranged(windows.channels_first, y)
+    return y if channels_last else rearranged(layout.channels_first, y)
 
 
 def with_bias(sums: Codes, bias: Quantized | None) -> Array:
