@@ -50,7 +50,8 @@ def run(args):
             rng = jax.random.key(0) if work.is_random else None
             ours = partial(onnx2jax.convert(work.file()), work.feeds, rng=rng)
             convert = partial(jaxonnxruntime, work.file(), work.feeds)
-            ratios += compare(name, ours, convert, 0.2 if work.original else work.tolerance, args.seconds)
+            tolerance = 0.2 if work.original else work.tolerance
+            ratios += compare(name, ours, convert, tolerance, args.seconds)
     report.summary(ratios)
 
     print()

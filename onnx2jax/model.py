@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,9 @@ from jax import Array
 from onnx2jax import arguments
 from onnx2jax.core.dtypes import STRING, canonical
 from onnx2jax.core.graph import Graph, TensorSpec
-from onnx2jax.core.hoisting import FixedWeights
+from onnx2jax.core.hoisting import FixedWeights, situation
 from onnx2jax.core.program import Program, Weights, is_traced
+from onnx2jax.core.stages import Shortcut
 from onnx2jax.core.static import Value, describe
 from onnx2jax.errors import InputError, ModelError, printable
 from onnx2jax.frontends.onnx import writing
@@ -44,11 +46,12 @@ class Model:
     It is immutable, and a pytree whose leaves are its weights.
     """
 
-    __slots__ = ("__weakref__", "_blueprint", "_fixed", "_weights")
+    __slots__ = ("__weakref__", "_blueprint", "_fixed", "_last", "_weights")
 
     def __init__(self, blueprint: Blueprint, weights: Weights) -> None:
         self._blueprint, self._weights = blueprint, weights
         self._fixed: Weights | None = None
+        self._last: tuple[list[Any], Shortcut] | None = None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -75,6 +78,10 @@ class Model:
 
         Returns an array, or a tuple of them for several outputs. Random operators draw from `rng`.
         """
+        if self._last and not kwargs and rng is None and all(map(_is_plain_array, args)):
+            key, shortcut = self._last
+            if key == situation(args):  # All the checks have been made for arguments like these.
+                return _unwrapped(shortcut(list(args)))
         return _unwrapped(self._run(args, kwargs, rng))
 
     def run(self, inputs: Mapping[str, Any], *, rng: Array | None = None) -> dict[str, Any]:
@@ -160,10 +167,15 @@ class Model:
             results = program.run(graph, weights, values, known, rng)
             return results if update else results[: len(graph.outputs)]
         if update or not prepare:  # These weights will not be used again.
-            weights = self._weights
-        else:
-            weights = self._fixed = self._fixed or FixedWeights.if_possible(self._weights)
-        return program.run(program.tuned if update else program.pure, weights, values, known, rng)
+            graph = program.tuned if update else program.pure
+            return program.run(graph, self._weights, values, known, rng)
+        weights = self._fixed = self._fixed or FixedWeights.if_possible(self._weights)
+        results = program.run(program.pure, weights, values, known, rng)
+        as_given = len(args) == len(values) and all(map(operator.is_, args, values.values()))
+        if as_given and not known and rng is None and all(map(_is_plain_array, args)):
+            shortcut = program.shortcut(weights, values)
+            self._last = (situation(args), shortcut) if shortcut else None
+        return results
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blueprint]:
         leaves, blueprint = self.tree_flatten()
@@ -213,6 +225,12 @@ def program_of(model: Model) -> Program:
 
 def _unwrapped(outputs: Sequence[Value]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _is_plain_array(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return x.dtype.kind in "biufc"
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
 def _as_weight(name: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:

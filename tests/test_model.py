@@ -171,3 +171,18 @@ def test_orbax_checkpoint_with_any_names(tmp_path):
         checkpointer.save(tmp_path / "model", tuned)
         checkpointer.wait_until_finished()
         assert_close(checkpointer.restore(tmp_path / "model", model)(X[0]), tuned(X[0]))
+
+
+def test_a_repeated_call_still_checks_its_arguments_and_follows_the_settings():
+    model = onnx2jax.convert(parse("g (int64[n] x) => (int64[n] y) { y = Add(x, x) }"))
+    for _ in range(2):
+        assert model(np.int64([1])).tolist() == [2]
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="x64"):
+        model(np.int64([2**40]))
+    with jax.enable_x64(True):
+        for x in (1, 2**40):
+            assert model(np.int64([x])).tolist() == [2 * x]
+        assert model(np.int64([1, 2])).tolist() == [2, 4]
+        with pytest.raises(onnx2jax.Onnx2JaxError, match="cannot hold"):
+            model(np.float64([0.5, 1]))
+    assert model(np.int64([1, 2])).dtype == np.int32

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import jax
@@ -31,12 +32,19 @@ class FixedWeights(dict[str, Array]):
         super().__init__(arrays)
         self.shardings = frozenset(x.sharding for x in arrays.values())
         self.derived: WeakKeyDictionary[_Recipe, Array] = WeakKeyDictionary()
-        self.arguments: WeakKeyDictionary[_Split, list[Array]] = WeakKeyDictionary()
+        self.bound: WeakKeyDictionary[_Split, Bound] = WeakKeyDictionary()
 
     @classmethod
     def if_possible(cls, arrays: Mapping[str, Any]) -> Mapping[str, Any]:
         is_fixed = all(_is_concrete(x) and x.sharding.num_devices == 1 for x in arrays.values())
         return cls(arrays) if is_fixed else arrays
+
+
+class Bound(NamedTuple):
+    """A function of the leaves of a stage's other arguments, and the types of its results."""
+
+    run: Callable[[Sequence[Any]], Any]
+    results: Any
 
 
 class Hoisted:
@@ -49,18 +57,20 @@ class Hoisted:
     def __call__(self, weights: Any, *args: Any) -> Any:
         if not isinstance(weights, FixedWeights):
             return self._whole(weights, *args)
+        bound = self.bound(weights, *args)
+        return bound.run(jax.tree.leaves(args)) if bound else self._whole(dict(weights), *args)
+
+    def bound(self, weights: FixedWeights, *args: Any) -> Bound | None:
+        """The stage for these weights and for arguments like these, if it can be cut."""
         leaves, structure = jax.tree.flatten(args)
-        key = (structure, weights.shardings, *map(_kind, leaves), *_settings())
-        try:
-            split = self._splits[key]
-        except KeyError:
-            split = self._splits[key] = self._new_split(weights, args)
-        if split is None:
-            return self._whole(dict(weights), *args)
-        fixed = weights.arguments.get(split)
-        if fixed is None:
-            fixed = weights.arguments[split] = split.prepare(weights)
-        return split.run(fixed, leaves)
+        key = (structure, weights.shardings, *situation(leaves))
+        if key not in self._splits:
+            self._splits[key] = self._new_split(weights, args)
+        if (split := self._splits[key]) is None:
+            return None
+        if split not in weights.bound:
+            weights.bound[split] = Bound(partial(split.run, split.prepare(weights)), split.results)
+        return weights.bound[split]
 
     def _new_split(self, weights: FixedWeights, args: Sequence[Any]) -> _Split | None:
         leaves = jax.tree.leaves(args)
@@ -112,7 +122,7 @@ class _Split:
         fixed = [v for v in needed if v in recipes and recipes[v].source_size and v not in made]
         self._fixed = {var: recipes[var] for var in fixed}
         rest = jaxpr.replace(invars=[*fixed, *inputs], eqns=eqns)
-        structure = jax.tree.structure(results)
+        self.results, structure = results, jax.tree.structure(results)
 
         def stage(fixed: list[Array], inputs: list[Array]) -> Any:
             return structure.unflatten(jax.core.eval_jaxpr(rest, consts, *fixed, *inputs))
@@ -180,13 +190,18 @@ def _is_concrete(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
+def situation(arrays: Sequence[Any]) -> list[Hashable]:
+    """All that tracing depends on: the types and places of these arrays, and JAX's settings."""
+    return [
+        *map(_kind, arrays),
+        jax.enable_x64.value,
+        jax.default_matmul_precision.value,
+        jax.default_device.value,
+        jax.sharding.get_abstract_mesh(),
+    ]
+
+
 def _kind(x: Any) -> Hashable:
-    """What tracing depends on in an argument, besides the shape that its stage fixes."""
     if type(x) is np.ndarray:
-        return x.dtype
-    return (x.dtype, x.sharding) if _is_concrete(x) else jax.typeof(x)
-
-
-def _settings() -> tuple[Hashable, ...]:
-    options = jax.enable_x64, jax.default_matmul_precision, jax.default_device
-    return *[option.value for option in options], jax.sharding.get_abstract_mesh()
+        return x.shape, x.dtype
+    return (x.shape, x.dtype, x.sharding) if _is_concrete(x) else jax.typeof(x)

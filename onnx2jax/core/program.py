@@ -9,9 +9,9 @@ import numpy as np
 
 from onnx2jax.core import analysis, padding
 from onnx2jax.core.graph import Graph
-from onnx2jax.core.hoisting import Hoisted
+from onnx2jax.core.hoisting import FixedWeights, Hoisted
 from onnx2jax.core.ordering import prune
-from onnx2jax.core.stages import Stages
+from onnx2jax.core.stages import Shortcut, Stages
 from onnx2jax.core.static import SMALL, Value, is_host_only
 from onnx2jax.core.tracer import Ambient, Env
 from onnx2jax.errors import DynamicShapeError
@@ -57,6 +57,12 @@ class Program:
         if self._padded:
             padding.raise_on_overflow(graph, results)
         return results
+
+    def shortcut(self, weights: Weights, values: Env) -> Shortcut | None:
+        """After a run of `pure` on these values, a quicker way to repeat it for similar ones."""
+        if self._padded or not isinstance(weights, FixedWeights):
+            return None
+        return self._stages[self.pure, False].shortcut(weights, values)
 
     def _new_stages(self, graph: Graph, checked: bool) -> Stages:
         fixed = analysis.fixed_tensors(graph, [*graph.weights, *self.by_value])

@@ -18,6 +18,7 @@ import numpy as np
 from onnx2jax.core import static
 from onnx2jax.core.dtypes import STRING, is_float, narrow
 from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.hoisting import FixedWeights, Hoisted
 from onnx2jax.core.meshes import partitioned_by_xla
 from onnx2jax.core.static import Value, is_host_only, is_static
 from onnx2jax.core.tracer import Ambient, Context, Env, Pause, evaluate
@@ -25,6 +26,8 @@ from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 
 MAX_STAGES_CACHED = 128
 """Compiled stages that one graph keeps. The one that was used least recently goes first."""
+
+Shortcut = Callable[[list[Any]], Sequence[Value]]
 
 Known = tuple[tuple[Hashable, np.dtype, tuple[int, ...], Hashable], ...]
 """Static values in a hashable form: key, dtype, shape and contents."""
@@ -84,6 +87,14 @@ class Stages:
                 raise _unreadable(*progress.cause) from None
             if not waiting:
                 return [_as_result(env[name]) for name in self.graph.results]
+
+    def shortcut(self, weights: FixedWeights, values: Env) -> Shortcut | None:
+        """A function of arrays like `values`, if one stage computes the results from them."""
+        stage, arrays = self._stage(self._all_nodes, (), values)
+        bound = stage.bound(weights, arrays, None) if isinstance(stage, Hoisted) else None
+        if bound is None or bound.results[0] is not _FINISHED:
+            return None
+        return lambda arrays: bound.run(arrays)[1]
 
     def _stage(self, waiting: bytes, known: Known, values: Env) -> tuple[Callable[..., Any], list]:
         """The jitted function that goes on from here, and the arrays to call it with."""
