@@ -115,7 +115,7 @@ class _Split:
 
         def is_kept(var: Var, eqn: JaxprEqn) -> bool:
             limit = MAX_GROWTH * recipes[var].source_size if var in recipes else 0
-            return eqn.primitive not in _FREE and 0 < var.aval.size <= limit
+            return eqn.primitive not in _FREE and 0 < _size(var) <= limit
 
         eqns, needed = _equations_for(jaxpr, jaxpr.outvars, is_kept)
         made = {var for eqn in eqns for var in eqn.outvars}
@@ -125,7 +125,7 @@ class _Split:
         self.results, structure = results, jax.tree.structure(results)
 
         def stage(fixed: list[Array], inputs: list[Array]) -> Any:
-            return structure.unflatten(jax.core.eval_jaxpr(rest, consts, *fixed, *inputs))
+            return jax.tree.unflatten(structure, jax.core.eval_jaxpr(rest, consts, *fixed, *inputs))
 
         def derive(arrays: list[Array], wanted: tuple[Var, ...]) -> list[Array]:
             eqns = _equations_for(jaxpr, wanted, lambda *_: False)[0]
@@ -158,7 +158,7 @@ def _find_recipes(
             return None
         return _recipe(jax.typeof(x), np.asarray(x).tobytes())
 
-    recipes = {v: _recipe(name, v.aval, source_size=v.aval.size) for v, name in names.items()}
+    recipes = {v: _recipe(name, v.aval, source_size=_size(v)) for v, name in names.items()}
     recipes |= {v: r for v, x in zip(jaxpr.constvars, consts, strict=True) if (r := constant(x))}
     for eqn in jaxpr.eqns:
         if eqn.effects or not all(isinstance(v, Literal) or v in recipes for v in eqn.invars):
@@ -184,6 +184,10 @@ def _equations_for(
             eqns.append(eqn)
             needed.update(dict.fromkeys(v for v in eqn.invars if isinstance(v, Var)))
     return eqns[::-1], list(needed)
+
+
+def _size(var: Any) -> int:
+    return var.aval.size
 
 
 def _is_concrete(x: Any) -> bool:

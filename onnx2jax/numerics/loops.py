@@ -13,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.tree import unflatten
 
 from onnx2jax.numerics.linear import linear_map
 from onnx2jax.numerics.sharding import vary_together
 
 Tree = Any
 Leaves = Sequence[Array]
-Step = Callable[[Leaves, Leaves], Leaves]
+Step = Callable[[Leaves, Leaves], list[Array]]
 
 CHECKPOINT_BYTES = 2**24
 """The memory that one level of checkpoints aims at. Large states get more, smaller levels."""
@@ -41,11 +42,11 @@ def while_loop(
     leaves, tree = jax.tree.flatten(init)
 
     def flat(function: Callable[[Tree, Tree], Any]) -> Callable[[Leaves, Leaves], Any]:
-        return lambda fixed, state: function(fixed_tree.unflatten(fixed), tree.unflatten(state))
+        return lambda fixed, state: function(unflatten(fixed_tree, fixed), unflatten(tree, state))
 
     # Jitted, so that the derivatives, which use the body many times, trace it once.
     step = jax.jit(lambda fixed, state: jax.tree.leaves(flat(body)(fixed, state)))
-    return tree.unflatten(_loop(flat(cond), step, fixed_leaves, leaves))
+    return unflatten(tree, _loop(flat(cond), step, fixed_leaves, leaves))
 
 
 def repeat(
@@ -93,9 +94,8 @@ def _loop_jvp(cond: Callable[..., Array], step: Step, primals: Any, tangents: An
             return state, d_state
 
         d_moved, d_state = list(d[: len(moving)]), list(d[len(moving) :])
-        return repeat(known[-1], push, (known[:split], d_moved), (list(known[split:-1]), d_state))[
-            1
-        ]
+        start = list(known[split:-1]), d_state
+        return repeat(known[-1], push, (known[:split], d_moved), start)[1]
 
     def transpose(known: Leaves, d: Leaves) -> Leaves:
         def pull(fixed: Leaves, state: Leaves, totals: Tree) -> Tree:

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph
 from onnx2jax.passes.rewriting import Wrapping, map_nodes, rule_of
 
 
-def narrow_products(graph: Graph, dtype: str) -> Graph:
+def narrow_products(graph: Graph, dtype: DTypeLike) -> Graph:
     narrowed = Wrapping(partial(_narrowed, jnp.dtype(dtype)))
     return map_nodes(graph, lambda node: [narrowed(node) if rule_of(node).product else node])
 

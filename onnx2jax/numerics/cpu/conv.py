@@ -88,7 +88,7 @@ def _jvp(window: Window, groups: int, primals: Any, tangents: Any) -> tuple[Arra
         return [_differentiable(*linear, *fixed, window, groups)]
 
     def transpose(fixed: Any, linear: Any) -> list[Array]:
-        return [conv_transpose(*linear, *fixed, back, groups)]
+        return [conv_transpose(linear[0], fixed[0], back, groups)]
 
     def weigh(fixed: Any, linear: Any) -> list[Array]:
         return [_differentiable(*fixed, *linear, window, groups)]

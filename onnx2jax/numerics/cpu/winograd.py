@@ -34,7 +34,7 @@ class Tile(NamedTuple):
     def pieces(self, size: int) -> int:
         return math.ceil(size / self.taps)
 
-    def count(self, results: int, dilation: int) -> int:
+    def covering(self, results: int, dilation: int) -> int:
         """How many tiles give that many results, in each phase of the dilation."""
         return math.ceil(results / (self.results * dilation))
 
@@ -59,7 +59,7 @@ def plan(x: Array, w: Array, window: Window, is_hoisted: bool) -> Tiles | None:
 
     def cost(tiles: Sequence[Tile]) -> float:
         axes = list(zip(tiles, counts, window.shape, window.dilations, strict=True))
-        rows = batch * math.prod(d * t.count(n, d) for t, n, _, d in axes)
+        rows = batch * math.prod(d * t.covering(n, d) for t, n, _, d in axes)
         pieces = math.prod(t.pieces(size) for t, _, size, _ in axes)
         products = pieces * weights * (rows + reading + making)
         moves = transforming * rows * (x.shape[-1] + pieces * w.shape[-1])
@@ -89,7 +89,7 @@ def conv(x: Array, w: Array, groups: int, window: Window, tiles: Tiles) -> Array
 @partial(jax.jit, static_argnums=(1, 2))
 def _input_at_points(x: Array, window: Window, tiles: Tiles) -> Array:
     """[points, N, *(tile, phase of the dilation) for each axis, channels]."""
-    counts = list(map(Tile.count, tiles, window.positions(x), window.dilations))
+    counts = list(map(Tile.covering, tiles, window.positions(x), window.dilations))
     pieces = list(map(Tile.pieces, tiles, window.shape))
     padding, shape = [], []
     for axis, (tile, dilation) in enumerate(zip(tiles, window.dilations, strict=True)):
@@ -113,8 +113,8 @@ def _input_at_points(x: Array, window: Window, tiles: Tiles) -> Array:
 def _interpolated(y: Array, kernel: tuple[int, ...], sizes: tuple[int, ...], tiles: Tiles) -> Array:
     for axis, pieces in enumerate(map(Tile.pieces, tiles, kernel)):
         count = y.shape[2 + 2 * axis] - pieces + 1
-        parts = enumerate(jnp.split(y, pieces, -1) if pieces > 1 else [y])
-        y = reduce(lax.add, (lax.slice_in_dim(p, i, i + count, 1, 2 + 2 * axis) for i, p in parts))
+        shifts = enumerate(jnp.split(y, pieces, -1) if pieces > 1 else [y])
+        y = reduce(lax.add, (lax.slice_in_dim(p, i, i + count, 1, 2 + 2 * axis) for i, p in shifts))
     for axis, tile in reversed(list(enumerate(tiles))):
         step = len(y) // tile.points
         parts = [lax.slice_in_dim(y, start, start + step) for start in range(0, len(y), step)]
