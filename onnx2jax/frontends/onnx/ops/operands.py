@@ -1,6 +1,5 @@
 """What the rules for tensor operators share: axes, bounds, and where to compute."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from onnx2jax.core.dtypes import saturate
-from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.core.static import Tensor, ints, is_static, is_symbolic, namespace_for, to_device
 
 Ints = np.ndarray | Sequence[int]
@@ -30,8 +28,6 @@ def placed(shape: Sequence[Any], *values: Tensor) -> tuple[Any, ...]:
     if any(isinstance(size, int) and size < 0 for size in shape):
         raise ValueError(f"the result would have the shape {tuple(shape)}, with a negative size")
     xp = namespace_for(shape, *values)
-    if xp is np and math.prod(shape) > MAX_HOST_ELEMENTS:
-        raise ValueError(f"a result on the host may have at most {MAX_HOST_ELEMENTS:,} elements")
     return xp, *(map(to_device, values) if xp is jnp else values)
 
 
