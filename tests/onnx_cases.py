@@ -9,7 +9,8 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import onnx2jax
-from tests.onnx_models import assert_close, assert_gradient, run_onnxruntime, single_node
+from tests.onnx_models import assert_close, run_onnxruntime, single_node
+from tests.slopes import assert_slopes
 
 
 class Case(NamedTuple):
@@ -89,7 +90,7 @@ def assert_case_gradients(cases, opset=22):
 
     proto, feeds = combine(list(map(doubled, cases)), opset)
     model, moving = onnx2jax.convert(proto), {n: x for n, x in feeds.items() if _is_float(x)}
-    assert_gradient(jax.jit(lambda moving: model(feeds | moving)), moving)
+    assert_slopes(lambda moving: model(feeds | moving), moving)
 
 
 def assert_exports(case, symbolic, opset=22):
@@ -101,7 +102,9 @@ def assert_exports(case, symbolic, opset=22):
             dim.Clear()
     model, args = onnx2jax.convert(proto), list(feeds.values())
     specs = jax.export.symbolic_args_specs(args, list(symbolic.values()))
-    export = jax.export.export(jax.jit(lambda *args: model(*args)), platforms=["cpu", "cuda", "tpu"])
+    export = jax.export.export(
+        jax.jit(lambda *args: model(*args)), platforms=["cpu", "cuda", "tpu"]
+    )
     assert_close(export(*specs).call(*args), model(*args))
 
 

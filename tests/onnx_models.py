@@ -74,13 +74,18 @@ def assert_close(got, want, tolerance=1e-5):
 
 
 def assert_matches(proto, feeds, *, want=None, tolerance=1e-5, jit=True, **options):
-    """Compares with onnxruntime (or `want`): plainly, and inside jit with the floats traced."""
+    """Compares with onnxruntime (or `want`): plainly, and inside jit with the floats traced.
+
+    What fits inside jit must also lower for CUDA and TPU.
+    """
     model = onnx2jax.convert(proto, **options)
     want = run_onnxruntime(proto, feeds) if want is None else want
     assert_close(model(feeds), want, tolerance)
     if jit:
         traced = {n: x for n, x in feeds.items() if getattr(x, "ndim", 0) and x.dtype.kind == "f"}
-        assert_close(jax.jit(lambda m, x: m(feeds | x))(model, traced), want, tolerance)
+        call = jax.jit(lambda m, x: m(feeds | x))
+        assert_close(call(model, traced), want, tolerance)
+        call.trace(model, traced).lower(lowering_platforms=("cuda", "tpu"))
     return model
 
 

@@ -1,6 +1,7 @@
 """The node cases that come with the onnx package, and comparisons at their tolerances."""
 
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache
@@ -10,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     name: str
     model: onnx.ModelProto
@@ -49,13 +51,32 @@ def reason_for(case, failures):
     return next(matching, None)
 
 
-def parameters(cases, failures):
-    """The cases for `parametrize`. One that is expected to fail must do so."""
-    reasons = [reason_for(case, failures) for case in cases]
-    return [
-        pytest.param(case, id=case.name, marks=[pytest.mark.xfail(reason=reason)] if reason else [])
-        for case, reason in zip(cases, reasons, strict=True)
-    ]
+def marks_for(case, failures):
+    """A case that is expected to fail must do so."""
+    reason = reason_for(case, failures)
+    return [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+
+
+@contextmanager
+def quick_compilation(folder):
+    """Tiny programs take far longer to optimise than to run, and many of them are the same."""
+    settings = {
+        "jax_disable_most_optimizations": True,
+        "jax_compilation_cache_dir": str(folder),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+
+    def configure(values):
+        for name in settings:
+            jax.config.update(name, values[name])
+        compilation_cache.reset_cache()
+
+    before = dict(jax.config.values)
+    configure(settings)
+    try:
+        yield
+    finally:
+        configure(before)
 
 
 def is_float(x):

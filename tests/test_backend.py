@@ -1,4 +1,4 @@
-"""The onnx package's node suite, the `onnx.backend` interface, and coverage of the standard."""
+"""The `onnx.backend` interface, and coverage of the standard's schemas."""
 
 import jax
 import numpy as np
@@ -8,55 +8,9 @@ from onnx.backend.test.runner import Runner
 
 import onnx2jax
 from onnx2jax import backend
-from onnx2jax.core.dtypes import fits
 from onnx2jax.frontends.onnx.domains import DOMAINS, REVIEWED
 from tests.onnx_models import parse
-from tests.onnx_suite import assert_outputs, is_float, node_cases, parameters
-
-FAILURES = {
-    "expects NumPy's random stream": [
-        "bernoulli*",
-        "training_dropout",
-        "training_dropout_mask",
-        "training_dropout_default*",
-    ],
-    "expects the digits of LogSoftmax from a graph that computes log(1 + tiny), which is 0": [
-        "logsoftmax_small_log_probability_*_expanded*",
-    ],
-}
-
-FAILURES_IN_JIT = FAILURES | {
-}
-
-FAILURES_WITHOUT_X64 = FAILURES | {
-}
-
-
-def fits_in_32_bits(case):
-    arrays = jax.tree.leaves((case.inputs, case.outputs))
-    with jax.enable_x64(False):
-        return all(fits(x) for x in arrays if isinstance(x, np.ndarray))
-
-
-@pytest.mark.parametrize("case", parameters(node_cases(), FAILURES))
-def test_plain_call(case, x64):
-    assert_outputs(onnx2jax.convert(case.model)(*case.inputs), case)
-
-
-@pytest.mark.parametrize("case", parameters(node_cases(), FAILURES_IN_JIT))
-def test_inside_jit(case, x64):
-    def call(model, traced):
-        return model(*(traced.get(i, x) for i, x in enumerate(case.inputs)))
-
-    floats = {i: x for i, x in enumerate(case.inputs) if any(map(is_float, jax.tree.leaves(x)))}
-    assert_outputs(jax.jit(call)(onnx2jax.convert(case.model), floats), case)
-
-
-@pytest.mark.filterwarnings("ignore:this float64 model")
-@pytest.mark.parametrize("case", parameters(node_cases(), FAILURES_WITHOUT_X64))
-def test_without_x64(case):
-    with jax.enable_x64(False):
-        assert_outputs(onnx2jax.convert(case.model)(*case.inputs), case)
+from tests.onnx_suite import node_cases
 
 
 def test_every_standard_operator_has_a_reviewed_rule():
@@ -67,9 +21,9 @@ def test_every_standard_operator_has_a_reviewed_rule():
         if s.since_version > REVIEWED.get(s.domain, 0)
     ]
     assert unreviewed == []
-    # The loader turns a Constant into a weight.
-    without_rule = {s.name for s in schemas if not DOMAINS[s.domain].find(s.name)} - {"Constant"}
-    assert without_rule == set()
+    # The loader turns a Constant into a weight, and `jax.grad` stands in for Gradient.
+    without_rule = {s.name for s in schemas if not DOMAINS[s.domain].find(s.name)}
+    assert without_rule <= {"Constant", "Gradient"}
 
 
 def test_every_rule_takes_the_inputs_and_attributes_of_every_version():
@@ -88,7 +42,10 @@ def test_every_rule_takes_the_inputs_and_attributes_of_every_version():
     assert refused == []
 
 
-TWO_OUTPUTS = "g (float[n] x, float[n] y) => (float[n] s, float[n] d) { s = Add(x, y) d = Sub(x, y) }"
+TWO_OUTPUTS = """g (float[n] x, float[n] y) => (float[n] s, float[n] d) {
+    s = Add(x, y)
+    d = Sub(x, y)
+}"""
 
 
 def test_a_prepared_model_takes_a_list_or_a_mapping_and_names_its_outputs():

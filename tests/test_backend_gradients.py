@@ -4,10 +4,9 @@ Each case is rewritten to float64, and its inputs are moved a little, off any ki
 """
 
 import dataclasses
-from contextlib import suppress
+from collections import defaultdict
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
@@ -16,14 +15,21 @@ from onnx import TensorProto, numpy_helper
 import onnx2jax
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.model import program_of
-from tests.onnx_suite import is_float, node_cases, parameters
+from tests.onnx_suite import is_float, marks_for, node_cases
+from tests.slopes import assert_slopes
 
 FAILURES = {
+    "an input lies on the edge of the function's domain": ["acosh_example"],
+    "it is defined in float32, which is too coarse for the differences": ["dequantizelinear*"],
+    "as in quantisation-aware training, the range is not differentiated": [
+        "dynamicquantizelinear*"
+    ],
+    "its frequencies are rounded to whole bins, so it has no slope": ["melweightmatrix"],
 }
 
 FLOATS = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}
 TYPE_ATTRIBUTES = {"to", "dtype", "output_dtype", "stash_type", "softmax_precision", "precision"}
-STEP, TOLERANCE = 1e-6, 1e-5
+KEY = np.zeros(2, np.uint32)
 
 
 def is_wide_float(x):
@@ -83,35 +89,28 @@ def nudged(x, rng):
     return np.where(np.abs(x) < 0.01, np.copysign(0.01 + noise, x), x * (1 - noise))
 
 
-@pytest.mark.parametrize("case", parameters(operator_cases(), FAILURES))
+def sweep():
+    """Every run takes an operator's first, middle and last case. The others are marked slow."""
+    by_operator = defaultdict(list)
+    for case in operator_cases():
+        by_operator[case.model.graph.node[-1].op_type].append(case)
+    for cases in by_operator.values():
+        usual = cases[0], cases[len(cases) // 2], cases[-1]
+        for case in cases:
+            marks = marks_for(case, FAILURES) + ([] if case in usual else [pytest.mark.slow])
+            yield pytest.param(case, id=case.name, marks=marks)
+
+
+@pytest.mark.parametrize("case", list(sweep()))
 def test_gradient(case, x64):
     rng, model = np.random.default_rng(0), onnx2jax.convert(case.model)
     moving = moving_inputs(case, model)
     point = jax.tree.map(lambda x: nudged(x, rng), {i: case.inputs[i] for i in moving})
-    direction = jax.tree.map(lambda x: rng.normal(size=x.shape), point)
 
-    def score(point):
-        inputs = (point.get(i, x) for i, x in enumerate(case.inputs))
-        outputs = jax.tree.leaves(model(*inputs, rng=jax.random.key(0)))
-        floats = [y for y in outputs if isinstance(y, jax.Array) and y.dtype == np.float64]
-        assert floats
-        weights = np.random.default_rng(1)
-        # Masked attention scores and empty reductions are infinite wherever the inputs are.
-        return sum(jnp.vdot(weights.normal(size=y.shape), jnp.where(jnp.isinf(y), 0, y)) for y in floats)
+    def call(point):
+        return model(*(point.get(i, x) for i, x in enumerate(case.inputs)), rng=KEY)
 
-    def slopes(point):
-        value, forward = jax.jvp(score, [point], [direction])
-        pairs = jax.tree.map(jnp.vdot, jax.grad(score)(point), direction)
-        return value, forward, sum(jax.tree.leaves(pairs))
-
-    def moved(step):
-        return jax.tree.map(lambda x, d: x + step * d, point, direction)
-
-    results = None
-    with suppress(DynamicShapeError):  # A size that depends on data does not fit in jit.
-        results = list(map(jax.jit(slopes), [point, moved(STEP), moved(-STEP)]))
-    results = results or list(map(slopes, [point, moved(STEP), moved(-STEP)]))
-    (_, forward, reverse), (after, *_), (before, *_) = results
-    slope = (after - before) / (2 * STEP)
-    assert np.isfinite(slope)
-    np.testing.assert_allclose([forward, reverse], slope, TOLERANCE, TOLERANCE)
+    try:
+        assert_slopes(call, point)
+    except DynamicShapeError:  # A size that depends on data does not fit in jit.
+        assert_slopes(call, point, jit=False)

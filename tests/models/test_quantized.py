@@ -48,7 +48,6 @@ def test_minilm_in_float16():
     minilm.convert_float_to_float16(use_symbolic_shape_infer=False)
     model = onnx2jax.convert(minilm.model)
     assert {x.dtype for x in model.params.values()} == {np.dtype(np.float16)}
-    print(relative_error(model(TOKENS), run_onnxruntime(minilm.model, TOKENS)[0]))
     assert relative_error(model(TOKENS), run_onnxruntime(minilm.model, TOKENS)[0]) < 5e-3
 
 
@@ -90,7 +89,10 @@ def resnet18(tmp_path_factory):
     return path, x.detach().numpy(), x.grad.numpy()
 
 
-@pytest.mark.parametrize(("form", "product"), [("QDQ", "Conv"), ("QOperator", "QLinearConv")])
+@pytest.mark.parametrize(
+    ("form", "product"),
+    [("QDQ", "Conv"), pytest.param("QOperator", "QLinearConv", marks=pytest.mark.slow)],
+)
 def test_resnet18_after_static_quantisation(resnet18, form, product):
     source, x, float_gradient = resnet18
     path = source.with_name(f"{form}.onnx")
@@ -112,6 +114,5 @@ def test_resnet18_after_static_quantisation(resnet18, form, product):
     assert np.abs(model(x) - want).max() <= 1.01 * step
 
     gradient = jax.grad(lambda x: model(x)[0, 0])(x)
-    print(np.abs(model(x) - want).max()/step, np.mean(model(x)!=want), np.corrcoef(gradient.ravel(), float_gradient.ravel())[0, 1], np.linalg.norm(gradient) / np.linalg.norm(float_gradient))
     assert np.corrcoef(gradient.ravel(), float_gradient.ravel())[0, 1] > 0.8
     assert 0.8 < np.linalg.norm(gradient) / np.linalg.norm(float_gradient) < 1.25

@@ -1,0 +1,175 @@
+"""The onnx package's node suite: in a plain call, inside jit, without x64, and for CUDA and TPU."""
+
+from functools import lru_cache
+
+import jax
+import jax.numpy as jnp
+import onnx
+import pytest
+from jax.extend.core import jaxpr_as_fun
+
+import onnx2jax
+from onnx2jax.frontends.onnx.domains import find_rule
+from onnx2jax.model import program_of
+from tests.onnx_suite import (
+    assert_outputs,
+    is_float,
+    marks_for,
+    node_cases,
+    quick_compilation,
+    reason_for,
+)
+from tests.processes import ROOT
+
+FAILURES = {
+    "expects NumPy's random stream": [
+        "bernoulli*",
+        "training_dropout",
+        "training_dropout_mask",
+        "training_dropout_default*",
+    ],
+    "expects the digits of LogSoftmax from a graph that computes log(1 + tiny), which is 0": [
+        "logsoftmax_small_log_probability_*_expanded*",
+    ],
+    "expects float16 rounded at each step as in NumPy; ours differs in the last bit": [
+        "attention_4d_causal_fp16*",
+    ],
+    "counts what a last window overhangs as padding, unlike onnxruntime and PyTorch": [
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    ],
+}
+
+NOT_IN_JIT = {
+    "the size of a result depends on a traced float": [
+        "affine_grid_*_expanded",
+        "nonmaxsuppression_*",
+        "nonzero_*",
+        "onehot_*",
+        "range_*_expanded",
+        "range_*float*",
+        "resize_*_scales_*",
+        "unique_*",
+        "upsample_*",
+    ],
+    "jit cannot return strings": ["string_concat*", "string_split_*", "strnormalizer_*"],
+}
+
+FAILURES_WITHOUT_X64 = {
+    "its values do not fit in 32 bits": [
+        "bitcast_float64_to_int64",
+        "bitcast_int64_to_float64",
+        "log1p_near_negative_one_float64",
+        "unpack_uint32_axis_expanded",
+    ],
+}
+
+
+@lru_cache(maxsize=1)
+def converted(case):
+    """Kept, so that the checks of one case share its traces."""
+    return onnx2jax.convert(case.model)
+
+
+def with_floats_traced(case):
+    """A function that calls the model, and its arguments: the model, and the float inputs."""
+
+    def call(model, floats):
+        return model(*(floats.get(i, x) for i, x in enumerate(case.inputs)))
+
+    floats = {i: x for i, x in enumerate(case.inputs) if any(map(is_float, jax.tree.leaves(x)))}
+    return call, (converted(case), floats)
+
+
+def plain(case):
+    assert_outputs(converted(case)(*case.inputs), case)
+
+
+def traced(case):
+    """Runs what jit traces call by call, which reuses the code that `plain` compiled."""
+    call, args = with_floats_traced(case)
+    program = jax.jit(call).trace(*args)
+    results = map(jnp.asarray, jaxpr_as_fun(program.jaxpr)(*jax.tree.leaves(args)))
+    assert_outputs(jax.tree.unflatten(program.out_tree, results), case)
+
+
+def lowered_for_cuda_and_tpu(case):
+    call, args = with_floats_traced(case)
+    exported = jax.export.export(jax.jit(call), platforms=["cuda", "tpu"])(*args)
+    assert [y.shape for y in exported.out_avals] == [y.shape for y in jax.tree.leaves(case.outputs)]
+
+
+def without_x64(case):
+    with jax.enable_x64(False):
+        assert_outputs(onnx2jax.convert(case.model)(*case.inputs), case)
+
+
+def checks():
+    def param(case, check, marks):
+        return pytest.param(case, check, id=f"{case.name}-{check.__name__}", marks=marks)
+
+    for case in node_cases():
+        yield param(case, plain, marks_for(case, FAILURES))
+        if reason_for(case, FAILURES):
+            continue
+        # An expanded case spells an operator in simpler ones, which have cases of their own.
+        rarely = [pytest.mark.slow] if "_expanded" in case.name else []
+        yield param(case, traced, marks_for(case, NOT_IN_JIT))
+        if not reason_for(case, NOT_IN_JIT):
+            yield param(case, lowered_for_cuda_and_tpu, rarely)
+        yield param(case, without_x64, marks_for(case, FAILURES_WITHOUT_X64) + rarely)
+
+
+@pytest.mark.filterwarnings("ignore:this float64 model")
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("case", "check"), list(checks()))
+def test_node_case(case, check, tmp_path_factory):
+    with quick_compilation(tmp_path_factory.getbasetemp() / "compiled"):
+        check(case)
+
+
+def passing(*failures):
+    return [case for case in node_cases() if not any(reason_for(case, f) for f in failures)]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("case", passing(FAILURES, NOT_IN_JIT), ids=lambda case: case.name)
+def test_compiled_as_one_program_with_all_optimisations(case):
+    call, args = with_floats_traced(case)
+    assert_outputs(jax.jit(call)(*args), case)
+
+
+@pytest.mark.skipif(not onnx.__version__.startswith("1.24"), reason="the figures are for onnx 1.24")
+def test_the_figures_in_the_docs():
+    counts = [passing(), passing(FAILURES), passing(FAILURES, NOT_IN_JIT)]
+    counts.append(passing(FAILURES, FAILURES_WITHOUT_X64))
+    page = (ROOT / "docs/operators.md").read_text("utf-8")
+    assert [len(cases) for cases in counts if f"{len(cases):,}" not in page] == []
+    assert len(counts[1]) >= 2190
+    assert len(counts[2]) >= 2050
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bernoulli",
+        "compress_0",
+        "nonmaxsuppression_two_batches",
+        "nonzero_example",
+        "onehot_with_axis",
+        "resize_upsample_scales_cubic",
+        "training_dropout",
+        "unique_sorted_with_axis",
+        "upsample_nearest",
+    ],
+)
+def test_a_key_a_bound_or_a_fixed_size_lets_the_others_be_lowered(name):
+    case = next(case for case in node_cases() if case.name == name)
+    node, model = case.model.graph.node[0], onnx2jax.convert(case.model)
+    feeds = dict(zip(node.input, case.inputs, strict=True))
+    constants = {name: feeds.pop(name) for name in program_of(model).by_value}
+    is_sized = find_rule("", node.op_type, 1).sized
+    sizes = {node.output[0]: 8} if is_sized else None
+    model = onnx2jax.convert(case.model, constants=constants, max_sizes=sizes)
+    export = jax.export.export(jax.jit(model), platforms=["cuda", "tpu"])
+    assert export(feeds, rng=jax.random.key(0)).out_avals[0].ndim == case.outputs[0].ndim
