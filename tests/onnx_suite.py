@@ -1,6 +1,7 @@
 """The node cases that come with the onnx package, and comparisons at their tolerances."""
 
 import warnings
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -55,6 +56,19 @@ def marks_for(case, failures):
     """A case that is expected to fail must do so."""
     reason = reason_for(case, failures)
     return [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+
+
+def sample(cases):
+    """The first and last case of each operator, for checks that every run cannot afford in full."""
+    by_operator = defaultdict(list)
+    for case in cases:
+        if "_expanded" not in case.name:
+            by_operator[case.model.graph.node[-1].op_type].append(case)
+    return {case for group in by_operator.values() for case in (group[0], group[-1])}
+
+
+def slow_unless(usual):
+    return [] if usual else [pytest.mark.slow]
 
 
 @contextmanager

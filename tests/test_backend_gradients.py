@@ -4,7 +4,6 @@ Each case is rewritten to float64, and its inputs are moved a little, off any ki
 """
 
 import dataclasses
-from collections import defaultdict
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from onnx import TensorProto, numpy_helper
 import onnx2jax
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.model import program_of
-from tests.onnx_suite import is_float, marks_for, node_cases
+from tests.onnx_suite import is_float, marks_for, node_cases, sample, slow_unless
 from tests.slopes import assert_slopes
 
 FAILURES = {
@@ -90,15 +89,10 @@ def nudged(x, rng):
 
 
 def sweep():
-    """Every run takes an operator's first, middle and last case. The others are marked slow."""
-    by_operator = defaultdict(list)
-    for case in operator_cases():
-        by_operator[case.model.graph.node[-1].op_type].append(case)
-    for cases in by_operator.values():
-        usual = cases[0], cases[len(cases) // 2], cases[-1]
-        for case in cases:
-            marks = marks_for(case, FAILURES) + ([] if case in usual else [pytest.mark.slow])
-            yield pytest.param(case, id=case.name, marks=marks)
+    usual = sample(cases := operator_cases())
+    for case in cases:
+        marks = marks_for(case, FAILURES) + slow_unless(case in usual)
+        yield pytest.param(case, id=case.name, marks=marks)
 
 
 @pytest.mark.parametrize("case", list(sweep()))

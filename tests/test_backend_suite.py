@@ -18,6 +18,8 @@ from tests.onnx_suite import (
     node_cases,
     quick_compilation,
     reason_for,
+    sample,
+    slow_unless,
 )
 from tests.processes import ROOT
 
@@ -103,19 +105,29 @@ def without_x64(case):
         assert_outputs(onnx2jax.convert(case.model)(*case.inputs), case)
 
 
+def passing(*failures):
+    return [case for case in node_cases() if not any(reason_for(case, f) for f in failures)]
+
+
+def has_64_bits(case):
+    """An expanded case is left out: it spells an operator in others, which have their own cases."""
+    arrays = jax.tree.leaves((case.inputs, case.outputs))
+    return "_expanded" not in case.name and any(x.itemsize >= 8 for x in arrays)
+
+
 def checks():
     def param(case, check, marks):
         return pytest.param(case, check, id=f"{case.name}-{check.__name__}", marks=marks)
 
+    usual = sample(passing(FAILURES, NOT_IN_JIT))
     for case in node_cases():
         yield param(case, plain, marks_for(case, FAILURES))
         if reason_for(case, FAILURES):
             continue
-        # An expanded case spells an operator in simpler ones, which have cases of their own.
-        rarely = [pytest.mark.slow] if "_expanded" in case.name else []
         yield param(case, traced, marks_for(case, NOT_IN_JIT))
         if not reason_for(case, NOT_IN_JIT):
-            yield param(case, lowered_for_cuda_and_tpu, rarely)
+            yield param(case, lowered_for_cuda_and_tpu, slow_unless(case in usual))
+        rarely = slow_unless(case in usual or has_64_bits(case))
         yield param(case, without_x64, marks_for(case, FAILURES_WITHOUT_X64) + rarely)
 
 
@@ -125,10 +137,6 @@ def checks():
 def test_node_case(case, check, tmp_path_factory):
     with quick_compilation(tmp_path_factory.getbasetemp() / "compiled"):
         check(case)
-
-
-def passing(*failures):
-    return [case for case in node_cases() if not any(reason_for(case, f) for f in failures)]
 
 
 @pytest.mark.slow

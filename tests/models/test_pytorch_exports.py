@@ -112,14 +112,19 @@ def test_whisper_tiny_encoder(whisper, dynamo, tmp_path):
     path = export(
         Call(whisper.model.encoder, hidden_state), feeds, tmp_path, dynamo=dynamo, free={}
     )
-    assert_matches_on(path, feeds, tolerance=1e-4)
+    # A few outputs are ill-conditioned: PyTorch's own float32 is 2e-3 from its float64 there.
+    got, (want,) = onnx2jax.convert(path)(feeds), onnxruntime_session(path).run(None, feeds)
+    assert_close(got, want, 2e-3)
+    assert np.linalg.norm(got - want) < 1e-5 * np.linalg.norm(want)
 
 
 @pytest.mark.download
 @both_exporters
 def test_whisper_tiny_decoder(whisper, dynamo, tmp_path):
     def decode(whisper, ids, audio):
-        return whisper(decoder_input_ids=ids, encoder_outputs=(audio,), use_cache=False).logits
+        # Without a mask, the model looks for packed sequences in a way that TorchScript lacks.
+        options = {"decoder_attention_mask": torch.ones_like(ids), "use_cache": False}
+        return whisper(decoder_input_ids=ids, encoder_outputs=(audio,), **options).logits
 
     def feeds(batch, length):
         return {"ids": tokens(batch, length, vocabulary=50000), "audio": normal(batch, 1500, 384)}
@@ -129,6 +134,7 @@ def test_whisper_tiny_decoder(whisper, dynamo, tmp_path):
     assert_matches_on(path, feeds(1, 6), tolerance=1e-4)
 
 
+@pytest.mark.slow  # Each of the 20 lengths is compiled.
 @pytest.mark.download
 def test_distilgpt2_decodes_with_a_cache(tmp_path):
     def step(gpt, ids, *past):
