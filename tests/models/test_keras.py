@@ -97,7 +97,7 @@ def build(name, dtype):
         keras.config.set_dtype_policy("float32")
         keras.config.set_floatx("float32")
     for seed, variable in enumerate(model.trainable_variables):
-        if np.ptp(variable.numpy()) == 0:
+        if len(np.unique(variable.numpy())) <= 2:  # Biases and scales start as zeros and ones.
             variable.assign(variable.numpy() + 0.1 * normal(*variable.shape, seed=seed))
     if model.inputs[0].dtype == "int32":
         return model, tokens

@@ -71,7 +71,7 @@ def test_a_placeholder_with_a_default_is_optional():
 
 
 def test_other_spellings_of_inputs_and_constants():
-    graph = graph_def(lambda x: tf.multiply(x, X[0], "y"))
+    graph = graph_def(lambda x: tf.multiply(x, tf.constant(X[0]), "y"))
     placeholder, factor, _ = graph.node
     factor.op = "HostConst"
     function = v1.wrap_function(lambda: tf.import_graph_def(graph, name=""), []).prune("x:0", "y:0")
