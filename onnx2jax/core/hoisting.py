@@ -51,7 +51,8 @@ class Hoisted:
     """Like `jax.jit(stage)`, for a `stage(weights, *args)` that may be given `FixedWeights`."""
 
     def __init__(self, stage: Callable[..., Any]) -> None:
-        self._stage, self._whole = stage, jax.jit(stage)
+        # A rule may call another model, whose program must not inherit the plain call.
+        self._stage, self._whole = stage, jax.jit(plain_call(None)(stage))
         self._splits: dict[Hashable, _Split | None] = {}
 
     def __call__(self, weights: Any, *args: Any) -> Any:
