@@ -26,6 +26,13 @@ def test_every_standard_operator_has_a_reviewed_rule():
     assert without_rule <= {"Constant", "Gradient"}
 
 
+# Their schemas call an attribute optional that they have no meaning without.
+NEED_MORE = """CategoryMapper-1 FeatureVectorizer-1 LabelEncoder-1 LinearRegressor-1 LpPool-1
+    RegexFullMatch-20 Reshape-1 SVMClassifier-1 SVMRegressor-1 TreeEnsemble-5"""
+# The loader takes string labels off classifiers, and Split has its sizes in one of two places.
+TAKE_LESS = "LinearClassifier-1 SVMClassifier-1 Split-1"
+
+
 def test_every_rule_takes_the_inputs_and_attributes_of_every_version():
     refused = []
     for schema in defs.get_all_schemas_with_history():
@@ -34,7 +41,10 @@ def test_every_rule_takes_the_inputs_and_attributes_of_every_version():
             continue
         attributes = {k: a.required for k, a in schema.attributes.items() if k != "consumed_inputs"}
         fewest = schema.min_input, [name for name, required in attributes.items() if required]
-        for count, names in ((max(len(schema.inputs), schema.min_input), attributes), fewest):
+        most = max(len(schema.inputs), schema.min_input), attributes
+        for (count, names), excused in (fewest, NEED_MORE), (most, TAKE_LESS):
+            if f"{schema.name}-{schema.since_version}" in excused.split():
+                continue
             try:
                 rule.signature.bind(*[None] * (rule.takes_context + count), **dict.fromkeys(names))
             except TypeError as error:

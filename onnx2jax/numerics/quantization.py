@@ -6,7 +6,7 @@ twin. Results are computed from the codes alone, and only a derivative looks at 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ class Codes(NamedTuple):
 
 
 Quantized = Array | Codes
+Operand = TypeVar("Operand", bound=Quantized)
 
 
 def with_slope_of(smooth: Callable[..., Array], value: Array, *args: Array) -> Array:
@@ -62,7 +63,7 @@ def exact(x: Quantized) -> Array:
     return x.exact if isinstance(x, Codes) else x
 
 
-def rearranged(function: Callable[[Array], Array], x: Quantized) -> Quantized:
+def rearranged(function: Callable[[Array], Array], x: Operand) -> Operand:
     """Moves the elements of quantised values, and those of their twin."""
     return jax.tree.map(function, x)
 
@@ -146,11 +147,11 @@ def convolve(
     *,
     padding: Sequence[tuple[int, int]],
     groups: int,
-    **window: Sequence[int],
+    **window: Any,
 ) -> Codes:
     """`conv(a - a_zero, b - b_zero)` in int32. Only `b_zero` may vary, by output channel."""
     (x, x_zero), (w, w_zero) = _signed(a, a_zero), _signed(b, b_zero)
-    slide = partial(conv, groups=groups, padding=padding, **window)
+    slide: Callable[..., Array] = partial(conv, groups=groups, padding=padding, **window)
     smooth = slide
     if x_zero is not None and any(map(any, padding)):
         # The padding stands for real zeros, whose code is the zero point.

@@ -1,8 +1,9 @@
 """Reads images at arbitrary points, with channels last."""
 
 import itertools
-import math
 from collections.abc import Sequence
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ def sample(
     for corner in itertools.product(*axes):
         indices, weights = zip(*corner, strict=True)
         values = x.at[indices].get(mode="fill", fill_value=0)
-        terms.append(values if kernel is None else values * math.prod(weights)[..., None])
+        terms.append(values if kernel is None else values * reduce(mul, weights)[..., None])
     return sum(terms[1:], terms[0])
 
 

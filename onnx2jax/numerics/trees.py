@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ def predict(
     targets, weights = forest.targets.astype(np.int32), forest.weights.astype(x.dtype)
     rows = jnp.arange(batch)[:, None]
 
-    def add_block(totals: Array, block: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def add_block(totals: Array, block: tuple[Any, ...]) -> tuple[Array, None]:
         roots, is_real, depth = block
         nodes = vary_together(jnp.broadcast_to(roots[:, None], (len(roots), batch)), x)
         leaves = lax.fori_loop(0, depth, lambda _, nodes: descend(nodes), nodes)

@@ -215,7 +215,7 @@ class Pattern:
 
     def _advance(self, states: frozenset[int], before: str, after: str) -> tuple[bool, frozenset]:
         """Whether a match ends between two characters, and the states once the second is read."""
-        seen, stack, following = set(states), list(states), set()
+        seen, stack, following = set(states), list(states), set[int]()
         while stack:
             kind, test, successors = self._states[stack.pop()]
             if kind == "char":

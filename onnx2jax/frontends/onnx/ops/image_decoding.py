@@ -28,7 +28,7 @@ def image_decoder(encoded: np.ndarray, *, pixel_format: str = "RGB") -> np.ndarr
             if image.mode.startswith("I;16"):  # Pillow would clip these, not scale them.
                 pixels = np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * len(mode))
             else:
-                pixels = np.atleast_3d(image.convert(mode))
+                pixels = np.atleast_3d(np.asarray(image.convert(mode)))
     except OSError:
         return np.zeros((0, 0, len(mode)), np.uint8)
     return pixels[..., ::-1] if pixel_format == "BGR" else pixels

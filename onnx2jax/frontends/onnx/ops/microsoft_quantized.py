@@ -184,7 +184,8 @@ def qembed_layer_normalization(
     """The other inputs are five tables, a mask, the tables' scales and their zero points."""
     triples = zip(quantization[:5], quantization[6:11], quantization[11:], strict=True)
     tables: list[Any] = [None if x is None else dequantize(x, *rest) for x, *rest in triples]
-    return embed_layer_normalization(ids, segment_ids, *tables, quantization[5], epsilon=epsilon)
+    inputs: list[Any] = [ids, segment_ids, *tables, quantization[5]]
+    return embed_layer_normalization(*inputs, epsilon=epsilon)
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ def label_encoder(
         return given[0]
 
     (_, keys), (name, values) = only("keys_"), only("values_")
-    listed = {"values_floats": np.float32, "values_int64s": np.int64, "values_strings": STRING}
+    listed = {"values_floats": "float32", "values_int64s": "int64", "values_strings": "T"}
     dtype = np.dtype(listed[name]) if name in listed else values.dtype
     default = {"f": default_float, "T": default_string}.get(dtype.kind, default_int64)
     default = default if default_tensor is None else default_tensor.item()

@@ -46,7 +46,7 @@ def rnn(
     def cell(side: int, activations: Sequence[Activation]) -> Cell:
         return numerics.simple_cell(r[side].T, *activations)
 
-    return _run_layer(cell, ["Tanh"], x, w, r, sum(_biases(b, w)), lengths, [h], **layer)
+    return _run_layer(cell, ["Tanh"], x, w, r, jnp.add(*_biases(b, w)), lengths, [h], **layer)
 
 
 @op("GRU", product=True)
@@ -88,7 +88,7 @@ def lstm(
         return numerics.lstm_cell(r[side].T, activations, peepholes, bool(input_forget))
 
     defaults = ["Sigmoid", "Tanh", "Tanh"]
-    return _run_layer(cell, defaults, x, w, r, sum(_biases(b, w)), lengths, [h, c], **layer)
+    return _run_layer(cell, defaults, x, w, r, jnp.add(*_biases(b, w)), lengths, [h, c], **layer)
 
 
 def _biases(b: Array | None, w: Array) -> list[Any]:

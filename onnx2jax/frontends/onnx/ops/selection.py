@@ -44,7 +44,8 @@ def unique(
     keys = widened(x)
     if is_host_only(x):  # The ranks of strings sort as they do.
         keys = jnp.asarray(np.unique(x, return_inverse=True)[1].reshape(x.shape), int)
-    values, first, inverse, counts, count = indexing.unique(keys, axis, bool(sorted))
+    found: tuple[Tensor, ...] = indexing.unique(keys, axis, bool(sorted))
+    values, first, inverse, counts, count = found
     values = np.take(x, np.asarray(first), axis) if is_host_only(x) else values.astype(x.dtype)
     count = np.asarray(count) if is_host_only(x) else count
     along = 0 if axis is None else axis % x.ndim

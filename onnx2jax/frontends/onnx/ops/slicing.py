@@ -89,7 +89,8 @@ def _pad_axis(x: Tensor, axis: int, low: Any, high: Any, mode: str, fill: Tensor
     low = min_dim(max_dim(low, 0), size - kept)
     widths = [(low, size - kept - low) if a == axis else (0, 0) for a in range(x.ndim)]
     if is_static(x):
-        return np.pad(x, widths, mode, **{"constant_values": fill} if mode == "constant" else {})
+        how: dict[str, Any] = {"constant_values": fill} if mode == "constant" else {"mode": mode}
+        return np.pad(x, widths, **how)
     if is_symbolic_dim(kept) or is_symbolic_dim(size) or max(widths[axis]) >= kept:
         return jnp.take(x, _sources(jnp.arange(size) - low, kept, mode), axis, mode="clip")
     return jnp.pad(x, widths, mode)

@@ -160,7 +160,8 @@ def tf_idf_vectorizer(
         "TFIDF": lambda: counts * scale,
     }
     y = xp.zeros((rows.shape[0], max(ngram_indexes) + 1), np.float32)
-    index, values = (slice(None), np.array(ngram_indexes, np.int32)), chosen("mode", mode, modes)()
+    index: Any = (slice(None), np.array(ngram_indexes, np.int32))
+    values = chosen("mode", mode, modes)()
     if xp is np:
         np.add.at(y, index, values)
     else:

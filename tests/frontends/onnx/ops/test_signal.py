@@ -15,7 +15,7 @@ from tests.onnx_models import normal
 REAL, COMPLEX = normal(2, 5, 12, 1), normal(2, 5, 12, 2)
 
 
-def dft(x, length=None, axis=None, **attributes):
+def dft(x, length=None, axis=-2, **attributes):
     settings = [None if value is None else np.array(value) for value in (length, axis)]
     return Case("DFT", [x, *settings], attributes, fixed=(1, 2))
 
