@@ -49,8 +49,10 @@ def _fold(
 ) -> tuple[Array, Array]:
     factor = widened(scale) * lax.rsqrt(widened(var) + epsilon)
     shift = (-widened(mean) if b is None else widened(b) - mean) * factor + bias
-    kernel = w * factor.reshape(-1, *[1] * (w.ndim - 1))
-    return materialized((kernel.astype(w.dtype), shift.astype(w.dtype)))
+    # As a matrix, since XLA sums slowly over axes of size 1 when it differentiates for `factor`.
+    kernel = lax.collapse(w, 1) * factor[:, None]
+    kernel, shift = materialized((kernel.astype(w.dtype), shift.astype(w.dtype)))
+    return kernel.reshape(w.shape), shift
 
 
 _FOLD = Rule(_fold)

@@ -1,6 +1,6 @@
 """Convolutions as matrix products and shifted slices, with gradients of their own.
 
-XLA's CPU kernel is good only for wide images with one group, and its gradients for none.
+XLA's CPU kernel is good only for wide images with one group, and its gradients are slower still.
 """
 
 import itertools
@@ -118,7 +118,8 @@ def _lowered(x: Array, w: Array, window: Window, groups: int, kernel: str) -> Ar
     is_tiling = window.shape == window.strides and max(window.dilations) == 1
     if is_tiling and groups == 1:
         return _tiled(x, w, window).astype(result_type)
-    xla_is_slow = groups > 1 or x.dtype.itemsize < 4 or kernel == "transposed"
+    has_long_rows = x.shape[-1] >= 8  # Shorter ones take longer to copy than to multiply.
+    xla_is_slow = groups > 1 or x.dtype.itemsize < 4 or (kernel == "transposed" and has_long_rows)
     if taps <= MAX_TAPS and (taps == 1 or xla_is_slow or window.positions(x)[-1] < NARROW_IMAGE):
         return _unfolded(x, *bundled(w, groups), window).astype(result_type)
     if taps <= MAX_TAPS and groups == 1 and w.shape[-1] <= 4 and taps * w.shape[-1] <= x.shape[-1]:
