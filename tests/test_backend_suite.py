@@ -31,7 +31,8 @@ FAILURES = {
         "training_dropout_default*",
     ],
     "expects the digits of LogSoftmax from a graph that computes log(1 + tiny), which is 0": [
-        "logsoftmax_small_log_probability_*_expanded*",
+        "logsoftmax_small_log_probability_*_expanded",
+        "logsoftmax_small_log_probability_*_expanded_ver18",
     ],
     "expects float16 rounded at each step as in NumPy; ours differs in the last bit": [
         "attention_4d_causal_fp16*",
@@ -171,10 +172,10 @@ def test_the_figures_in_the_docs():
         "upsample_nearest",
     ],
 )
-def test_a_key_a_bound_or_a_fixed_size_lets_the_others_be_lowered(name):
+def test_a_key_a_bound_or_a_fixed_size_lets_the_others_be_lowered(name, x64):
     case = next(case for case in node_cases() if case.name == name)
     node, model = case.model.graph.node[0], onnx2jax.convert(case.model)
-    feeds = dict(zip(node.input, case.inputs, strict=True))
+    feeds = dict(zip(filter(None, node.input), case.inputs, strict=True))
     constants = {name: feeds.pop(name) for name in program_of(model).by_value}
     is_sized = find_rule("", node.op_type, 1).sized
     sizes = {node.output[0]: 8} if is_sized else None
