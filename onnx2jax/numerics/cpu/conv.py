@@ -19,6 +19,7 @@ from onnx2jax.numerics.cpu.products import MIN_GROUP, bundled, grouped_product
 from onnx2jax.numerics.linear import linear_map
 from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose, reversed_kernel
 from onnx2jax.numerics.platforms import is_plain_call
+from onnx2jax.numerics.sharding import vary_together
 from onnx2jax.numerics.windows import Window, pad
 
 MAX_TAPS = 64
@@ -37,6 +38,8 @@ def conv(x: Array, w: Array, window: Window, groups: int) -> Array:
     is_matrix = groups == 1 and math.prod(window.shape) == 1
     if is_plain_call() or is_matrix or x.dtype == jnp.int8:
         return _lowered(x, w, window, groups, "hoisted" if is_plain_call() else "traced")
+    # Under `shard_map`, this is what sums the shards' gradients for a replicated operand.
+    x, w = vary_together((x, w))
     return _differentiable(x, w, window, groups)
 
 
