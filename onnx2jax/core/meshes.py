@@ -29,19 +29,18 @@ def partitioned_by_xla(stage: Callable[..., Any]) -> Callable[..., Any]:
 def _spec_of(
     shape: tuple[int, ...], mesh: AbstractMesh, weights: Any, inputs: Any
 ) -> PartitionSpec:
-    """Shards a result as the inputs' dimensions of the same size are, and its last as a weight's.
+    """Shards a result as the inputs' dimensions of the same size are, and features as a weight's.
 
     A type must state its sharding before XLA has chosen one. A poor guess costs only communication.
     """
     spec: list[Any] = [None] * len(shape)
-    free = set(mesh.explicit_axes)
-    for tree, candidates in ((inputs, range(len(shape))), (weights, range(len(shape))[-1:])):
+    free, axes = set(mesh.explicit_axes), range(len(shape))
+    features = [*axes[-1:], *axes[1:2]]  # They come last, or as channels after the batch.
+    for tree, candidates in ((inputs, axes), (weights, features)):
         for x in jax.tree.leaves(tree):
-            for axis, (size, entry) in enumerate(
-                zip(x.shape, jax.typeof(x).sharding.spec, strict=False)
-            ):
+            for axis, entry in enumerate(jax.typeof(x).sharding.spec):
                 names = set(entry) if isinstance(entry, tuple) else {entry}
-                fitting = [d for d in candidates if shape[d] == size and spec[d] is None]
+                fitting = [d for d in candidates if shape[d] == x.shape[axis] and spec[d] is None]
                 if fitting and names <= free:
                     spec[axis if axis in fitting else fitting[0]] = entry
                     free -= names
