@@ -35,6 +35,7 @@ def takes(x: Array, w: Array) -> bool:
 
 
 def conv(x: Array, w: Array, window: Window, groups: int) -> Array:
+    w, window = _without_idle_taps(x, w, window)
     is_matrix = groups == 1 and math.prod(window.shape) == 1
     if is_plain_call() or is_matrix or x.dtype == jnp.int8:
         return _lowered(x, w, window, groups, "hoisted" if is_plain_call() else "traced")
@@ -74,6 +75,19 @@ def conv_transpose(x: Array, w: Array, window: Window, groups: int) -> Array:
         runs = (parts[i : i + stride] for i in range(0, len(parts), stride))
         parts = [lax.collapse(jnp.stack(run, axis + 1), axis, axis + 2) for run in runs]
     return parts[0][:, *map(slice, sizes)]
+
+
+def _without_idle_taps(x: Array, w: Array, window: Window) -> tuple[Array, Window]:
+    """Drops the kernel's rims where, on a small image, they only ever meet the padding."""
+    padding = list(window.padding)
+    for axis, count in enumerate(window.positions(x)):
+        (low, high), dilation = padding[axis], window.dilations[axis]
+        first = max(-(((count - 1) * window.strides[axis] - low) // dilation), 0)
+        stop = min((x.shape[1 + axis] - 1 + low) // dilation + 1, w.shape[axis])
+        if 0 < stop - first < w.shape[axis]:
+            padding[axis] = low - first * dilation, high - (w.shape[axis] - stop) * dilation
+            w = lax.slice_in_dim(w, first, stop, axis=axis)
+    return w, Window.of(w.shape[:-2], window.strides, padding, window.dilations)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
