@@ -52,10 +52,10 @@ def reason_for(case, failures):
     return next(matching, None)
 
 
-def marks_for(case, failures):
-    """A case that is expected to fail must do so."""
+def marks_for(case, failures, may_pass=()):
+    """A case that is expected to fail must do so, unless its reason is among `may_pass`."""
     reason = reason_for(case, failures)
-    return [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
+    return [pytest.mark.xfail(reason=reason, strict=reason not in may_pass)] if reason else []
 
 
 def sample(cases):

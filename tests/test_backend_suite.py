@@ -23,7 +23,10 @@ from tests.onnx_suite import (
 )
 from tests.processes import ROOT
 
+FFT_NOISE = "expects NumPy's rounding error in place of 0, which only some versions of JAX share"
+
 FAILURES = {
+    FFT_NOISE: ["dft_inverse", "dft_inverse_opset19"],
     "expects NumPy's random stream": [
         "bernoulli*",
         "training_dropout",
@@ -122,7 +125,7 @@ def checks():
 
     usual = sample(passing(FAILURES, NOT_IN_JIT))
     for case in node_cases():
-        yield param(case, plain, marks_for(case, FAILURES))
+        yield param(case, plain, marks_for(case, FAILURES, may_pass=[FFT_NOISE]))
         if reason_for(case, FAILURES):
             continue
         yield param(case, traced, marks_for(case, NOT_IN_JIT))
