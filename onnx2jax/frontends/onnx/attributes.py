@@ -47,6 +47,6 @@ def check(attributes: Mapping[str, AttributeProto], schema: defs.OpSchema, rule:
             if name not in rule.attributes:
                 raise ValueError(f"it has the unknown attribute '{name}'; {sorted(declared)} exist")
             continue
-        kinds = kind_of(attribute), Kind.Name(int(declared[name].type))
+        kinds = kind_of(attribute), declared[name].type.name  # type: ignore[attr-defined]
         if kinds[0] != kinds[1] and kinds not in _HARMLESS:
             raise ValueError(f"attribute '{name}' must have type {kinds[1]}, not {kinds[0]}")
