@@ -107,4 +107,4 @@ def describe(x: Value) -> str:
     if hasattr(x, "shape"):
         dtype = "string" if is_host_only(x) else "int64" if is_symbolic(x) else x.dtype
         return f"{dtype}[{', '.join(map(str, x.shape))}]"
-    return {list: "sequence", dict: "map"}.get(type(x), "none")
+    return "sequence" if isinstance(x, list) else "map" if isinstance(x, dict) else "none"
