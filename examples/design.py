@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import optax
-from skl2onnx import to_onnx
 from sklearn.neural_network import MLPRegressor
 
 import onnx2jax
@@ -35,11 +35,20 @@ network = MLPRegressor(
     random_state=0,
 )
 network.fit(designs, simulate(designs) / SCALE)
-surrogate = onnx2jax.convert(to_onnx(network, designs[:1]))
+proto = onnx.parser.parse_model("""
+<ir_version: 10, opset_import: ["" : 21]>
+surrogate (float[n, 2] design) => (float[n, 2] flight) {
+    hidden = Gemm(design, w1, b1)
+    active = Tanh(hidden)
+    flight = Gemm(active, w2, b2)
+}""")
+for name, x in zip(["w1", "w2", "b1", "b2"], network.coefs_ + network.intercepts_, strict=True):
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(x), name))
+surrogate = onnx2jax.convert(proto)
 
 
 def miss(design):
-    return jnp.sum((surrogate(design).ravel() * SCALE - WANTED) ** 2)
+    return jnp.sum((surrogate(design) * SCALE - WANTED) ** 2)
 
 
 optimizer = optax.adam(optax.cosine_decay_schedule(0.05, 300))
