@@ -18,7 +18,10 @@ from tests.onnx_suite import is_float, marks_for, node_cases, sample, slow_unles
 from tests.slopes import assert_slopes
 
 FAILURES = {
-    "an input lies on the edge of the function's domain": ["acosh_example"],
+    "an input lies at or beyond the edge of the domain": [
+        "acosh_example",
+        "log1p_special_values_float16",
+    ],
     "it is defined in float32, which is too coarse for the differences": ["dequantizelinear*"],
     "as in quantisation-aware training, the range is not differentiated": [
         "dynamicquantizelinear*"
