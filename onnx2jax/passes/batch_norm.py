@@ -4,7 +4,6 @@ A plain call then does it once. A gradient need not keep the convolution's resul
 """
 
 import dataclasses
-from typing import Any
 
 from jax import Array, lax
 
@@ -29,8 +28,8 @@ def fold_batch_norms(graph: Graph) -> Graph:
             x, w, b = (*conv.inputs, "")[:3]
             folded = f"{node.outputs[0]} (kernel)", f"{node.outputs[0]} (bias)"
             epsilon = {"epsilon": node.attributes.get("epsilon", 1e-5)}
-            changes: Any = {"inputs": (w, b, *node.inputs[1:]), "outputs": folded, "attributes": epsilon}
-            nodes.append(dataclasses.replace(node, rule=_FOLD, **changes))
+            fold = dataclasses.replace(node, inputs=(w, b, *node.inputs[1:]), outputs=folded)
+            nodes.append(dataclasses.replace(fold, rule=_FOLD, attributes=epsilon))
             nodes.append(dataclasses.replace(conv, inputs=(x, *folded), outputs=node.outputs[:1]))
         else:
             nodes.append(node)

@@ -19,7 +19,7 @@ def seconds(function: Callable[[], Any]) -> float:
 
 
 def medians(functions: Mapping[str, Callable[[], Any]], budget: float) -> dict[str, float]:
-    """Each function's median time, from alternating blocks that take about `budget` seconds each."""
+    """Each function's median time, from alternating blocks that add up to `budget` seconds."""
     times: dict[str, list[float]] = {name: [] for name in functions}
     for _ in range(ROUNDS):
         for name, function in functions.items():
