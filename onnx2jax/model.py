@@ -78,10 +78,6 @@ class Model:
 
         Returns an array, or a tuple of them for several outputs. Random operators draw from `rng`.
         """
-        if self._last and not kwargs and rng is None and all(map(_is_plain_array, args)):
-            key, shortcut = self._last
-            if key == situation(args):  # All the checks have been made for arguments like these.
-                return _unwrapped(shortcut(list(args)))
         return _unwrapped(self._run(args, kwargs, rng))
 
     def run(self, inputs: Mapping[str, Any], *, rng: Array | None = None) -> dict[str, Any]:
@@ -158,6 +154,10 @@ class Model:
     ) -> Sequence[Value]:
         program = self._blueprint.program
         feeds = arguments.by_name(program.graph, args, kwargs)
+        arrays = list(feeds.values())
+        is_plain = rng is None and not update and all(map(_is_plain_array, arrays))
+        if is_plain and (last := self._last) and last[0] == situation(arrays):
+            return last[1](arrays)  # All the checks have been made for arguments like these.
         values, known = arguments.as_values(program, feeds)
         if rng is not None:
             _check_key(rng)
@@ -171,10 +171,9 @@ class Model:
             return program.run(graph, self._weights, values, known, rng)
         weights = self._fixed = self._fixed or FixedWeights.if_possible(self._weights)
         results = program.run(program.pure, weights, values, known, rng)
-        as_given = len(args) == len(values) and all(map(operator.is_, args, values.values()))
-        if as_given and not known and rng is None and all(map(_is_plain_array, args)):
+        if is_plain and not known and all(map(operator.is_, arrays, values.values())):
             shortcut = program.shortcut(weights, values)
-            self._last = (situation(args), shortcut) if shortcut else None
+            self._last = (situation(arrays), shortcut) if shortcut else None
         return results
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blueprint]:
