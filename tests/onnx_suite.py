@@ -72,10 +72,9 @@ def slow_unless(usual):
 
 
 @contextmanager
-def quick_compilation(folder):
-    """Tiny programs take far longer to optimise than to run, and many of them are the same."""
+def shared_compilation(folder):
+    """Many cases come to the same program, which a cache in `folder` then compiles once."""
     settings = {
-        "jax_disable_most_optimizations": True,
         "jax_compilation_cache_dir": str(folder),
         "jax_persistent_cache_min_compile_time_secs": 0,
     }

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 STEP, TOLERANCE = 1e-6, 1e-5
-QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
 
 def assert_slopes(function, point, jit=True):
@@ -23,7 +22,7 @@ def assert_slopes(function, point, jit=True):
         values, tangents = jax.jvp(floats, [point], [direction])
         return values, tangents, jax.vjp(floats, point)[1](_weights(values))
 
-    run = jax.jit(derivatives, compiler_options=QUICKLY) if jit else derivatives
+    run = jax.jit(derivatives) if jit else derivatives
     (values, tangents, gradients), (after, *_), (before, *_) = (
         run(jax.tree.map(lambda x, d, step=step: np.asarray(x + step * d), point, direction))
         for step in (0, STEP, -STEP)

@@ -16,9 +16,9 @@ from tests.onnx_suite import (
     is_float,
     marks_for,
     node_cases,
-    quick_compilation,
     reason_for,
     sample,
+    shared_compilation,
     slow_unless,
 )
 from tests.processes import ROOT
@@ -139,14 +139,14 @@ def checks():
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("case", "check"), list(checks()))
 def test_node_case(case, check, tmp_path_factory):
-    with quick_compilation(tmp_path_factory.getbasetemp() / "compiled"):
+    with shared_compilation(tmp_path_factory.getbasetemp() / "compiled"):
         check(case)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("case", passing(FAILURES, NOT_IN_JIT), ids=lambda case: case.name)
-def test_compiled_as_one_program_with_all_optimisations(case):
+def test_compiled_as_one_program(case):
     call, args = with_floats_traced(case)
     assert_outputs(jax.jit(call)(*args), case)
 

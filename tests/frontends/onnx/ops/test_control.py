@@ -224,6 +224,7 @@ def decay_in_python(x, rate, trips):
     return x, by_x, by_rate
 
 
+@pytest.mark.optimised
 def test_nested_gradients_at_0_1_and_200_000_trips(x64):
     model = onnx2jax.convert(parse(DECAY))
     gradient = jax.value_and_grad(model, (0, 1))

@@ -171,7 +171,8 @@ class Comparison:
 
     def theirs(self, *floats, fetch=None):
         feeds = self.feeds | dict(zip(self.floats, floats, strict=True))
-        return self.session.run(self.oracle if fetch is None else fetch, feeds)
+        copies = {p: np.array(x) for p, x in feeds.items()}  # Inplace* write to what they are fed.
+        return self.session.run(self.oracle if fetch is None else fetch, copies)
 
     def their_gradients(self, cotangents):
         """`None` if TensorFlow defines no gradient for the operator."""
