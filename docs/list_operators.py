@@ -13,7 +13,7 @@ MARKER = "<!-- list_operators.py writes everything below this line. -->\n"
 
 
 def listed(names: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in sorted(names, key=str.lower))
+    return ", ".join(f"`{name}`" for name in sorted(names, key=lambda n: (n.lower(), n)))
 
 
 def section(title: str, rules: Registry, read_by_loader: Iterable[str] = ()) -> Iterator[str]:

@@ -47,9 +47,7 @@ FAILURES = {
 
 NOT_IN_JIT = {
     "the size of a result depends on a traced float": [
-        "affine_grid_*_expanded",
         "nonmaxsuppression_*",
-        "nonzero_*",
         "onehot_*",
         "range_*_expanded",
         "range_*float*",
