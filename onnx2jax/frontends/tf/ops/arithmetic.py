@@ -20,7 +20,6 @@ UNARY = {
     "Neg": "negative",
     "Square": "square",
     "Sqrt": "sqrt",
-    "Sign": "sign",
     "Ceil": "ceil",
     "Floor": "floor",
     "Rint": "rint",
@@ -71,6 +70,15 @@ def add_n(*terms: Tensor) -> Tensor:
 @folding("Abs")
 def abs_(x: Tensor) -> Tensor:
     return np.abs(x) if is_static(x) else elementwise.absolute(x)
+
+
+@folding("Sign")
+def sign(x: Tensor) -> Tensor:
+    xp = namespace(x)
+    if x.dtype.kind != "c":
+        return xp.sign(x)
+    nonzero = xp.where(x == 0, 1, x)  # Older versions of JAX give a complex sign no slope.
+    return xp.where(x == 0, 0, nonzero / xp.abs(nonzero))
 
 
 @folding("SquaredDifference")

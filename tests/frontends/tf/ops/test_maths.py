@@ -55,7 +55,10 @@ ELEMENTWISE = [
     case("Zeta", [2.0, 3.0, 1.5], POSITIVE),
     case("Betainc", POSITIVE.tolist(), 2.0, np.abs(UNIT)),
     *alike("IsFinite IsInf IsNan", ODD),
-    *alike("Angle ComplexAbs Conj Real Imag Exp Sign", Z),
+    *alike("Angle ComplexAbs Conj Real Imag Exp", Z),
+    # TensorFlow takes a complex sign to be as flat as a real one.
+    case("Sign", Z).but(gradient="differences"),
+    case("Sign", np.complex64([0])),
     case("DivNoNan", X, f32([0, 2, -1])),
     case("MulNoNan", X, f32([0, 2, -1])),
     case("MulNoNan", f32([np.inf, np.nan, 2, 3]), [0.0, 0.0, 0.0, 4.0]),
