@@ -142,10 +142,14 @@ def _advice_on_symbols(cause: str, args: Sequence[Value]) -> str:
     dims = (d for x in args for d in (x.flat if is_symbolic(x) else getattr(x, "shape", ())))
     if not any(map(jax.export.is_symbolic_dim, dims)):
         return ""
-    bound = re.search(r"min\((\w+), (\d+)\)", cause)
-    example = f"{bound[1]} <= {bound[2]}" if bound else "n >= 8"
+    if bound := re.search(r"min\((\w+), (\d+)\)", cause):
+        example = f" such as '{bound[1]} <= {bound[2]}'"
+    elif undecided := re.search(r"comparison '([^']+)' ([<>]=) '([^']+)'", cause):
+        example = f" such as '{' '.join(undecided.groups())}'"
+    else:
+        example = ""
     return (
-        f". The symbolic sizes may need a constraint such as '{example}': pass constraints=[...] "
+        f". The symbolic sizes may need a constraint{example}: pass constraints=[...] "
         f"to jax.export.symbolic_shape, or --constraint on the command line"
     )
 

@@ -57,3 +57,16 @@ def test_constraints_are_checked_at_run_time():
     assert exported.call(normal(1, 1, 9)).shape == (1, 1, 2)
     with pytest.raises(ValueError, match="n >= 8"):
         exported.call(normal(1, 1, 7))
+
+
+def test_an_error_names_the_constraint_that_is_missing():
+    model = onnx2jax.convert(
+        parse("""g (float[n] x) => (float[?] y) <int64[1] three = {3}> {
+            size = Shape(x)
+            fewer = Sub(size, three)
+            y = ConstantOfShape(fewer)
+        }""")
+    )
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="such as 'n - 3 >= 0'"):
+        export(model, ["cpu"], [], 0)
+    assert export(model, ["cpu"], ["n - 3 >= 0"], 0).call(normal(5)).shape == (2,)
