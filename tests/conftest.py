@@ -14,11 +14,14 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(autouse=True)
-def optimisation(request):
+def optimisation(request, monkeypatch):
     """The tiny programs of most tests take far longer to optimise than to run."""
     is_usual = any(map(request.path.is_relative_to, ALWAYS_OPTIMISED))
-    is_usual |= request.config.getoption("optimised") or "optimised" in request.node.keywords
-    jax.config.update("jax_disable_most_optimizations", not is_usual)
+    if marker := request.node.get_closest_marker("optimised"):
+        is_usual = marker.kwargs.get("worthwhile", True)
+    is_quick = not (is_usual or request.config.getoption("optimised"))
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))  # For child processes.
 
 
 @pytest.fixture

@@ -126,7 +126,8 @@ def checks():
         yield param(case, plain, marks_for(case, FAILURES, may_pass=[FFT_NOISE]))
         if reason_for(case, FAILURES):
             continue
-        yield param(case, traced, marks_for(case, NOT_IN_JIT))
+        is_own = "_expanded" not in case.name
+        yield param(case, traced, marks_for(case, NOT_IN_JIT) + slow_unless(is_own))
         if not reason_for(case, NOT_IN_JIT):
             yield param(case, lowered_for_cuda_and_tpu, slow_unless(case in usual))
         rarely = slow_unless(case in usual or has_64_bits(case))

@@ -117,6 +117,10 @@ def values_and_gradients(model, x):
     return y, list(map(tf.convert_to_tensor, tape.gradient(loss, model.trainable_variables)))
 
 
+def quick(*values):
+    return pytest.param(*values, marks=pytest.mark.optimised(worthwhile=False))
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -126,8 +130,8 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        *((name, "float32") for name in ["LSTM", "GRU", "transformer", "small EfficientNetB0"]),
-        *((name, "float64") for name in ["small ResNet50", "small MobileNetV2"]),
+        *(quick(n, "float32") for n in ["LSTM", "GRU", "transformer", "small EfficientNetB0"]),
+        *(quick(name, "float64") for name in ["small ResNet50", "small MobileNetV2"]),
         *(slow(name, "float32") for name in APPLICATIONS),
         *(slow(name, "float64") for name in ["ResNet50", "MobileNetV2"]),
     ],

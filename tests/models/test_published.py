@@ -84,6 +84,7 @@ def test_untouched_model_saves_to_an_equal_proto(name, tmp_path):
     assert onnx.load(tmp_path / "same.onnx") == onnx.load(model_file(name))
 
 
+@pytest.mark.optimised(worthwhile=False)
 def test_tuned_constant_nodes_reach_onnxruntime(tmp_path):
     """ocr_cls keeps its weights in Constant nodes. test_examples.py tunes and saves MiniLM."""
     model, feeds = onnx2jax.convert(model_file("ocr_cls")), FEEDS["ocr_cls"]
