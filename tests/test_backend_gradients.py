@@ -15,7 +15,7 @@ import onnx2jax
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.model import program_of
 from tests.onnx_suite import is_float, marks_for, node_cases, sample, slow_unless
-from tests.slopes import assert_slopes
+from tests.slopes import STEP, assert_slopes
 
 FAILURES = {
     "an input lies at or beyond the edge of the domain": [
@@ -88,7 +88,15 @@ def nudged(x, rng):
     x = x.astype(np.float64)
     x = np.where(np.abs(x) < 1e3, x, np.where(x < 0, -3, 3))
     noise = rng.uniform(0.002, 0.01, x.shape)
-    return np.where(np.abs(x) < 0.01, np.copysign(0.01 + noise, x), x * (1 - noise))
+    return spaced(np.where(np.abs(x) < 0.01, np.copysign(0.01 + noise, x), x * (1 - noise)))
+
+
+def spaced(x):
+    """Moves close values away from zero until no finite difference can change their order."""
+    order = np.argsort(np.abs(x), axis=None)
+    gaps = 10 * STEP * np.arange(x.size)
+    sizes = np.maximum.accumulate(np.abs(x).ravel()[order] - gaps) + gaps
+    return np.copysign(sizes[np.argsort(order)].reshape(x.shape), x)
 
 
 def sweep():
