@@ -26,6 +26,11 @@ class Case:
     rtol: float
     atol: float
 
+    @property
+    def is_expanded(self):
+        """Whether it repeats another case, with the operator replaced by its function body."""
+        return "_expanded" in self.name
+
 
 @cache
 def node_cases():
@@ -62,7 +67,7 @@ def sample(cases):
     """The first and last case of each operator, for checks that every run cannot afford in full."""
     by_operator = defaultdict(list)
     for case in cases:
-        if "_expanded" not in case.name:
+        if not case.is_expanded:
             by_operator[case.model.graph.node[-1].op_type].append(case)
     return {case for group in by_operator.values() for case in (group[0], group[-1])}
 

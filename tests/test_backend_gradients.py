@@ -60,7 +60,7 @@ def operator_cases():
     cases = {}
     for case in node_cases():
         ends = [jax.tree.leaves(case.inputs), jax.tree.leaves(case.outputs)]
-        if "_expanded" in case.name or not all(
+        if case.is_expanded or not all(
             any(is_wide_float(x) and x.size for x in arrays) for arrays in ends
         ):
             continue

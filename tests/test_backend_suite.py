@@ -114,7 +114,7 @@ def passing(*failures):
 def has_64_bits(case):
     """An expanded case is left out: it spells an operator in others, which have their own cases."""
     arrays = jax.tree.leaves((case.inputs, case.outputs))
-    return "_expanded" not in case.name and any(x.itemsize >= 8 for x in arrays)
+    return not case.is_expanded and any(x.itemsize >= 8 for x in arrays)
 
 
 def checks():
@@ -126,8 +126,7 @@ def checks():
         yield param(case, plain, marks_for(case, FAILURES, may_pass=[FFT_NOISE]))
         if reason_for(case, FAILURES):
             continue
-        is_own = "_expanded" not in case.name
-        yield param(case, traced, marks_for(case, NOT_IN_JIT) + slow_unless(is_own))
+        yield param(case, traced, marks_for(case, NOT_IN_JIT) + slow_unless(not case.is_expanded))
         if not reason_for(case, NOT_IN_JIT):
             yield param(case, lowered_for_cuda_and_tpu, slow_unless(case in usual))
         rarely = slow_unless(case in usual or has_64_bits(case))
