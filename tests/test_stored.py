@@ -1,0 +1,63 @@
+"""What an earlier release stored opens whole. `stored/write.py` made the files."""
+
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import onnx2jax
+from tests.onnx_models import assert_close
+
+FOLDERS = sorted(Path(__file__).parent.glob("stored/version_*/*"))
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def folder(request):
+    return request.param
+
+
+@pytest.fixture
+def model(folder):
+    return onnx2jax.convert(next(folder.glob("source*")))
+
+
+def load(path):
+    with np.load(path) as arrays:
+        return dict(arrays)
+
+
+def assert_result(function, folder, name):
+    feeds = load(folder / "feeds.npz")
+    for call in (function, jax.jit(function)):
+        assert_close(call(feeds), load(folder / "results.npz")[name])
+
+
+def test_both_formats_are_there():
+    assert {path.name for path in FOLDERS} == {"onnx", "tensorflow"}
+
+
+def test_pickle(folder):
+    model = pickle.loads((folder / "model.pickle").read_bytes())
+    assert_result(model, folder, "whole")
+    assert_close(model.params, load(folder / "params.npz"), 0)
+    assert_result(pickle.loads(pickle.dumps(model)), folder, "whole")
+
+
+def test_orbax_checkpoint_of_the_model(folder, model):
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_result(checkpointer.restore(folder / "orbax_model", model), folder, "whole")
+
+
+def test_orbax_checkpoint_of_the_params(folder, model):
+    with ocp.StandardCheckpointer() as checkpointer:
+        params = checkpointer.restore(folder / "orbax_params")
+    assert_result(model.with_params(params), folder, "params")
+
+
+def test_params(folder, model):
+    params = load(folder / "params.npz")
+    assert_result(model.with_params(params), folder, "params")
+    assert_result(lambda feeds: model.apply(params, feeds), folder, "params")
