@@ -9,14 +9,15 @@ import onnxruntime
 import onnx2jax
 from benchmarks import report
 from benchmarks.workloads import CALLS, Workload
+from onnx2jax.errors import DynamicShapeError
 from onnx2jax.tools import timing
-from onnx2jax.tools.checking import relative_error
+from onnx2jax.tools.distance import relative_error
 
 
 def run(args):
     on_gpu, ratios = args.device == "gpu", []
     peers = ["PyTorch", "torch.compile"] if on_gpu else ["onnxruntime"]
-    report.race_header(peers, "Conversion, s", "First call, s")
+    report.race_header(peers, "Frozen in jit, over plain", "Conversion, s", "First call, s")
     for name, work in CALLS.items():
         if not args.selects(name) or (work.is_published and (args.offline or on_gpu)):
             continue
@@ -24,7 +25,8 @@ def run(args):
         start = time.perf_counter()
         model = onnx2jax.convert(path)
         converted = time.perf_counter() - start
-        ours = partial(model, feeds, rng=jax.random.key(0) if work.is_random else None)
+        rng = jax.random.key(0) if work.is_random else None
+        ours = partial(model, feeds, rng=rng)
         first = timing.seconds(ours)
 
         others = _pytorch(work) if on_gpu else _onnxruntime(work)
@@ -32,9 +34,23 @@ def run(args):
             want = [x.cpu().numpy() if on_gpu else x for x in other()]
             _compare(name, work, jax.tree.leaves(ours()), want)
         label = name if work.in_mean else f"{name} (not in the mean)"
-        ratio = report.race(label, ours, others, args.seconds, f"{converted:.2f}", f"{first:.2f}")
+        extra = (
+            _frozen_over_plain(model, feeds, rng, args.seconds),
+            f"{converted:.2f}",
+            f"{first:.2f}",
+        )
+        ratio = report.race(label, ours, others, args.seconds, *extra)
         ratios += [ratio] * work.in_mean
     report.summary(ratios)
+
+
+def _frozen_over_plain(model, feeds, rng, seconds):
+    inside_jit = partial(jax.jit(lambda f, feeds: f(feeds, rng=rng)), model.frozen(), feeds)
+    try:
+        inside_jit()
+    except DynamicShapeError:
+        return "does not fit"
+    return f"{report.paired_ratio(inside_jit, partial(model, feeds, rng=rng), seconds):.2f}"
 
 
 def _compare(name, work, got, want):

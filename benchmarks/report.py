@@ -1,9 +1,10 @@
 """Prints results as Markdown tables, a row at a time."""
 
 import statistics
+import time
 
 from onnx2jax.tools import timing
-from onnx2jax.tools.checking import relative_error
+from onnx2jax.tools.distance import relative_error
 
 
 def row(*cells):
@@ -28,6 +29,15 @@ def race(name, ours, peers, seconds, *extra):
     cells = (cell for p in peers for cell in (milliseconds(times[p]), f"{ratios[p]:.2f}"))
     row(name, milliseconds(times["ours"]), *cells, *extra)
     return list(ratios.values())[-1]
+
+
+def paired_ratio(first, second, seconds):
+    """For two JAX functions, which can take turns call by call and so meet the same noise."""
+    ratios, end = [], time.perf_counter() + 2 * seconds
+    while len(ratios) < 9 or time.perf_counter() < end:
+        a, b, c, d = map(timing.seconds, (first, second, second, first))
+        ratios.append((a + d) / (b + c))
+    return statistics.median(ratios)
 
 
 def race_header(peers, *extra):

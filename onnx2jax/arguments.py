@@ -1,17 +1,16 @@
 """Matches the arguments of a call to a model's inputs, and gives each its declared type."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core.context import Env
 from onnx2jax.core.dtypes import STRING, canonical, fits, is_float, is_integer, narrow
 from onnx2jax.core.graph import Graph, TensorSpec
-from onnx2jax.core.program import Program, is_traced
-from onnx2jax.core.static import SMALL, Value, is_host_only
-from onnx2jax.core.tracer import Env
+from onnx2jax.core.static import SMALL, Value, is_host_only, is_traced
 from onnx2jax.errors import InputError, summary
 
 
@@ -30,19 +29,23 @@ def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
         inputs = "; ".join(str(graph.spec(name)) for name in graph.inputs) or "none"
         return InputError(f"{problem}. The model's inputs are: {inputs}")
 
-    if len(args) > len(graph.inputs):
+    accepted = graph.accepted or graph.inputs
+    count = len(args) + sum(graph.aliases.get(key, key) in accepted for key, _ in named)
+    order = accepted if count > len(graph.inputs) else graph.inputs
+    if len(args) > len(order):
         raise wrong(f"got {len(args)} inputs, which is too many")
-    given = dict(zip(graph.inputs, args, strict=False))
+    given = dict(zip(order, args, strict=False))
     for key, x in named:
         name = graph.aliases.get(key, key)
-        if name not in graph.inputs and name not in graph.overridable:
+        if name not in accepted and name not in graph.overridable:
             raise wrong(f"there is no input '{key}'")
         if name in given:
             raise wrong(f"input '{key}' is given twice")
         given[name] = x
     if missing := [n for n in graph.inputs if n not in given and not graph.spec(n).optional]:
         raise wrong(f"missing input {', '.join(map(repr, missing))}")
-    return dict.fromkeys(graph.inputs) | given
+    overrides = {name: x for name, x in given.items() if name not in accepted}
+    return {name: given.get(name) for name in graph.inputs} | overrides
 
 
 def _is_map_input(graph: Graph, first: Mapping[Any, Any]) -> bool:
@@ -50,27 +53,30 @@ def _is_map_input(graph: Graph, first: Mapping[Any, Any]) -> bool:
     return takes_map and not isinstance(first.get(graph.inputs[0]), Mapping)
 
 
-def as_values(program: Program, feeds: Mapping[str, Any]) -> tuple[Env, Env]:
+def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any]) -> tuple[Env, Env]:
     """The inputs to trace, and those to pass by value."""
     values: Env = {}
     known: Env = {}
     for name, x in feeds.items():
-        spec = program.graph.spec(name)
+        spec = graph.spec(name)
         x = as_declared(x, spec)
-        if name in program.by_value and hasattr(x, "shape") and not is_traced(x):
+        if name in by_value and hasattr(x, "shape") and not is_traced(x):
             known[name] = np.asarray(x, spec.dtype)
-        elif type(x) is np.ndarray and x.size <= SMALL and not fits(x):
+        elif type(x) is np.ndarray and x.itemsize >= 8 and x.size <= SMALL and not fits(x):
             known[name] = x  # It may be a sentinel, or only ever be used on the host.
         else:
-            values[name] = _narrowed(x, name)
+            values[name] = _own_copy(x, name)
     return values, known
 
 
-def _narrowed(x: Value, name: str) -> Value:
+def _own_copy(x: Value, name: str) -> Value:
+    """JAX may still be reading a NumPy array when the call has returned."""
     if isinstance(x, list):
-        return [_narrowed(item, name) for item in x]
+        return [_own_copy(item, name) for item in x]
+    if not isinstance(x, np.ndarray) or is_host_only(x):
+        return x
     try:
-        return narrow(x) if type(x) is np.ndarray and x.itemsize >= 8 and not is_host_only(x) else x
+        return np.array(narrow(x) if x.itemsize >= 8 else x)
     except InputError as error:
         raise InputError(f"input '{name}': {error}") from None
 
@@ -110,6 +116,9 @@ def _as_tensor(x: Any, spec: TensorSpec) -> Value:
     if x.size and not _converts_exactly(x, spec):
         advice = "; round it and cast it first" if is_float(x) and is_integer(spec) else ""
         raise InputError(f"expected {spec}, but got {x.dtype} values that it cannot hold{advice}")
+    if is_integer(x) and is_integer(spec) and not is_traced(x):
+        # Without x64, JAX would wrap a uint32 that suits an int64 input.
+        x = x if np.can_cast(x.dtype, canonical(spec.dtype)) else np.asarray(x)
     return x.astype(spec.dtype if isinstance(x, np.ndarray) else canonical(spec.dtype))
 
 

@@ -18,7 +18,7 @@ from onnx2jax.core.static import describe
 from onnx2jax.errors import InputError, Onnx2JaxError, printable
 from onnx2jax.files import replacing
 from onnx2jax.frontends import loading
-from onnx2jax.model import Model, program_of
+from onnx2jax.model import Model, parts_of
 from onnx2jax.tools import arrays, checking, exporting, inspection, oracles, samples, timing
 
 OK, FOUND_A_PROBLEM, FAILED = 0, 1, 2
@@ -53,8 +53,9 @@ def _check(args: argparse.Namespace) -> Outcome:
     feeds = _feeds(args, _converted(args)) if args.files else None
     _progress("running the model in both runtimes")
     report = checking.check(args.model, feeds, tolerance=args.tolerance, **_options(args))
-    errors = {name: e if math.isfinite(e) else None for name, e in report.errors.items()}
-    data = dataclasses.asdict(report) | {"errors": errors}
+    data = dataclasses.asdict(report)
+    for key in ("errors", "rounding"):
+        data[key] = {name: e if math.isfinite(e) else None for name, e in data[key].items()}
     return OK if report else FOUND_A_PROBLEM, data, str(report)
 
 
@@ -86,8 +87,8 @@ def _bench(args: argparse.Namespace) -> Outcome:
         model.inputs, _feeds(args, model), lambda x: timing.seconds(lambda: model(x, rng=key))
     )
     functions: dict[str, Callable[[], Any]] = {"onnx2jax": lambda: model(feeds, rng=key)}
-    source, graph = loading.read(args.model), program_of(model).graph
-    runtime = oracles.runtime_of(source)
+    source, graph = loading.read(args.model), parts_of(model)[0].graph
+    runtime = loading.frontend_of(source).runtime
     is_unchanged = _options(args).keys() <= {"signature", "dtype", "input_shapes"}
     if is_unchanged and importlib.util.find_spec(runtime):
         oracle = oracles.load(args.model, source, graph, graph.outputs, args.signature, tuned=True)
@@ -190,7 +191,7 @@ def _add_conversion_flags(flag: Callable[..., Any]) -> None:
     flag("--constant", **pair(json.loads), metavar="NAME=JSON", help="fix an input: sr=16000")
     flag("--max-size", **pair(int), metavar="TENSOR=N", help="pad a size that depends on data")
     flag("--max-loop-iterations", type=int, metavar="N", help="pad the rows of open-ended loops")
-    flag("--dtype", choices=["bfloat16", "float16"], help="a narrower type for products")
+    flag("--dtype", choices=["bfloat16", "float16", "float32"], help="the type of products")
     flag("--signature", help="which signature of a SavedModel")
 
 

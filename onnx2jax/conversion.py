@@ -1,5 +1,6 @@
 """`convert`: from a source to a `Model`."""
 
+import copyreg
 import dataclasses
 import hashlib
 import warnings
@@ -11,20 +12,21 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax import editing, passes
-from onnx2jax.core import analysis, padding, weights
+from onnx2jax import editing, storing
+from onnx2jax.blueprint import Blueprint
+from onnx2jax.core import analysis, padding, positions, weights
 from onnx2jax.core.dtypes import X64_ADVICE, canonical, narrow
 from onnx2jax.core.graph import Graph
-from onnx2jax.core.program import Program
 from onnx2jax.core.validation import validate
+from onnx2jax.core.weights import Role
 from onnx2jax.errors import InputError
 from onnx2jax.frontends import loading
-from onnx2jax.frontends.onnx import quantized
 from onnx2jax.frontends.source import Source
-from onnx2jax.model import Blueprint, Model
+from onnx2jax.model import Model, parts_of
 from onnx2jax.options import Options, Trainable
 
 _blueprints: WeakValueDictionary[Hashable, Blueprint] = WeakValueDictionary()
+"""Two conversions of one network get one pytree structure, and so share what JAX compiles."""
 
 
 def convert(
@@ -40,6 +42,7 @@ def convert(
     rules: Mapping[tuple[str, str], Callable[..., Any]] | None = None,
     dtype: DTypeLike | None = None,
     signature: str | None = None,
+    optimise: bool = True,
     **unknown: Any,
 ) -> Model:
     """Turns an ONNX or TensorFlow model into a JAX function.
@@ -55,8 +58,9 @@ def convert(
         max_loop_iterations: Pads the rows of loops that end at run time, to fit inside `jax.jit`.
         max_sizes: Pads the named tensors, whose size depends on data, to fit inside `jax.jit`.
         rules: Your own lowerings, as `{(domain, op): function(*inputs, **attributes)}`.
-        dtype: A narrower float type for matrix products and convolutions, such as bfloat16.
+        dtype: The float type for matrix products and convolutions, such as bfloat16.
         signature: Which signature of a SavedModel to convert.
+        optimise: False gives the plain lowering, with no rewrite and no special kernel.
     """
     if unknown:
         raise InputError(f"convert has no option {', '.join(unknown)}; see help(onnx2jax.convert)")
@@ -71,6 +75,7 @@ def convert(
         rules=rules,
         dtype=dtype,
         signature=signature,
+        optimise=optimise,
     )
     with loading.naming(source):
         return _assemble(loading.read(source), options)
@@ -87,28 +92,48 @@ def restore(
     return _assemble(Source(format, data, tensors), Options(**options), loose)
 
 
-def edited_graph(source: Source, options: Options) -> Graph:
-    """The part of the source's graph that the options ask for. Some nodes may have no rule."""
+def _reduce(model: Model) -> tuple[Any, ...]:
+    # A pickle holds the source and the options, never our graph, so later releases can read it.
+    blueprint, leaves = parts_of(model)
+    source, loose = storing.with_weights(blueprint, leaves)
+    options = dict(vars(blueprint.options))
+    return restore, (source.format, source.data, dict(source.tensors), options, loose)
+
+
+copyreg.pickle(Model, _reduce)
+
+
+def edited_graph(
+    source: Source, options: Options, loose: Mapping[str, np.ndarray] | None = None
+) -> tuple[Graph, dict[str, Role]]:
+    """The part of the source's graph that the options ask for, and the roles of its weights.
+
+    Some nodes may have no rule.
+    """
     is_cut = options.outputs is not None or options.inputs is not None
-    graph = loading.build(source, options.signature, options.rules, infer_types=is_cut)
+    whole = loading.frontend_of(source).build(source, options.signature, options.rules, is_cut)
+    graph = editing.with_rules(whole, options.rules)
     graph = editing.cut(graph, options.inputs, options.outputs, options.constants)
     graph = editing.with_input_shapes(graph, options.input_shapes)
-    return editing.with_rules(graph, options.rules)
+    graph = graph.replace(weights={**graph.weights, **(loose or {})})
+
+    fixed = [graph.aliases.get(name, name) for name in options.constants]
+    roles = weights.roles(graph, {*analysis.shape_arithmetic(graph), *fixed})
+    if options.trainable is not None:
+        roles = editing.with_trainable(graph, roles, options.trainable)
+    # The weights of a dead branch stay, since stored params and checkpoints hold them.
+    constants = {name: x for name, x in graph.weights.items() if roles[name] == "constant"}
+    graph = editing.without_dead_branches(graph, constants).replace(weights=graph.weights)
+    editing.check_complete(graph, whole.inputs)
+    return graph, roles
 
 
 def _assemble(
     source: Source, options: Options, loose: Mapping[str, np.ndarray] | None = None
 ) -> Model:
-    graph = edited_graph(source, options)
-    graph = graph.replace(weights={**graph.weights, **(loose or {})})
+    graph, roles = edited_graph(source, options, loose)
     validate(graph)
     _warn_about_float64(graph)
-
-    arithmetic = analysis.shape_arithmetic(graph)
-    fixed = [graph.aliases.get(name, name) for name in options.constants]
-    roles = weights.roles(graph, {*arithmetic, *fixed})
-    if options.trainable is not None:
-        roles = editing.with_trainable(graph, roles, options.trainable)
     with jax.core.eval_context():  # Even under the caller's jit, the weights must be concrete.
         leaves = {
             name: jax.device_put(narrow(x), may_alias=True)
@@ -118,19 +143,21 @@ def _assemble(
 
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in leaves.items()}
     params = {name: x for name, x in types.items() if roles[name] == "param"}
-    buffers = {name: x for name, x in types.items() if roles[name] == "buffer"}
     source = _without_leaves(source, graph, leaves)
-    graph = graph.replace(weights={n: x for n, x in graph.weights.items() if n not in leaves})
     constants = {name: np.array(x) for name, x in options.constants.items()}
     options = dataclasses.replace(options, trainable=list(params), constants=constants)
+    structure = frozenset(name for name in types if roles[name] == "structure")
 
-    key = _fingerprint(source, options), tuple(types.items())
-    blueprint = _blueprints.get(key)
-    if blueprint is None:
-        graph = quantized.rewrite(_with_bounds(graph, options))
-        tuned = passes.optimise(graph, options.dtype)
-        program = Program(graph, tuned, by_value=arithmetic.intersection(graph.inputs))
-        blueprint = _blueprints[key] = Blueprint(program, params, buffers, source, options)
+    # The user's rules may have changed since they were last traced, so they share nothing.
+    key = object() if options.rules else (_fingerprint(source, options), structure, *types.items())
+    if (blueprint := _blueprints.get(key)) is None:
+        by_value = frozenset(analysis.shape_arithmetic(graph).intersection(graph.inputs))
+        graph = graph if options.dtype is None else positions.kept_wide(graph)
+        graph = graph.replace(weights={n: x for n, x in graph.weights.items() if n not in leaves})
+        buffers = {name: x for name, x in types.items() if name not in params}
+        blueprint = _blueprints[key] = Blueprint(
+            _with_bounds(graph, options), by_value, params, buffers, structure, source, options
+        )
     return Model(blueprint, leaves)
 
 
@@ -155,8 +182,7 @@ def _fingerprint(source: Source, options: Options) -> Hashable:
     for key, x in (*source.tensors.items(), *options.constants.items()):
         digest.update(repr((key, x.dtype, x.shape)).encode())
         digest.update(repr(x.tolist()).encode() if x.dtype.hasobject else x.tobytes())
-    rules = tuple((key, id(function)) for key, function in options.rules.items())
-    return digest.digest(), rules, repr(dataclasses.replace(options, constants={}, rules={}))
+    return digest.digest(), repr(dataclasses.replace(options, constants={}))
 
 
 def _warn_about_float64(graph: Graph) -> None:

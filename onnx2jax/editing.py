@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import operator
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.arguments import as_declared
-from onnx2jax.core.dtypes import STRING
+from onnx2jax.core.dtypes import STRING, is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.ordering import prune
-from onnx2jax.core.registry import Rule
+from onnx2jax.core.rewriting import rewrite
+from onnx2jax.core.rule import Rule
 from onnx2jax.core.weights import Role
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.options import Trainable
+from onnx2jax.passes.branches import take_fixed_branches
 
 
 def resolve(
@@ -40,8 +43,14 @@ def cut(
     constants: Mapping[str, Any],
 ) -> Graph:
     """The part of the graph between `inputs` and `outputs`, with `constants` fixed."""
-    tensors = dict.fromkeys([*graph.inputs, *graph.weights, *graph.producers])
-    whole = graph
+    whole, named = graph, [*(inputs or ()), *(outputs or ())]
+    if any(graph.aliases.get(name, name) not in _tensors(graph) for name in named):
+        # The name may be that of a tensor in the branch that the constants choose.
+        given = _fixed(graph, constants, inputs or ())
+        scalars = {n: x for n, x in graph.weights.items() if x.size == 1 or not is_float(x)}
+        unchanging = scalars.keys() - graph.overridable - graph.trainable.keys()
+        graph = take_fixed_branches(graph, {n: scalars[n] for n in unchanging} | given)
+    tensors = _tensors(graph)
     if outputs is not None:
         graph = graph.replace(outputs=tuple(resolve(graph, "outputs", outputs, tensors)))
     if not graph.outputs:
@@ -49,12 +58,7 @@ def cut(
     if inputs is not None:
         graph = _with_inputs(graph, resolve(graph, "inputs", inputs, tensors))
 
-    fixable = [*graph.inputs, *whole.inputs, *graph.overridable]
-    names = resolve(graph, "constants", constants, fixable)
-    fixed = {
-        name: np.array(as_declared(value, graph.spec(name)))
-        for name, value in zip(names, constants.values(), strict=True)
-    }
+    fixed = _fixed(graph, constants, whole.inputs)
     graph = prune(
         graph.replace(
             inputs=tuple(name for name in graph.inputs if name not in fixed),
@@ -63,16 +67,44 @@ def cut(
             origins={name: key for name, key in graph.origins.items() if name not in fixed},
         )
     )
+    if outputs is not None and inputs is None:
+        used = _used(graph)
+        graph = graph.replace(inputs=tuple(name for name in graph.inputs if name in used))
+    return _without_unused_rows(graph)
 
+
+def without_dead_branches(graph: Graph, constants: Mapping[str, np.ndarray]) -> Graph:
+    """Inputs that only those branches used are no longer asked for, but a call may give them."""
+    fixed = {name: x for name, x in constants.items() if name not in graph.overridable}
+    taken = take_fixed_branches(graph, fixed)
+    if taken.nodes == graph.nodes:
+        return graph
+    taken = _without_unused_rows(prune(taken))
+    dropped = _used(graph) - _used(taken)
+    inputs = tuple(name for name in graph.inputs if name not in dropped)
+    return taken.replace(inputs=inputs, accepted=graph.inputs if inputs != graph.inputs else ())
+
+
+def check_complete(graph: Graph, source_inputs: Collection[str]) -> None:
     if missing := [name for name in graph.captures if name not in graph.weights]:
-        if missing[0] in whole.inputs:
+        if missing[0] in source_inputs:
             raise InputError(f"the outputs also depend on '{missing[0]}'; add it to inputs=")
         user = next((str(node) for node in graph.walk() if missing[0] in node.reads), "an output")
         raise ModelError(f"{user} needs the tensor '{missing[0]}', which nothing produces")
-    if outputs is not None and inputs is None:
-        used = graph.replace(inputs=()).captures
-        graph = graph.replace(inputs=tuple(name for name in graph.inputs if name in used))
-    return _without_unused_rows(graph)
+
+
+def _tensors(graph: Graph) -> Collection[str]:
+    return ChainMap(graph.producers, graph.weights, dict.fromkeys(graph.inputs))  # type: ignore[arg-type]
+
+
+def _used(graph: Graph) -> set[str]:
+    return set(graph.replace(inputs=()).captures)
+
+
+def _fixed(graph: Graph, constants: Mapping[str, Any], others: Iterable[str]) -> dict[str, Any]:
+    names = resolve(graph, "constants", constants, [*graph.inputs, *others, *graph.overridable])
+    pairs = zip(names, constants.values(), strict=True)
+    return {name: np.array(as_declared(value, graph.spec(name))) for name, value in pairs}
 
 
 def _without_unused_rows(graph: Graph) -> Graph:
@@ -134,19 +166,14 @@ def with_rules(graph: Graph, rules: Mapping[tuple[str, str], Callable[..., Any]]
             results = function(*inputs, **attributes)
             return tuple(results) if isinstance(results, list) else results
 
-        return Rule(call)
+        return Rule(call, foreign=True)
 
     table = {key: adapted(function) for key, function in rules.items()}
 
-    def apply(graph: Graph) -> Graph:
-        nodes = (node.with_subgraphs(apply) for node in graph.nodes)
-        return graph.replace(nodes=tuple(map(replaced, nodes)))
+    def replaced(node: Node) -> list[Node]:
+        return [dataclasses.replace(node, rule=table.get((node.domain, node.op), node.rule))]
 
-    def replaced(node: Node) -> Node:
-        rule = table.get((node.domain, node.op))
-        return dataclasses.replace(node, rule=rule) if rule else node
-
-    return apply(graph) if rules else graph
+    return rewrite(graph, replaced) if rules else graph
 
 
 def with_trainable(

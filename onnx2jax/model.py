@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,54 +12,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax import arguments
+from onnx2jax import arguments, storing
+from onnx2jax.blueprint import Blueprint
 from onnx2jax.core.dtypes import STRING, canonical
-from onnx2jax.core.graph import Graph, TensorSpec
-from onnx2jax.core.hoisting import FixedWeights, situation
-from onnx2jax.core.program import Program, Weights, is_traced
-from onnx2jax.core.stages import Shortcut
+from onnx2jax.core.graph import Graph
 from onnx2jax.core.static import Value, describe
-from onnx2jax.errors import InputError, ModelError, printable
-from onnx2jax.frontends.onnx import writing
-from onnx2jax.frontends.source import Source
-from onnx2jax.options import Options
-
-
-@dataclass(frozen=True, eq=False)
-class Blueprint:
-    """What models that differ only in their weights share, compiled code included."""
-
-    program: Program
-    params: Mapping[str, jax.ShapeDtypeStruct]
-    buffers: Mapping[str, jax.ShapeDtypeStruct]
-    # With the weights, these two make the model again. The source lacks what the weights hold.
-    source: Source
-    options: Options
+from onnx2jax.errors import InputError, printable
+from onnx2jax.frozen import Frozen, Function, call, unwrapped
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Model:
+class Model(Function):
     """A model as a JAX function. Make one with `onnx2jax.convert`.
 
     It is immutable, and a pytree whose leaves are its weights.
     """
 
-    __slots__ = ("__weakref__", "_blueprint", "_fixed", "_last", "_weights")
+    __slots__ = ("__weakref__", "_blueprint", "_frozen", "_weights")
 
-    def __init__(self, blueprint: Blueprint, weights: Weights) -> None:
+    def __init__(self, blueprint: Blueprint, weights: dict[str, Any]) -> None:
         self._blueprint, self._weights = blueprint, weights
-        self._fixed: Weights | None = None
-        self._last: tuple[list[Any], Shortcut] | None = None
-
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        """The `name`, `dtype` and `shape` of each input."""
-        return tuple(map(self._graph.spec, self._graph.inputs))
-
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        """The `name`, `dtype` and `shape` of each output."""
-        return tuple(map(self._graph.spec, self._graph.outputs))
+        self._frozen: dict[bool, Frozen] = {}  # With x64 and without.
 
     @property
     def params(self) -> dict[str, Array]:
@@ -73,38 +44,49 @@ class Model:
         """The other weights: running statistics, quantised tensors and their scales, tables."""
         return {name: self._weights[name] for name in self._blueprint.buffers}
 
-    def __call__(self, /, *args: Any, rng: Array | None = None, **kwargs: Any) -> Any:
-        """Runs the model on inputs given by position, by keyword or as one mapping.
+    def frozen(self) -> Frozen:
+        """A pytree of prepared weights that is called like the model, and has no `params`.
 
-        Returns an array, or a tuple of them for several outputs. Random operators draw from `rng`.
+        The work on weights alone is done, so inside your `jax.jit` it is as quick as a plain call.
         """
-        return _unwrapped(self._run(args, kwargs, rng))
-
-    def run(self, inputs: Mapping[str, Any], *, rng: Array | None = None) -> dict[str, Any]:
-        """Runs the model on a mapping of inputs, and returns its outputs by name."""
-        return dict(zip(self._graph.outputs, self._run((inputs,), {}, rng), strict=True))
+        x64 = jax.enable_x64.value
+        if x64 in self._frozen:
+            return self._frozen[x64]
+        prepare, program = self._blueprint.frozen
+        if not (platform := self._platform()):
+            return Frozen(program, prepare(self._weights, None))
+        with (
+            jax.core.eval_context()
+        ):  # It is kept, so it must run now, even under the caller's jit.
+            return self._frozen.setdefault(x64, Frozen(program, prepare(self._weights, platform)))
 
     def apply(
         self, params: Mapping[str, Any], /, *args: Any, rng: Array | None = None, **kwargs: Any
     ) -> Any:
         """Runs the model with other `params`. This is the function to differentiate in training."""
-        return _unwrapped(self.with_params(params)._run(args, kwargs, rng, prepare=False))
+        weights = self.with_params(params)._weights
+        feeds = arguments.by_name(self._graph, args, kwargs)
+        return unwrapped(call(self._blueprint.program, weights, feeds, rng))
 
     def step(self, /, *args: Any, rng: Array | None = None, **kwargs: Any) -> tuple[Any, Model]:
         """Runs a graph that assigns its variables. Returns the outputs and the updated model."""
-        graph = self._graph
-        results = self._run(args, kwargs, rng, update=bool(graph.updates))
+        graph, feeds = self._graph, arguments.by_name(self._graph, args, kwargs)
+        if not graph.updates:
+            return unwrapped(self._results(feeds, rng)), self
+        results = call(self._blueprint.updating, self._weights, feeds, rng)
         updates = dict(zip(graph.updates, results[len(graph.outputs) :], strict=True))
-        model = Model(self._blueprint, {**self._weights, **updates}) if updates else self
-        return _unwrapped(results[: len(graph.outputs)]), model
+        model = Model(self._blueprint, self._weights | updates)
+        return unwrapped(results[: len(graph.outputs)]), model
 
     def with_params(self, params: Mapping[str, Any]) -> Model:
         """A model with other trainable weights. It shares this one's compiled code."""
-        wanted = self._blueprint.params
+        blueprint = self._blueprint
         if not isinstance(params, Mapping):
             raise InputError(
                 f"params must be a dict like model.params, not {type(params).__name__}"
             )
+        wanted = {n: blueprint.buffers[n] for n in blueprint.structure if n in params}
+        wanted |= blueprint.params
         if params.keys() != wanted.keys():
             missing = [name for name in wanted if name not in params]
             unknown = [name for name in params if name not in wanted]
@@ -113,68 +95,32 @@ class Model:
                 f"{unknown[:5]}. To change only some, pass model.params | changes"
             )
         checked = {name: _as_weight(name, params[name], like) for name, like in wanted.items()}
-        return Model(self._blueprint, {**self._weights, **checked})
+        return Model(blueprint, self._weights | checked)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an ONNX source back with the current weights, and all else as it was."""
-        if self._blueprint.source.format != "onnx":
-            raise ModelError(
-                "only a model from an ONNX source can be saved. Store model.params with Orbax or "
-                "numpy.savez and restore them with with_params, or export the model with jax.export"
-            )
-        source, weights = self._as_source()
-        if homeless := [name for name in weights if name not in self._graph.origins]:
-            raise ModelError(f"the source has no place to store the weights {homeless}")
-        writing.write(source, Path(path))
-
-    def _as_source(self) -> tuple[Source, dict[str, np.ndarray]]:
-        """The source with the current weights in it, and those weights."""
-        if is_traced(self._weights):
-            raise InputError("a model cannot be stored while a JAX transformation traces it")
-        source, graph = self._blueprint.source, self._graph
-        weights, tensors = jax.device_get(dict(self._weights)), dict(source.tensors)
-        for name in weights.keys() & graph.origins.keys():
-            # The source keeps a weight that was narrowed. If unchanged, it keeps all its bits.
-            x, wide = np.asarray(weights[name]), tensors.get(graph.origins[name])
-            if wide is None or not np.array_equal(wide.astype(x.dtype), x, equal_nan=True):
-                tensors[graph.origins[name]] = x if wide is None else x.astype(wide.dtype)
-        return Source(source.format, source.data, tensors), weights
+        storing.save(self._blueprint, self._weights, Path(path))
 
     @property
     def _graph(self) -> Graph:
-        return self._blueprint.program.graph
+        return self._blueprint.graph
 
-    def _run(
-        self,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        rng: Array | None,
-        prepare: bool = True,
-        update: bool = False,
-    ) -> Sequence[Value]:
-        program = self._blueprint.program
-        feeds = arguments.by_name(program.graph, args, kwargs)
-        arrays = list(feeds.values())
-        is_plain = rng is None and not update and all(map(_is_plain_array, arrays))
-        if is_plain and (last := self._last) and last[0] == situation(arrays):
-            return last[1](arrays)  # All the checks have been made for arguments like these.
-        values, known = arguments.as_values(program, feeds)
-        if rng is not None:
-            _check_key(rng)
-        if len(feeds) > len(program.graph.inputs):
-            # A weight is overridden, and the tuned graph may have been rewritten for its value.
-            graph, weights = program.graph, self._weights
-            results = program.run(graph, weights, values, known, rng)
-            return results if update else results[: len(graph.outputs)]
-        if update or not prepare:  # These weights will not be used again.
-            graph = program.tuned if update else program.pure
-            return program.run(graph, self._weights, values, known, rng)
-        weights = self._fixed = self._fixed or FixedWeights.if_possible(self._weights)
-        results = program.run(program.pure, weights, values, known, rng)
-        if is_plain and not known and all(map(operator.is_, arrays, values.values())):
-            shortcut = program.shortcut(weights, values)
-            self._last = (situation(arrays), shortcut) if shortcut else None
-        return results
+    def _results(self, feeds: Mapping[str, Any], rng: Array | None) -> Sequence[Value]:
+        replaces_weights = len(feeds) > len(self._graph.inputs)
+        if replaces_weights or not (jax.enable_x64.value in self._frozen or self._platform()):
+            return call(self._blueprint.program, self._weights, feeds, rng)
+        return self.frozen()._results(feeds, rng)
+
+    def _platform(self) -> str | None:
+        """That of the one device that holds all the weights, if they are worth preparing once."""
+        weights = self._weights.values()
+        if not all(
+            isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in weights
+        ):
+            return None
+        devices = {device for x in weights for device in x.devices()}
+        is_local = len(devices) == 1 and jax.sharding.get_abstract_mesh().empty
+        return devices.pop().platform if is_local else None
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blueprint]:
         leaves, blueprint = self.tree_flatten()
@@ -189,15 +135,6 @@ class Model:
         return cls(
             blueprint, dict(zip([*blueprint.params, *blueprint.buffers], leaves, strict=True))
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickle holds the source and the options, never our graph, so later releases can read it.
-        from onnx2jax.conversion import restore
-
-        source, weights = self._as_source()
-        loose = {name: x for name, x in weights.items() if name not in self._graph.origins}
-        options = dict(vars(self._blueprint.options))
-        return restore, (source.format, source.data, dict(source.tensors), options, loose)
 
     def __copy__(self) -> Model:
         return self
@@ -217,19 +154,9 @@ class Model:
         return "\n".join(["Model(", *(f"  {printable(line)}" for line in lines), ")"])
 
 
-def program_of(model: Model) -> Program:
-    """For the package's own tools. It is no part of `Model`'s public interface."""
-    return model._blueprint.program
-
-
-def _unwrapped(outputs: Sequence[Value]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def _is_plain_array(x: Any) -> bool:
-    if type(x) is np.ndarray:
-        return x.dtype.kind in "biufc"
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+def parts_of(model: Model) -> tuple[Blueprint, dict[str, Any]]:
+    """For the package's own use. These are no part of `Model`'s public interface."""
+    return model._blueprint, model._weights
 
 
 def _as_weight(name: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:
@@ -242,10 +169,3 @@ def _as_weight(name: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:
         if isinstance(x, jax.Array) and x.dtype == like.dtype
         else jnp.array(x, canonical(like.dtype))
     )
-
-
-def _check_key(rng: Any) -> None:
-    dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", None)
-    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
-    if not is_typed and not (dtype == np.uint32 and shape is not None and len(shape) == 1):
-        raise InputError("rng must be one JAX random key, such as jax.random.key(0)")

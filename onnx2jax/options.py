@@ -28,6 +28,7 @@ class Options:
     rules: Any = None
     dtype: DTypeLike | None = None
     signature: str | None = None
+    optimise: bool = True
 
     def __post_init__(self) -> None:
         self.outputs, self.inputs = _names("outputs", self.outputs), _names("inputs", self.inputs)

@@ -72,8 +72,8 @@ def sample(cases):
     return {case for group in by_operator.values() for case in (group[0], group[-1])}
 
 
-def slow_unless(usual):
-    return [] if usual else [pytest.mark.slow]
+def long_unless(usual):
+    return [] if usual else [pytest.mark.long]
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Imports follow the layers that docs/architecture.md describes."""
 
 import ast
+import graphlib
 import sys
 
 import pytest
@@ -48,6 +49,16 @@ def test_a_layer_imports_only_those_below_it(layer):
     found = [(m, name) for m in MODULES if is_in(m, layer) for name in imports(m)]
     assert found
     assert [(m, n) for m, n in found if is_in(n, "onnx2jax") and not is_in(n, *allowed)] == []
+
+
+def test_no_modules_import_each_other():
+    def owner(name):
+        parts = name.split(".")[1:]
+        prefixes = (".".join(parts[:n]) for n in range(len(parts), 0, -1))
+        return next((m for p in prefixes for m in (p, f"{p}.__init__") if m in MODULES), None)
+
+    needs = {m: {owner(name) for name in imports(m) if is_in(name, "onnx2jax")} for m in MODULES}
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) >= len(MODULES)
 
 
 def test_no_protobuf_gets_past_the_frontends():

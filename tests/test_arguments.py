@@ -94,3 +94,11 @@ def test_optional_and_sequence_inputs():
     assert_close(model([[1], [2, 3]], None), (np.float32([1, 2, 3]), np.False_))
     assert_close(model([[1]], [0, 0]), (np.float32([1]), np.True_))
     assert not model(xs=[[1]])[1]
+
+
+@pytest.mark.parametrize("array", [np.array, jnp.array])
+def test_an_unsigned_input_must_fit_the_type_that_it_is_computed_in(array):
+    model = onnx2jax.convert(parse("g (int64[1] x) => (int64[1] y) { y = Identity(x) }"))
+    assert model(array([7], "uint32")) == 7
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="x64"):
+        model(array([3_000_000_000], "uint32"))

@@ -13,8 +13,8 @@ from onnx import TensorProto, numpy_helper
 
 import onnx2jax
 from onnx2jax.errors import DynamicShapeError
-from onnx2jax.model import program_of
-from tests.onnx_suite import is_float, marks_for, node_cases, sample, slow_unless
+from onnx2jax.model import parts_of
+from tests.onnx_suite import is_float, marks_for, node_cases
 from tests.slopes import STEP, assert_slopes
 
 FAILURES = {
@@ -75,7 +75,7 @@ def operator_cases():
 
 def moving_inputs(case, model):
     """The positions of the float inputs, less any that decide a size."""
-    by_value = program_of(model).by_value
+    by_value = parts_of(model)[0].by_value
     return [
         i
         for i, (spec, x) in enumerate(zip(model.inputs, case.inputs, strict=True))
@@ -100,9 +100,8 @@ def spaced(x):
 
 
 def sweep():
-    usual = sample(cases := operator_cases())
-    for case in cases:
-        marks = marks_for(case, FAILURES) + slow_unless(case in usual)
+    for case in operator_cases():
+        marks = [*marks_for(case, FAILURES), pytest.mark.long]
         yield pytest.param(case, id=case.name, marks=marks)
 
 

@@ -3,23 +3,21 @@
 from functools import lru_cache
 
 import jax
-import jax.numpy as jnp
 import onnx
 import pytest
-from jax.extend.core import jaxpr_as_fun
 
 import onnx2jax
 from onnx2jax.frontends.onnx.domains import find_rule
-from onnx2jax.model import program_of
+from onnx2jax.model import parts_of
 from tests.onnx_suite import (
     assert_outputs,
     is_float,
+    long_unless,
     marks_for,
     node_cases,
     reason_for,
     sample,
     shared_compilation,
-    slow_unless,
 )
 from tests.processes import ROOT
 
@@ -88,18 +86,13 @@ def plain(case):
     assert_outputs(converted(case)(*case.inputs), case)
 
 
-def traced(case):
-    """Runs what jit traces call by call, which reuses the code that `plain` compiled."""
+def inside_jit(case):
+    """It must also lower for CUDA and TPU. An expanded case has no operator of its own to lower."""
     call, args = with_floats_traced(case)
-    program = jax.jit(call).trace(*args)
-    results = map(jnp.asarray, jaxpr_as_fun(program.jaxpr)(*jax.tree.leaves(args)))
-    assert_outputs(jax.tree.unflatten(program.out_tree, results), case)
-
-
-def lowered_for_cuda_and_tpu(case):
-    call, args = with_floats_traced(case)
-    exported = jax.export.export(jax.jit(call), platforms=["cuda", "tpu"])(*args)
-    assert [y.shape for y in exported.out_avals] == [y.shape for y in jax.tree.leaves(case.outputs)]
+    traced = jax.jit(call).trace(*args)
+    assert_outputs(traced.lower().compile()(*args), case)
+    if not case.is_expanded:
+        traced.lower(lowering_platforms=("cuda", "tpu"))
 
 
 def without_x64(case):
@@ -123,14 +116,17 @@ def checks():
 
     usual = sample(passing(FAILURES, NOT_IN_JIT))
     for case in node_cases():
-        yield param(case, plain, marks_for(case, FAILURES, may_pass=[FFT_NOISE]))
+        yield param(
+            case, plain, marks_for(case, FAILURES, [FFT_NOISE]) + long_unless(case in usual)
+        )
         if reason_for(case, FAILURES):
             continue
-        yield param(case, traced, marks_for(case, NOT_IN_JIT) + slow_unless(not case.is_expanded))
-        if not reason_for(case, NOT_IN_JIT):
-            yield param(case, lowered_for_cuda_and_tpu, slow_unless(case in usual))
-        rarely = slow_unless(case in usual or has_64_bits(case))
-        yield param(case, without_x64, marks_for(case, FAILURES_WITHOUT_X64) + rarely)
+        yield param(case, inside_jit, [*marks_for(case, NOT_IN_JIT), pytest.mark.long])
+        # Any other case computes the same with x64 and without.
+        if case in usual or has_64_bits(case) or reason_for(case, FAILURES_WITHOUT_X64):
+            yield param(
+                case, without_x64, [*marks_for(case, FAILURES_WITHOUT_X64), pytest.mark.long]
+            )
 
 
 @pytest.mark.filterwarnings("ignore:this float64 model")
@@ -139,14 +135,6 @@ def checks():
 def test_node_case(case, check, tmp_path_factory):
     with shared_compilation(tmp_path_factory.getbasetemp() / "compiled"):
         check(case)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("case", passing(FAILURES, NOT_IN_JIT), ids=lambda case: case.name)
-def test_compiled_as_one_program(case):
-    call, args = with_floats_traced(case)
-    assert_outputs(jax.jit(call)(*args), case)
 
 
 @pytest.mark.skipif(not onnx.__version__.startswith("1.24"), reason="the figures are for onnx 1.24")
@@ -177,7 +165,7 @@ def test_a_key_a_bound_or_a_fixed_size_lets_the_others_be_lowered(name, x64):
     case = next(case for case in node_cases() if case.name == name)
     node, model = case.model.graph.node[0], onnx2jax.convert(case.model)
     feeds = dict(zip(filter(None, node.input), case.inputs, strict=True))
-    constants = {name: feeds.pop(name) for name in program_of(model).by_value}
+    constants = {name: feeds.pop(name) for name in parts_of(model)[0].by_value}
     is_sized = find_rule("", node.op_type, 1).sized
     sizes = {node.output[0]: 8} if is_sized else None
     model = onnx2jax.convert(case.model, constants=constants, max_sizes=sizes)

@@ -10,8 +10,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.published import HUB
-from tests import published
 from tests.processes import ROOT, output_of, run_python, start_python
 
 EXAMPLES = ROOT / "examples"
@@ -96,9 +94,6 @@ def test_two_processes_give_the_losses_of_one(run):
 
 @pytest.mark.download
 def test_speak(run, tmp_path):
-    repository, voice = HUB["piper"]
-    for name in (voice, f"{voice}.json"):
-        published.hub_file(repository, name)
     run("speak.py")
     with wave.open(str(tmp_path / "speech.wav")) as file:
         rate, samples = file.getframerate(), np.frombuffer(file.readframes(-1), np.int16)
@@ -110,8 +105,6 @@ def test_speak(run, tmp_path):
 
 @pytest.mark.download
 def test_finetune_minilm(run):
-    for name in ("onnx/model.onnx", "tokenizer.json"):
-        published.hub_file("Xenova/all-MiniLM-L6-v2", name)
     output = run("finetune_minilm.py")
     losses = numbers(output, "loss")
     assert losses[-1] < losses[0] / 2

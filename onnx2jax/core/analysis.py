@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.registry import Rule
+from onnx2jax.core.rule import Kind, Rule
 
 TINY = 16
 """The most elements in a graph input or a float weight that may still be shape arithmetic."""
@@ -19,13 +19,16 @@ def uses(node: Node) -> Iterator[tuple[str, Rule, str]]:
                 yield name, node.rule, node.rule.slot(index)
 
 
+def kind_of(node: Node) -> Kind | None:
+    return node.rule.kind if node.rule else None
+
+
 def fixed_tensors(graph: Graph, sources: Collection[str], *, any_rule: bool = True) -> set[str]:
     """The tensors that `sources` and shapes decide, by any rule or by shape arithmetic alone."""
     fixed = set(sources)
     for node in graph.walk():
         rule = node.rule
-        assert rule is not None
-        if rule.takes_context and not rule.folds:
+        if rule is None or (rule.takes_context and not rule.folds):
             continue
         allowed = any_rule or (rule.folds and not rule.sized)
         if rule.shape_only or (allowed and fixed.issuperset(node.reads)):

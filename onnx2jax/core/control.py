@@ -1,17 +1,20 @@
 """Branches and loops over subgraphs, for the control-flow rules of every frontend."""
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.core.context import Context, Pause, unreadable
 from onnx2jax.core.dtypes import canonical, saturate
 from onnx2jax.core.graph import Graph
+from onnx2jax.core.lowering import finished
 from onnx2jax.core.padding import pad_to_bound
 from onnx2jax.core.static import (
     Value,
@@ -22,16 +25,13 @@ from onnx2jax.core.static import (
     to_device,
     to_host,
 )
-from onnx2jax.core.tracer import Context, Pause
 from onnx2jax.errors import OperatorError
+from onnx2jax.numerics.jaxprs import Closure, trace
 from onnx2jax.numerics.loops import while_loop
 from onnx2jax.numerics.sharding import vary_together
 
 Step = Callable[[Context, Value, list[Value]], tuple[Value, list[Value], list[Value]]]
-"""One trip: from the context, trip number and state to whether to go on, the state, and rows.
-
-It reaches outer values through the context that it is given, and closes over no traced value.
-"""
+"""One trip: from the context, trip number and state to whether to go on, the state, and rows."""
 
 MAX_UNROLLED_TRIPS = 256
 """A loop that changes shape and runs longer is stepped from the host, to bound the program."""
@@ -39,28 +39,55 @@ MAX_UNROLLED_TRIPS = 256
 MAX_SCANNED_TRIPS = 1024
 """A longer fixed loop without rows is a while loop, whose gradient does not store every trip."""
 
+Obstacle = Pause | OperatorError
+"""Why a subgraph cannot be traced ahead of time. It matters only if the subgraph is to run."""
 
-def switch(ctx: Context, index: Value, branches: Sequence[Graph], *args: Value) -> list[Value]:
+
+def attempt(ctx: Context, function: Callable[..., Any], *args: Any) -> Closure | Obstacle:
+    """Traces `function(ctx, *args)`, which runs a subgraph that the node may not need."""
+
+    def traced(*args: Any) -> Any:
+        results = function(ctx.replace(between_stages=False), *args)
+        if any(map(is_host_only, jax.tree.leaves(results, lambda x: isinstance(x, dict)))):
+            raise Pause(unreadable(f"{ctx.node} works on strings or maps"))
+        return vary_together(jax.tree.map(to_device, results), _outer_values(ctx), args)
+
+    try:
+        return trace(traced, *args)
+    except (Pause, OperatorError) as obstacle:
+        return obstacle
+
+
+def switch(ctx: Context, index: Value, branches: Sequence[Graph]) -> list[Value]:
     """Runs `branches[index]`. A static index traces that branch alone."""
-    if not is_static(index) and not ctx.run_stages:
-        try:
-            return _traced_switch(ctx, index.reshape(()).astype(int), branches, args)
-        except (TypeError, OperatorError):
-            pass  # The branches differ in shape, or one does not fit these inputs.
-    index = ctx.read(index, "chooses between branches that differ in shape or fail")
-    return ctx.call(branches[int(scalar(index))], *args)
+    reason = "chooses between branches that differ in shape"
+    if not is_static(index) and not ctx.between_stages:
+        index = index.reshape(()).astype(int)
+        inside = [_within(ctx, index == number) for number in range(len(branches))]
+        traced: Any = list(map(attempt, inside, [partial(_call, graph) for graph in branches]))
+        if pause := next((x for x in traced if isinstance(x, Pause)), None):
+            raise pause
+        if error := next((x for x in traced if isinstance(x, OperatorError)), None):
+            reason = f"has a branch that fails: {error}. Only its condition tells if that one runs"
+        elif all(_types(x.result_types) == _types(traced[0].result_types) for x in traced):
+            return lax.switch(index, traced)
+    return ctx.call(branches[int(scalar(ctx.read(index, reason)))])
 
 
-def _traced_switch(
-    ctx: Context, index: Array, branches: Sequence[Graph], args: Sequence[Value]
-) -> list[Value]:
-    def run(number: int) -> list[Value]:
-        results = _within(ctx, index == number).call(branches[number], *args)
-        if is_host_only(results):
-            raise Pause(ctx.node, "works on strings or maps")
-        return vary_together(to_device(results), _outer_values(ctx), args)
+def _call(graph: Graph, ctx: Context) -> list[Value]:
+    return ctx.call(graph)
 
-    return lax.switch(index, [partial(run, number) for number in range(len(branches))])
+
+class _Body(NamedTuple):
+    """A trip that was traced once. From `(number, live, state, *rows)`, it gives a `Step`'s."""
+
+    trip: Closure
+    stops_early: bool
+    init: list[Value]
+    vary: Callable[[Any], Any]  # Gives a value the type that it needs under `shard_map`.
+
+    def __call__(self, *args: Any) -> Any:
+        return self.trip(*self.vary(args))
 
 
 def loop(ctx: Context, step: Step, init: list[Value], limit: Value, proceed: Value) -> list[Value]:
@@ -70,49 +97,41 @@ def loop(ctx: Context, step: Step, init: list[Value], limit: Value, proceed: Val
     """
     limit = None if limit is None else saturate(limit).reshape(())
     proceed = proceed.reshape(())
-    probed = _probe(ctx, step, init)
-    if probed is None:
-        return _stepped_loop(ctx, step, init, limit, proceed)
-    rows, stops_early = probed
-    init = vary_together(to_device(init), _outer_values(ctx))
+    body = _traced_body(ctx, step, init, others=[x for x in (limit, proceed) if not is_static(x)])
+    if not isinstance(body, _Body):
+        return _stepped_loop(ctx, step, init, limit, proceed, body)
+    rows = body.trip.result_types[2]
 
-    if is_static(limit) and is_static(proceed) and not stops_early and ctx.node.bound is None:
+    if is_static(limit) and is_static(proceed) and not body.stops_early and ctx.node.bound is None:
         trips = jax.core.max_dim(scalar(limit), 0) if proceed else 0
         if rows or jax.export.is_symbolic_dim(trips) or trips <= MAX_SCANNED_TRIPS:
-            return _scanned_loop(ctx, step, init, trips)
-    state = (_trip_number(0), to_device(proceed), init)
+            return _scanned_loop(body, trips)
+    state = body.vary((_trip_number(0), to_device(proceed), body.init))
     if rows and ctx.node.bound is not None:
-        return _padded_loop(ctx, step, state, limit, rows)
-    trips, _, final = _open_loop(ctx, step, state, limit)
+        return _padded_loop(ctx, body, state, limit)
+    trips, _, final = _open_loop(ctx, body, state, limit)
     if not rows:
         return final
-    trips = ctx.read(trips, "has as many rows as trips, which depend on data")
-    return _scanned_loop(ctx, step, init, scalar(trips))
+    option = "max_loop_iterations=n to pad the rows"
+    trips = ctx.read(trips, "has as many rows as trips, which depend on data", option)
+    return _scanned_loop(body, scalar(trips))
 
 
-def scan(ctx: Context, body: Graph, init: list[Value], xs: list[Array]) -> list[Value]:
-    """Runs `body(*state, *rows)` over the rows of `xs`. Returns what `loop` does."""
+def scan(ctx: Context, graph: Graph, init: list[Value], xs: list[Array]) -> list[Value]:
+    """Runs `graph(*state, *rows)` over the rows of `xs`. Returns what `loop` does."""
 
-    def step_on(rows: Sequence[Array]) -> Step:
-        def step(ctx: Context, _: Value, state: list[Value]) -> tuple[Value, list, list]:
-            results = ctx.call(body, *state, *rows)
-            return np.True_, results[: len(state)], results[len(state) :]
-
-        return step
+    def step(ctx: Context, _: Value, state: list[Value], *rows: Array) -> tuple[Value, list, list]:
+        results = ctx.call(graph, *state, *rows)
+        return np.True_, results[: len(state)], results[len(state) :]
 
     def indexing_step(ctx: Context, trip: Value, state: list[Value]) -> tuple[Value, list, list]:
-        rows = [x[trip] if x.shape[0] else x.sum(0) for x in xs]
-        return step_on(rows)(ctx, trip, state)
+        return step(ctx, trip, state, *(x[trip] if x.shape[0] else x.sum(0) for x in xs))
 
-    def traced_step(state: list[Value], item: Any) -> tuple[list[Value], list[Value]]:
-        return _trip(ctx, step_on(item[1]), item[0], state)[1:]
-
-    trips = xs[0].shape[0]
-    if _probe(ctx, step_on([jnp.zeros(x.shape[1:], x.dtype) for x in xs]), init) is None:
-        return _stepped_loop(ctx, indexing_step, init, from_dims(trips), np.True_)
-    init = vary_together(init, _outer_values(ctx), xs)
-    final, rows = lax.scan(traced_step, init, (jnp.arange(trips), xs))
-    return [*final, *rows]
+    trips, rows = xs[0].shape[0], [jnp.zeros(x.shape[1:], x.dtype) for x in xs]
+    body = _traced_body(ctx, step, init, *rows, others=xs)
+    if not isinstance(body, _Body):
+        return _stepped_loop(ctx, indexing_step, init, from_dims(trips), np.True_, body)
+    return _scanned_loop(body, trips, *xs)
 
 
 def _trip_number(number: int) -> Array:
@@ -130,49 +149,47 @@ def _within(ctx: Context, live: Array | None = None, trip: Value = None) -> Cont
     return ctx.replace(ambient=ambient)
 
 
-def _trip(ctx: Context, step: Step, trip: Value, state: list[Value]) -> tuple[Array, list, list]:
-    proceed, state, rows = step(_within(ctx, trip=trip), trip, state)
-    state = vary_together(to_device(state), _outer_values(ctx), trip)
-    return to_device(proceed).reshape(()), state, to_device(rows)
-
-
-def _outer_values(ctx: Context) -> dict[str, Value]:
-    """The traced values that the node's subgraphs capture."""
+def _outer_values(ctx: Context) -> tuple[dict[str, Value], Any]:
+    """The traced values that reach the node's subgraphs from outside."""
     names = (name for graph in ctx.node.subgraphs for name in graph.captures)
-    return {name: to_device(ctx.env[name]) for name in names if not is_static(ctx.env[name])}
+    env = ctx.env
+    return {name: to_device(env[name]) for name in names if not is_static(env[name])}, ctx.ambient
 
 
-def _probe(ctx: Context, step: Step, init: list[Value]) -> tuple[list[Any], bool] | None:
-    """The types of the rows, and whether a trip can end the loop.
+def _types(tree: Any) -> Any:
+    return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
 
-    `None` if one traced body cannot serve every trip.
-    """
-    conditions = []
 
-    def one_trip(trip: Array, state: list[Value]) -> Any:
-        proceed, state, rows = step(_within(ctx, trip=trip), trip, state)
-        conditions.append(is_static(proceed) and proceed.all())
-        return None if is_host_only([*state, *rows]) else to_device([state, rows])
-
-    def types(tree: Any) -> Any:
-        return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
-
-    if ctx.run_stages or is_host_only(init):
+def _traced_body(
+    ctx: Context, step: Callable[..., Any], init: list[Value], *rows: Array, others: Any
+) -> _Body | Obstacle | None:
+    """No `_Body` if one trace cannot serve every trip. `others` are what else the loop uses."""
+    if ctx.between_stages or is_host_only(init):
         return None
-    try:
-        after = jax.eval_shape(one_trip, _trip_number(0), to_device(init))
-    except (Pause, OperatorError):
-        return None  # The body may need the trip number's value, or may never run at all.
-    if after is None or types(after[0]) != types(to_device(init)):
-        return None
-    return after[1], not conditions[0]
+    always, init = [], to_device(init)
+    (outer, ambient), init = used = vary_together((_outer_values(ctx), init), others)
+
+    def vary(tree: Any) -> Any:
+        return vary_together(tree, used, others)
+
+    def trip(ctx: Context, number: Array, live: Array, state: list[Value], *rows: Array) -> Any:
+        proceed, state, results = step(_within(ctx, live, number), number, state, *rows)
+        always.append(is_static(proceed) and proceed.all())
+        return to_device(proceed).reshape(()), state, results
+
+    inside = ctx.replace(env=ChainMap(outer, ctx.env), ambient=ambient)
+    traced = attempt(inside, trip, *vary((_trip_number(0), jnp.bool(True), init, *rows)))
+    if not isinstance(traced, Closure):
+        return traced  # The body may need the trip number's value, or may never run at all.
+    is_steady = _types(traced.result_types[1]) == _types(init)
+    return _Body(traced, not always[0], init, vary) if is_steady else None
 
 
-def _scanned_loop(ctx: Context, step: Step, init: list[Value], trips: Any) -> list[Value]:
-    def body(state: list[Value], trip: Array) -> tuple[list[Value], list[Value]]:
-        return _trip(ctx, step, trip, state)[1:]
+def _scanned_loop(body: _Body, trips: Any, *xs: Array) -> list[Value]:
+    def step(state: list[Value], item: Any) -> tuple[list[Value], list[Value]]:
+        return body(item[0], jnp.bool(True), state, *item[1])[1:]
 
-    final, rows = lax.scan(body, init, jnp.arange(trips, dtype=canonical(np.int64)))
+    final, rows = lax.scan(step, body.init, (jnp.arange(trips, dtype=canonical(np.int64)), xs))
     return [*final, *rows]
 
 
@@ -181,44 +198,38 @@ def _running(limit: Array | None, live: Array | None, state: Any) -> Array:
     return proceed & (True if limit is None else trip < limit) & (True if live is None else live)
 
 
-def _open_loop(ctx: Context, step: Step, state: Any, limit: Value) -> Any:
+def _open_loop(ctx: Context, body: _Body, state: Any, limit: Value) -> Any:
     """Goes on from `state` (trip number, condition, values) until the loop ends."""
-    captures = {name for graph in ctx.node.subgraphs for name in graph.captures}
-    known = {name: ctx.env[name] for name in captures if is_static(ctx.env[name])}
-    bare = Context(ctx.node, {}, wanted=ctx.wanted)
+    setup = ctx.setup
 
     def cond(fixed: Any, state: Any) -> Array:
-        _, ambient, limit = fixed
-        return _running(limit, ambient.live, state)
+        return _running(fixed[1], fixed[2], state)
 
-    def body(fixed: Any, state: Any) -> Any:
-        (outer, ambient, _), (trip, _, values) = fixed, state
-        inner = _within(bare.replace(env={**known, **outer}, ambient=ambient), cond(fixed, state))
-        return vary_together((trip + 1, *_trip(inner, step, trip, values)[:2]), state)
+    def step(fixed: Any, state: Any) -> Any:
+        number, _, values = state
+        # What is done to the stage cannot reach into this loop's own derivative.
+        return number + 1, *finished(setup, fixed[0], number, cond(fixed, state), values)[:2]
 
-    return while_loop(cond, body, (_outer_values(ctx), ctx.ambient, to_device(limit)), state)
+    return while_loop(cond, step, (body.trip, to_device(limit), ctx.ambient.live), state)
 
 
-def _padded_loop(
-    ctx: Context, step: Step, state: Any, limit: Value, rows: list[Any]
-) -> list[Value]:
+def _padded_loop(ctx: Context, body: _Body, state: Any, limit: Value) -> list[Value]:
     """Collects the rows of the first trips, then runs the loop on to its true end."""
     length = _padded_length(ctx, limit)
 
-    def skip(state: Any) -> Any:
-        return vary_together((state, [jnp.zeros(row.shape, row.dtype) for row in rows]), state)
+    def skip(_: Array, state: Any) -> Any:
+        return state, body.vary([jnp.zeros(x.shape, x.dtype) for x in body.trip.result_types[2]])
 
     def run(running: Array, state: Any) -> Any:
-        proceed, values, rows = _trip(_within(ctx, running), step, state[0], state[2])
-        return vary_together(((state[0] + 1, proceed, values), rows), state)
+        proceed, values, rows = body(state[0], running, state[2])
+        return (state[0] + 1, proceed, values), rows
 
-    def body(state: Any, _: None) -> Any:
+    def step(state: Any, _: None) -> Any:
         running = _running(to_device(limit), ctx.ambient.live, state)
-        # `where` would let NaN from a trip that is not taken into the gradient.
-        return lax.cond(running, partial(run, running), skip, state)
+        return lax.cond(running, run, skip, running, state)
 
-    state, stacked = lax.scan(body, vary_together(state), length=length)
-    trips, _, final = _open_loop(ctx, step, state, limit)
+    state, stacked = lax.scan(step, state, length=length)
+    trips, _, final = _open_loop(ctx, body, state, limit)
     return [*final, *_pad_rows(ctx, length, trips, stacked)]
 
 
@@ -234,21 +245,27 @@ def _pad_rows(ctx: Context, length: int, trips: Array, rows: list[Array]) -> lis
 
 
 def _stepped_loop(
-    ctx: Context, step: Step, state: list[Value], limit: Value, proceed: Value
+    ctx: Context, step: Step, state: list[Value], limit: Value, proceed: Value, why: Obstacle | None
 ) -> list[Value]:
     """Runs the trips in Python: unrolled inside a stage, or each as a jitted call between them."""
 
+    def pause(trips: str) -> Pause:
+        problem = (
+            f"has a body that fails: {why}. It runs" if why else "has values that change shape,"
+        )
+        return why if isinstance(why, Pause) else Pause(unreadable(f"{ctx.node} {problem} {trips}"))
+
     def value(x: Value) -> Any:
-        if ctx.run_stages or (is_static(x) and x.dtype != object):
+        if ctx.between_stages or (is_static(x) and x.dtype != object):
             return scalar(to_host(x))
-        raise Pause(ctx.node, "has values that change shape, over trips that depend on data")
+        raise pause("over trips that depend on data")
 
     last, collected = None if limit is None else value(limit), []
     for trip in count():
         if (last is not None and trip >= last) or not value(proceed):
             break
-        if trip == MAX_UNROLLED_TRIPS and not ctx.run_stages:
-            raise Pause(ctx.node, f"has values that change shape, over more than {trip} trips")
+        if trip == MAX_UNROLLED_TRIPS and not ctx.between_stages:
+            raise pause(f"over more than {trip} trips")
         number = np.asarray(trip, np.int64)
         proceed, state, rows = step(_within(ctx, trip=number), number, state)
         collected.append(to_device(rows))
@@ -267,9 +284,7 @@ def _no_rows(ctx: Context, step: Step, state: list[Value]) -> list[Array]:
     names = [name for name in ctx.node.outputs[len(state) :] if name]
     if not names:
         return []
-    traced = ctx.replace(run_stages=None)
-    try:
-        rows = jax.eval_shape(lambda: to_device(step(traced, np.zeros((), np.int64), state)[2]))
-    except (Pause, OperatorError):
+    traced = attempt(ctx, lambda ctx: step(ctx, np.zeros((), np.int64), state)[2])
+    if not isinstance(traced, Closure):
         return [jnp.zeros(0)] * len(names)
-    return [jnp.zeros((0, *row.shape), row.dtype) for row in rows]
+    return [jnp.zeros((0, *row.shape), row.dtype) for row in traced.result_types]

@@ -7,15 +7,14 @@ graph, and a subgraph captures them like any other outer value.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from onnx2jax.core.registry import Rule
+from onnx2jax.core.rule import Rule
 
 Shape = tuple[int | str | None, ...]
 
@@ -74,6 +73,12 @@ class Node:
         return tuple(name for name in (*self.outputs, self.size_output) if name)
 
     @property
+    def settings(self) -> Hashable:
+        """Equal for two nodes of one rule if they do the same to their inputs."""
+        values = (x if isinstance(x, Hashable) else id(x) for x in self.attributes.values())
+        return *self.attributes, *values, *map(bool, self.outputs)
+
+    @property
     def operator(self) -> str:
         return f"{self.domain}.{self.op}" if self.domain else self.op
 
@@ -111,6 +116,8 @@ class Graph:
     updates: Mapping[str, str] = field(default_factory=dict)
     # For a weight, its key in the source's `tensors`.
     origins: Mapping[str, str] = field(default_factory=dict)
+    # If dropped branches alone used some inputs: all the inputs that a call may give, in order.
+    accepted: tuple[str, ...] = ()
     # Other spellings of tensor names that users may write.
     aliases: Mapping[str, str] = field(default_factory=dict)
 

@@ -1,6 +1,7 @@
 """Lets a stage run on a mesh with explicit axes, though no rule says how it shards its result."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,15 +9,17 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 
 def partitioned_by_xla(stage: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes explicit axes automatic inside `stage(weights, inputs, ...)`."""
+    """Makes explicit axes automatic inside `stage(task, weights, inputs, ...)`."""
 
-    def partitioned(weights: Any, inputs: Any, *rest: Any) -> Any:
+    def partitioned(task: Any, weights: Any, inputs: Any, *rest: Any) -> Any:
         types = [jax.typeof(x) for x in jax.tree.leaves((weights, inputs))]
         mesh = next((t.sharding.mesh for t in types if any(t.sharding.spec)), None)
         if mesh is None:
-            return stage(weights, inputs, *rest)
+            return stage(task, weights, inputs, *rest)
         with jax.sharding.use_abstract_mesh(mesh):
-            automatic = jax.sharding.auto_axes(jax.jit(stage), axes=mesh.explicit_axes)
+            automatic = jax.sharding.auto_axes(
+                jax.jit(partial(stage, task)), axes=mesh.explicit_axes
+            )
             shapes = jax.eval_shape(
                 lambda: automatic(weights, inputs, *rest, out_sharding=PartitionSpec())
             )

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,8 @@ from jax.experimental import checkify
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node, TensorSpec
 from onnx2jax.core.registry import alias
-from onnx2jax.core.static import Value, is_abstract, to_host
+from onnx2jax.core.rewriting import rewrite
+from onnx2jax.core.static import is_abstract
 from onnx2jax.errors import DynamicShapeError, InputError, printable
 
 
@@ -34,20 +36,15 @@ def set_bounds(
                 f"max_sizes names '{name}', but only these tensors can be padded: {paddable}"
             )
 
-    def bounded(graph: Graph) -> Graph:
-        return graph.replace(
-            nodes=tuple(with_bound(n.with_subgraphs(bounded)) for n in graph.nodes)
-        )
-
-    def with_bound(node: Node) -> Node:
+    def with_bound(node: Node) -> list[Node]:
         names = sized_outputs(node, fixed)
         bounds = [max_sizes[name] for name in names if name in max_sizes]
         bound = min(bounds, default=max_rows if names and node.subgraphs else None)
         if bound is None:
-            return node
-        return dataclasses.replace(node, bound=bound, size_output=f"{names[0]}.size")
+            return [node]
+        return [dataclasses.replace(node, bound=bound, size_output=f"{names[0]}.size")]
 
-    graph = bounded(graph)
+    graph = rewrite(graph, with_bound)
     padded = [node for node in graph.nodes if node.bound is not None]
     sizes = {f"{name}.size": n.size_output for n in padded for name in sized_outputs(n, fixed)}
     return graph.replace(
@@ -57,23 +54,20 @@ def set_bounds(
     )
 
 
-def raise_on_overflow(graph: Graph, results: Sequence[Value]) -> None:
-    """Checks the sizes among a graph's results, unless they are traced."""
-    sizes = dict(zip(graph.results, results, strict=True))
-    for node in graph.nodes:
-        size = sizes.get(node.size_output)
-        if node.bound is None or size is None or is_abstract(size):
-            continue
-        if int(to_host(size)) > node.bound:
-            raise DynamicShapeError(_overflow_message(node).format(to_host(size)))
+def jit_with_checks(graph: Graph, stage: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` with a static first argument. Where it can, a call raises on overflow."""
+    unchecked = jax.jit(stage, static_argnums=0)
+    if all(node.bound is None for node in graph.walk()):
+        return unchecked
+    checked = jax.jit(
+        lambda task, *args: checkify.checkify(partial(stage, task))(*args), static_argnums=0
+    )
 
-
-def jit_and_check(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Like `jax.jit`, but a call raises on overflow, even inside a subgraph."""
-    checked = jax.jit(checkify.checkify(function))
-
-    def call(*args: Any) -> Any:
-        error, result = checked(*args)
+    def call(task: Any, *args: Any) -> Any:
+        # An inner `checkify` would hide errors from the caller's.
+        if any(map(is_abstract, jax.tree.leaves(args))):
+            return unchecked(task, *args)
+        error, result = checked(task, *args)
         if not any(map(is_abstract, jax.tree.leaves(error))) and (message := error.get()):
             raise DynamicShapeError(message.removesuffix(" (`check` failed)"))
         return result

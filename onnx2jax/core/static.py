@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax.core.dtypes import STRING, canonical, narrow
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+from onnx2jax.numerics.preparation import Prepared
 
 Value = Any
 """A JAX or NumPy array, a list of values (a sequence), a dict (a map), or `None` (no value)."""
@@ -103,7 +104,12 @@ def to_host(x: Value) -> Value:
     return np.asarray(x) if isinstance(x, jax.Array | np.generic) else x
 
 
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
 def describe(x: Value) -> str:
+    x = x.source if isinstance(x, Prepared) else x
     if hasattr(x, "shape"):
         dtype = "string" if is_host_only(x) else "int64" if is_symbolic(x) else x.dtype
         return f"{dtype}[{', '.join(map(str, x.shape))}]"

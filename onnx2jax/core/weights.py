@@ -7,16 +7,16 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.analysis import uses
+from onnx2jax.core.analysis import kind_of, uses
 from onnx2jax.core.dtypes import STRING, fits, is_float
 from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.positions import is_mask, rotary_weights
 from onnx2jax.core.static import SMALL
 
-Role = Literal["param", "buffer", "constant"]
-Use = Literal["buffer", "learnt", "setting", "operand"]
+Role = Literal["param", "buffer", "structure", "constant"]
+"""A "structure" is a buffer that was a param in format version 1, so stored params may hold it."""
 
-MASK_FILL = 1e4
-"""No learnt weight is this negative, but an additive attention mask is."""
+Use = Literal["buffer", "learnt", "setting", "operand"]
 
 
 def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
@@ -35,15 +35,34 @@ def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
             return "constant" if x.size <= SMALL else "buffer"
         if x.size == 1 and (x.ndim == 0 or "learnt" not in used_as[name]):
             return "constant"
-        if x.dtype.itemsize == 1 or ("learnt" not in used_as[name] and _is_mask(x)):
+        if x.dtype.itemsize == 1 or ("learnt" not in used_as[name] and is_mask(x)):
             return "buffer"
         return "param"
 
-    return {name: role(name, x) for name, x in graph.weights.items()}
+    found = {name: role(name, x) for name, x in graph.weights.items()}
+    params = {name for name, x in graph.weights.items() if found[name] == "param" and is_float(x)}
+    structure = {*rotary_weights(graph, params), *_fillings(graph, params)} - graph.trainable.keys()
+    return found | dict.fromkeys(structure, "structure")
 
 
-def _is_mask(x: np.ndarray) -> bool:
-    return is_float(x) and not x.min() > -MASK_FILL / 1.01
+def _only_rearranges(node: Node) -> bool:
+    """Whether the node reshapes or casts its first input."""
+    rule = node.rule
+    others = range(1, len(node.inputs))
+    return rule is not None and rule.folds and all(rule.slot(i) in rule.static for i in others)
+
+
+def _fillings(graph: Graph, params: Collection[str]) -> list[str]:
+    """The weights with one value throughout that only fill what a node then overwrites or skips."""
+    used_otherwise = set(graph.results)
+    for node in reversed(list(graph.walk())):
+        used_otherwise.update(name for subgraph in node.subgraphs for name in subgraph.outputs)
+        is_passed_on = used_otherwise.isdisjoint(node.writes) and _only_rearranges(node)
+        for name, rule, slot in uses(node):
+            if not (slot in rule.filled or rule.shape_only or is_passed_on):
+                used_otherwise.add(name)
+    candidates = {name: graph.weights[name] for name in params if name not in used_otherwise}
+    return [name for name, x in candidates.items() if (x == x.flat[0]).all()]
 
 
 def _uses(graph: Graph) -> dict[str, set[Use]]:
@@ -54,9 +73,9 @@ def _uses(graph: Graph) -> dict[str, set[Use]]:
 
     def is_bias(node: Node) -> bool:
         """Whether the node adds to a product that has one output feature."""
-        products = [producers[name] for name in node.inputs if name in producers]
-        weights = [graph.weights.get(p.inputs[-1]) for p in products if p.op == "MatMul"]
-        return node.op.startswith("Add") and any(
+        before = [producers[name] for name in node.inputs if name in producers]
+        weights = [graph.weights.get(p.inputs[-1]) for p in before if kind_of(p) == "matmul"]
+        return kind_of(node) == "add" and any(
             w is not None and w.shape[-1:] == (1,) for w in weights
         )
 
@@ -65,13 +84,12 @@ def _uses(graph: Graph) -> dict[str, set[Use]]:
         for index, (name, rule, slot) in enumerate(uses(node)):
             if slot in rule.buffers:
                 used_as[name].add("buffer")
-            elif slot in rule.learnt or rule.product or is_bias(node):
+            elif slot in rule.learnt or (rule.product and not rule.learnt) or is_bias(node):
                 used_as[name].add("learnt")
             elif slot in rule.static or slot in rule.maybe_static:
                 used_as[name].add("setting")
             else:
                 used_as[name].add("operand")
-            others = map(rule.slot, range(1, len(node.inputs)))
-            if index == 0 and rule.folds and all(other in rule.static for other in others):
+            if index == 0 and _only_rearranges(node):
                 used_as[name] |= inherited
     return used_as

@@ -1,21 +1,19 @@
 """Finds out what a source is, and hands it to its frontend."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import onnx
-
-from onnx2jax.core.graph import Graph
 from onnx2jax.errors import InputError, ModelError, printable
 from onnx2jax.frontends.folder import LFS_MARK, LFS_POINTER
-from onnx2jax.frontends.onnx import building as onnx_building
-from onnx2jax.frontends.onnx import reading as onnx_reading
-from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tf import building as tf_building
-from onnx2jax.frontends.tf import reading as tf_reading
+from onnx2jax.frontends.onnx.frontend import ONNX
+from onnx2jax.frontends.source import Frontend, Source
+from onnx2jax.frontends.tf.frontend import TENSORFLOW
+from onnx2jax.frontends.tf.reading import saved_model_file
+
+FRONTENDS = (ONNX, TENSORFLOW)
 
 _MAX_MESSAGE_BYTES = 2**31  # Protobuf's own limit.
 _HEAD_BYTES = 512
@@ -47,8 +45,6 @@ _OTHER_FILES = [
 def read(source: Any) -> Source:
     if isinstance(source, Source):
         return source
-    if isinstance(source, onnx.ModelProto):
-        return onnx_reading.read_message(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return _read_bytes(bytes(source), None)
     path = path_of(source)
@@ -58,11 +54,12 @@ def read(source: Any) -> Source:
                 raise InputError("the file is open as text; open it with mode 'rb'")
             return _read_bytes(source.read(), path)
         if path is not None:
-            return _read_file(tf_reading.saved_model_file(path) if path.is_dir() else path)
+            return _read_file(saved_model_file(path) if path.is_dir() else path)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or 'it'}: {error.strerror}") from error
-    if loaded := tf_reading.read_live(source):
-        return loaded
+    for frontend in FRONTENDS:
+        if loaded := frontend.read_object(source):
+            return loaded
     advice = "; export it with torch.onnx.export" if hasattr(source, "state_dict") else ""
     raise InputError(
         f"cannot convert a {type(source).__name__}{advice}. Pass a path, bytes, an open binary "
@@ -70,18 +67,8 @@ def read(source: Any) -> Source:
     )
 
 
-def build(
-    source: Source,
-    signature: str | None,
-    replaced: Mapping[tuple[str, str], Any],
-    infer_types: bool,
-) -> Graph:
-    """The source's graph. The `replaced` operators stay as they are, for the user's own rules."""
-    if signature is not None and source.format != "saved_model":
-        raise InputError("signature= applies only to a TensorFlow SavedModel")
-    if source.format == "onnx":
-        return onnx_building.build(source, replaced, infer_types)
-    return tf_building.build(source, signature, replaced)
+def frontend_of(source: Source) -> Frontend:
+    return next(frontend for frontend in FRONTENDS if source.format in frontend.formats)
 
 
 @contextmanager
@@ -112,8 +99,9 @@ def _read_file(path: Path) -> Source:
 
 def _read_bytes(data: bytes, path: Path | None) -> Source:
     try:
-        if loaded := onnx_reading.read_bytes(data, path) or tf_reading.read_bytes(data, path):
-            return loaded
+        for frontend in FRONTENDS:
+            if loaded := frontend.read_bytes(data, path):
+                return loaded
     except SyntaxError as error:  # The suffix or the first line promised a text format.
         _refuse_other_files(data[:_HEAD_BYTES])
         raise ModelError(str(error)) from None

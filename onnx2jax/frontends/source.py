@@ -1,9 +1,14 @@
-"""A model as it was read, before it is interpreted."""
+"""What a frontend offers, and a model as it was read, before it is interpreted."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+from onnx2jax.core.graph import Graph
+from onnx2jax.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,3 +21,23 @@ class Source:
     format: str  # "onnx", "graph_def", "saved_model" or "function"
     data: bytes  # The format's own protobuf message, less the contents of `tensors`.
     tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Frontend:
+    """All that the rest of the package knows of a kind of model."""
+
+    formats: tuple[str, ...]
+    runtime: str  # The package that such models usually run in.
+    # These two give `None` for what is not theirs. The path locates the files that the bytes name.
+    read_bytes: Callable[[bytes, Path | None], Source | None]
+    read_object: Callable[[Any], Source | None]
+    # It also takes `signature=`, the operators that stay as they are for the user's own rules, and
+    # whether the types of inner tensors are needed.
+    build: Callable[[Source, str | None, Any, bool], Graph]
+    write: Callable[[Source, Path], None]
+
+
+def refuse_signature(signature: str | None) -> None:
+    if signature is not None:
+        raise InputError("signature= applies only to a TensorFlow SavedModel")

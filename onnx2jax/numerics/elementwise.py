@@ -8,20 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from onnx2jax.numerics.platforms import materialized
+from onnx2jax.numerics.kernels import materialized
 
 
 def widened(x: Any) -> Any:
     """A float narrower than 32 bits as float32. Anything else is unchanged."""
     narrow = x.dtype.itemsize < 4 and jnp.issubdtype(x.dtype, jnp.floating)
     return x.astype(jnp.float32) if narrow else x
-
-
-def exact_divide(x: Array, divisor: ArrayLike) -> Array:
-    """A correctly rounded quotient of floats, for results that may be rounded to whole numbers."""
-    # XLA would multiply by the reciprocal of a constant or broadcast divisor, which makes
-    # floor(41 / 41) zero. It leaves one alone that seems to depend on `x`.
-    return x / jnp.where(jnp.isnan(x), jnp.nan, jnp.asarray(divisor, x.dtype))
 
 
 @jax.custom_jvp

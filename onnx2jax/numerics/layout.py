@@ -4,16 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 
 def channels_last(x: Array) -> Array:
-    return jnp.moveaxis(x, 1, -1)
+    return x.transpose(0, *range(2, x.ndim), 1)
 
 
 def channels_first(x: Array) -> Array:
-    return jnp.moveaxis(x, -1, 1)
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
 def with_channels_last(function: Callable[..., Any], *operands: Any) -> Any:
@@ -25,6 +24,6 @@ def with_channels_last(function: Callable[..., Any], *operands: Any) -> Any:
     def moved(x: Any) -> Any:
         if x is None or x.ndim == 0:
             return x
-        return x.reshape(*[1] * (rank - x.ndim), *x.shape).transpose(0, *range(2, rank), 1)
+        return channels_last(x.reshape(*[1] * (rank - x.ndim), *x.shape))
 
     return jax.tree.map(channels_first, function(*map(moved, operands)))

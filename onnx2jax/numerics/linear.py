@@ -10,7 +10,11 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
+
+from onnx2jax.numerics import compat
+from onnx2jax.numerics.expansion import define_by_expansion
+from onnx2jax.numerics.settings import Settings
 
 Map = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 """From fixed arrays and linear ones to a list that is linear in the latter."""
@@ -20,27 +24,12 @@ def linear_map(
     forward: Map, transpose: Map, fixed: Sequence[Array], linear: Sequence[Array]
 ) -> list[Array]:
     """Computes `forward(fixed, linear)`. Neither map may close over a traced value."""
-    return _linear_p.bind(
-        *fixed, *linear, forward=jax.jit(forward), transpose=jax.jit(transpose), split=len(fixed)
-    )
+    forward, transpose = (jax.jit(Settings.current().restored()(f)) for f in (forward, transpose))
+    return _linear_p.bind(*fixed, *linear, forward=forward, transpose=transpose, split=len(fixed))
 
 
 def _run(*args: Array, forward: Map, transpose: Map, split: int) -> list[Array]:
     return list(forward(args[:split], args[split:]))
-
-
-def _result_types(*types: Any, **params: Any) -> list[Any]:
-    return jax.make_jaxpr(partial(_run, **params))(*types).out_avals
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def run(*moved: Array) -> list[Array]:
-        args = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
-        return _run(*args.values(), **params)
-
-    return jax.jvp(run, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 def _transpose(
@@ -53,20 +42,15 @@ def _transpose(
 
 def _batch(
     args: Sequence[Array], axes: Sequence[int | None], *, forward: Map, transpose: Map, split: int
-) -> tuple[list[Array], list[int]]:
+) -> list[Array]:
     size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
     # All linear arrays get a batch axis, so that the two maps stay each other's transpose.
     linear = map(batching.bdim_at_front, args[split:], axes[split:], [size] * len(args))
     batched = partial(jax.vmap, in_axes=(tuple(axes[:split]), 0))
-    results = linear_map(batched(forward), batched(transpose), args[:split], list(linear))
-    return results, [0] * len(results)
+    return linear_map(batched(forward), batched(transpose), args[:split], list(linear))
 
 
 _linear_p = Primitive("linear_map")
-_linear_p.multiple_results = True
-_linear_p.def_impl(_run)
-_linear_p.def_abstract_eval(_result_types)
-mlir.register_lowering(_linear_p, mlir.lower_fun(_run, multiple_results=True))
-ad.primitive_jvps[_linear_p] = _jvp
+define_by_expansion(_linear_p, _run, _run)
 ad.primitive_transposes[_linear_p] = _transpose
-batching.primitive_batchers[_linear_p] = _batch
+compat.define_batching(_linear_p, _batch)

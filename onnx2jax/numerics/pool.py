@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import maximum, widened
-from onnx2jax.numerics.platforms import by_platform, is_plain_call
+from onnx2jax.numerics.kernels import Kernel
 from onnx2jax.numerics.windows import Padding, Window, pad
 
 MAX_SHIFTS = 16
@@ -26,16 +26,26 @@ def max_pool(
     dilations: Sequence[int],
 ) -> Array:
     """The maximum of each window of `x[N, *S, C]`. The first of equals gets the gradient."""
-    placed = Window.of(window, strides, padding, dilations)
-    shifted = partial(_shifted_maxima, window=placed)
-    if max(dilations, default=1) > 1:  # JAX has no reverse mode for a dilated window's maximum.
-        return shifted(x)
+    return _MAX_POOL(x, window=Window.of(window, strides, padding, dilations))[0]
 
-    def plain(x: Array) -> Array:
-        return _reduce(x, lowest(x.dtype), lax.max, window, strides, padding, dilations)
 
-    is_small = sum(window) <= MAX_SHIFTS and placed.is_concrete_on(x)
-    return by_platform(x, cpu=shifted, default=plain) if is_small else plain(x)
+def _plain_maxima(x: Array, window: Window) -> list[Array]:
+    if max(window.dilations, default=1) > 1:  # JAX has no reverse mode for these windows.
+        return [_shifted_maxima(maximum, x, window)]
+    return [_reduce(x, lowest(x.dtype), lax.max, *window)]
+
+
+def _cpu_maxima(larger: Callable[[Array, Array], Array], x: Array, window: Window) -> list[Array]:
+    is_small = sum(window.shape) <= MAX_SHIFTS and window.is_concrete_on(x)
+    return [_shifted_maxima(larger, x, window)] if is_small else _plain_maxima(x, window)
+
+
+_MAX_POOL = Kernel(
+    "max_pool",
+    _plain_maxima,
+    cpu=partial(_cpu_maxima, jnp.maximum),
+    cpu_transformable=partial(_cpu_maxima, maximum),
+)
 
 
 def argmax_pool(
@@ -101,9 +111,8 @@ def lowest(dtype: Any) -> np.ndarray:
     return np.array(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
 
 
-def _shifted_maxima(x: Array, window: Window) -> Array:
+def _shifted_maxima(larger: Callable[[Array, Array], Array], x: Array, window: Window) -> Array:
     x = pad(x, window.padding, lowest(x.dtype))
-    larger = jnp.maximum if is_plain_call() else maximum
     # The last axis goes first, so that the first of equals in row-major order wins.
     for axis in reversed(range(len(window.shape))):
         stride, dilation, span = window.strides[axis], window.dilations[axis], window.spans[axis]

@@ -16,8 +16,8 @@ from jax.typing import DTypeLike
 
 from onnx2jax.numerics.casting import saturating_cast
 from onnx2jax.numerics.conv import conv
-from onnx2jax.numerics.elementwise import exact_divide
-from onnx2jax.numerics.platforms import is_plain_call, materialized
+from onnx2jax.numerics.expansion import jvp_of_some
+from onnx2jax.numerics.kernels import materialized
 
 
 class Codes(NamedTuple):
@@ -31,26 +31,17 @@ Quantized = Array | Codes
 Operand = TypeVar("Operand", bound=Quantized)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def with_slope_of(smooth: Callable[..., Array], value: Array, *args: Array) -> Array:
     """`value`, with the derivative of `smooth(*args)`. Only differentiation calls `smooth`."""
-    # A plain call would keep the weights among `args`, decoded, for nothing.
-    return value if is_plain_call() else _with_slope_of(smooth, value, *args)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_slope_of(smooth: Callable[..., Array], value: Array, *args: Array) -> Array:
     return value
 
 
-@partial(_with_slope_of.defjvp, symbolic_zeros=True)
+@partial(with_slope_of.defjvp, symbolic_zeros=True)
 def _slope(smooth: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     value, *args = primals
     moving = {i: t for i, t in enumerate(tangents[1:]) if not isinstance(t, SymbolicZero)}
-
-    def of_moving(moved: dict[int, Array]) -> Array:
-        return smooth(*(moved.get(i, x) for i, x in enumerate(args))).astype(value.dtype)
-
-    tangent = jax.jvp(of_moving, [{i: args[i] for i in moving}], [moving])[1]
+    tangent = jvp_of_some(lambda *args: smooth(*args).astype(value.dtype), args, moving)[1]
     return with_slope_of(smooth, value, *args), tangent
 
 
@@ -80,7 +71,7 @@ def dequantize(x: Quantized, scale: Array, zero_point: Quantized | None = None) 
 
 
 def quantize(x: Array, scale: Array, zero_point: Array | None, dtype: DTypeLike) -> Codes:
-    return to_codes(exact_divide(x, scale), zero_point, dtype)
+    return to_codes(x / scale.astype(x.dtype), zero_point, dtype)
 
 
 def to_codes(
@@ -105,7 +96,7 @@ def quantize_dynamically(x: Array) -> tuple[Codes, Array, Array]:
     x = materialized(x)
     observed = lax.stop_gradient(x)
     low, high = observed.min(initial=0), observed.max(initial=0)
-    scale = jnp.where(low == high, 1, exact_divide(high - low, 255))
+    scale = jnp.where(low == high, 1, (high - low) / 255)
     zero_point = quantize(-low, scale, None, jnp.uint8).exact
     scale, zero_point = materialized((scale, zero_point))
     return quantize(x, scale, zero_point, jnp.uint8), scale, zero_point
@@ -123,26 +114,50 @@ def repeat_blocks(x: Array, block_size: int, axis: int, length: int) -> Array:
     return lax.slice_in_dim(jnp.repeat(x, block_size, axis), 0, length, axis=axis)
 
 
-def matmul(a: Quantized, a_zero: Array | None, b: Quantized, b_zero: Array | None) -> Codes:
+class Factor(NamedTuple):
+    """The right factor of an integer product, with what the product needs of it."""
+
+    signed: Array  # As int8, which XLA multiplies fastest.
+    sums: Array  # Of those, for each column or output channel.
+    offset: Array | None  # Their zero point, if the codes were unsigned and have none.
+    twin: Array | None
+
+    @classmethod
+    def of(cls, x: Quantized, axes: Any) -> "Factor":
+        signed, offset = _signed(exact(x), None)
+        twin = x.twin if isinstance(x, Codes) else None
+        return cls(signed, signed.sum(axes, jnp.int32, keepdims=True), offset, twin)
+
+    def zero_point(self, stated: Array | None) -> Array | None:
+        """That of the signed codes, as int32."""
+        terms = [x.astype(jnp.int32) for x in (stated, self.offset) if x is not None]
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def centered(self, zero_point: Array | None) -> Array:
+        codes = self.signed if self.twin is None else Codes(self.signed, self.twin)
+        return centered(codes, self.zero_point(zero_point))
+
+
+def matmul(a: Quantized, a_zero: Array | None, b: Factor, b_zero: Array | None) -> Codes:
     """`(a - a_zero) @ (b - b_zero)` in int32. Zero points are by row of `a` and column of `b`."""
-    (x, x_zero), (w, w_zero) = _signed(a, a_zero), _signed(b, b_zero)
+    (x, x_zero), w_zero = _signed(exact(a), a_zero), b.zero_point(b_zero)
     x = materialized(x)
-    result = jnp.matmul(x, w, preferred_element_type=jnp.int32)
+    result = jnp.matmul(x, b.signed, preferred_element_type=jnp.int32)
     # A CPU multiplies int8 far faster than it sums it, but not by a single column.
     ones = jnp.ones((x.shape[-1], 2), jnp.int8)
     row_sums = jnp.matmul(x, ones, preferred_element_type=jnp.int32)[..., :1]
     if x_zero is not None:
-        result -= x_zero * w.sum(-2, jnp.int32, keepdims=True)
+        result -= x_zero * b.sums
         row_sums -= x_zero * x.shape[-1]
     if w_zero is not None:
         result -= w_zero * row_sums
-    return _with_twin(result, jnp.matmul, a, a_zero, b, b_zero)
+    return _with_twin(result, jnp.matmul, centered(a, a_zero), b.centered(b_zero))
 
 
 def convolve(
     a: Quantized,
     a_zero: Array | None,
-    b: Quantized,
+    b: Factor,
     b_zero: Array | None,
     *,
     padding: Sequence[tuple[int, int]],
@@ -150,7 +165,7 @@ def convolve(
     **window: Any,
 ) -> Codes:
     """`conv(a - a_zero, b - b_zero)` in int32. Only `b_zero` may vary, by output channel."""
-    (x, x_zero), (w, w_zero) = _signed(a, a_zero), _signed(b, b_zero)
+    (x, x_zero), w, w_zero = _signed(exact(a), a_zero), b.signed, b.zero_point(b_zero)
     slide: Callable[..., Array] = partial(conv, groups=groups, padding=padding, **window)
     smooth = slide
     if x_zero is not None and any(map(any, padding)):
@@ -159,17 +174,16 @@ def convolve(
         slide = partial(slide, padding=[(0, 0)] * len(padding))
     result = slide(x, w)
     if x_zero is not None:
-        result -= x_zero * w.sum(range(w.ndim - 1), jnp.int32)
+        result -= x_zero * b.sums
     if w_zero is not None:
         sums = slide(x, jnp.ones((*w.shape[:-1], groups), jnp.int8))
         sums -= 0 if x_zero is None else x_zero * w[..., 0].size
         result -= w_zero * jnp.repeat(sums, w.shape[-1] // groups, -1)
-    return _with_twin(result, smooth, a, a_zero, b, b_zero)
+    return _with_twin(result, smooth, centered(a, a_zero), b.centered(b_zero))
 
 
-def _signed(x: Quantized, zero_point: Array | None) -> tuple[Array, Array | None]:
-    """The same values as int8 codes, which XLA multiplies fastest, and an int32 zero point."""
-    codes = exact(x)
+def _signed(codes: Array, zero_point: Array | None) -> tuple[Array, Array | None]:
+    """The same values as int8 codes and an int32 zero point."""
     zero_point = None if zero_point is None else zero_point.astype(jnp.int32)
     if codes.dtype == jnp.int8:
         return codes, zero_point
@@ -180,12 +194,6 @@ def _signed(x: Quantized, zero_point: Array | None) -> tuple[Array, Array | None
 
 
 def _with_twin(
-    result: Array,
-    product: Callable[[Array, Array], Array],
-    a: Quantized,
-    a_zero: Array | None,
-    b: Quantized,
-    b_zero: Array | None,
+    result: Array, product: Callable[[Array, Array], Array], a: Array, b: Array
 ) -> Codes:
-    operands = centered(a, a_zero), centered(b, b_zero)
-    return Codes(result, with_slope_of(product, result.astype(jnp.float32), *operands))
+    return Codes(result, with_slope_of(product, result.astype(jnp.float32), a, b))

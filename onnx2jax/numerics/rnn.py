@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.platforms import materialized
+from onnx2jax.numerics.kernels import materialized
 from onnx2jax.numerics.sharding import vary_together
 
 Activation = Callable[[Array], Array]

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.numerics.platforms import materialized
-from onnx2jax.passes.rewriting import Wrapping, map_nodes, rule_of, use_counts
+from onnx2jax.core.rewriting import Wrapping, rewrite, rule_of, use_counts
+from onnx2jax.numerics.kernels import materialized
 
 LARGE = 4096
 
@@ -25,7 +25,7 @@ def keep_shared_results(graph: Graph) -> Graph:
         is_shared = any(name in multiplied and counts[name] > 1 for name in node.writes)
         return [kept(node) if is_shared and rule_of(node).elementwise else node]
 
-    return map_nodes(graph, change)
+    return rewrite(graph, change)
 
 
 def _kept(function: Callable[..., Any], *inputs: Any, **attributes: Any) -> Any:

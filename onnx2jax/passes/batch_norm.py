@@ -1,6 +1,6 @@
-"""Folds an ONNX BatchNormalization into the weights of the convolution before it.
+"""Folds a batch normalisation into the weights of the convolution before it.
 
-A plain call then does it once. A gradient need not keep the convolution's result, nor sum over it.
+A frozen model does it once. A gradient need not keep the convolution's result, nor sum over it.
 """
 
 import dataclasses
@@ -9,38 +9,34 @@ from jax import Array, lax
 
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.ordering import prune
-from onnx2jax.core.registry import Rule
+from onnx2jax.core.rewriting import rewrite, rule_of, use_counts
+from onnx2jax.core.rule import Rule
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.platforms import materialized
-from onnx2jax.passes.rewriting import rule_of, use_counts
+from onnx2jax.numerics.kernels import materialized
 
 
 def fold_batch_norms(graph: Graph) -> Graph:
-    counts, nodes = use_counts(graph), []
-    for node in graph.nodes:
-        conv = graph.producers.get(node.inputs[0]) if _is_inference(node) else None
-        if (
-            conv
-            and conv.operator == "Conv"
-            and rule_of(conv).product
-            and counts[node.inputs[0]] == 1
-        ):
-            x, w, b = (*conv.inputs, "")[:3]
-            folded = f"{node.outputs[0]} (kernel)", f"{node.outputs[0]} (bias)"
-            epsilon = {"epsilon": node.attributes.get("epsilon", 1e-5)}
-            fold = dataclasses.replace(node, inputs=(w, b, *node.inputs[1:]), outputs=folded)
-            nodes.append(dataclasses.replace(fold, rule=_FOLD, attributes=epsilon))
-            nodes.append(dataclasses.replace(conv, inputs=(x, *folded), outputs=node.outputs[:1]))
-        else:
-            nodes.append(node)
-    return graph if len(nodes) == len(graph.nodes) else prune(graph.replace(nodes=tuple(nodes)))
+    counts = use_counts(graph)
+    convs = {node.writes[0]: node for node in graph.walk() if rule_of(node).kind == "conv"}
+
+    def change(node: Node) -> list[Node]:
+        if not _is_inference(node) or node.inputs[0] not in convs or counts[node.inputs[0]] > 1:
+            return [node]
+        conv, result = convs[node.inputs[0]], node.outputs[0]
+        x, w, b = (*conv.inputs, "")[:3]
+        folded = f"{result} (kernel)", f"{result} (bias)"
+        epsilon = {"epsilon": node.attributes.get("epsilon", 1e-5)}
+        return [
+            Node(node.name, "FoldBatchNorm", (w, b, *node.inputs[1:]), folded, epsilon, _FOLD),
+            dataclasses.replace(conv, inputs=(x, *folded), outputs=(result,)),
+        ]
+
+    return prune(rewrite(graph, change)) if convs else graph
 
 
 def _is_inference(node: Node) -> bool:
-    """A rule of the user's own has no `buffers`."""
-    is_ours = node.operator == "BatchNormalization" and bool(rule_of(node).buffers)
     by_channel = node.attributes.get("spatial", 1) and not node.attributes.get("training_mode")
-    return is_ours and bool(by_channel) and node.writes == node.outputs[:1]
+    return rule_of(node).kind == "batch_norm" and by_channel and node.writes == node.outputs[:1]
 
 
 def _fold(

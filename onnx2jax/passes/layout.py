@@ -12,8 +12,8 @@ import jax
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.rewriting import Wrapping, rewrite, rule_of
 from onnx2jax.numerics.layout import channels_first, channels_last, with_channels_last
-from onnx2jax.passes.rewriting import Wrapping, map_nodes, rule_of
 
 
 def keep_channels_last(graph: Graph) -> Graph:
@@ -30,7 +30,7 @@ def keep_channels_last(graph: Graph) -> Graph:
             return [elementwise(node)]
         return [along_axis(node) if follows and rule.along_axis else node]
 
-    return map_nodes(graph, change)
+    return rewrite(graph, change)
 
 
 def _elementwise(function: Callable[..., Any], *inputs: Any, **attributes: Any) -> Any:

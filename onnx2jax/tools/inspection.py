@@ -10,7 +10,7 @@ from onnx2jax import conversion
 from onnx2jax.core import validation
 from onnx2jax.errors import DynamicShapeError, InputError, printable
 from onnx2jax.frontends import loading
-from onnx2jax.model import Model, program_of
+from onnx2jax.model import Model, parts_of
 from onnx2jax.options import Options
 from onnx2jax.tools import samples
 
@@ -18,7 +18,7 @@ from onnx2jax.tools import samples
 def inspect(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
     with loading.naming(path):
         source = loading.read(path)
-        graph = conversion.edited_graph(source, Options(**options))
+        graph, _ = conversion.edited_graph(source, Options(**options))
         unsupported = validation.unsupported_operators(graph)
         model = None if unsupported else conversion.convert(source, **options)
 
@@ -53,7 +53,7 @@ def _fits_in_jit(model: Model) -> dict[str, Any]:
     for spec in (*model.inputs, *model.outputs):
         if spec.kind == "map" or spec.type_name == "string":
             return {"fits": False, "why": f"JAX has no type for {spec}"}
-    concrete = program_of(model).by_value
+    concrete = parts_of(model)[0].by_value
 
     def trace(feeds: dict[str, Any]) -> None:
         traced = {name: x for name, x in feeds.items() if name not in concrete}

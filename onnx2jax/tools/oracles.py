@@ -5,7 +5,7 @@ import importlib
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,20 +15,26 @@ from onnx2jax.core.graph import Graph, Node, TensorSpec
 from onnx2jax.errors import InputError, ModelError, summary
 from onnx2jax.frontends import loading
 from onnx2jax.frontends.onnx import writing
+from onnx2jax.frontends.onnx.functions import subgraphs_of
 from onnx2jax.frontends.source import Source
 
 Oracle = Callable[[Mapping[str, Any]], dict[str, Any]]
 _Runner = Callable[[dict[str, Any]], Sequence[Any]]
 
 
-def runtime_of(source: Source) -> str:
-    return "onnxruntime" if source.format == "onnx" else "tensorflow"
+class Runtime(NamedTuple):
+    """How to compare with one of the packages that frontends name."""
+
+    load: Callable[..., _Runner]
+    # The inner tensors that it can return, and else what it computes for one node on its own.
+    visible_tensors: Callable[[Source], set[str]] = lambda source: set()
+    run_node: Callable[[Node, Sequence[Any]], list[np.ndarray] | None] = lambda node, inputs: None
+    # The model with a choice replaced by the branch that a condition takes, to look inside it.
+    opened: Callable[[Source, Node, bool], Any] | None = None
 
 
-def visible_tensors(source: Source) -> set[str]:
-    """The inner tensors that onnxruntime can return: those outside functions and subgraphs."""
-    nodes = onnx.ModelProto.FromString(source.data).graph.node if source.format == "onnx" else ()
-    return {name for node in nodes for name in node.output}
+def runtime_of(source: Source) -> Runtime:
+    return _RUNTIMES[loading.frontend_of(source).runtime]
 
 
 def load(
@@ -39,21 +45,14 @@ def load(
     signature: str | None,
     tuned: bool,
 ) -> Oracle:
-    """A function from the graph's inputs to `outputs`. Unless `tuned`, no nodes are fused."""
-    name = runtime_of(source)
+    """A function from the graph's inputs to `outputs`. Unless `tuned`, it is as exact as can be."""
+    name = loading.frontend_of(source).runtime
     try:
-        runtime = importlib.import_module(name)
+        package = importlib.import_module(name)
     except ImportError:
         raise InputError(f"comparing needs {name}; install onnx2jax's [{name}] extra") from None
     try:
-        if source.format == "onnx":
-            run = _onnxruntime(runtime, source, outputs, tuned)
-        elif (path := loading.path_of(origin)) is None:
-            raise ValueError("it needs a file; write a SavedModel, and pass its folder")
-        elif source.format == "graph_def":
-            run = _frozen_graph(runtime, path, outputs)
-        else:
-            run = _saved_model(runtime, path, signature, outputs)
+        run = _RUNTIMES[name].load(package, origin, source, outputs, signature, tuned)
     except Exception as error:  # Their errors share no base class.
         raise ModelError(f"{name} cannot run the model: {summary(error)}") from error
 
@@ -71,7 +70,9 @@ def _typed(x: Any, spec: TensorSpec) -> Any:
     return np.asarray(x, object if spec.dtype.kind == "T" else spec.dtype)
 
 
-def _onnxruntime(runtime: Any, source: Source, outputs: Sequence[str], tuned: bool) -> _Runner:
+def _onnxruntime(
+    runtime: Any, _: Any, source: Source, outputs: Sequence[str], __: str | None, tuned: bool
+) -> _Runner:
     model = onnx.ModelProto.FromString(source.data)
     declared = {value.name for value in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in outputs if n not in declared)
@@ -79,11 +80,55 @@ def _onnxruntime(runtime: Any, source: Source, outputs: Sequence[str], tuned: bo
     options.log_severity_level = 4
     if not tuned:
         options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        _ask_for_exact_products(model.graph)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         writing.write(dataclasses.replace(source, data=model.SerializeToString()), path)
         session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda feeds: session.run(list(outputs), feeds)
+
+
+def _ask_for_exact_products(graph: onnx.GraphProto) -> None:
+    """MatMulNBits's `accuracy_level` lets onnxruntime round the activations to 8 bits."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
+                attribute.i = 0
+        for subgraph in subgraphs_of(node):
+            _ask_for_exact_products(subgraph)
+
+
+def _main_tensors(source: Source) -> set[str]:
+    """Those outside functions and subgraphs."""
+    return {x for node in onnx.ModelProto.FromString(source.data).graph.node for x in node.output}
+
+
+def _with_branch(source: Source, choice: Node, condition: bool) -> onnx.ModelProto:
+    with tempfile.TemporaryDirectory() as folder:
+        writing.write(source, Path(folder, "model.onnx"))
+        model = onnx.load(Path(folder, "model.onnx"))
+    nodes = list(model.graph.node)
+    at = next(i for i, node in enumerate(nodes) if choice.writes[0] in node.output)
+    branch = onnx.helper.get_node_attr_value(
+        nodes[at], "then_branch" if condition else "else_branch"
+    )
+    pairs = zip((value.name for value in branch.output), nodes[at].output, strict=True)
+    copies = [onnx.helper.make_node("Identity", [a], [b]) for a, b in pairs if a != b]
+    nodes[at : at + 1] = [*branch.node, *copies]
+    model.graph.initializer.extend(branch.initializer)
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    return model
+
+
+def _tensorflow(
+    tf: Any, origin: Any, source: Source, outputs: Sequence[str], signature: str | None, _: bool
+) -> _Runner:
+    if (path := loading.path_of(origin)) is None:
+        raise ValueError("it needs a file; write a SavedModel, and pass its folder")
+    if source.format == "graph_def":
+        return _frozen_graph(tf, path, outputs)
+    return _saved_model(tf, path, signature, outputs)
 
 
 def _frozen_graph(tf: Any, path: Path, outputs: Sequence[str]) -> _Runner:
@@ -115,7 +160,7 @@ def _saved_model(tf: Any, path: Path, signature: str | None, outputs: Sequence[s
     return run
 
 
-def tensorflow_node(node: Node, inputs: Sequence[Any]) -> list[np.ndarray] | None:
+def _tensorflow_node(node: Node, inputs: Sequence[Any]) -> list[np.ndarray] | None:
     """What TensorFlow computes for one node, or `None` if the node cannot run on its own."""
     tf = importlib.import_module("tensorflow")
     if node.domain != "tensorflow" or node.subgraphs or not hasattr(tf.raw_ops, node.op):
@@ -135,3 +180,9 @@ def tensorflow_node(node: Node, inputs: Sequence[Any]) -> list[np.ndarray] | Non
     except (TypeError, ValueError, tf.errors.OpError):
         return None
     return [x.numpy() for x in tf.nest.flatten(results)]
+
+
+_RUNTIMES = {
+    "onnxruntime": Runtime(_onnxruntime, visible_tensors=_main_tensors, opened=_with_branch),
+    "tensorflow": Runtime(_tensorflow, run_node=_tensorflow_node),
+}

@@ -1,5 +1,7 @@
 """Makes up inputs for a model, from what it declares."""
 
+import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,6 +16,12 @@ Result = TypeVar("Result")
 
 SIZES = (32, 64, 224, 256, 512, 1)
 """Sizes to try for free dimensions: most networks take the first, and others one of the rest."""
+
+HEAD_SIZES = (64, 128, 256, 96, 80, 32, 16, 8, 4, 48, 112, 160, 192)
+"""The same for the last dimension of a language model's cache, which some exporters leave free."""
+
+PAST = 5
+"""The tokens in a cache."""
 
 
 def first_accepted(
@@ -47,41 +55,66 @@ def _candidates(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Iterat
         if isinstance(dim, str)
     }
     tried = []
-    for only_last in (False, True):
-        for size in SIZES:
-            shapes = _shapes(missing, dict(named), size, only_last)
-            if shapes not in tried:
-                tried.append(shapes)
-                rng = np.random.default_rng(0)
-                pairs = zip(missing, shapes, strict=True)
-                yield {**given, **{spec.name: _value(spec, shape, rng) for spec, shape in pairs}}
+    for only_last, size, head in itertools.product((False, True), SIZES, HEAD_SIZES):
+        sizes = dict(named)
+        for spec in missing:
+            if _is_cache(spec) and spec.shape and isinstance(spec.shape[-1], str):
+                sizes.setdefault(spec.shape[-1], head)
+        shapes, past, new = _shapes(specs, sizes, size, only_last)
+        if shapes not in tried:
+            tried.append(shapes)
+            rng = np.random.default_rng(0)
+            yield {**given, **{s.name: _value(s, shapes[s.name], rng, past, new) for s in missing}}
+
+
+def _is_cache(spec: TensorSpec) -> bool:
+    return "past" in spec.name.lower() and len(spec.shape or ()) > 3
 
 
 def _shapes(
     specs: Sequence[TensorSpec], named: dict[str, int], size: int, only_last: bool
-) -> list[tuple[int, ...]]:
-    """Gives `size` to free dimensions, or only to last ones. The others, and a batch, get 1."""
+) -> tuple[dict[str, tuple[int, ...]], int, int]:
+    """Gives `size` to free dimensions, or only to last ones. The others, and a batch, get 1.
+
+    It also returns how many tokens a language model has in its cache, and how many are new.
+    """
 
     def choose(dim: int | str | None, axis: int, rank: int) -> int:
         if isinstance(dim, int):
             return dim
         chosen = size if axis > 0 and (axis == rank - 1 or not only_last) else 1
-        return chosen if dim is None else named.setdefault(dim, chosen)
+        return chosen if dim is None else named.setdefault(dim, PAST if "past" in dim else chosen)
 
-    declared = [(1, size) if spec.shape is None else spec.shape for spec in specs]
-    return [tuple(choose(d, a, len(shape)) for a, d in enumerate(shape)) for shape in declared]
+    def shape_of(spec: TensorSpec) -> tuple[int, ...]:
+        declared = (1, size) if spec.shape is None else spec.shape
+        return tuple(choose(dim, axis, len(declared)) for axis, dim in enumerate(declared))
+
+    caches = [shape_of(spec)[-2] for spec in specs if _is_cache(spec)]
+    tokens = [shape_of(spec) for spec in specs if re.search("input_ids|embeds", spec.name)]
+    past, new = next(iter(caches), 0), next((shape[1] for shape in tokens if shape[1:]), 1)
+    for dim in {dim for spec in specs for dim in spec.shape or () if isinstance(dim, str)}:
+        # Exporters write "past + 1" where they mean all the new tokens.
+        if caches and re.search(r"total|past.*\+|\+.*past", dim):
+            named.setdefault(dim, past + new)
+    return {spec.name: shape_of(spec) for spec in specs}, past, new
 
 
-def _value(spec: TensorSpec, shape: tuple[int, ...], rng: np.random.Generator) -> Any:
-    x: Any
+def _value(
+    spec: TensorSpec, shape: tuple[int, ...], rng: np.random.Generator, past: int, new: int
+) -> Any:
     assert spec.dtype is not None
+    name, x = spec.name.lower(), np.ones(shape, spec.dtype)
+    lengths = {"total_seq": past + new, "seqlens_k": past + new - 1, "past_seq": past}
+    length = next((n for part, n in lengths.items() if part in name), None)
     if spec.dtype == STRING:
         x = np.full(shape, "some text", object)
+    elif spec.dtype.kind in "iu" and "position" in name and shape:
+        x *= np.arange(past, past + shape[-1]).astype(spec.dtype)
     elif len(shape) < 2 and np.prod(shape) <= 4:
-        x = np.ones(shape, spec.dtype)  # A setting, such as a length or a speed.
+        x *= spec.dtype.type(1 if length is None else length)  # A setting, such as a speed.
     elif jnp.issubdtype(spec.dtype, jnp.inexact):
         x = rng.uniform(size=shape).astype(spec.dtype)
     else:
         # Zeros and ones are valid ids in any table, and a mask should hide nothing.
-        x = rng.integers("mask" in spec.name.lower(), 2, shape).astype(spec.dtype)
+        x = rng.integers("mask" in name, 2, shape).astype(spec.dtype)
     return [x] if spec.kind == "sequence" else x

@@ -1,5 +1,4 @@
 import gc
-import weakref
 
 import jax
 import numpy as np
@@ -31,8 +30,8 @@ DURATIONS = """g (float[N, 2] x) => (float[?, ?] y)
 @pytest.fixture
 def traces(monkeypatch):
     """Grows by one whenever a stage is traced."""
-    calls, trace = [], stages._trace_ready
-    monkeypatch.setattr(stages, "_trace_ready", lambda *args: calls.append(1) or trace(*args))
+    calls, trace = [], stages.trace
+    monkeypatch.setattr(stages, "trace", lambda *args: calls.append(1) or trace(*args))
     return calls
 
 
@@ -137,21 +136,12 @@ def test_max_sizes_fits_jit_vmap_and_export():
         onnx2jax.convert(parse(NONZERO), max_sizes={"y": 3})
 
 
-def test_compiled_stages_are_bounded_and_freed(monkeypatch):
-    monkeypatch.setattr(stages, "MAX_STAGES_CACHED", 4)
-    functions, make = weakref.WeakSet(), stages.partitioned_by_xla
-
-    def remembered(stage):
-        functions.add(stage)
-        return make(stage)
-
-    monkeypatch.setattr(stages, "partitioned_by_xla", remembered)
+def test_compiled_stages_go_with_their_model():
     proto = parse("g (float[N] x) => (float[N] y) { y = Neg(x) }")
     model = onnx2jax.convert(proto)
-    for size in range(1, 11):
+    for size in range(1, 4):
         assert_close(model(normal(size)), run_onnxruntime(proto, {"x": normal(size)}))
-    gc.collect()
-    assert len(functions) == 4
+    executables = len(jax.devices()[0].client.live_executables())
     del model
     gc.collect()
-    assert not functions
+    assert len(jax.devices()[0].client.live_executables()) <= executables - 3

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_models import assert_matches, normal, parse
+from tests.onnx_models import assert_close, assert_matches, normal, parse, run_onnxruntime
 
 f32 = np.float32
 
@@ -67,3 +67,52 @@ def test_names_that_clash_across_subgraphs_get_a_prefix():
     }""")
     model = assert_matches(proto, {"x": normal(2), "go": np.False_})
     assert set(model.params) == {"choice/then_branch/w", "choice/else_branch/w", "v"}
+
+
+FREQUENCIES = f32(100 ** -(np.arange(4) / 4))
+ANGLES = np.arange(9)[:, None] * FREQUENCIES
+
+
+@pytest.mark.parametrize(
+    ("nodes", "weights", "params"),
+    [
+        ("p = Cast<to = 1>(at)  a = Mul(p, f)  y = Cos(a)", {"f": normal(4)}, []),
+        (
+            """p = Cast<to = 1>(at)  e = Unsqueeze(f, first)  a = MatMul(p, e)
+            b = Concat<axis = 1>(a, a)  c = Cos(b)  s = Sin(b)  m = Mul(c, w)  y = Add(m, s)""",
+            {"f": FREQUENCIES, "w": normal(8)},
+            ["w"],
+        ),
+        ("a = Mul(x, f)  y = Sin(a)", {"f": FREQUENCIES}, []),
+        ("a = Mul(x, w)  y = Sin(a)", {"w": normal(4)}, ["w"]),
+        (
+            "a = Mul(x, f)  b = Add(a, w)  y = Sin(b)",
+            {"f": FREQUENCIES, "w": normal(4)},
+            ["f", "w"],
+        ),
+        ("a = Mul(x, f)  s = Sin(a)  y = Div(s, f)", {"f": FREQUENCIES}, ["f"]),
+        (
+            "c = Gather(cos, at)  s = Gather(sin, at)  m = Mul(c, w)  y = Add(m, s)",
+            {"cos": f32(np.cos(ANGLES)), "sin": f32(np.sin(ANGLES)), "w": normal(9, 4)[0]},
+            ["w"],
+        ),
+        ("y = ScatterElements(zeros, at, x)", {"zeros": np.zeros((9, 1), f32)}, []),
+        (
+            "e = Transpose(zeros)  y = ScatterElements(e, at, x)",
+            {"zeros": np.zeros((1, 9), f32)},
+            [],
+        ),
+        ("y = ScatterElements(w, at, x)", {"w": normal(9, 1)}, ["w"]),
+        ("y = Add(x, bias)", {"bias": np.zeros(4, f32)}, ["bias"]),
+    ],
+)
+def test_what_is_structure_is_not_trained(nodes, weights, params):
+    text = f"g (float[3, 1] x, int64[3, 1] at) => (y) <int64[1] first = {{0}}> {{ {nodes} }}"
+    proto, feeds = parse(text, **weights), {"x": normal(3, 1), "at": np.int64([[0], [2], [5]])}
+    model = onnx2jax.convert(proto)
+    assert sorted(model.params) == params
+    assert {*model.params, *model.buffers} == weights.keys()
+    assert list(onnx2jax.convert(proto, trainable=list(weights)).params) == list(weights)
+    # Params of format version 1 hold them all.
+    doubled = {name: 2 * x for name, x in weights.items()}
+    assert_close(model.apply(doubled, feeds), run_onnxruntime(parse(text, **doubled), feeds))

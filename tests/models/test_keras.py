@@ -149,20 +149,25 @@ def test_saved_and_frozen(name, dtype, tmp_path):
     assert set(results[0][0]) == {variable.path for variable in variables}
 
     references = [values_and_gradients(model, x) for x in inputs]
-    tolerance = slope_tolerance = {"float32": 1e-3, "float64": 1e-9}[dtype]
+    tolerance, slacks = {"float32": 1e-3, "float64": 1e-9}[dtype], [0] * len(variables)
     if dtype == "float32" and name in ("ResNet50", "MobileNetV2"):
         # How far TensorFlow's own gradients move when the pixels change in their last bits.
         _, moved = values_and_gradients(model, inputs[1] * (1 + 1e-6 * normal(*inputs[1].shape)))
-        slope_tolerance += 3 * relative_error(moved, references[1][1])
+        slacks = [
+            3 * relative_error([a], [b]) for a, b in zip(moved, references[1][1], strict=True)
+        ]
 
     for (params, y, slopes), wanted in zip(results, references * 2, strict=True):
         # A frozen graph renames its weights, so they are told apart by their values.
         names = {x.tobytes(): key for key, x in params.items()}
         ours = [slopes[names.pop(variable.numpy().tobytes())] for variable in variables]
         assert not names and y.shape == wanted[0].shape
-        errors = relative_error([y], [wanted[0]]), relative_error(ours, wanted[1])
-        print(f"{name} {dtype}: {errors[0]:.1e}, {errors[1]:.1e} of {slope_tolerance:.1e}")
-        assert errors[0] < tolerance and errors[1] < slope_tolerance
+        assert relative_error([y], [wanted[0]]) < tolerance
+        # A gradient that is zero in theory, as for the bias of attention's keys, is only noise.
+        noise = np.finfo(dtype).eps * max(map(np.linalg.norm, wanted[1]))
+        for variable, got, want, slack in zip(variables, ours, wanted[1], slacks, strict=True):
+            limit = (tolerance + slack) * np.linalg.norm(want) + noise
+            assert np.linalg.norm(got - want) <= limit, variable.path
 
 
 def test_a_live_model():

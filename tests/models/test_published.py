@@ -7,11 +7,11 @@ import onnx
 import pytest
 
 import onnx2jax
+from benchmarks.published import download
 from onnx2jax.cli import main
-from onnx2jax.tools.checking import relative_error
+from onnx2jax.tools.distance import relative_error
 from tests.onnx_models import normal, onnxruntime_session, run_onnxruntime
 from tests.processes import run_python
-from tests.published import model_file
 
 pytestmark = pytest.mark.download
 
@@ -42,7 +42,7 @@ def assert_agrees(got, want, tolerance=1e-3):
 
 @pytest.mark.parametrize("name", FEEDS)
 def test_matches_onnxruntime_and_lowers_for_cuda_and_tpu(name):
-    path, feeds, constants = model_file(name), FEEDS[name], CONSTANTS.get(name, {})
+    path, feeds, constants = download(name), FEEDS[name], CONSTANTS.get(name, {})
     model = onnx2jax.convert(path, constants=constants)
     assert_agrees(model(feeds), run_onnxruntime(path, feeds | constants))
 
@@ -52,13 +52,13 @@ def test_matches_onnxruntime_and_lowers_for_cuda_and_tpu(name):
 
 
 def test_silero_vad_chooses_a_network_by_its_sample_rate():
-    path = model_file("silero_vad")
+    path = download("silero_vad")
     feeds = {"input": normal(1, 288) / 10, "state": normal(2, 1, 128) / 10, "sr": np.int64(8000)}
     assert_agrees(onnx2jax.convert(path)(feeds), run_onnxruntime(path, feeds))
 
 
 def test_piper_matches_onnxruntime_and_can_learn_durations():
-    path = model_file("piper")
+    path = download("piper")
     feeds = {"input": integers(1, 100, 1, 12), "input_lengths": [12], "scales": [0.667, 1, 0.8]}
     report = onnx2jax.check(path, feeds, tolerance=5e-3)
     assert report, report
@@ -70,7 +70,7 @@ def test_piper_matches_onnxruntime_and_can_learn_durations():
 @pytest.mark.slow
 def test_kokoro_gives_a_finite_waveform_of_the_right_length():
     # Its samples are ill-conditioned after an Atan, so they cannot be compared.
-    path = model_file("kokoro")
+    path = download("kokoro")
     feeds = {"input_ids": integers(1, 150, 1, 8), "style": normal(1, 256) / 10}
     feeds["speed"] = np.float32([1])
     waveform = onnx2jax.convert(path)(feeds, rng=jax.random.key(0))
@@ -80,14 +80,14 @@ def test_kokoro_gives_a_finite_waveform_of_the_right_length():
 
 @pytest.mark.parametrize("name", ["minilm", "ocr_cls"])
 def test_untouched_model_saves_to_an_equal_proto(name, tmp_path):
-    onnx2jax.convert(model_file(name)).save(tmp_path / "same.onnx")
-    assert onnx.load(tmp_path / "same.onnx") == onnx.load(model_file(name))
+    onnx2jax.convert(download(name)).save(tmp_path / "same.onnx")
+    assert onnx.load(tmp_path / "same.onnx") == onnx.load(download(name))
 
 
 @pytest.mark.optimised(worthwhile=False)
 def test_tuned_constant_nodes_reach_onnxruntime(tmp_path):
     """ocr_cls keeps its weights in Constant nodes. test_examples.py tunes and saves MiniLM."""
-    model, feeds = onnx2jax.convert(model_file("ocr_cls")), FEEDS["ocr_cls"]
+    model, feeds = onnx2jax.convert(download("ocr_cls")), FEEDS["ocr_cls"]
     before = model(feeds)
     unlikely = before[0].argmin()
 
@@ -104,7 +104,7 @@ def test_tuned_constant_nodes_reach_onnxruntime(tmp_path):
 
 
 def test_minilm_is_exported_once_and_runs_without_onnx2jax(tmp_path, capsys):
-    path = model_file("minilm")
+    path = download("minilm")
     command = ["export", str(path), "-o", str(tmp_path / "minilm.jax")]
     assert main(command) == 2
     assert "such as 'sequence_length <= 512'" in capsys.readouterr().err

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import onnx2jax
+from benchmarks.published import hub_folder
 from tests.onnx_models import assert_close, normal, onnxruntime_session
-from tests.published import hub_folder
 from tests.torch_models import Call, both_exporters, export, randomised, torch, transformers
 
 SMALL_TRANSFORMER = {

@@ -11,8 +11,8 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.optimizer import optimize_model
 
 import onnx2jax
+from benchmarks.published import download
 from tests.onnx_models import assert_close, normal, run_onnxruntime
-from tests.published import model_file
 
 TOKENS = {
     "input_ids": np.random.default_rng(0).integers(1000, 30000, (2, 16)),
@@ -26,7 +26,7 @@ def operators(proto):
 
 
 def optimised_minilm():
-    minilm = optimize_model(str(model_file("minilm")), num_heads=12, hidden_size=384, opt_level=0)
+    minilm = optimize_model(str(download("minilm")), num_heads=12, hidden_size=384, opt_level=0)
     minilm.model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     return minilm
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.model import program_of
+from onnx2jax.model import parts_of
 from tests.onnx_models import assert_close, assert_matches, normal, parse, run_onnxruntime
 
 IMAGES = """g (float[n, 4, 24, 24] x) => (float[n, 6, 24, 24] y, float[n, 8, 24, 24] r)
@@ -37,22 +37,29 @@ def images():
 def test_the_rewritten_graph_has_the_values_and_gradients_of_the_plain_one():
     proto, feeds = images()
     assert_matches(proto, feeds, tolerance=1e-4)
-    model = onnx2jax.convert(proto)
-    program = program_of(model)
 
-    def gradients(graph):
+    def gradients(model):
         def loss(params, feeds):
-            results = program.run(graph, params | model.buffers, feeds, {}, None)
-            return sum(jnp.mean(y**2) for y in results)
+            return sum(jnp.mean(y**2) for y in model.apply(params, feeds))
 
         return jax.jit(jax.grad(loss, (0, 1)))(model.params, feeds)
 
-    assert_close(gradients(program.tuned), gradients(program.graph), 1e-4)
+    models = (onnx2jax.convert(proto, optimise=optimise) for optimise in (True, False))
+    assert_close(*map(gradients, models), 1e-4)
+
+
+def test_the_plain_lowering_has_no_rewrite_and_no_special_kernel():
+    proto, feeds = images()
+    model = assert_matches(proto, feeds, tolerance=1e-4, optimise=False)
+    text = jax.jit(lambda model: model(feeds)).lower(model.frozen()).as_text()
+    assert (text.count("stablehlo.convolution"), text.count("stablehlo.rsqrt")) == (3, 2)
+    assert "optimization_barrier" not in text
 
 
 def test_only_a_batch_norm_that_alone_uses_a_convolution_is_folded():
-    tuned = program_of(onnx2jax.convert(images()[0])).tuned
-    assert (tuned.producers["n"].op, tuned.producers["shared"].op) == ("Conv", "BatchNormalization")
+    tuned = parts_of(onnx2jax.convert(images()[0]))[0].program.graph
+    ops = [tuned.producers[name].op for name in ("n (kernel)", "n", "shared")]
+    assert ops == ["FoldBatchNorm", "Conv", "BatchNormalization"]
 
 
 def test_a_rule_of_the_users_own_is_not_rewritten():
@@ -92,3 +99,12 @@ def test_dtype_narrows_products_and_nothing_that_the_user_sees(dtype):
         assert a.dtype == np.float32
         assert 1e-5 < np.linalg.norm(a - b) / np.linalg.norm(b) < 4 * jnp.finfo(dtype).eps
     assert {x.dtype for x in model.params.values()} == {np.dtype(np.float32)}
+
+
+def test_strings_after_a_pool():
+    proto = parse("""g (float[1, 2, 2, 3] x) => (string[1, 4, 1, 2] y)
+        <float zero = {0.5}, string yes = {"yes"}, string no = {"no"}> {
+        pooled = MaxPool<kernel_shape = [2, 2]>(x)  high = Greater(pooled, zero)
+        words = Where(high, yes, no)  y = Concat<axis = 1>(words, words)
+    }""")
+    assert_matches(proto, {"x": normal(1, 2, 2, 3)}, jit=False)

@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 
 import jax.numpy as jnp
@@ -6,8 +7,10 @@ import pytest
 
 import onnx2jax
 from onnx2jax import Onnx2JaxError
-from onnx2jax.tools.checking import relative_error
-from tests.onnx_models import normal, parse, small_network
+from onnx2jax.passes import batch_norm
+from onnx2jax.tools import samples
+from onnx2jax.tools.distance import relative_error
+from tests.onnx_models import normal, parse, single_node, small_network
 
 NOISY = """g (float[N, 3] x) => (float[N, 3] y) {
     noise = RandomNormalLike(x)
@@ -32,6 +35,67 @@ def test_broken_rule_is_named(op, broken, node):
     report = onnx2jax.check(small_network(), {"x": normal(4, 3)}, rules={("", op): broken})
     assert not report
     assert report.first_difference == f"node '{node}' ({op}, opset 21)"
+
+
+VARIANCE = """squares = Mul(x, x)  a = ReduceMean(squares, last)  [mean] m = ReduceMean(x, last)
+    b = Mul(m, m)  [variance] y = Sub(a, b)"""
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        VARIANCE,
+        f"""z = If(yes) <then_branch = t () => (y) {{ {VARIANCE} }},
+                         else_branch = e () => (u) {{ u = Neg(x) }}>  y2 = Neg(z)""",
+    ],
+)
+def test_rounding_is_not_blamed_but_a_rule_that_is_off_by_a_hundredth_is(nodes):
+    output = "y2" if "If" in nodes else "y"
+    text = f"g (float[8, 2048] x, bool yes) => ({output}) <int64[1] last = {{-1}}> {{ {nodes} }}"
+    proto, feeds = parse(text), {"x": normal(8, 2048) + 500}
+    report = onnx2jax.check(proto, feeds)
+    assert report and report.errors[output] > 1e-3 and "rounding alone" in str(report)
+    report = onnx2jax.check(proto, feeds, rules={("", "Sub"): lambda a, b: 1.01 * (a - b)})
+    assert not report and "'variance'" in report.first_difference
+
+
+def test_an_error_that_no_node_makes_on_its_own_is_a_difference(monkeypatch):
+    broken = dataclasses.replace(batch_norm._FOLD, function=lambda w, _, s, *__, **___: (w, s))
+    monkeypatch.setattr(batch_norm, "_FOLD", broken)
+    text = "g (float[1, 2, 3] x) => (y) { c = Conv(x, w)  y = BatchNormalization(c, s, s, s, s) }"
+    report = onnx2jax.check(parse(text, w=normal(2, 2, 1), s=np.float32([2, 3])))
+    assert not report and report.first_difference is None
+
+
+def test_made_up_inputs_suit_a_language_model():
+    proto = parse(
+        """g (int64[batch, new] input_ids, int64[batch, total_length] attention_mask,
+            int64[batch, new] position_ids, float[batch, 2, past_length, depth] past_key) => (y) {
+        words = Gather(table, input_ids)
+        places = Gather(table, position_ids)
+        tokens = Add(words, places)
+        keys = Transpose<perm = [0, 2, 1, 3]>(tokens)
+        all = Concat<axis = 2>(past_key, keys)
+        mask = Cast<to = 1>(attention_mask)
+        y = MatMul(mask, all)
+    }""",
+        table=normal(40, 2, 80),
+    )
+    report = onnx2jax.check(proto)
+    assert report and report.inputs["past_key"] == "float32[1, 2, 5, 80]"
+    feeds = next(samples._candidates(onnx2jax.convert(proto).inputs, {}))
+    assert feeds["position_ids"].tolist() == [list(range(5, 37))]
+    assert feeds["attention_mask"].tolist() == [[1] * 37]
+
+
+def test_matmul_nbits_is_compared_with_the_exact_mode():
+    codes = np.random.default_rng(0).integers(0, 256, (8, 2, 16), np.uint8)
+    sizes = {"K": 64, "N": 8, "block_size": 32, "accuracy_level": 4}
+    inputs = [normal(3, 64), codes, normal(16)]
+    proto, feeds = single_node(
+        "MatMulNBits", inputs, domain="com.microsoft", stored=[1, 2], **sizes
+    )
+    assert onnx2jax.check(proto, feeds).errors["y0"] < 1e-5
 
 
 def test_sizes_are_tried_until_one_fits():

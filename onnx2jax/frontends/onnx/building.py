@@ -17,13 +17,13 @@ from onnx2jax.core.limits import check_nesting, check_node_count
 from onnx2jax.core.registry import alias
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.onnx import attributes, functions, tensors
-from onnx2jax.frontends.onnx import ops as _  # noqa: F401  Importing the rules registers them.
+from onnx2jax.frontends.onnx import patterns as _  # noqa: F401  Importing it registers the rules.
 from onnx2jax.frontends.onnx.domains import REVIEWED, find_rule, schema_at
 from onnx2jax.frontends.onnx.functions import domain_of, opsets_of
 from onnx2jax.frontends.onnx.host_steps import separate_host_steps
 from onnx2jax.frontends.onnx.quantized import with_scales_as_buffers
 from onnx2jax.frontends.onnx.specs import inferred_types, spec_of
-from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.source import Source, refuse_signature
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,10 @@ class Scope:
     depth: int = 0
 
 
-def build(source: Source, replaced: Collection[tuple[str, str]], infer_types: bool) -> Graph:
+def build(
+    source: Source, signature: str | None, replaced: Collection[tuple[str, str]], infer_types: bool
+) -> Graph:
+    refuse_signature(signature)
     try:
         model = ModelProto.FromString(source.data)
         graph = _Builder(model, source.tensors, replaced).main_graph(infer_types)

@@ -8,7 +8,7 @@ from onnx import GraphProto
 
 from onnx2jax.core.dtypes import STRING
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.registry import Rule
+from onnx2jax.core.rule import Rule
 from onnx2jax.frontends.onnx.specs import spec_of
 
 _INTEGER_LABELS = {

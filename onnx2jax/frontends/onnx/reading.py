@@ -16,7 +16,7 @@ from onnx2jax.frontends.folder import Folder
 from onnx2jax.frontends.onnx.tensors import Stored, decode, dtype_of, stored_tensors
 from onnx2jax.frontends.source import Source
 
-_PARSE_ERRORS = (
+PARSE_ERRORS = (
     message.DecodeError,
     text_format.ParseError,
     json_format.ParseError,
@@ -45,7 +45,7 @@ def read_bytes(data: bytes, path: Path | None) -> Source | None:
         if format == "onnxtxt":
             check_nesting(_bracket_depth(data))
         model = onnx.load_model_from_string(content, format)
-    except _PARSE_ERRORS as error:
+    except PARSE_ERRORS as error:
         if format == "protobuf" or (path and path.suffix.lower() == ".pbtxt"):  # Or TensorFlow's.
             return None
         raise SyntaxError(f"this is no ONNX model in {format} format: {summary(error)}") from None
@@ -59,7 +59,9 @@ def _bracket_depth(text: bytes) -> int:
     return max(accumulate(steps), default=0)
 
 
-def read_message(model: ModelProto) -> Source:
+def read_message(model: object) -> Source | None:
+    if not isinstance(model, ModelProto):
+        return None
     if not model.HasField("graph"):
         raise ModelError("the ModelProto has no graph")
     copy = ModelProto()

@@ -71,10 +71,10 @@ def place_transposed_window(
     """The same for a transposed convolution, whose padding is cropped from its result."""
     rank = len(sizes)
     at = _as_stated(rank, window, auto_pad, dilations, kernel_shape, pads, strides)
-    extras = _per_axis("output_padding", output_padding, rank, least=0)
+    extras = per_axis("output_padding", output_padding, rank, least=0)
     if len(output_shape) == rank + 2:  # Some exporters include the batch and the channels.
         output_shape = output_shape[2:]
-    targets = _per_axis("output_shape", output_shape, rank, least=0)
+    targets = per_axis("output_shape", output_shape, rank, least=0)
     padding = []
     for axis, span in enumerate(spans(window, at["dilations"])):
         size, stride, (low, high) = sizes[axis], at["strides"][axis], at["padding"][axis]
@@ -103,15 +103,15 @@ def _as_stated(
         raise ValueError(f"a kernel of shape {list(window)} does not suit {rank} spatial axes")
     if kernel_shape and tuple(kernel_shape) != tuple(window):
         raise ValueError(f"kernel_shape is {list(kernel_shape)}, but the kernel is {list(window)}")
-    pads = _per_axis("pads", () if auto_pad == "VALID" else pads, 2 * rank, least=0)
+    pads = per_axis("pads", () if auto_pad == "VALID" else pads, 2 * rank, least=0)
     return Placement(
-        strides=_per_axis("strides", strides, rank, least=1),
+        strides=per_axis("strides", strides, rank, least=1),
         padding=list(zip(pads[:rank], pads[rank:], strict=True)),
-        dilations=_per_axis("dilations", dilations, rank, least=1),
+        dilations=per_axis("dilations", dilations, rank, least=1),
     )
 
 
-def _per_axis(name: str, values: Sequence[int], count: int, least: int) -> tuple[int, ...]:
+def per_axis(name: str, values: Sequence[int], count: int, least: int) -> tuple[int, ...]:
     if values and (len(values) != count or min(values) < least):
         raise ValueError(f"{name} must be {count} numbers of at least {least}, not {list(values)}")
     return tuple(values) or (least,) * count

@@ -2,6 +2,8 @@
 
 import re
 import secrets
+from contextlib import ExitStack, suppress
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,7 +12,7 @@ import onnx
 from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from onnx2jax.files import replacing
-from onnx2jax.frontends.onnx.reading import format_of
+from onnx2jax.frontends.onnx.reading import PARSE_ERRORS, format_of
 from onnx2jax.frontends.onnx.tensors import Stored, decode, stored_tensors
 from onnx2jax.frontends.source import Source
 
@@ -23,15 +25,47 @@ _PAGE = 4096  # ONNX recommends offsets that can be mapped into memory.
 
 def write(source: Source, path: Path) -> None:
     model, external = _assemble(source)
-    with replacing(path) as stream:
-        _write_external_data(path, external)
-        stream.write(onnx.serialization.registry.get(format_of(path)).serialize_proto(model))
-    # Only now does nothing refer to the data that earlier saves to this path wrote.
-    current = {entry.value for tensor, _ in external for entry in tensor.external_data}
-    for old in path.parent.iterdir():
+    old_data, name = _data_files(path), f"{path.name}.{secrets.token_hex(4)}.data"
+    replaced = [path, *old_data]
+    with ExitStack() as undo:
+        with replacing(path, like=replaced) as stream:
+            if external:  # Under a new name: the old model needs its data until it is replaced.
+                with replacing(path.with_name(name), like=replaced) as data:
+                    for tensor, x in external:
+                        _append(data, name, tensor, _raw_bytes(x))
+                undo.callback(path.with_name(name).unlink)
+            stream.write(onnx.serialization.registry.get(format_of(path)).serialize_proto(model))
+            size = path.stat().st_size if old_data else 0
+        undo.pop_all()
+    for old in old_data:
         is_ours = re.fullmatch(re.escape(path.name) + r"\.[0-9a-f]{8}\.data", old.name)
-        if is_ours and old.name not in current:
-            old.unlink()
+        with suppress(OSError):  # The save is complete, and a file too many loses nothing.
+            if is_ours and not _is_needed_by_a_copy(old, size):
+                old.unlink()
+
+
+def _data_files(path: Path) -> list[Path]:
+    """Those that the model at `path` refers to, if there is one."""
+    try:
+        model = (
+            onnx.load(path, format_of(path), load_external_data=False) if path.is_file() else None
+        )
+    except (OSError, *PARSE_ERRORS):
+        return []
+    tensors = [x for x in stored_tensors(model or ModelProto()) if isinstance(x, TensorProto)]
+    names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    return [path.parent / name for name in names if isinstance(name, str) and "\0" not in name]
+
+
+def _is_needed_by_a_copy(data: Path, size: int) -> bool:
+    """Whether a model beside it, or any file of the replaced model's size, names the data file."""
+    for file in data.parent.iterdir():
+        is_model = onnx.serialization.registry.get_format_from_file_extension(file.suffix.lower())
+        if file.is_file() and file.stat().st_size and (is_model or file.stat().st_size == size):
+            with file.open("rb") as stream, mmap(stream.fileno(), 0, access=ACCESS_READ) as content:
+                if content.find(data.name[-len("12345678.data") :].encode()) >= 0:
+                    return True
+    return False
 
 
 def _assemble(source: Source) -> tuple[ModelProto, list[tuple[TensorProto, np.ndarray]]]:
@@ -68,15 +102,6 @@ def _store(place: Stored, x: np.ndarray) -> None:
 
 def _raw_bytes(x: np.ndarray) -> bytes:
     return numpy_helper.from_array(x).raw_data
-
-
-def _write_external_data(path: Path, tensors: list[tuple[TensorProto, np.ndarray]]) -> None:
-    """Writes the tensors under a new name: the old model needs its data until it is replaced."""
-    if tensors:
-        name = f"{path.name}.{secrets.token_hex(4)}.data"
-        with replacing(path.with_name(name)) as stream:
-            for tensor, x in tensors:
-                _append(stream, name, tensor, _raw_bytes(x))
 
 
 def _append(stream: BinaryIO, name: str, tensor: TensorProto, data: bytes) -> None:

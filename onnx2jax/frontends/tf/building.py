@@ -9,7 +9,7 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.core.registry import alias
 from onnx2jax.errors import InputError, ModelError, summary
-from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.frontends.tf import inlining, protos, tensors, variables
 from onnx2jax.frontends.tf.operations import Function, Operation, name_of, reachable, ref_of
 from onnx2jax.frontends.tf.parsing import Parser
@@ -24,8 +24,14 @@ _SOURCES = (*_PLACEHOLDERS, "PlaceholderWithDefault", "Const", "HostConst", *var
 
 
 def build(
-    source: Source, signature: str | None, replaced: Mapping[tuple[str, str], Callable[..., Any]]
+    source: Source,
+    signature: str | None,
+    replaced: Mapping[tuple[str, str], Callable[..., Any]],
+    infer_types: bool,
 ) -> Graph:
+    """TensorFlow's files state no types of inner tensors, so there are none to infer."""
+    if source.format != "saved_model":
+        refuse_signature(signature)
     meta = protos.parse("MetaGraphDef", source.data)
     scope, parser = Scope(Store(source.tensors, replaced)), Parser(meta, source.tensors)
     try:

@@ -14,7 +14,7 @@ from onnx2jax.core.graph import Node
 from onnx2jax.core.limits import MAX_NODES
 from onnx2jax.core.registry import alias
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.tf import ops as _  # noqa: F401  Importing the rules registers them.
+from onnx2jax.frontends.tf import patterns as _  # noqa: F401  Importing it registers the rules.
 from onnx2jax.frontends.tf.operations import Ref, name_of
 from onnx2jax.frontends.tf.registry import op as rules
 

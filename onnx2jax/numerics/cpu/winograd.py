@@ -5,7 +5,7 @@ and the kernel are evaluated as polynomials at that many points, multiplied, and
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cache, partial, reduce
 from typing import NamedTuple
 
@@ -41,47 +41,62 @@ class Tile(NamedTuple):
 
 Tiles = tuple[Tile, ...]
 
+MAX_FORM = 2**24
+"""The most elements of a transformed kernel that is kept. A larger one is made in each call."""
 
-def plan(x: Array, w: Array, window: Window, is_hoisted: bool) -> Tiles | None:
-    """The tiles that are estimated to be fastest, or `None` if a direct product is."""
-    if jax.default_matmul_precision.value in ("highest", "float32"):
-        return None  # The transforms cost about one decimal digit.
+
+def choices(w: Array, window: Window, groups: int) -> list[Tiles]:
+    """The tiles that may suit a kernel, for small images and for large ones."""
     long_axes = sum(size > 1 for size in window.shape)
-    if x.dtype != jnp.float32 or max(window.strides) > 1 or long_axes not in (1, 2):
-        return None
-    longest = 3 if long_axes == 2 else 5 if w.shape[-2] < x.shape[-1] else math.inf
-    if min(x.shape[-1], w.shape[-1]) < MIN_GROUP or max(window.shape) > longest:
-        return None
+    if w.dtype != jnp.float32 or long_axes not in (1, 2) or max(window.strides) > 1:
+        return []
+    longest = 3 if long_axes == 2 else 5 if groups > 1 else math.inf
+    if min(w.shape[-2] * groups, w.shape[-1]) < MIN_GROUP or max(window.shape) > longest:
+        return []
+    return [
+        tuple(Tile(1, 1) if n == 1 else Tile(m, n if n <= 5 else m) for n in window.shape)
+        for m in (2, 4)
+    ]
+
+
+def forms(w: Array, choices: Sequence[Tiles]) -> dict[Tiles, Array]:
+    def size(tiles: Tiles) -> int:
+        growth = (t.points * t.pieces(n) for t, n in zip(tiles, w.shape, strict=False))
+        return math.prod([*growth, *w.shape[-2:]])
+
+    return {tiles: kernel_at_points(w, tiles) for tiles in choices if size(tiles) <= MAX_FORM}
+
+
+def plan(x: Array, w: Array, window: Window, groups: int, made: Container[Tiles]) -> Tiles | None:
+    """The tiles that are estimated to be fastest, or `None` if a direct product is."""
+    is_exact = jax.default_matmul_precision.value in ("highest", "float32")
+    if is_exact or not (candidates := choices(w, window, groups)):
+        return None  # The transforms cost about one decimal digit.
     batch = 1 if jax.export.is_symbolic_dim(x.shape[0]) else x.shape[0]
     counts, weights = window.positions(x), max(w.shape[-2], MIN_GROUP) * w.shape[-1]
     # In units of one multiply-add: to read a weight, to make one, and to transform an activation.
-    reading, making, transforming = 30, 0 if is_hoisted else 50, 40
+    reading, making, transforming = 30, 50, 40
 
-    def cost(tiles: Sequence[Tile]) -> float:
+    def cost(tiles: Tiles) -> float:
         axes = list(zip(tiles, counts, window.shape, window.dilations, strict=True))
         rows = batch * math.prod(d * t.covering(n, d) for t, n, _, d in axes)
         pieces = math.prod(t.pieces(size) for t, _, size, _ in axes)
-        products = pieces * weights * (rows + reading + making)
+        products = pieces * weights * (rows + reading + making * (tiles not in made))
         moves = transforming * rows * (x.shape[-1] + pieces * w.shape[-1])
         return math.prod(t.points for t in tiles) * (products + moves)
 
-    def tiles(results: int) -> Tiles:
-        return tuple(
-            Tile(1, 1) if size == 1 else Tile(results, size if size <= 5 else results)
-            for size in window.shape
-        )
-
-    best = min(map(tiles, (2, 4)), key=cost)
+    best = min(candidates, key=cost)
     rows, taps = batch * math.prod(counts), math.prod(window.shape)
     unfolding = transforming * rows * x.shape[-1] if w.shape[-2] < x.shape[-1] else 0
     direct = taps * (weights * (rows + reading) + unfolding)
     return best if cost(best) < 0.9 * direct else None
 
 
-def conv(x: Array, w: Array, groups: int, window: Window, tiles: Tiles) -> Array:
+def conv(x: Array, u: Array, groups: int, window: Window, tiles: Tiles) -> Array:
+    """`u` is from `kernel_at_points`."""
     v = _input_at_points(x, window, tiles)
     rows = v.reshape(len(v), -1, groups, v.shape[-1] // groups)
-    y = grouped_product(rows, _kernel_at_points(w, tiles))
+    y = grouped_product(rows, u)
     y = y.reshape(*v.shape[:-1], -1)
     return _interpolated(y, window.shape, tuple(window.positions(x)), tiles)
 
@@ -124,7 +139,7 @@ def _interpolated(y: Array, kernel: tuple[int, ...], sizes: tuple[int, ...], til
     return y[0, :, *map(slice, sizes)]
 
 
-def _kernel_at_points(w: Array, tiles: Tiles) -> Array:
+def kernel_at_points(w: Array, tiles: Tiles) -> Array:
     """[points, inputs, pieces * outputs]."""
     matrix = np.ones((1, 1, 1))
     for tile, size in zip(tiles, w.shape, strict=False):

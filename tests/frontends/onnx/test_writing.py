@@ -1,3 +1,8 @@
+import errno
+import itertools
+import os
+import shutil
+
 import jax
 import numpy as np
 import onnx
@@ -92,6 +97,94 @@ jax.tree.map(lambda x: -x, model).save("m.onnx")"""
     assert {file: file.read_bytes() for file in before} == before
 
 
-def test_unwritable_path(tmp_path):
-    with pytest.raises(onnx2jax.Onnx2JaxError, match="cannot write"):
-        onnx2jax.convert(weights_everywhere()).save(tmp_path / "absent" / "m.onnx")
+@pytest.fixture
+def path(tmp_path):
+    proto = parse("g (float[512] x) => (float[2] y) { y = MatMul(x, w) }", w=normal(512, 2))
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    return tmp_path / "m.onnx"
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_leaves_that_were_cast_are_saved_in_the_files_types(path, dtype):
+    cast = jax.tree.map(lambda w: np.asarray(w).astype(dtype), onnx2jax.convert(path))
+    cast.save(path)
+    want = normal(512) @ cast.params["w"].astype(np.float32)
+    assert_close(run_onnxruntime(path, {"x": normal(512)}), want, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda w: w[None], lambda w: None, lambda w: np.float64(w) * 1e99, lambda w: w * 1j]
+)
+def test_leaves_that_do_not_fit_are_refused(path, change):
+    before = contents(path.parent)
+    with pytest.raises(onnx2jax.Onnx2JaxError, match=r"'w' is .* float32\[512, 2\]"):
+        jax.tree.map(change, onnx2jax.convert(path)).save(path)
+    assert contents(path.parent) == before
+
+
+def test_integers_that_a_cast_rounded_are_refused(tmp_path):
+    proto = parse("g (int64 at) => (int64 y) { y = Gather(table, at) }", table=np.arange(999))
+    model = onnx2jax.convert(proto)
+    jax.tree.map(lambda w: w.astype("float32"), model).save(tmp_path / "m.onnx")
+    assert onnx.load(tmp_path / "m.onnx") == proto
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="'table' is bfloat16"):
+        jax.tree.map(lambda w: w.astype("bfloat16"), model).save(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("keep", [os.rename, os.link, shutil.copy])
+@pytest.mark.parametrize("name", ["best.onnx", "best"])
+def test_saving_again_spares_the_weights_of_a_renamed_or_copied_file(path, keep, name):
+    model, last = onnx2jax.convert(path), path.with_name("last.onnx")
+    model.save(last)
+    keep(last, path.with_name(name))
+    for _ in range(2):
+        shifted(model).save(last)
+    assert_close(onnx2jax.convert(path.with_name(name)).params, model.params, 0)
+    assert len(list(path.parent.glob("last.onnx.*.data"))) == 2
+
+
+@pytest.mark.parametrize("private", ["m.onnx", "m.data"])
+def test_new_files_are_never_more_readable_than_the_old(path, private, monkeypatch):
+    for file in path.parent.iterdir():
+        file.chmod(0o600 if file.name == private else 0o644)
+    drafts = []
+    monkeypatch.setattr(os, "fsync", lambda file: drafts.append(os.fstat(file).st_mode & 0o777))
+    onnx2jax.convert(path).save(path)
+    assert (
+        drafts
+        == [file.stat().st_mode & 0o777 for file in path.parent.glob("m.onnx*")]
+        == [0o600] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "survived", "code", "cause"),
+    [
+        ("fsync", 0, errno.ENOSPC, "disk is full"),
+        ("fsync", 1, errno.ENOSPC, "disk is full"),
+        ("open", 0, errno.EACCES, "read-only"),
+        ("open", 0, errno.EROFS, "read-only"),
+    ],
+)
+def test_a_failed_save_names_its_cause_and_leaves_nothing(
+    path, monkeypatch, function, survived, code, cause
+):
+    model, before, calls = onnx2jax.convert(path), contents(path.parent), itertools.count()
+
+    def failing(*args, **kwargs):
+        if next(calls) >= survived:
+            raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patch, pytest.raises(onnx2jax.Onnx2JaxError, match=cause):
+        patch.setattr(os, function, failing)
+        model.save(path)
+    assert contents(path.parent) == before
+
+
+def test_a_missing_folder(path):
+    with pytest.raises(onnx2jax.Onnx2JaxError, match=r"cannot write .*folder does not exist"):
+        onnx2jax.convert(path).save(path.parent / "absent" / "m.onnx")

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from onnx2jax.numerics.conv import conv, conv_transpose
+from onnx2jax.numerics.conv import Filter, convolve
 from onnx2jax.numerics.cpu import winograd
 from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose
-from onnx2jax.numerics.platforms import plain_call
 from onnx2jax.numerics.windows import Window
 
 # The input's shape, the kernel's shape, and then stride, padding and dilation for every axis.
@@ -44,9 +43,14 @@ def pair(x_shape, w_shape, stride, padding, dilation, transposed=False):
     rank = len(x_shape) - 2
     at = {"strides": [stride] * rank, "padding": [padding] * rank, "dilations": [dilation] * rank}
     groups = x_shape[-1] // w_shape[-2]
-    ours, plain = (conv_transpose, plain_conv_transpose) if transposed else (conv, plain_conv)
+    plain = plain_conv_transpose if transposed else plain_conv
     window = Window.of(w_shape[:-2], **at)
-    return partial(ours, groups=groups, **at), partial(plain, window=window, groups=groups)
+
+    def ours(x, w, prepared=False):
+        filter = Filter(w, window.strides, window.dilations, groups, transposed)
+        return convolve(x, filter.for_cpu() if prepared else filter, window.padding)
+
+    return ours, partial(plain, window=window, groups=groups)
 
 
 def assert_near(got, want, tolerance=2e-5):
@@ -67,10 +71,9 @@ def test_values_and_gradients(name):
     x, w = normal(CASES[name][0]), normal(CASES[name][1], 1)
     want = jax.jit(partial(with_gradients, plain))(x, w)
     assert_near(jax.jit(partial(with_gradients, ours))(x, w), want)
-    with plain_call("cpu"):
-        traced = jax.jit(lambda x, w: ours(x, w)).trace(x, w)
-    assert ("_input_at_points" in str(traced.jaxpr)) == name.startswith("Winograd")
-    assert_near(traced.lower().compile()(x, w), want[0])
+    lowered = jax.jit(partial(ours, prepared=True)).lower(x, w)
+    assert ("_input_at_points" in lowered.as_text()) == name.startswith("Winograd")
+    assert_near(lowered.compile()(x, w), want[0])
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -83,6 +86,7 @@ def test_transposed_convolutions(seed):
     ours, plain = pair((2, *[5] * rank, 3 * groups), w_shape, *settings, transposed=True)
     x, w = normal((2, *[5] * rank, 2 * groups)), normal(w_shape, 1)
     assert_near(*(jax.jit(partial(with_gradients, f))(x, w) for f in (ours, plain)))
+    assert_near(jax.jit(partial(ours, prepared=True))(x, w), plain(x, w))
 
 
 @pytest.mark.parametrize("name", ["depthwise", "narrow image"])
@@ -109,9 +113,9 @@ def test_narrow_types(name, dtype):
 def test_the_highest_precision_turns_winograd_off():
     x, w = normal((1, 32, 32, 64)), normal((3, 3, 64, 64))
     window = Window.of((3, 3), (1, 1), [(1, 1)] * 2, (1, 1))
-    assert winograd.plan(x, w, window, is_hoisted=True)
+    assert winograd.plan(x, w, window, 1, ())
     with jax.default_matmul_precision("highest"):
-        assert winograd.plan(x, w, window, is_hoisted=True) is None
+        assert winograd.plan(x, w, window, 1, ()) is None
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

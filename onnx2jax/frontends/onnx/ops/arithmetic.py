@@ -17,7 +17,7 @@ from onnx2jax.core.static import Tensor, is_static, is_symbolic, namespace, scal
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import as_bound
-from onnx2jax.numerics.elementwise import clamp, exact_divide, widened
+from onnx2jax.numerics.elementwise import clamp, widened
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 elementwise = partial(op, folds=True, elementwise=True)
@@ -79,11 +79,7 @@ def equal(a: Tensor, b: Tensor) -> Tensor:
 @binary("Div", maybe_static=["b"])
 def divide(a: Tensor, b: Tensor) -> Tensor:
     """Integers round towards zero."""
-    if not is_static(a):
-        is_power_of_two = is_static(b) and is_float(b) and (np.frexp(widened(b))[0] == 0.5).all()
-        if is_float(a) and (is_static(b) or b.size == 1) and not is_power_of_two:
-            return exact_divide(a, to_device(b))
-        b = to_device(b)
+    b = b if is_static(a) else to_device(b)
     if not (is_integer(a) and is_integer(b)):
         return a / b
     if is_symbolic(a) or is_symbolic(b):

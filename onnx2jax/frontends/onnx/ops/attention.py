@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 from onnx import TensorProto, helper
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.static import to_device
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op, preview
 from onnx2jax.frontends.onnx.ops.conv import conv

@@ -1,6 +1,8 @@
 """Conversions between element types."""
 
+from collections.abc import Mapping
 from decimal import Decimal
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,12 +18,20 @@ from onnx2jax.frontends.onnx.ops.operands import element_type
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics.casting import saturating_cast, to_power_of_two
 
+_CODES = {key: code for name, code in TensorProto.DataType.items() if code for key in (name, code)}
+
 
 def _makes_strings(node: Node) -> bool:
     return node.attributes.get("to") in (TensorProto.STRING, "STRING")
 
 
-@op("Cast", folds=True, elementwise=True, host=_makes_strings)
+def _stated_type(attributes: Mapping[str, Any]) -> np.dtype | None:
+    """`None` if it is unknown, which a call of the rule reports."""
+    code = _CODES.get(attributes["to"])
+    return None if code is None else dtype_of(code)
+
+
+@op("Cast", folds=True, elementwise=True, host=_makes_strings, casts_to=_stated_type)
 def cast(x: Tensor, *, to: int | str, saturate: int = 1, round_mode: str = "up") -> Tensor:
     code = TensorProto.DataType.Value(to) if isinstance(to, str) else to
     return _converted(x, dtype_of(code), bool(saturate), round_mode)

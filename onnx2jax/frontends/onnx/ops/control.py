@@ -8,13 +8,17 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.core import control
+from onnx2jax.core.context import Context
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.static import Value
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.onnx.domains import op
 
 
-@op("If", maybe_static=["cond"])
+def _chosen(cond: Value, *, then_branch: Graph, else_branch: Graph) -> Graph:
+    return then_branch if cond.item() else else_branch
+
+
+@op("If", maybe_static=["cond"], chooses=_chosen)
 def if_(ctx: Context, cond: Value, *, then_branch: Graph, else_branch: Graph) -> tuple[Value, ...]:
     return tuple(control.switch(ctx, cond, [else_branch, then_branch]))
 
@@ -84,7 +88,7 @@ def scan_batched(
         ys = [jnp.zeros((steps, *y.shape[1:]), y.dtype).at[:length].set(y) for y in results[count:]]
         return [*results[:count], *ys]
 
-    if lengths is None and not ctx.run_stages:
+    if lengths is None and not ctx.between_stages:
         return tuple(jax.vmap(lambda *inputs: one(steps, *inputs))(*inputs))
     lengths = np.full(batch, steps) if lengths is None else lengths
     items = [one(int(lengths[b]), *(x[b] for x in inputs)) for b in range(batch)]

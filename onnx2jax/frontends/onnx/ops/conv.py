@@ -1,35 +1,62 @@
 """Conv and ConvTranspose."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import Array
 
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.windows import kernel_last, place_transposed_window, place_window
-from onnx2jax.numerics import conv as numerics
+from onnx2jax.frontends.onnx.windows import (
+    Placement,
+    kernel_last,
+    per_axis,
+    place_transposed_window,
+    place_window,
+)
+from onnx2jax.numerics.conv import Filter, convolve
 from onnx2jax.numerics.layout import channels_first, channels_last
+from onnx2jax.numerics.preparation import preparation
 
 
-@op("Conv", product=True, spatial=True)
+def _filter_maker(transposed: bool) -> Callable[..., Filter]:
+    @preparation
+    def make(
+        w: Array, *, group: int = 1, strides: Sequence[int] = (), dilations: Sequence[int] = ()
+    ) -> Filter:
+        if group < 1 or w.shape[0] % group:
+            raise ValueError(f"the kernel's {w.shape[0]} rows do not divide into {group} groups")
+        strides = per_axis("strides", strides, w.ndim - 2, least=1)
+        dilations = per_axis("dilations", dilations, w.ndim - 2, least=1)
+        return Filter(kernel_last(w), strides, dilations, group, transposed)
+
+    return make
+
+
+as_filter, _as_transposed_filter = _filter_maker(False), _filter_maker(True)
+
+
+@op("Conv", product=True, spatial=True, prepare={"w": as_filter})
 def conv(x: Array, w: Array, b: Array | None = None, *, group: int = 1, **window: Any) -> Array:
-    at = place_window(x.shape[2:], w.shape[2:], **window)
-    _check_channels(x, w.shape[1] * group, w, group)
-    y = numerics.conv(channels_last(x), kernel_last(w), groups=group, **at)
-    return channels_first(y if b is None else y + b)
+    filter = as_filter(w, group=group, **_steps(window))
+    *shape, channels, _ = filter.weights.shape
+    return _filtered(x, filter, b, channels * group, place_window(x.shape[2:], shape, **window))
 
 
-@op("ConvTranspose", product=True, spatial=True)
+@op("ConvTranspose", product=True, spatial=True, prepare={"w": _as_transposed_filter})
 def conv_transpose(
     x: Array, w: Array, b: Array | None = None, *, group: int = 1, **window: Any
 ) -> Array:
-    at = place_transposed_window(x.shape[2:], w.shape[2:], **window)
-    _check_channels(x, w.shape[0], w, group)
-    y = numerics.conv_transpose(channels_last(x), kernel_last(w), groups=group, **at)
+    filter = _as_transposed_filter(w, group=group, **_steps(window))
+    *shape, _, channels = filter.weights.shape
+    return _filtered(x, filter, b, channels, place_transposed_window(x.shape[2:], shape, **window))
+
+
+def _steps(window: dict[str, Any]) -> dict[str, Any]:
+    return {name: window.get(name, ()) for name in ("strides", "dilations")}
+
+
+def _filtered(x: Array, filter: Filter, b: Array | None, channels: int, at: Placement) -> Array:
+    if x.shape[1] != channels:
+        raise ValueError(f"the input has {x.shape[1]} channels, but the kernel takes {channels}")
+    y = convolve(channels_last(x), filter, at["padding"])
     return channels_first(y if b is None else y + b)
-
-
-def _check_channels(x: Array, expected: int, w: Array, group: int) -> None:
-    if group < 1 or w.shape[0] % group:
-        raise ValueError(f"the kernel's {w.shape[0]} rows do not divide into {group} groups")
-    if x.shape[1] != expected:
-        raise ValueError(f"the input has {x.shape[1]} channels, but the kernel takes {expected}")

@@ -5,17 +5,22 @@ from jax import Array
 from jax.export import is_symbolic_dim
 
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.numerics import matmul as numerics
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indexing import take, take_along
+from onnx2jax.numerics.preparation import matrix, preparation
 
 
-@op("MatMul", product=True)
+@op("MatMul", product=True, prepare={"b": matrix})
 def matmul(a: Array, b: Array) -> Array:
-    return numerics.matmul(a, b)
+    return a @ matrix(b)
 
 
-@op("Gemm", product=True)
+@preparation
+def right_factor(b: Array, *, transB: int = 0) -> Array:
+    return b.T if transB else b
+
+
+@op("Gemm", product=True, prepare={"b": right_factor})
 def gemm(
     a: Array,
     b: Array,
@@ -27,9 +32,10 @@ def gemm(
     transB: int = 0,
     broadcast: int = 1,
 ) -> Array:
+    b = right_factor(b, transB=transB)
     if a.ndim < 1 or b.ndim != 2:
         raise ValueError("the first input must have a dimension, and the second must be a matrix")
-    product = matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
+    product = (a.mT if transA and a.ndim > 1 else a) @ b
     y = _scaled(product, alpha)
     if c is not None and beta != 0:
         y = y + jnp.broadcast_to(_scaled(c, beta), y.shape)

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
-from onnx2jax.frontends.onnx.quantized import decoded_by
 from onnx2jax.numerics.indexing import take
 from onnx2jax.numerics.packing import regroup
+from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.quantization import dequantize, repeat_blocks
 
 _FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
@@ -22,6 +22,7 @@ _BNB4_VALUES = np.array([[*_FP4, *-_FP4], [*map(float, _NF4.split())]], np.float
 """What the codes of bitsandbytes' two types stand for."""
 
 
+@preparation
 def _nbits_matrix(
     b: Array,
     scales: Array,
@@ -55,8 +56,13 @@ def _nbits_matrix(
     return dequantize(codes, spread(scales), spread(zero_points)).astype(scales.dtype).T
 
 
-@microsoft("MatMulNBits", buffers=["b", "scales", "zero_points", "g_idx"], learnt=["bias"])
-@decoded_by(_nbits_matrix)
+@microsoft(
+    "MatMulNBits",
+    buffers=["b", "scales", "zero_points", "g_idx"],
+    learnt=["bias"],
+    product=True,
+    prepare={"b": _nbits_matrix},
+)
 def matmul_nbits(
     a: Array,
     b: Array,
@@ -70,6 +76,7 @@ def matmul_nbits(
     return y if bias is None else y + bias
 
 
+@preparation
 def _bnb4_matrix(
     b: Array,
     absmax: Array,
@@ -89,8 +96,7 @@ def _bnb4_matrix(
     return matrix.T if transB else matrix
 
 
-@microsoft("MatMulBnb4", buffers=["b", "absmax"])
-@decoded_by(_bnb4_matrix)
+@microsoft("MatMulBnb4", buffers=["b", "absmax"], product=True, prepare={"b": _bnb4_matrix})
 def matmul_bnb4(a: Array, b: Array, absmax: Array, **layout: Any) -> Array:
     return a @ _bnb4_matrix(b, absmax, **layout)
 

@@ -10,13 +10,15 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft, op
-from onnx2jax.frontends.onnx.ops.conv import conv
-from onnx2jax.frontends.onnx.ops.linear_algebra import gemm
+from onnx2jax.frontends.onnx.ops.conv import as_filter, conv
+from onnx2jax.frontends.onnx.ops.linear_algebra import gemm, right_factor
 from onnx2jax.frontends.onnx.ops.normalization import AFFINE, layer_normalization
 from onnx2jax.numerics import layout
+from onnx2jax.numerics.conv import Filter
 from onnx2jax.numerics.elementwise import gelu, widened
 from onnx2jax.numerics.indexing import take
 from onnx2jax.numerics.normalization import group_norm, layer_norm, rms_norm
+from onnx2jax.numerics.preparation import Prepared, preparation
 
 _ACTIVATIONS = """Clip Elu HardSigmoid HardSwish LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh
     ThresholdedRelu"""
@@ -173,7 +175,7 @@ def gemm_fast_gelu(x: Array, w: Array, bias: Array | None = None) -> Array:
     return fast_gelu(x @ w, bias)
 
 
-@microsoft("FusedGemm", product=True)
+@microsoft("FusedGemm", product=True, prepare={"b": right_factor})
 def fused_gemm(
     a: Array, b: Array, c: Array | None = None, *, activation: str = "", **attributes: Any
 ) -> Array:
@@ -182,7 +184,7 @@ def fused_gemm(
     return _activated(gemm(a, b, c, **attributes), activation, settings)
 
 
-@microsoft("FusedConv", product=True)
+@microsoft("FusedConv", product=True, prepare={"w": as_filter})
 def fused_conv(
     x: Array,
     w: Array,
@@ -206,7 +208,14 @@ def _activated(x: Array, activation: str, settings: dict[str, float]) -> Array:
     return standard(activation, 6)(x, **settings)
 
 
-@microsoft("NhwcConv", product=True)
+@preparation
+def _nhwc_filter(
+    w: Array, *, group: int = 1, strides: Sequence[int] = (), dilations: Sequence[int] = ()
+) -> Filter:
+    return as_filter(layout.channels_first(w), group=group, strides=strides, dilations=dilations)
+
+
+@microsoft("NhwcConv", product=True, prepare={"w": _nhwc_filter})
 def nhwc_conv(x: Array, w: Array, b: Array | None = None, **window: Any) -> Array:
-    x, w = layout.channels_first(x), layout.channels_first(w)
-    return layout.channels_last(conv(x, w, b, **window))
+    w = w if isinstance(w, Prepared) else layout.channels_first(w)
+    return layout.channels_last(conv(layout.channels_first(x), w, b, **window))

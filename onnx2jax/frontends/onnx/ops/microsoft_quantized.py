@@ -14,6 +14,7 @@ from onnx2jax.frontends.onnx.ops.microsoft_fused import embed_layer_normalizatio
 from onnx2jax.frontends.onnx.ops.pool import average_pool, global_average_pool
 from onnx2jax.frontends.onnx.ops.quantization import (
     dequantize_linear,
+    integer_matrix,
     matmul_integer,
     requantized,
     scale_of_product,
@@ -23,6 +24,7 @@ from onnx2jax.frontends.onnx.ops.rnn import lstm
 from onnx2jax.frontends.onnx.quantized import quantized
 from onnx2jax.numerics import layout
 from onnx2jax.numerics.elementwise import leaky_relu
+from onnx2jax.numerics.preparation import Prepared
 from onnx2jax.numerics.quantization import (
     Codes,
     Quantized,
@@ -106,6 +108,7 @@ def qlinear_where(
     "QGemm",
     codes=["a", "b", "c"],
     twin_at=lambda node: 1 if any(node.inputs[7:8]) else None,
+    prepare={"b": integer_matrix},
 )
 def qgemm(
     a: Quantized,
@@ -123,8 +126,8 @@ def qgemm(
     transB: int = 0,
 ) -> Quantized:
     a = rearranged(jnp.transpose, a) if transA else a
-    b = rearranged(jnp.transpose, b) if transB else b
-    sums = with_bias(matmul_integer(a, b, a_zero_point, b_zero_point), c)
+    factor = Prepared(integer_matrix(b, transB=transB))
+    sums = with_bias(matmul_integer(a, factor, a_zero_point, b_zero_point), c)
     scale = scale_of_product(alpha * a_scale, b_scale)
     if y_scale is None:
         return sums * scale
@@ -133,7 +136,13 @@ def qgemm(
     return requantized(sums, scale, y_scale, y_zero_point)
 
 
-@quantized(microsoft, "MatMulIntegerToFloat", codes=["a", "b"], learnt=["bias"])
+@quantized(
+    microsoft,
+    "MatMulIntegerToFloat",
+    codes=["a", "b"],
+    learnt=["bias"],
+    prepare={"b": integer_matrix},
+)
 def matmul_integer_to_float(
     a: Quantized,
     b: Quantized,
@@ -148,7 +157,9 @@ def matmul_integer_to_float(
     return (y if bias is None else y + bias).astype(b_scale.dtype)
 
 
-@quantized(microsoft, "DynamicQuantizeMatMul", codes=["b"], learnt=["bias"])
+@quantized(
+    microsoft, "DynamicQuantizeMatMul", codes=["b"], learnt=["bias"], prepare={"b": integer_matrix}
+)
 def dynamic_quantize_matmul(
     a: Array,
     b: Quantized,
@@ -160,7 +171,9 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
-@quantized(microsoft, "QAttention", codes=["x", "w"], learnt=["bias"])
+@quantized(
+    microsoft, "QAttention", codes=["x", "w"], learnt=["bias"], prepare={"w": integer_matrix}
+)
 def qattention(
     x: Quantized,
     w: Quantized,
@@ -190,26 +203,16 @@ def qembed_layer_normalization(
 
 @dataclass(frozen=True)
 class _GateWeights:
-    """Stands in for an LSTM's float weights. A product with it quantises the other operand."""
+    """Stands in for an LSTM's float matrix. A product with it quantises the other operand."""
 
-    codes: Array  # [directions, inputs, gates], the transpose of what it stands for.
+    codes: Array
     scale: Array
     zero_point: Array
     dtype = jnp.float32
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.codes.mT.shape
-
-    @property
-    def T(self) -> "_GateWeights":
-        return self
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    def __getitem__(self, side: int) -> "_GateWeights":
-        return _GateWeights(self.codes[side], self.scale[side], self.zero_point[side])
+        return self.codes.shape
 
     def __rmatmul__(self, x: Array) -> Array:
         return dynamic_quantize_matmul(x, self.codes, self.scale, self.zero_point)
@@ -228,5 +231,6 @@ def dynamic_quantize_lstm(
     *quantization: Array,
     **layer: Any,
 ) -> tuple[Array, ...]:
-    weights: Any = _GateWeights(w, *quantization[:2]), _GateWeights(r, *quantization[2:])
+    parts = (w, *quantization[:2]), (r, *quantization[2:])
+    weights: Any = [Prepared(list(map(_GateWeights, *arrays))) for arrays in parts]
     return lstm(x, weights[0], weights[1], b, lengths, h, c, p, **layer)

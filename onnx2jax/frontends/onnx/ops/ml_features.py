@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import STRING, is_float
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.core.static import Tensor, is_static, namespace, to_device
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import ml
 from onnx2jax.frontends.onnx.ops.ml_models import Floats, as_rows

@@ -9,8 +9,8 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto, helper
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import normalization as numerics

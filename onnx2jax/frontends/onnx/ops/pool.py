@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import ints
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.windows import place_transposed_window, place_window
 from onnx2jax.numerics import pool

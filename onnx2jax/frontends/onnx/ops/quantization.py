@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
@@ -13,8 +14,8 @@ from onnx2jax.frontends.onnx.quantized import quantized
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics import layout
 from onnx2jax.numerics import quantization as numerics
-from onnx2jax.numerics.elementwise import exact_divide
-from onnx2jax.numerics.quantization import Codes, Quantized, centered, exact, rearranged
+from onnx2jax.numerics.preparation import Prepared, preparation
+from onnx2jax.numerics.quantization import Codes, Factor, Quantized, centered, exact, rearranged
 
 
 @quantized(microsoft, "QuantizeLinear", twin_at=1)
@@ -34,7 +35,7 @@ def quantize_linear(
     if zero_point is not None and zero_point.dtype != dtype:
         raise ValueError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
     working = canonical(dtype_of(precision)) if precision else _arithmetic_type(scale)
-    steps = exact_divide(x.astype(working), spread(scale, x, axis, block_size))
+    steps = x.astype(working) / spread(scale, x, axis, block_size).astype(working)
     zero_point = None if zero_point is None else spread(zero_point, x, axis, block_size)
     return numerics.to_codes(steps, zero_point, dtype, bool(saturate))
 
@@ -82,17 +83,32 @@ def dynamic_quantize_linear(x: Array) -> tuple[Array, ...]:
     return codes.exact, scale, zero_point, codes.twin
 
 
-@quantized(op, "MatMulInteger", since=10, codes=["a", "b"], twin_at=1)
+@preparation
+def integer_matrix(b: Quantized, *, transB: int = 0) -> Factor | Quantized:
+    """8-bit floats, which QLinearMatMul also takes, stay as they are."""
+    b = rearranged(jnp.transpose, b) if transB else b
+    return b if is_float(exact(b)) else Factor.of(b, -min(exact(b).ndim, 2))
+
+
+@quantized(
+    op, "MatMulInteger", since=10, codes=["a", "b"], twin_at=1, prepare={"b": integer_matrix}
+)
 def matmul_integer(
-    a: Quantized, b: Quantized, a_zero_point: Array | None = None, b_zero_point: Array | None = None
+    a: Quantized, b: Any, a_zero_point: Array | None = None, b_zero_point: Array | None = None
 ) -> Codes:
     # As in NumPy, a vector is a matrix whose extra axis does not show in the result.
-    extra = [axis for axis, x in [(-2, a), (-1, b)] if exact(x).ndim == 1]
+    b = integer_matrix(b)
+    extra = [axis for axis, x in [(-2, exact(a)), (-1, b.signed)] if x.ndim == 1]
     a = rearranged(jnp.atleast_2d, a)
-    b = rearranged(lambda x: x[:, None], b) if -1 in extra else b
+    b = jax.tree.map(lambda x: x[..., None], b) if -1 in extra else b
     a_zero_point = None if a_zero_point is None else _by_row(a_zero_point)
     y = numerics.matmul(a, a_zero_point, b, b_zero_point)
     return rearranged(lambda y: y.squeeze(extra), y)
+
+
+@preparation
+def _integer_kernel(w: Quantized) -> Factor:
+    return Factor.of(rearranged(windows.kernel_last, w), range(exact(w).ndim - 1))
 
 
 def _by_row(p: Array) -> Array:
@@ -107,11 +123,13 @@ def scale_of_product(a_scale: Array, b_scale: Array) -> Array:
 
 def requantized(sums: Array, scale: Array, y_scale: Array, y_zero_point: Array) -> Codes:
     """From the sums of an integer product, and their scale, to the codes of the result."""
-    steps = sums * exact_divide(scale, _by_row(y_scale))
+    steps = sums * (scale / _by_row(y_scale).astype(scale.dtype))
     return numerics.to_codes(steps, _by_row(y_zero_point), y_zero_point.dtype)
 
 
-@quantized(op, "QLinearMatMul", since=10, codes=["a", "b"], twin_at=1)
+@quantized(
+    op, "QLinearMatMul", since=10, codes=["a", "b"], twin_at=1, prepare={"b": integer_matrix}
+)
 def qlinear_matmul(
     a: Quantized,
     a_scale: Array,
@@ -122,14 +140,17 @@ def qlinear_matmul(
     y_scale: Array,
     y_zero_point: Array,
 ) -> Codes:
-    if is_float(exact(a)) or is_float(exact(b)):
-        sums = centered(a, _by_row(a_zero_point)) @ centered(b, b_zero_point)
+    factor = integer_matrix(b)
+    if not isinstance(factor, Factor):
+        sums = centered(a, _by_row(a_zero_point)) @ centered(factor, b_zero_point)
+    elif is_float(exact(a)):
+        sums = centered(a, _by_row(a_zero_point)) @ factor.centered(b_zero_point)
     else:
-        sums = centered(matmul_integer(a, b, a_zero_point, b_zero_point))
+        sums = centered(matmul_integer(a, Prepared(factor), a_zero_point, b_zero_point))
     return requantized(sums, scale_of_product(a_scale, b_scale), y_scale, y_zero_point)
 
 
-@quantized(op, "ConvInteger", since=10, codes=["x", "w"], twin_at=1)
+@quantized(op, "ConvInteger", since=10, codes=["x", "w"], twin_at=1, prepare={"w": _integer_kernel})
 def conv_integer(
     x: Quantized,
     w: Quantized,
@@ -141,8 +162,15 @@ def conv_integer(
     return rearranged(layout.channels_first, y)
 
 
-@quantized(microsoft, "QLinearConv", codes=["x", "w", "b"], twin_at=1)
-@quantized(op, "QLinearConv", since=10, codes=["x", "w", "b"], twin_at=1)
+_QLINEAR_CONV: dict[str, Any] = {
+    "codes": ["x", "w", "b"],
+    "twin_at": 1,
+    "prepare": {"w": _integer_kernel},
+}
+
+
+@quantized(microsoft, "QLinearConv", **_QLINEAR_CONV)
+@quantized(op, "QLinearConv", since=10, **_QLINEAR_CONV)
 def qlinear_conv(
     x: Quantized,
     x_scale: Array,
@@ -183,6 +211,6 @@ def _convolve(
     if x_zero_point is not None and x_zero_point.size != 1:
         raise ValueError("the input must have a single zero point")
     x_zero_point = None if x_zero_point is None else x_zero_point.reshape(())
-    at = windows.place_window(exact(x).shape[1:-1], exact(w).shape[2:], **window)
-    kernel = rearranged(windows.kernel_last, w)
+    kernel = _integer_kernel(w)
+    at = windows.place_window(exact(x).shape[1:-1], kernel.signed.shape[:-2], **window)
     return numerics.convolve(x, x_zero_point, kernel, w_zero_point, groups=group, **at)

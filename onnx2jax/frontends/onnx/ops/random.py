@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 from onnx import TensorProto
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, is_static, scalar, to_device
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics.elementwise import widened

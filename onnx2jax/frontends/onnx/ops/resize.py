@@ -16,7 +16,7 @@ from onnx2jax.core.static import Tensor, ints, namespace
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import resize as numerics
-from onnx2jax.numerics.elementwise import exact_divide, widened
+from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.layout import channels_first, channels_last
 
 CROP = "tf_crop_and_resize"
@@ -202,18 +202,17 @@ def _coordinates(change: Change, transform: str, region: Tensor, dtype: Any) -> 
     dtype = dtype if xp is np else canonical(dtype)
     index = xp.arange(after, dtype=dtype)
     before, last, scale = (xp.asarray(x, dtype) for x in (before, after - 1, scale))
-    divide: Any = np.divide if xp is np else exact_divide
     if transform == "asymmetric":
-        return divide(index, scale)
+        return index / scale
     if transform == "align_corners":
-        return divide(index * (before - 1), xp.maximum(last, 1))
+        return index * (before - 1) / xp.maximum(last, 1)
     if transform == CROP:
         share = xp.where(last == 0, 0.5, index / xp.maximum(last, 1))
         if region is not None:
             start, end = region.astype(dtype if namespace(region) is np else canonical(dtype))
             share = start * (1 - share) + end * share
         return share * (before - 1)
-    centres = divide(index + 0.5, scale)
+    centres = (index + 0.5) / scale
     if transform == "tf_half_pixel_for_nn":
         return centres
     if transform == "half_pixel_symmetric" and after != 0:

@@ -12,6 +12,7 @@ from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import rnn as numerics
 from onnx2jax.numerics.elementwise import clamp, elu, leaky_relu, ramp, relu, softplus, widened
+from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.rnn import Activation, Cell
 
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -33,7 +34,16 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
 """Each function, and the defaults of the alpha and beta that it takes."""
 
 
-@op("RNN", product=True)
+@preparation
+def _by_direction(w: Array) -> Any:
+    """A matrix [inputs, gates] for each direction."""
+    return [w[side].T for side in range(len(w))]
+
+
+layer_op = partial(op, product=True, prepare={"w": _by_direction, "r": _by_direction})
+
+
+@layer_op("RNN")
 def rnn(
     x: Array,
     w: Array,
@@ -43,13 +53,15 @@ def rnn(
     h: Array | None = None,
     **layer: Any,
 ) -> tuple[Array, ...]:
+    w, r = _by_direction(w), _by_direction(r)
+
     def cell(side: int, activations: Sequence[Activation]) -> Cell:
-        return numerics.simple_cell(r[side].T, *activations)
+        return numerics.simple_cell(r[side], *activations)
 
     return _run_layer(cell, ["Tanh"], x, w, r, jnp.add(*_biases(b, w)), lengths, [h], **layer)
 
 
-@op("GRU", product=True)
+@layer_op("GRU")
 def gru(
     x: Array,
     w: Array,
@@ -61,15 +73,16 @@ def gru(
     linear_before_reset: int = 0,
     **layer: Any,
 ) -> tuple[Array, ...]:
+    w, r = _by_direction(w), _by_direction(r)
     input_bias, bias = _biases(b, w)
 
     def cell(side: int, activations: Sequence[Activation]) -> Cell:
-        return numerics.gru_cell(r[side].T, bias[side], activations, bool(linear_before_reset))
+        return numerics.gru_cell(r[side], bias[side], activations, bool(linear_before_reset))
 
     return _run_layer(cell, ["Sigmoid", "Tanh"], x, w, r, input_bias, lengths, [h], **layer)
 
 
-@op("LSTM", product=True)
+@layer_op("LSTM")
 def lstm(
     x: Array,
     w: Array,
@@ -83,9 +96,11 @@ def lstm(
     input_forget: int = 0,
     **layer: Any,
 ) -> tuple[Array, ...]:
+    w, r = _by_direction(w), _by_direction(r)
+
     def cell(side: int, activations: Sequence[Activation]) -> Cell:
         peepholes = None if p is None else p[side]
-        return numerics.lstm_cell(r[side].T, activations, peepholes, bool(input_forget))
+        return numerics.lstm_cell(r[side], activations, peepholes, bool(input_forget))
 
     defaults = ["Sigmoid", "Tanh", "Tanh"]
     return _run_layer(cell, defaults, x, w, r, jnp.add(*_biases(b, w)), lengths, [h, c], **layer)
@@ -94,7 +109,7 @@ def lstm(
 def _biases(b: Array | None, w: Array) -> list[Any]:
     """The biases for the input and for the state."""
     return jnp.split(
-        widened(jnp.zeros((len(w), 2 * w.shape[1]), w.dtype) if b is None else b), 2, 1
+        widened(jnp.zeros((len(w), 2 * w[0].shape[1]), w[0].dtype) if b is None else b), 2, 1
     )
 
 
@@ -118,7 +133,7 @@ def _run_layer(
     output_sequence: int = 0,
 ) -> tuple[Array, ...]:
     check_choice("direction", direction, DIRECTIONS)
-    passes, count, hidden = DIRECTIONS[direction], len(defaults), r.shape[-1]
+    passes, count, hidden = DIRECTIONS[direction], len(defaults), r[0].shape[0]
     if not len(w) == len(r) == len(passes) or hidden_size not in (None, hidden):
         raise ValueError(f"the weights do not suit direction '{direction}' and the hidden_size")
     functions = _activations(activations or [*defaults] * 2, activation_alpha, activation_beta)
@@ -135,7 +150,7 @@ def _run_layer(
         own = functions[side * count : (side + 1) * count]
         if clip is not None:  # As in onnxruntime, an LSTM's memory is not clipped.
             own[:2] = [partial(_clipped, function, clip) for function in own[:2]]
-        inputs = numerics.project(x, w[side].T) + bias[side]
+        inputs = numerics.project(x, w[side]) + bias[side]
         zeros = jnp.zeros((x.shape[1], hidden), inputs.dtype)
         state = tuple(zeros if s is None else zeros + s[side] for s in initial)
         results.append(numerics.unroll(make_cell(side, own), inputs, state, lengths, reverse))

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.static import Tensor, is_host_only, is_static, namespace, to_device
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.elementwise import widened

@@ -187,7 +187,7 @@ def population_count(x: Array) -> Array:
     return lax.population_count(x).astype(np.uint8)
 
 
-@folding("Cast")
+@folding("Cast", casts_to=lambda attributes: attributes["DstT"])
 def cast_(x: Tensor, *, DstT: np.dtype, Truncate: bool = False) -> Tensor:
     if STRING in (x.dtype, DstT) and x.dtype != DstT:
         raise ValueError("TensorFlow does not cast between strings and numbers")

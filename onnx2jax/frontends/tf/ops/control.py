@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from onnx2jax.core import control
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.registry import Rule
+from onnx2jax.core.rule import Rule
 from onnx2jax.core.static import Value, from_dims, is_static, namespace, scalar, to_device
-from onnx2jax.core.tracer import Context, Pause
-from onnx2jax.errors import OperatorError
 from onnx2jax.frontends.tf.ops.lists import Unwritten
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.jaxprs import Closure
 
 
 def _truth(x: Value) -> Value:
@@ -24,15 +24,27 @@ def _truth(x: Value) -> Value:
     return np.asarray(x.size != 0) if x.ndim else x.astype(bool)
 
 
-@op("If", "StatelessIf", maybe_static=["cond"])
+def _chosen_by_truth(cond: Value, *, then_branch: Graph, else_branch: Graph) -> Graph:
+    return then_branch if _truth(cond) else else_branch
+
+
+@op("If", "StatelessIf", maybe_static=["cond"], chooses=_chosen_by_truth)
 def if_(ctx: Context, cond: Value, *, then_branch: Graph, else_branch: Graph) -> tuple[Value, ...]:
     return _switch(ctx, _truth(cond), [else_branch, then_branch])
 
 
-@op("Case", "StatelessCase", maybe_static=["index"])
-def case(ctx: Context, index: Value, *, branches: Sequence[Graph]) -> tuple[Value, ...]:
+def _case_number(index: Value, branches: Sequence[Graph]) -> Value:
     index, last = index.astype(np.int32), len(branches) - 1
-    return _switch(ctx, namespace(index).where((index < 0) | (index > last), last, index), branches)
+    return namespace(index).where((index < 0) | (index > last), last, index)
+
+
+def _chosen_by_number(index: Value, *, branches: Sequence[Graph]) -> Graph:
+    return branches[scalar(_case_number(index, branches))]
+
+
+@op("Case", "StatelessCase", maybe_static=["index"], chooses=_chosen_by_number)
+def case(ctx: Context, index: Value, *, branches: Sequence[Graph]) -> tuple[Value, ...]:
+    return _switch(ctx, _case_number(index, branches), branches)
 
 
 def _switch(ctx: Context, index: Value, branches: Sequence[Graph]) -> tuple[Value, ...]:
@@ -52,12 +64,9 @@ def _filling(graph: Graph, shapes: dict[int, Any]) -> Graph:
 
 def _element_shapes(ctx: Context, graph: Graph, args: Sequence[Value]) -> dict[int, Any]:
     """The shape of a row of each array that the subgraph returns, if it can be traced."""
-    traced = ctx.replace(run_stages=None)
-    try:
-        results = jax.eval_shape(lambda xs: to_device(traced.call(graph, *xs)), to_device(args))
-    except (Pause, OperatorError):
-        return {}
-    return {i: x.shape[1:] for i, x in enumerate(results) if isinstance(x, jax.ShapeDtypeStruct)}
+    traced = control.attempt(ctx, lambda ctx, xs: ctx.call(graph, *xs), to_device(list(args)))
+    types = traced.result_types if isinstance(traced, Closure) else []
+    return {i: x.shape[1:] for i, x in enumerate(types) if isinstance(x, jax.core.ShapedArray)}
 
 
 def _filled(values: Sequence[Value], shapes: dict[int, Any]) -> list[Value]:

@@ -1,43 +1,31 @@
 """Convolutions and their transposes."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from functools import partial
 
-import jax.numpy as jnp
 from jax import Array
 
 from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics.conv import conv, conv_transpose
+from onnx2jax.numerics.conv import Filter, convolve
+from onnx2jax.numerics.preparation import preparation
 
 Ints = tuple[int, ...]
 
 
-def _convolve(
-    x: Array, w: Array, strides: Ints, padding: str, explicit: Ints, dilations: Ints, layout: Layout
-) -> Array:
-    x, steps, rates = layout.to_last(x), layout.spatial(strides), layout.spatial(dilations)
+def _convolve(x: Array, filter: Filter, padding: str, explicit: Ints, layout: Layout) -> Array:
+    x, (w, steps, rates) = layout.to_last(x), (filter.weights, filter.strides, filter.dilations)
     widths = padding_pairs(padding, x.shape[1:-1], w.shape[:-2], steps, rates, explicit, layout)
-    groups = _groups(x.shape[-1], w)
-    return layout.from_last(
-        conv(x, w, strides=steps, padding=widths, dilations=rates, groups=groups)
-    )
+    return layout.from_last(convolve(x, _grouped(filter, x.shape[-1]), widths))
 
 
 def _convolve_transposed(
-    shape: Ints,
-    w: Array,
-    x: Array,
-    strides: Ints,
-    padding: str,
-    explicit: Ints,
-    dilations: Ints,
-    layout: Layout,
+    shape: Ints, filter: Filter, x: Array, padding: str, explicit: Ints, layout: Layout
 ) -> Array:
     """The transpose of the convolution that takes an input of `shape` to the shape of `x`."""
-    x, steps, rates = layout.to_last(x), layout.spatial(strides), layout.spatial(dilations)
+    x, (w, steps, rates) = layout.to_last(x), (filter.weights, filter.strides, filter.dilations)
     only_spatial = len(shape) == x.ndim - 2
     *sizes, channels = (*shape, w.shape[-2]) if only_spatial else layout.ordered(shape)[1:]
     widths = padding_pairs(padding, sizes, w.shape[:-2], steps, rates, explicit, layout)
@@ -48,26 +36,38 @@ def _convolve_transposed(
         if isinstance(unused, int) and not 0 <= unused < steps[axis]:
             raise ValueError(f"no convolution leads from the shape {list(shape)} to that input")
         crops.append((low, high - unused))
-    groups = _groups(channels, w)
-    y = conv_transpose(x, w, strides=steps, padding=crops, dilations=rates, groups=groups)
-    return layout.from_last(y)
+    return layout.from_last(convolve(x, _grouped(filter, channels), crops))
 
 
-def _groups(channels: int, w: Array) -> int:
-    if channels % w.shape[-2]:
-        raise ValueError(f"a filter for {w.shape[-2]} channels does not fit {channels}")
-    return channels // w.shape[-2]
+def _grouped(filter: Filter, channels: int) -> Filter:
+    """Only the input tells the number of groups."""
+    groups, rest = divmod(channels, filter.weights.shape[-2])
+    if rest:
+        raise ValueError(
+            f"a filter for {filter.weights.shape[-2]} channels does not fit {channels}"
+        )
+    is_same = groups == filter.groups
+    return filter if is_same else dataclasses.replace(filter, groups=groups, forms=None)
 
 
-def _as_grouped(w: Array) -> Array:
-    """A depthwise filter [H, W, channels, multiplier], with one group for each channel."""
-    return w.reshape(*w.shape[:2], 1, w.shape[2] * w.shape[3])
+def _register(name: str, transposed_name: str, default_format: str, depthwise: bool) -> None:
+    def filter_maker(transposed: bool) -> Callable[..., Filter]:
+        @preparation
+        def make(
+            w: Array, *, strides: Ints, data_format: str = default_format, dilations: Ints = ()
+        ) -> Filter:
+            layout, groups = Layout(data_format), w.shape[2] if depthwise else 1
+            # A depthwise filter is [H, W, channels, multiplier], with one group for each channel.
+            w = w.reshape(*w.shape[:2], 1, w.shape[2] * w.shape[3]) if depthwise else w
+            rates = layout.spatial(dilations or (1,) * len(strides))
+            return Filter(w, layout.spatial(strides), rates, groups, transposed)
 
+        return make
 
-def _convolution(default_format: str, prepare: Callable[[Array], Array]) -> Callable[..., Array]:
-    undilated = (1,) * len(default_format)
+    as_filter, as_transposed_filter = filter_maker(False), filter_maker(True)
 
-    def rule(
+    @op(name, product=True, prepare={"w": as_filter})
+    def forward(
         x: Array,
         w: Array,
         *,
@@ -75,18 +75,13 @@ def _convolution(default_format: str, prepare: Callable[[Array], Array]) -> Call
         padding: str,
         explicit_paddings: Ints = (),
         data_format: str = default_format,
-        dilations: Ints = undilated,
+        dilations: Ints = (),
     ) -> Array:
-        layout = Layout(data_format)
-        return _convolve(x, prepare(w), strides, padding, explicit_paddings, dilations, layout)
+        filter = as_filter(w, strides=strides, data_format=data_format, dilations=dilations)
+        return _convolve(x, filter, padding, explicit_paddings, Layout(data_format))
 
-    return rule
-
-
-def _transposed(default_format: str, prepare: Callable[[Array], Array]) -> Callable[..., Array]:
-    undilated = (1,) * len(default_format)
-
-    def rule(
+    @op(transposed_name, static=["shape"], product=True, prepare={"w": as_transposed_filter})
+    def backward(
         shape: Tensor,
         w: Array,
         x: Array,
@@ -95,22 +90,18 @@ def _transposed(default_format: str, prepare: Callable[[Array], Array]) -> Calla
         padding: str,
         explicit_paddings: Ints = (),
         data_format: str = default_format,
-        dilations: Ints = undilated,
+        dilations: Ints = (),
     ) -> Array:
-        settings = strides, padding, explicit_paddings, dilations, Layout(data_format)
-        return _convolve_transposed(ints(shape), prepare(w), x, *settings)
+        filter = as_transposed_filter(
+            w, strides=strides, data_format=data_format, dilations=dilations
+        )
+        layout = Layout(data_format)
+        return _convolve_transposed(ints(shape), filter, x, padding, explicit_paddings, layout)
 
-    return rule
 
-
-op("Conv2D", product=True)(_convolution("NHWC", jnp.asarray))
-op("Conv3D", product=True)(_convolution("NDHWC", jnp.asarray))
-op("DepthwiseConv2dNative", product=True)(_convolution("NHWC", _as_grouped))
-
-_backprop = partial(op, static=["shape"], product=True)
-_backprop("Conv2DBackpropInput")(_transposed("NHWC", jnp.asarray))
-_backprop("Conv3DBackpropInputV2")(_transposed("NDHWC", jnp.asarray))
-_backprop("DepthwiseConv2dNativeBackpropInput")(_transposed("NHWC", _as_grouped))
+_register("Conv2D", "Conv2DBackpropInput", "NHWC", depthwise=False)
+_register("Conv3D", "Conv3DBackpropInputV2", "NDHWC", depthwise=False)
+_register("DepthwiseConv2dNative", "DepthwiseConv2dNativeBackpropInput", "NHWC", depthwise=True)
 
 
 @op("Conv", product=True)
@@ -128,8 +119,9 @@ def conv_any_rank(
     """The filter's shape tells the number of groups."""
     batch = x.shape[:batch_dims]
     x = x.reshape(math.prod(batch), *x.shape[batch_dims:])
-    dilations = dilations or (1,) * x.ndim
-    y = _convolve(x, w, strides, padding, explicit_paddings, dilations, Layout(data_format))
+    layout = Layout(data_format)
+    filter = Filter(w, layout.spatial(strides), layout.spatial(dilations or (1,) * x.ndim), 1)
+    y = _convolve(x, filter, padding, explicit_paddings, layout)
     return y.reshape(*batch, *y.shape[1:])
 
 

@@ -6,15 +6,22 @@ from jax import Array, lax
 
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.preparation import preparation
 
 
 def _adjoint(x: Array, wanted: bool = True) -> Array:
     return x.mT.conj() if wanted else x
 
 
-@op("MatMul", product=True)
+@preparation
+def _right_factor(b: Array, *, transpose_b: bool = False) -> Array:
+    return b.T if transpose_b else b
+
+
+@op("MatMul", product=True, prepare={"b": _right_factor})
 def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
-    return lax.dot_general(a, b, (([1 - transpose_a], [int(transpose_b)]), ([], [])))
+    b = _right_factor(b, transpose_b=transpose_b)
+    return lax.dot_general(a, b, (([1 - transpose_a], [0]), ([], [])))
 
 
 @op("BatchMatMul", "BatchMatMulV2", product=True)

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Value, from_dims, ints, is_static, is_symbolic, scalar, to_device
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.tf.registry import op
 
 PartialShape = tuple[Any, ...] | None

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, ints, is_symbolic, scalar, to_device
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.tf.ops.reductions import INT64
 from onnx2jax.frontends.tf.registry import op
 

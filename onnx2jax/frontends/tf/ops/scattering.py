@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical, is_float
 from onnx2jax.core.static import Tensor, ints, namespace, namespace_for, scalar, to_device
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.tf.ops.arithmetic import divide
 from onnx2jax.frontends.tf.ops.gathering import check_policy, unwrapped
 from onnx2jax.frontends.tf.registry import op

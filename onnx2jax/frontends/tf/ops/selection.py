@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.graph import Node
 from onnx2jax.core.static import Tensor, cast, is_static, namespace, scalar
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.tf.ops.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics import indexing

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.experimental import checkify
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.static import (
     Tensor,
     cast,
@@ -21,7 +22,6 @@ from onnx2jax.core.static import (
     scalar,
     to_device,
 )
-from onnx2jax.core.tracer import Context
 from onnx2jax.errors import printable
 from onnx2jax.frontends.tf.registry import op
 

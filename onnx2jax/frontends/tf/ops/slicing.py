@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.core.context import Context
 from onnx2jax.core.static import Tensor, ints, is_static, namespace_for, to_device
-from onnx2jax.core.tracer import Context
 from onnx2jax.frontends.tf.ops.shapes import items_of
 from onnx2jax.frontends.tf.registry import op
 

@@ -1,4 +1,4 @@
-"""What the passes share."""
+"""The one way in which a graph is rewritten."""
 
 import dataclasses
 from collections import Counter
@@ -7,15 +7,15 @@ from functools import partial, wraps
 from typing import Any
 
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.registry import Rule
+from onnx2jax.core.rule import Rule
 
 Wrapper = Callable[..., Any]
 """`wrapper(function, *inputs, **attributes)` computes a node by means of its rule's function."""
 
 
-def map_nodes(graph: Graph, change: Callable[[Node], Iterable[Node]]) -> Graph:
+def rewrite(graph: Graph, change: Callable[[Node], Iterable[Node]]) -> Graph:
     """Replaces each node in order, after those of its subgraphs."""
-    inner = partial(map_nodes, change=change)
+    inner = partial(rewrite, change=change)
     nodes = (new for node in graph.nodes for new in change(node.with_subgraphs(inner)))
     return graph.replace(nodes=tuple(nodes))
 

@@ -1,0 +1,60 @@
+"""What models that differ only in their weights share, compiled code included."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax import passes
+from onnx2jax.core import analysis, freezing
+from onnx2jax.core.context import Setup
+from onnx2jax.core.graph import Graph
+from onnx2jax.core.ordering import prune
+from onnx2jax.core.program import Program
+from onnx2jax.frontends.source import Source
+from onnx2jax.options import Options
+from onnx2jax.passes.twins import add_twins
+
+Types = Mapping[str, jax.ShapeDtypeStruct]
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    graph: Graph  # As the options left it. Its own weights are the constants.
+    by_value: frozenset[str]  # The inputs that decide sizes.
+    params: Types
+    buffers: Types
+    structure: frozenset[str]  # The buffers that stored params may hold.
+    # With the weights, these two make the model again. The source lacks what the weights hold.
+    source: Source
+    options: Options
+
+    @cached_property
+    def updating(self) -> Program:
+        """Also gives the next values of the weights that the graph assigns."""
+        graph = add_twins(self.graph)
+        graph = passes.optimised(graph) if self.options.optimise else graph
+        fixed = analysis.fixed_tensors(graph, [*graph.weights, *self.by_value])
+        dtype = None if self.options.dtype is None else np.dtype(self.options.dtype)
+        setup = Setup(analysis.wanted_tensors(graph, fixed), dtype, self.options.optimise)
+        return Program(graph, setup, self.by_value)
+
+    @cached_property
+    def program(self) -> Program:
+        """For weights as the source stores them."""
+        graph, setup = self.updating.graph, self.updating.setup
+        if not graph.updates:
+            return self.updating
+        return Program(prune(graph.replace(updates={})), setup, self.by_value)
+
+    @cached_property
+    def frozen(self) -> tuple[Callable[..., dict[str, Any]], Program]:
+        """The function that prepares the weights, and the program for its result."""
+        graph, setup = self.program.graph, self.program.setup
+        if not self.options.optimise:
+            return lambda weights, _: dict(weights), self.program
+        early, rest = freezing.split(graph, [*self.params, *self.buffers], setup)
+        return freezing.preparer(early, setup), Program(rest, setup, self.by_value)

@@ -1,0 +1,116 @@
+"""What a rule can ask of the interpreter, and how it says that a stage must end."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from onnx2jax.core import static
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.padding import pad_to_bound
+from onnx2jax.core.static import Value, is_static, to_device
+
+Env = dict[Hashable, Value]
+"""Values by tensor name. A key `(name or node, label)` holds something that goes with either."""
+
+
+class Pause(Exception):
+    """Not an error: a node cannot go on in this stage.
+
+    It is tried again in the next one, where `reads` are static. With nothing to read, it runs
+    between the stages. The message is for callers that cannot wait.
+    """
+
+    def __init__(self, message: str, reads: Env | None = None) -> None:
+        super().__init__(message)
+        self.reads = reads or {}
+
+
+def unreadable(cause: str, option: str | None = None) -> str:
+    option = option or "constants={name: value} to fix the input that decides it"
+    return (
+        f"{cause}, and values cannot be read inside jax.jit, jax.vmap or jax.export. Call the "
+        f"model outside them (it is compiled already, and jax.grad works), or convert it with "
+        f"{option}, or with outputs=[...] to cut the graph before this node"
+    )
+
+
+class Ambient(NamedTuple):
+    """Run-time values that reach every node without being one of its inputs."""
+
+    rng: Array | None = None
+    # The trip number of each enclosing loop, so that every trip draws other random numbers.
+    trips: tuple[Array, ...] = ()
+    # Under `vmap`, branches not taken and finished loops still run. False stops the loops in them.
+    live: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """How all the nodes of a model are computed."""
+
+    # Tensors that some size is computed from, and that are worth computing on the host.
+    wanted: Collection[str] = ()
+    dtype: np.dtype | None = None
+    optimise: bool = True
+
+
+Runner = Callable[["Context", Graph, Env], list[Value]]
+"""Computes a graph's outputs from its inputs and captures."""
+
+
+@dataclass(frozen=True)
+class Context:
+    node: Node
+    env: Env
+    setup: Setup
+    run: Runner
+    ambient: Ambient = field(default_factory=Ambient)
+    # The node runs between stages, where values can be read.
+    between_stages: bool = False
+
+    def replace(self, **changes: Value) -> "Context":
+        return dataclasses.replace(self, **changes)
+
+    def call(self, graph: Graph, *args: Value) -> list[Value]:
+        """Runs a subgraph of the node."""
+        env: Env = {name: self.env[name] for name in graph.captures}
+        return self.run(self, graph, env | dict(zip(graph.inputs, args, strict=True)))
+
+    def read(self, x: Value, reason: str, option: str | None = None) -> np.ndarray:
+        """The static value of `x`, which ends the stage if need be. A rule may read once."""
+        if is_static(x) or self.between_stages:
+            return static.to_host(x)
+        key = self.node, "read"
+        if key not in self.env:
+            raise Pause(unreadable(f"{self.node} {reason}", option), {key: x})
+        return self.env[key]
+
+    def trim(self, size: Value, padded: Sequence[Value], axes: Sequence[int]) -> list[Value]:
+        """Cuts arrays down to their first `size` entries, or pads them to the user's bound."""
+        node = self.node
+        if node.bound is not None:
+            self.env[node.size_output] = size
+            return pad_to_bound(node, node.bound, to_device(size), padded, axes)
+        # The next stage reuses what this one computed; XLA drops the copy that is traced again.
+        padded = self.env.setdefault((node, "padded"), list(padded))
+        option = f"max_sizes={{'{node.writes[0]}': n}} to pad it"
+        size = static.scalar(self.read(size, "has a result whose size depends on data", option))
+        return [x[(slice(None),) * a + (slice(size),)] for x, a in zip(padded, axes, strict=True)]
+
+    def key(self, seed: float | None = None) -> Array:
+        """A random key for this node and loop trip: from `rng=`, else from the node's `seed`."""
+        if self.ambient.rng is not None:
+            key = jax.random.fold_in(self.ambient.rng, zlib.crc32(self.node.writes[0].encode()))
+        elif seed is not None:
+            key = jax.random.key(zlib.crc32(repr(seed).encode()) >> 1)
+        else:
+            raise ValueError("it draws random numbers and has no seed; pass rng=jax.random.key(0)")
+        for trip in self.ambient.trips:
+            key = jax.random.fold_in(key, trip)
+        return key

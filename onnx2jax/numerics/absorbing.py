@@ -1,0 +1,73 @@
+"""A product and a quotient that are zero if a factor is, also once JAX has transposed them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from onnx2jax.numerics.settings import promotion
+from onnx2jax.numerics.sharding import vary_together
+
+
+def absorbing_multiply(a: Array, b: Array) -> Array:
+    """The operands have one type. They have one rank too, unless one is a scalar."""
+    return _multiply_p.bind(*vary_together((a, b)))
+
+
+def absorbing_divide(a: Array, b: Array) -> Array:
+    return _divide_p.bind(*vary_together((a, b)))
+
+
+def _multiply(a: Array, b: Array) -> Array:
+    return jnp.where((a == 0) | (b == 0), 0, a * b)
+
+
+def _divide(a: Array, b: Array) -> Array:
+    return jnp.where(a == 0, 0, a / b)
+
+
+def _summed_to(x: Array, operand: Any) -> Array:
+    """The transpose of broadcasting."""
+    shape = operand.aval.shape
+    if not shape:
+        return x.sum()
+    return x.sum([a for a, n in enumerate(shape) if n != x.shape[a]], keepdims=True)
+
+
+def _primitive(name: str, function: Callable[[Array, Array], Array]) -> Primitive:
+    primitive, function = Primitive(name), promotion()(function)
+    primitive.def_impl(function)
+    primitive.def_abstract_eval(lambda a, b: jax.make_jaxpr(function)(a, b).out_avals[0])
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+    batching.defbroadcasting(primitive)
+    return primitive
+
+
+def _transpose(operation: Callable[..., Array], cotangent: Any, a: Any, b: Any) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    if ad.is_undefined_primal(a):
+        return [_summed_to(operation(cotangent, b), a), None]
+    return [None, _summed_to(operation(a, cotangent), b)]
+
+
+_multiply_p = _primitive("absorbing_multiply", _multiply)
+ad.primitive_transposes[_multiply_p] = partial(_transpose, absorbing_multiply)
+ad.defjvp(
+    _multiply_p,
+    lambda da, _, b: absorbing_multiply(da, b),
+    lambda db, a, _: absorbing_multiply(a, db),
+)
+
+_divide_p = _primitive("absorbing_divide", _divide)
+ad.primitive_transposes[_divide_p] = partial(_transpose, absorbing_divide)
+ad.defjvp2(
+    _divide_p,
+    lambda da, _, __, b: absorbing_divide(da, b),
+    lambda db, y, _, b: absorbing_multiply(lax.neg(db), absorbing_divide(y, b)),
+)

@@ -1,0 +1,173 @@
+"""Derivatives in which zero times anything is zero.
+
+The chain rule multiplies a tangent by a slope. Where a value is not selected, the tangent is zero
+but the slope may be infinite or NaN. So the function is linearised, and in its linear part every
+product is replaced by one that zero absorbs. Nothing changes where both factors are finite.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
+
+from onnx2jax.numerics.absorbing import absorbing_divide, absorbing_multiply
+from onnx2jax.numerics.expansion import jvp_of_some
+from onnx2jax.numerics.jaxprs import (
+    Closure,
+    Code,
+    Rules,
+    bind,
+    bind_inner,
+    inner_code,
+    result_type,
+    trace,
+)
+from onnx2jax.numerics.kernels import kernel_p
+from onnx2jax.numerics.linear_choice import linear_choice
+from onnx2jax.numerics.settings import Settings
+
+
+def guarded(function: Closure, rules: Rules, *args: Any) -> Any:
+    """`function(*args, rules=rules)`, with such derivatives in every mode and to every order."""
+    code, count, settings = function.code, len(function.captured), Settings.current()
+    floats = [i for i, atom in enumerate(code.outputs) if _is_inexact(atom.aval)]
+
+    def run(rules: Rules, leaves: Sequence[Any]) -> list[Array]:
+        results = Closure(leaves[:count], code)(*leaves[count:], rules=rules)
+        return list(map(jnp.asarray, jax.tree.leaves(results)))
+
+    def linearize(moving: Sequence[int], captured: list[Any], args: list[Any]) -> Any:
+        leaves, careful = [*captured, *args], {**rules, **_careful_rules(code)}
+
+        def of_moving(*moved: Array) -> tuple[list[Array], list[Array]]:
+            given = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
+            results = run(careful, list(given.values()))
+            return [results[i] for i in floats], results
+
+        moved = [leaves[i] for i in moving]
+        _, linear, results = jax.linearize(of_moving, *moved, has_aux=True)
+        return results, trace(linear, *moved)
+
+    @settings.restored()
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+        moving = {i: t for i, t in enumerate(tangents) if _moves(t)}
+        inputs = list(primals[count:])
+        first_order = trace(partial(linearize, list(moving), list(primals[:count])), inputs)
+        results, linear = guarded(first_order, {}, inputs)
+        slopes = dict(zip(floats, linear(*moving.values(), rules=_ABSORBING), strict=True))
+        zeros = partial(zero_from_primal, symbolic_zeros=True)
+        return results, [slopes[i] if i in slopes else zeros(y) for i, y in enumerate(results)]
+
+    call = jax.custom_jvp(settings.restored()(lambda *leaves: run(rules, leaves)))
+    call.defjvp(jvp, symbolic_zeros=True)
+    return jax.tree.unflatten(code.structure, call(*function.captured, *jax.tree.leaves(args)))
+
+
+def _is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _moves(tangent: Any) -> bool:
+    return not isinstance(tangent, SymbolicZero) and _is_inexact(tangent)
+
+
+def _absorbing(operation: Callable[[Array, Array], Array], eqn: JaxprEqn, a: Any, b: Any) -> Array:
+    is_harmless = any(isinstance(x, Literal) and 0 < abs(x.val) < float("inf") for x in eqn.invars)
+    is_uniform = jnp.result_type(a) == jnp.result_type(b) == result_type(eqn).dtype
+    if is_harmless or not is_uniform or not _is_inexact(result_type(eqn)):
+        return bind(eqn, a, b)
+    return operation(a, b)
+
+
+def _linear_cond(eqn: JaxprEqn, index: Array, *args: Array) -> list[Array]:
+    if "branches_platforms" in eqn.params:  # No index of a platform is ever batched.
+        return bind_inner(eqn, (index, *args), _ABSORBING)
+    branches = [partial(Closure.of(code), rules=_ABSORBING) for code in eqn.params["branches"]]
+    return linear_choice(index, branches, *args)
+
+
+_ABSORBING: Rules = {
+    primitives.cond_p: _linear_cond,
+    primitives.mul_p: partial(_absorbing, absorbing_multiply),
+    primitives.div_p: partial(_absorbing, absorbing_divide),
+}
+
+# How likely a value is not to be finite: it is a weight, it comes from an input, or it has also
+# been through a function that has a pole or a limited domain.
+_WEIGHT, _DATA, _SINGULAR = range(3)
+_SINGULAR_NAMES = "acos acosh asin atanh div erf_inv lgamma log log1p pow rsqrt sqrt"
+_SINGULARITIES = {getattr(lax, f"{name}_p") for name in _SINGULAR_NAMES.split()}
+
+
+def _careful_rules(code: Code) -> Rules:
+    """For the primitives whose slope is a sum, or itself a product with zero."""
+    risks = dict.fromkeys(code.inputs, _DATA)
+    _spread_risks(code, risks)
+
+    def product(least_risk: int, eqn: JaxprEqn, *args: Array) -> Any:
+        factors = enumerate(eqn.invars[:2])
+        risky = {i for i, x in factors if isinstance(x, Var) and risks.get(x, 0) >= least_risk}
+        is_bilinear = eqn.primitive is not kernel_p or eqn.params["call"].kernel.is_bilinear
+        if risky and is_bilinear and _is_inexact(result_type(eqn)):
+            return _guarded_product(partial(bind, eqn), risky, args)
+        return bind(eqn, *args)
+
+    # A convolution's gradient is limited by memory, so its guard is kept for where it is needed.
+    return {
+        primitives.dot_general_p: partial(product, _DATA),
+        primitives.conv_general_dilated_p: partial(product, _SINGULAR),
+        kernel_p: partial(product, _SINGULAR),
+        primitives.pow_p: _power,
+    }
+
+
+def _spread_risks(code: Code, risks: dict[Var, int]) -> None:
+    def risk_of(atom: Any) -> int:
+        return risks.get(atom, _WEIGHT) if isinstance(atom, Var) else _WEIGHT
+
+    for eqn in code.eqns:
+        risk = max(map(risk_of, eqn.invars), default=_WEIGHT)
+        for inner in inner_code(eqn):
+            for var, atom in zip(inner.inputs[::-1], eqn.invars[::-1], strict=False):
+                risks[var] = max(risk_of(var), risk_of(atom))
+            _spread_risks(inner, risks)
+            risk = max([risk, *map(risk_of, inner.outputs)])
+        operands = eqn.invars[1:] if eqn.primitive is primitives.div_p else eqn.invars
+        if eqn.primitive in _SINGULARITIES and any(map(risk_of, operands)):
+            risk = _SINGULAR
+        risks.update(dict.fromkeys(eqn.outvars, risk))
+
+
+def _guarded_product(product: Callable[..., Any], risky: set[int], args: Sequence[Array]) -> Any:
+    """An entry that is not finite spoils the other factor's slope only if its result is used."""
+    guarded_product = jax.custom_jvp(product)
+
+    @partial(guarded_product.defjvp, symbolic_zeros=True)
+    def _(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        moving = {i: t for i, t in enumerate(tangents) if _moves(t)}
+        cleaned = {i for i in risky if 1 - i in moving}
+        if not cleaned:
+            return jvp_of_some(product, primals, moving)
+        finite = [_finite(x) if i in cleaned else x for i, x in enumerate(primals)]
+        y, dy = guarded_product(*primals), jvp_of_some(product, finite, moving)[1]
+        return y, jax.tree.map(_spoilt_like, y, dy)
+
+    return guarded_product(*args)
+
+
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _spoilt_like(y: Array, dy: Array) -> Array:
+    return absorbing_multiply(dy, jnp.where(jnp.isfinite(y), 1, jnp.nan).astype(dy.dtype))
+
+
+def _power(eqn: JaxprEqn, x: Array, exponent: Array) -> Array:
+    """The slope of `x ** 0` is `0 * x ** -1`, which is no number at 0."""
+    return bind(eqn, jnp.where((x == 0) & (exponent == 0), 1, x), exponent)

@@ -1,0 +1,121 @@
+"""Functions that were traced once, and can be replayed with some primitives replaced."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
+
+from onnx2jax.numerics import compat
+
+Rules = Mapping[Primitive, Callable[..., Any]]
+"""For a primitive, `rule(eqn, *args)` computes what `bind(eqn, *args)` would, in the same types."""
+
+_CALLS = (primitives.jit_p, primitives.closed_call_p)
+_CONTROL = (primitives.cond_p, primitives.scan_p, primitives.while_p)
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """A jaxpr, with the structure of its results."""
+
+    known: Mapping[Var, Any]
+    captured: Sequence[Var]
+    inputs: Sequence[Var]
+    eqns: Sequence[JaxprEqn]
+    outputs: Sequence[Any]
+    structure: Any
+
+    def run(self, args: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
+        """Computes each equation as `apply(eqn, *args)`. What is captured comes first in `args`."""
+        env = {**self.known, **dict(zip([*self.captured, *self.inputs], args, strict=True))}
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else env[atom]
+
+        for eqn in self.eqns:
+            origin = eqn.source_info
+            names = source_info_util.current_name_stack() + origin.name_stack
+            with source_info_util.user_context(origin.traceback, name_stack=names):
+                results = apply(eqn, *map(read, eqn.invars))
+            results = results if eqn.primitive.multiple_results else [results]
+            env.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, self.outputs))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A traced function. Its leaves are the traced values that it closed over."""
+
+    captured: Sequence[Any]
+    code: Code = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, closed: Any, structure: Any = None) -> "Closure":
+        jaxpr, consts = compat.opened(closed)
+        captured = {var: x for var, x in consts.items() if isinstance(x, jax.core.Tracer)}
+        known = {var: x for var, x in consts.items() if var not in captured}
+        structure = structure or jax.tree.structure([0] * len(jaxpr.outvars))
+        code = Code(known, list(captured), jaxpr.invars, jaxpr.eqns, jaxpr.outvars, structure)
+        return cls(list(captured.values()), code)
+
+    @property
+    def result_types(self) -> Any:
+        return jax.tree.unflatten(self.code.structure, [atom.aval for atom in self.code.outputs])
+
+    def __call__(self, *args: Any, rules: Rules | None = None) -> Any:
+        def apply(eqn: JaxprEqn, *args: Any) -> Any:
+            rule = (rules or {}).get(eqn.primitive)
+            return rule(eqn, *args) if rule else bind_inner(eqn, args, rules or {})
+
+        results = self.code.run([*self.captured, *jax.tree.leaves(args)], apply)
+        return jax.tree.unflatten(self.code.structure, results)
+
+
+def trace(function: Callable[..., Any], *args: Any) -> Closure:
+    """The arguments may be arrays or their types."""
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*args)
+    return Closure.of(closed, jax.tree.structure(results))
+
+
+def bind(eqn: JaxprEqn, *args: Any, **changes: Any) -> Any:
+    """Applies an equation's primitive, perhaps with other parameters."""
+    with eqn.ctx.manager:
+        return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changes))
+
+
+def result_type(eqn: JaxprEqn) -> Any:
+    return eqn.outvars[0].aval
+
+
+def inner_code(eqn: JaxprEqn) -> Iterator[Code]:
+    """What a call, branch or loop runs."""
+    for value in jax.tree.leaves(eqn.params) if eqn.primitive in (*_CALLS, *_CONTROL) else ():
+        if compat.is_jaxpr(value):
+            yield Closure.of(value).code
+
+
+def bind_inner(eqn: JaxprEqn, args: Sequence[Any], rules: Rules) -> Any:
+    """`bind`, with the rules for what the equation runs."""
+    if not rules or not _contains(eqn, rules):
+        return bind(eqn, *args)
+    if eqn.primitive in _CALLS:
+        (body,) = filter(compat.is_jaxpr, eqn.params.values())
+        return Closure.of(body)(*args, rules=rules)
+
+    def retraced(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(retraced, value))
+        if not compat.is_jaxpr(value):
+            return value
+        return jax.make_jaxpr(lambda *xs: Closure.of(value)(*xs, rules=rules))(*value.in_avals)
+
+    return bind(eqn, *args, **{name: retraced(value) for name, value in eqn.params.items()})
+
+
+def _contains(eqn: JaxprEqn, rules: Rules) -> bool:
+    eqns = (inner for code in inner_code(eqn) for inner in code.eqns)
+    return any(inner.primitive in rules or _contains(inner, rules) for inner in eqns)

@@ -1,0 +1,82 @@
+"""Operations that stay one named call in a jaxpr, and get their lowering with their platform."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import mlir
+
+from onnx2jax.numerics.expansion import define_by_expansion
+from onnx2jax.numerics.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """`plain` defines the operation, and the other functions compute the same faster.
+
+    Each takes pytrees of arrays by position and hashable settings by keyword, and gives a list.
+    """
+
+    name: str
+    plain: Callable[..., Sequence[Array]]
+    cpu: Callable[..., Sequence[Array]]
+    # What `jax.grad` and `jax.vmap` transform on a CPU, if that is not `cpu`.
+    cpu_transformable: Callable[..., Sequence[Array]] | None = None
+    # It is linear in each of its first two operands.
+    is_bilinear: bool = False
+
+    def __call__(self, *operands: Any, **static: Hashable) -> list[Array]:
+        leaves, structure = jax.tree.flatten(operands)
+        call = Call(self, structure, tuple(static.items()), Settings.current())
+        return kernel_p.bind(*leaves, call=call)
+
+
+class Call(NamedTuple):
+    """A kernel with all but the arrays of one use."""
+
+    kernel: Kernel
+    structure: Any
+    static: tuple[tuple[str, Hashable], ...]
+    settings: Settings
+
+    def by(self, function: Callable[..., Sequence[Array]], *leaves: Array) -> list[Array]:
+        with self.settings.restored():
+            return list(function(*jax.tree.unflatten(self.structure, leaves), **dict(self.static)))
+
+    def __repr__(self) -> str:
+        return self.kernel.name
+
+
+def plainly(eqn: JaxprEqn, *leaves: Array) -> list[Array]:
+    """The rule that replaces a kernel by its definition."""
+    return _plain(*leaves, **eqn.params)
+
+
+def _plain(*leaves: Array, call: Call) -> list[Array]:
+    return call.by(call.kernel.plain, *leaves)
+
+
+def _on_cpu(*leaves: Array, call: Call) -> list[Array]:
+    return call.by(call.kernel.cpu, *leaves)
+
+
+def _transformable(*leaves: Array, call: Call) -> list[Array]:
+    cpu = partial(call.by, call.kernel.cpu_transformable or call.kernel.cpu)
+    return lax.platform_dependent(*leaves, cpu=cpu, default=partial(_plain, call=call))
+
+
+kernel_p = Primitive("kernel")
+define_by_expansion(kernel_p, _plain, _transformable)
+mlir.register_lowering(kernel_p, mlir.lower_fun(_on_cpu, multiple_results=True), platform="cpu")
+
+_BARRIER = Kernel("materialized", lambda xs: xs, cpu=lax.optimization_barrier)
+
+
+def materialized(x: Any) -> Any:
+    """Has a CPU compute `x` once. XLA would copy elementwise work into each loop that uses it."""
+    leaves, structure = jax.tree.flatten(x)
+    return jax.tree.unflatten(structure, _BARRIER(leaves))

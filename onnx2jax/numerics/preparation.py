@@ -1,0 +1,67 @@
+"""Weights in the form that an operator computes with, which a frozen model makes only once."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Prepared:
+    """Stands in for a weight, and holds what a `preparation` made of it."""
+
+    value: Any
+    source: jax.ShapeDtypeStruct | None = field(default=None, metadata={"static": True})
+    # Each leaf's own type, if it is kept in the narrower one that a product will cast it to.
+    types: tuple[Any, ...] | None = field(default=None, metadata={"static": True})
+
+
+def preparation(function: Function) -> Function:
+    """Marks `function(weight, ...)` as one whose result may arrive in place of the weight."""
+
+    @functools.wraps(function)
+    def unless_prepared(weight: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(weight, Prepared):
+            return function(weight, *args, **kwargs)
+        leaves, structure = jax.tree.flatten(weight.value)
+        # XLA drops this cast together with the product's.
+        return jax.tree.unflatten(
+            structure, map(jnp.astype, leaves, weight.types) if weight.types else leaves
+        )
+
+    return cast(Function, unless_prepared)
+
+
+def prepared(weight: Any, value: Any, dtype: np.dtype | None) -> Prepared:
+    """`dtype` is that of the products which will use the value."""
+    first, types = jax.tree.leaves(weight)[0], tuple(x.dtype for x in jax.tree.leaves(value))
+    source = jax.ShapeDtypeStruct(first.shape, first.dtype)
+    if dtype is None or not all(t.kind == "f" and t.itemsize > dtype.itemsize for t in types):
+        return Prepared(value, source)
+    return Prepared(jax.tree.map(lambda x: x.astype(dtype), value), source, types)
+
+
+def for_platform(x: Any, platform: str | None) -> Any:
+    """Lets a prepared value add what the kernels of a platform can use."""
+    if (
+        isinstance(x, Prepared)
+        and not x.types
+        and platform == "cpu"
+        and hasattr(x.value, "for_cpu")
+    ):
+        return Prepared(x.value.for_cpu(), x.source)
+    return x
+
+
+@preparation
+def matrix(w: Array) -> Array:
+    """A right factor as it is."""
+    return w

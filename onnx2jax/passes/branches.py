@@ -1,0 +1,36 @@
+"""Replaces a choice whose condition is fixed by the branch that it takes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from onnx2jax.core.context import Context, Env, Setup
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.registry import alias
+from onnx2jax.core.static import is_static
+from onnx2jax.core.tracer import evaluate, interpret
+
+
+def take_fixed_branches(graph: Graph, constants: Mapping[str, np.ndarray]) -> Graph:
+    """Nodes that only a dropped branch needed remain, to be pruned."""
+    deciding: set[str] = set()
+    for node in reversed(list(graph.walk())):
+        if node.rule and node.rule.chooses:
+            deciding.update(node.inputs[:1])
+        elif node.rule and node.rule.folds and not deciding.isdisjoint(node.writes):
+            deciding.update(node.inputs)
+    env: Env = {name: x for name, x in constants.items() if name in deciding}
+
+    def taken(nodes: Sequence[Node]) -> Iterator[Node]:
+        for node in nodes:
+            rule, is_known = node.rule, all(is_static(env.get(x)) for x in node.inputs if x)
+            if rule and rule.chooses and is_known and env[node.inputs[0]].size == 1:
+                branch = rule.chooses(env[node.inputs[0]], **node.attributes)
+                pairs = zip(node.outputs, branch.outputs, strict=False)
+                yield from taken([*branch.nodes, *(alias(*pair) for pair in pairs if pair[0])])
+                continue
+            if rule and rule.folds and is_known and not deciding.isdisjoint(node.writes):
+                evaluate(Context(node, env, Setup(), interpret, between_stages=True))
+            yield node
+
+    return graph.replace(nodes=tuple(taken(graph.nodes))) if env else graph

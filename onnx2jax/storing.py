@@ -1,0 +1,71 @@
+"""Puts a model's weights back into its source, to save or to pickle it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.blueprint import Blueprint
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.static import describe, is_traced
+from onnx2jax.errors import InputError, ModelError
+from onnx2jax.frontends.loading import frontend_of
+from onnx2jax.frontends.source import Source
+
+
+def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
+    types = {**blueprint.params, **blueprint.buffers}
+    stored = {name: _as_stored(name, x, types[name]) for name, x in _on_host(weights).items()}
+    source, homeless = with_weights(blueprint, stored)
+    if homeless:
+        raise ModelError(f"the source has no place to store the weights {list(homeless)}")
+    frontend_of(source).write(source, path)
+
+
+def with_weights(
+    blueprint: Blueprint, weights: Mapping[str, Any]
+) -> tuple[Source, dict[str, np.ndarray]]:
+    """The source with the weights in it, and those weights that it has no place for."""
+    source, origins, arrays = blueprint.source, blueprint.graph.origins, _on_host(weights)
+    tensors = dict(source.tensors)
+    for name in arrays.keys() & origins.keys():
+        # The source keeps a weight that was narrowed. If unchanged, it keeps all its bits.
+        x, wide = np.asarray(arrays[name]), tensors.get(origins[name])
+        if wide is None or not np.array_equal(wide.astype(x.dtype), x, equal_nan=True):
+            tensors[origins[name]] = x if wide is None else x.astype(wide.dtype)
+    homeless = {name: x for name, x in arrays.items() if name not in origins}
+    return Source(source.format, source.data, tensors), homeless
+
+
+def _on_host(weights: Mapping[str, Any]) -> dict[str, Any]:
+    if is_traced(weights):
+        raise InputError("a model cannot be stored while a JAX transformation traces it")
+    return jax.device_get(dict(weights))
+
+
+def _as_stored(name: str, leaf: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
+    """A leaf may have been replaced by anything, but the file states its type and shape."""
+    x = np.asarray(leaf)
+    if x.shape == like.shape and x.dtype == like.dtype:
+        return x
+    if x.shape == like.shape and x.dtype.kind not in "OSTUc":
+        with np.errstate(all="ignore"):
+            stored = x.astype(like.dtype)
+        before, after = x.astype(np.float64), stored.astype(np.float64)
+        if is_float(x) and is_float(like):  # It may lose its last digits, but not overflow.
+            before, after = np.isfinite(before), np.isfinite(after)
+        # Integers that became floats may have been rounded on the way.
+        is_intact = is_float(like) or not is_float(x) or _holds_whole_numbers(x)
+        if is_intact and np.array_equal(before, after):
+            return stored
+    raise InputError(
+        f"the weight '{name}' is {describe(leaf)}, which cannot be saved as the source's "
+        f"{describe(like)}. Nothing was written"
+    )
+
+
+def _holds_whole_numbers(x: np.ndarray) -> bool:
+    return bool((np.abs(x.astype(np.float64)) < 2 ** (jnp.finfo(x.dtype).nmant + 1)).all())

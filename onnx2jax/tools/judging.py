@@ -1,0 +1,138 @@
+"""Tells a wrong node from rounding, by running a model's nodes one at a time."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx2jax.core.context import Context, Env, Setup
+from onnx2jax.core.dtypes import fits, is_float, narrow
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.program import Program
+from onnx2jax.core.rewriting import rule_of
+from onnx2jax.core.static import SMALL, Value, is_host_only
+from onnx2jax.core.tracer import evaluate, interpret
+from onnx2jax.model import Model, parts_of
+from onnx2jax.tools.distance import relative_error
+
+Errors = dict[str, float]
+NodeOracle = Callable[[Node, Sequence[Any]], list[np.ndarray] | None]
+
+MARGIN = 8
+"""Rounding errors may be this many times the effect of random ones of the same size."""
+
+
+class Bench:
+    """A model's nodes, each as a program of its own. `draws` stand in for random nodes."""
+
+    def __init__(self, model: Model, feeds: Mapping[str, Any], draws: Mapping[str, Any]) -> None:
+        blueprint, leaves = parts_of(model)
+        self._graph, self._setup = blueprint.graph, blueprint.program.setup
+        self.weights = {**self._graph.weights, **jax.device_get(leaves)}
+        self._given = dict.fromkeys(self._graph.inputs) | self.weights | {**feeds, **draws}
+        self._nodes = [node for node in self._graph.nodes if node.writes[0] not in draws]
+        self._programs: dict[Hashable, Program] = {}
+        self._rng = np.random.default_rng(0)
+
+    def first_fault(
+        self, theirs: Mapping[str, Any], run_node: NodeOracle, tolerance: float, standard: Graph
+    ) -> tuple[Node | None, Errors]:
+        """The first node that differs on equal inputs, and the errors of the tensors before it.
+
+        The `standard` graph has none of the user's rules, and tells what each operator is.
+        """
+        env, errors = dict(self._given), {}
+        for node in self._nodes:
+            got = self._run(node, env)
+            want = {name: theirs[name] for name in node.writes if name in theirs}
+            if not want and (results := run_node(node, [env.get(name) for name in node.inputs])):
+                want = {name: x for name, x in zip(node.outputs, results, strict=False) if name}
+            for name, x in want.items():
+                errors[name] = relative_error(got[name], x)
+                # Many nodes may add to an output's error, so each gets a part of the tolerance.
+                limit = max(tolerance / 10, 2 * _epsilon(x))
+                rule = standard.producers.get(name, node).rule
+                # One operation is rounded once, however much it cancels. A branch can be opened.
+                is_strict = rule and (rule.chooses or (rule.elementwise and rule.folds))
+                if errors[name] > limit and not is_strict:
+                    limit += self._slack(node, env, got, name)
+                if errors[name] > limit:
+                    return node, errors
+            env |= got | {name: _like(x, got[name]) for name, x in want.items()}
+        return None, errors
+
+    def spread(self, errors: Errors) -> Errors:
+        """How far the outputs move if each node's result is off at random by its own error."""
+
+        def outputs(noise: Errors) -> list[Value]:
+            env = dict(self._given)
+            for node in self._nodes:
+                env |= {
+                    n: self._jittered(x, noise.get(n, 0)) for n, x in self._run(node, env).items()
+                }
+            return [env[name] for name in self._graph.outputs]
+
+        plain = outputs({})
+        moves = [list(map(relative_error, outputs(errors), plain)) for _ in range(3)]
+        return dict(zip(self._graph.outputs, np.max(moves, 0).tolist(), strict=True))
+
+    def _slack(self, node: Node, env: Any, got: Any, name: str) -> float:
+        """What rounding inside the node may amount to, judged by that of its inputs."""
+        moved = {n: self._jittered(env[n], _epsilon(env[n])) for n in node.reads}
+        change = relative_error(self._run(node, moved)[name], got[name])
+        return MARGIN * change if np.isfinite(change) else 0
+
+    def _jittered(self, x: Value, size: float) -> Value:
+        if not (size and _epsilon(x)):
+            return x
+        size = max(size, _epsilon(x))  # Less would be rounded away.
+        return np.asarray(x * (1 + size * self._rng.standard_normal(x.shape)), x.dtype)
+
+    def _run(self, node: Node, env: Any) -> dict[str, Value]:
+        program, rule = self._program(node), rule_of(node)
+        own = program.graph.nodes[0]
+        names = dict(zip(own.inputs, node.inputs, strict=True))
+        sizes = {x for i, x in enumerate(own.inputs) if rule.slot(i) in rule.static}
+        values: Env = {name: env[names.get(name, name)] for name in own.reads}
+        arrays = {
+            k: x for k, x in values.items() if isinstance(x, np.ndarray) and not is_host_only(x)
+        }
+        known = {
+            key: x
+            for key, x in arrays.items()
+            if key in sizes or (x.size <= SMALL and not (is_float(x) and fits(x)))
+        }
+        values = {k: narrow(x) if k in arrays else x for k, x in values.items() if k not in known}
+        if rule.folds and not values:  # On the host, sizes stay 64 bits wide.
+            evaluate(Context(own, known, program.setup, interpret, between_stages=True))
+            return dict(
+                zip(node.writes, jax.device_get([known[x] for x in own.writes]), strict=True)
+            )
+        results = program({}, values, known, jax.random.key(0))
+        return dict(zip(node.writes, jax.device_get(results), strict=True))
+
+    def _program(self, node: Node) -> Program:
+        """Nodes that differ only in their names share one."""
+        if not node.subgraphs:
+            inputs = tuple(name and f"input {i}" for i, name in enumerate(node.inputs))
+            outputs = tuple(name and f"output {i}" for i, name in enumerate(node.outputs))
+            node = dataclasses.replace(node, inputs=inputs, outputs=outputs)
+        key = node.rule, node.inputs, node.outputs, node.settings
+        if key not in self._programs:
+            setup = Setup((), self._setup.dtype, self._setup.optimise)
+            self._programs[key] = Program(Graph((node,), node.reads, node.writes), setup, ())
+        return self._programs[key]
+
+
+def _epsilon(x: Value) -> float:
+    """0 for what is not rounded."""
+    return float(jnp.finfo(x.dtype).eps) if isinstance(x, np.ndarray) and is_float(x) else 0
+
+
+def _like(theirs: Any, ours: Value) -> Value:
+    """Other runtimes have their own forms of strings and sequences, which equal ours by now."""
+    is_numeric = isinstance(ours, np.ndarray) and not is_host_only(ours)
+    return np.asarray(theirs) if is_numeric else ours

@@ -1,0 +1,145 @@
+"""float16 as a storage type, true division, and what `dtype=` narrows."""
+
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.onnx_models import (
+    assert_close,
+    assert_matches,
+    normal,
+    parse,
+    run_onnxruntime,
+    single_node,
+)
+
+f16, f32 = np.float16, np.float32
+
+
+def products(model, feeds):
+    """The lines of the program for a GPU that multiply matrices."""
+    traced = jax.jit(lambda model: model(feeds)).trace(model)
+    lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    return [line for line in lines if "dot_general" in line]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Pow(x, two)  m = ReduceMean(s, last)  r = Sqrt(m)  y = Div(x, r)",
+        "s = Mul(x, x)  t = Transpose(s)  a = Relu(t)  m = ReduceSum(a)  y = Sqrt(m)",
+        "t = Transpose(x)  p = MatMul(x, t)  y = Sqrt(p)",
+        "q = Div(x, tiny)  y = Mul(q, tiny)",
+    ],
+)
+def test_float16_may_overflow_between_nodes(nodes):
+    weights = {"two": f16(2), "tiny": f16(1e-5), "last": np.int64([-1])}
+    proto = parse(f"g (float16[1, 4] x) => (y) {{ {nodes} }}", **weights)
+    x = f16([[3000, 10, -20, 30]])
+    wide = {name: w.astype(f32) if w.dtype == f16 else w for name, w in weights.items()}
+    exact = parse(f"g (float[1, 4] x) => (y) {{ {nodes} }}", **wide)
+    want = run_onnxruntime(exact, {"x": x.astype(f32)})[0].astype(f16)
+    assert_matches(proto, {"x": x}, want=want, tolerance=1e-3)
+
+
+def test_an_explicit_cast_rounds_unless_float32_was_asked_for():
+    proto = parse("""g (float[3] x) => (float[3] y) {
+        h = Cast<to = 10>(x)  n = Neg(h)  y = Cast<to = 1>(n) }""")
+    x = f32([1.0001, 7e4, 3e-7])
+    with np.errstate(over="ignore"):
+        assert_matches(proto, {"x": x}, want=-x.astype(f16).astype(f32), tolerance=0)
+    assert_matches(proto, {"x": x}, want=-x, tolerance=0, dtype="float32")
+
+
+def test_float16_factors_stay_narrow_on_a_gpu_unless_float32_was_asked_for():
+    proto, feeds = single_node(
+        "MatMul", [normal(2, 3, dtype=f16), normal(3, 4, dtype=f16)], stored=[1]
+    )
+    (line,) = products(onnx2jax.convert(proto), feeds)
+    assert "(tensor<2x3xf16>, tensor<3x4xf16>) -> tensor<2x4xf32>" in line
+    wide = onnx2jax.convert(proto, dtype="float32")
+    assert "f16" not in products(wide, feeds)[0]
+    assert wide(feeds).dtype == wide.params["x1"].dtype == f16
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "q = Div(x, d)",
+        "s = Shape(x)  e = Expand(d, s)  q = Div(x, e)",
+        "m = ReduceMin(x, last)  e = Mul(m, d)  q = Div(x, e)",
+        "u = Unsqueeze(x, last)  t = Tile(u, times)  q = ReduceMean<keepdims = 0>(t, last)",
+        "p = Div(x, d)  u = Unsqueeze(p, last)  q = MatMul(u, one)",
+    ],
+)
+def test_a_quotient_is_exact(nodes):
+    constants = (
+        "float d = {41}, int64[1] last = {-1}, int64[3] times = {1, 1, 41}, float[1] one = {1}"
+    )
+    proto = parse(f"g (float[8, 255] x) => (y) <{constants}> {{ {nodes}  y = Floor(q) }}")
+    feeds = {"x": np.tile(np.arange(1, 256, dtype=f32), (8, 1))}
+    model = assert_matches(proto, feeds, tolerance=0)
+    with jax.disable_jit():
+        assert_close(model(feeds), run_onnxruntime(proto, feeds), 0)
+
+
+def test_a_divisor_whose_reciprocal_is_subnormal():
+    proto = parse("g (float[64] x) => (y) { q = Div(x, d)  y = Tanh(q) }", d=f32(2e38))
+    assert_matches(proto, {"x": np.linspace(0, 3e38, 64, dtype=f32)})
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = Cast<to = 1>(at)  a = MatMul(frequencies, p)  y = Cos(a)",
+        "a = MatMul(frequencies, times)  b = Concat<axis = 0>(a, a)  y = Sin(b)",
+        "p = Cast<to = 1>(at)  a = MatMul(ones, p)  y = Neg(a)",
+        "m = Mul(times, zero)  o = Add(m, lowest)  y = MatMul(ones, o)",
+    ],
+)
+def test_dtype_spares_angles_positions_and_masks(nodes):
+    weights = {
+        "frequencies": f32(1e4 ** -(np.arange(8) / 8))[:, None],
+        "ones": np.ones((8, 1), f32),
+        "lowest": np.finfo(f32).min,
+        "zero": f32(0),
+    }
+    proto = parse(f"g (int64[1, 600] at, float[1, 600] times) => (y) {{ {nodes} }}", **weights)
+    at = np.arange(600)[None]
+    assert_matches(proto, {"at": at, "times": f32(at)}, tolerance=1e-4, dtype="bfloat16")
+
+
+def test_dtype_spares_the_mask_of_a_fused_attention():
+    mask = np.zeros((4, 4), f32)
+    mask[0] = np.finfo(f32).min
+    proto, feeds = single_node("Attention", [*[normal(1, 2, 4, 8)] * 3, mask], opset=23)
+    want = onnx2jax.convert(proto)(feeds)
+    assert_matches(proto, feeds, want=want, tolerance=5e-2, dtype="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes"),
+    [
+        ("MultiHeadAttention", [normal(1, 3, 16, seed=i) for i in range(3)], {}),
+        ("Attention", [normal(1, 3, 16) / 4, normal(16, 48), normal(48)], {}),
+        (
+            "GroupQueryAttention",
+            [normal(1, 3, 32), None, None, None, None, np.int32([2]), np.int32(3)],
+            {"kv_num_heads": 1},
+        ),
+    ],
+)
+def test_dtype_narrows_the_products_of_microsofts_attention(op, inputs, attributes):
+    proto, feeds = single_node(op, inputs, domain="com.microsoft", num_heads=2, **attributes)
+    narrow = onnx2jax.convert(proto, dtype="bfloat16")
+    lines = products(narrow, feeds)
+    assert len(lines) >= 2 and all(line.count("xbf16>") == 2 for line in lines)
+    assert_close(narrow(feeds), onnx2jax.convert(proto)(feeds), 5e-2)
+
+
+def test_a_frozen_model_keeps_its_factors_narrow():
+    proto, feeds = single_node("MatMul", [normal(2, 3), normal(3, 4)], stored=[1])
+    frozen = onnx2jax.convert(proto, dtype="bfloat16").frozen()
+    assert [x.dtype.name for x in jax.tree.leaves(frozen)] == ["bfloat16"]
+    assert_close(frozen(feeds), run_onnxruntime(proto, feeds), 5e-2)
