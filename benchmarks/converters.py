@@ -9,7 +9,7 @@ import onnx2jax
 from benchmarks import keras, report
 from benchmarks.workloads import CALLS
 from onnx2jax.errors import summary
-from onnx2jax.tools.checking import relative_error
+from onnx2jax.tools.distance import relative_error
 
 
 def jaxonnxruntime(path, feeds):

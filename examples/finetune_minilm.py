@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 import onnx2jax
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+REPOSITORY, REVISION = "Xenova/all-MiniLM-L6-v2", "751bff37182d3f1213fa05d7196b954e230abad9"
 TRAIN = {  # 0 is praise, and 1 a complaint.
     "The parcel came early and works well.": 0,
     "Lovely staff, I will be back.": 0,
@@ -23,9 +23,9 @@ TRAIN = {  # 0 is praise, and 1 a complaint.
 }
 UNSEEN = ["An excellent product, I love it.", "Terrible, it broke after a day."]
 
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json", revision=REVISION))
 tokenizer.enable_padding()
-encoder = onnx2jax.convert(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+encoder = onnx2jax.convert(hf_hub_download(REPOSITORY, "onnx/model.onnx", revision=REVISION))
 
 
 def tokenize(texts):

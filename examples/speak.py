@@ -14,10 +14,11 @@ from huggingface_hub import hf_hub_download
 import onnx2jax
 
 VOICES, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+REVISION = "787e2bde51f316fdd6727dbe37b765f37c766413"
 PHONEMES = "həlˈoʊ wˈɜːld."  # noqa: RUF001 ("Hello world." in the phonetic alphabet)
 
-model = onnx2jax.convert(hf_hub_download(VOICES, VOICE))
-config = json.loads(Path(hf_hub_download(VOICES, f"{VOICE}.json")).read_bytes())
+model = onnx2jax.convert(hf_hub_download(VOICES, VOICE, revision=REVISION))
+config = json.loads(Path(hf_hub_download(VOICES, f"{VOICE}.json", revision=REVISION)).read_bytes())
 
 # Piper marks the start with "^" and the end with "$", and puts "_" between symbols.
 ids = [config["phoneme_id_map"][symbol][0] for symbol in "_".join(f"^{PHONEMES}$")]
