@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.static import scalar
+from onnx2jax.core.static import scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.numerics import attention as numerics
@@ -248,14 +248,20 @@ def group_query_attention(
     # A first prompt may be padded on the right, and then has fewer tokens than it is long.
     ends = last_positions.reshape(-1, 1) + 1
     count = q.shape[2] if query_lengths is None else query_lengths.reshape(-1, 1)
-    positions = jnp.maximum(ends - count, 0) + jnp.arange(q.shape[2])
+    steps = jnp.arange(q.shape[2])
+    positions = jnp.maximum(ends - count, 0) + steps
     if do_rotary:
         if cos is None or sin is None:
             raise ValueError("do_rotary needs the inputs cos_cache and sin_cache")
-        at = positions if position_ids is None else position_ids
+        at = positions if position_ids is None else position_ids[:, : q.shape[2]]
+        if position_ids is not None and query_lengths is None:
+            # A first prompt counts on from the first position, in every sample.
+            at = jnp.where(to_device(total_length) == count, at[:1, :1] + steps, at)
         q, k = (_rotated(x, at[:, : x.shape[2]], cos, sin, rotary_interleaved) for x in (q, k))
-    k = _cached(past_key, k, positions, scalar(total_length))
-    v = _cached(past_value, v, positions, scalar(total_length))
+    # With no new keys, the cache is another layer's and holds this step's tokens already.
+    starts = ends if k.shape[2] == 0 else positions[:, :1]
+    k = _cached(past_key, k, starts, count, scalar(total_length))
+    v = _cached(past_value, v, starts, count, scalar(total_length))
 
     keys, queries = jnp.arange(k.shape[2]), positions[:, None, :, None]
     mask = keys < ends[:, None, None]
@@ -270,14 +276,15 @@ def group_query_attention(
     return merge_heads(numerics.mix(weights, v)), k, v, shown.astype(q.dtype)
 
 
-def _cached(past: Array | None, x: Array, positions: Array, total_length: Any) -> Array:
-    """The past, grown to `total_length` if it is shorter, with `x` at its positions."""
+def _cached(past: Array | None, x: Array, starts: Array, count: Any, total_length: Any) -> Array:
+    """The past, grown to `total_length` if it is shorter, and then `count` tokens of `x`."""
     past = x[:, :, :0] if past is None else past
     growth = jax.core.max_dim(total_length - past.shape[2], 0)
     past = jnp.pad(past, [(0, 0), (0, 0), (0, growth), (0, 0)])
     # What a buffer holds beyond its tokens may be anything, even NaN.
-    is_token = jnp.arange(past.shape[2])[:, None] < positions[:, None, :1, None]
-    return _written(jnp.where(is_token, past, 0), positions[:, : x.shape[2]], x)
+    is_token = jnp.arange(past.shape[2])[:, None] < starts[:, None, :, None]
+    steps = jnp.arange(x.shape[2])
+    return _written(jnp.where(is_token, past, 0), jnp.where(steps < count, starts + steps, -1), x)
 
 
 def _probabilities(logits: Array, sink: Array | None) -> Array:

@@ -113,11 +113,14 @@ def test_rotary_embedding(shape, positions, attributes):
     assert not model.params
 
 
-def grouped(count, past, ends, *extra, packed=False, dtype=np.float32, **attributes):
+def grouped(
+    count, past, ends, *extra, packed=False, borrowed=False, dtype=np.float32, **attributes
+):
     """A GroupQueryAttention node for `count` new tokens, after which the samples have `ends`."""
     batch = len(ends)
     qkv = [normal(batch, count, n, seed=i, dtype=dtype) for i, n in enumerate([64, 32, 32])]
     qkv = [np.concatenate(qkv, -1), None, None] if packed else qkv
+    qkv = [qkv[0], qkv[1][:, :0], qkv[2][:, :0]] if borrowed else qkv
     cache = [None] * 2 if past is None else normal(2, batch, 2, past, 16, dtype=dtype)
     inputs = [*qkv, *cache, np.int32(ends) - 1, np.int32(max(ends)), *extra]
     attributes = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3} | attributes
@@ -137,6 +140,15 @@ def grouped(count, past, ends, *extra, packed=False, dtype=np.float32, **attribu
         ((3, None, [3]), {"smooth_softmax": 1, "causal": 0}),
         ((3, 2, [5]), {"qk_output": 1, "outputs": 4}),
         ((3, 2, [5]), {"qk_output": 2, "outputs": 4}),
+        ((3, 6, [3, 3], *TABLES, np.array([[2, 9, 4], [5, 0, 1]])), {"do_rotary": 1}),
+        ((1, 0, [1, 1], *TABLES, np.array([[2], [5]])), {"do_rotary": 1, "packed": True}),
+        ((1, 4, [5, 1], *TABLES, np.array([[2], [5]])), {"do_rotary": 1}),
+        ((4, 4, [4, 2], *TABLES), {"borrowed": True, "do_rotary": 1}),
+        ((1, 9, [6, 3], *TABLES), {"borrowed": True, "do_rotary": 1, "local_window_size": 2}),
+        (
+            (3, 7, [7], *[None] * 3, normal(1, 1, 3, 7), normal(4)),
+            {"borrowed": True, "softcap": 0.5},
+        ),
     ],
 )
 def test_group_query_attention(args, attributes):
@@ -156,9 +168,13 @@ def test_group_query_attention_normalises_heads():
 
 
 def test_group_query_attention_on_a_padded_chunk():
-    proto, feeds = grouped(3, 8, [5, 4], *TABLES, *[None] * 7, np.int32([2, 3]), do_rotary=1)
-    y, want = onnx2jax.convert(proto)(feeds)[0], run_onnxruntime(proto, feeds)[0]
-    np.testing.assert_allclose(y[:, :2], want[:, :2], atol=1e-5)
+    lengths, ids = np.int32([2, 3, 0]), np.array([[2, 9, 4], [5, 0, 1], [3, 3, 3]])
+    proto, feeds = grouped(3, 8, [3, 3, 2], *TABLES, ids, *[None] * 6, lengths, do_rotary=1)
+    is_token = (np.arange(3) < lengths[:, None])[..., None]
+    want, *caches = run_onnxruntime(proto, feeds)
+    feeds |= {name: np.where(is_token, feeds[name], np.nan) for name in ("x0", "x1", "x2")}
+    y, *present = onnx2jax.convert(proto)(feeds)
+    assert_close([np.where(is_token, y, 0), *present], [np.where(is_token, want, 0), *caches])
 
 
 def test_group_query_attention_has_gradients(x64):
