@@ -109,7 +109,9 @@ class _Builder:
         if prefix:
             inputs = [name for name in inputs if name not in self.weights]
         outputs = [self.lookup(scope, value.name) for value in proto.output]
-        return Graph(tuple(nodes), tuple(dict.fromkeys(inputs)), tuple(outputs))
+        declared = {scope.names[value.name]: value.type for value in proto.input if value.name}
+        specs = {name: spec_of(name, declared[name]) for name in inputs}
+        return Graph(tuple(nodes), tuple(dict.fromkeys(inputs)), tuple(outputs), specs=specs)
 
     def define(self, scope: Scope, names: Iterable[str], always_prefix: bool = False) -> None:
         """Gives each tensor of a scope a unique name. The main graph's keep their own."""

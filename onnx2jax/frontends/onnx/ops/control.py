@@ -40,12 +40,14 @@ def _open_ended_rows(node: Node, fixed: Collection[str]) -> Sequence[int]:
 def loop(
     ctx: Context, limit: Value = None, cond: Value = None, *init: Value, body: Graph
 ) -> tuple[Value, ...]:
-    # Old exporters give the condition a dimension, and a body may rely on it.
-    true = np.ones(() if cond is None else cond.shape, bool)
+    # Old exporters give the trip number and the condition a dimension, and a body may rely on it.
+    trip_shape, cond_shape = (body.spec(name).shape for name in body.inputs[:2])
+    cond_shape = cond.shape if cond_shape is None and cond is not None else cond_shape
+    true = np.ones(1 if cond_shape else (), bool)
     stacked = [i for i, name in enumerate(ctx.node.outputs) if name and i >= len(init)]
 
     def step(ctx: Context, trip: Value, state: list[Value]) -> tuple[Value, list, list]:
-        proceed, *results = ctx.call(body, trip, true, *state)
+        proceed, *results = ctx.call(body, trip[None] if trip_shape else trip, true, *state)
         return proceed, results[: len(state)], [results[i] for i in stacked]
 
     results = control.loop(ctx, step, list(init), limit, true if cond is None else cond)

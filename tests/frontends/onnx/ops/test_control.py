@@ -401,3 +401,24 @@ def test_scan_of_opset_8(lengths):
         opset=8,
     )
     assert_matches(proto, {"n": np.int64([3, 2]), "s": normal(2, 1), "x": normal(2, 3, 1)})
+
+
+@pytest.mark.parametrize("trip_type, cond_type", [("[1]", ""), ("", "[1]"), ("[1]", "[1]")])
+@pytest.mark.parametrize("go", ["go", '""'])
+@pytest.mark.parametrize("step", ["Add(v, v)", "Concat<axis = 0>(v, v)"])
+def test_the_body_declares_the_ranks_of_trip_and_condition(trip_type, cond_type, go, step):
+    proto = parse(
+        f"""g (float[2] x) => (float[?] y, int64[] trips, bool[] conditions) {{
+            y, trips, conditions = Loop(n, {go}, x) <body = b (
+                int64{trip_type} i, bool{cond_type} c, float[?] v
+            ) => (bool{cond_type} more, float[?] u, int64{trip_type} t, bool{cond_type} d) {{
+                more = Identity(c)
+                u = {step}
+                t = Identity(i)
+                d = Not(c)
+            }}>
+        }}""",
+        n=np.array(3),
+        go=np.ones(1 if cond_type else (), bool),
+    )
+    assert_matches(proto, {"x": normal(2)})
