@@ -52,9 +52,9 @@ def range_(
         count = max_dim(span if scalar(step) == 1 else -(-span // scalar(step)), 0)
         last = from_dims(scalar(first) + max_dim(count - 1, 0) * scalar(step))
     else:
-        first, step = widened(first), widened(step)
-        count = max(math.ceil(scalar(widened(limit) - first) / scalar(step)), 0)
-        last = first
+        # As in onnxruntime, the length is found in float64, whatever the type.
+        count = max(math.ceil((scalar(limit) - scalar(first)) / scalar(step)), 0)
+        first, step, last = map(widened, (first, step, first))
     # The last value goes along, so that one too large for 32 bits is refused.
     xp, first, step, _ = placed([count], first, step, last)
     if is_symbolic(first) or is_symbolic(step):

@@ -127,6 +127,13 @@ def test_strings_are_rearranged():
     assert_matches(*single_node("Trilu", [words]), want=[want], jit=False)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_length_of_a_range_whose_limit_is_nearly_reached(x64, dtype):
+    steps = [(start, step) for start in (0.1, -1.3, 2.7) for step in (0.1, -0.3, 0.7)]
+    bounds = [(start, start + n * step, step) for start, step in steps for n in (3, 7, 10)]
+    assert_nodes_match([("Range", list(map(dtype, three)), {}) for three in bounds], 21)
+
+
 def test_a_range_beyond_32_bits_names_x64():
     model, feeds = single_node("Range", [np.array(0), np.array(2**32), np.array(2**20)])
     with jax.enable_x64(False), pytest.raises(onnx2jax.Onnx2JaxError, match="x64"):

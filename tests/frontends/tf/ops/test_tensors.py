@@ -64,6 +64,9 @@ SHAPES = [
     case("Range", 7, -2, -3),
     case("Range", 0, 1000, 3),
     case("Range", 0.0, 1.0, 0.1),
+    # Unlike onnxruntime, TensorFlow finds the length in the type itself.
+    case("Range", 0.1, 0.4, 0.1),
+    case("Range", -1.3, -4.3, -0.3),
     case("Range", i32(2), i32(2), i32(1)).but(jit=False),
     case("LinSpace", f32(-1), f32(2), 7).but(gradient="differences"),
     case("LinSpace", 3.0, 2.0, 1),
