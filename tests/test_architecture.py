@@ -24,7 +24,7 @@ OPTIONAL = {
     "tensorflow": ["tools.oracles", "frontends.tf.live"],
     "PIL": ["frontends.onnx.ops.image_decoding"],
 }
-REQUIRED = {"jax", "numpy", "onnx", "google", "ml_dtypes", "onnx2jax"}
+REQUIRED = {"jax", "numpy", "onnx", "google", "ml_dtypes", "re2", "onnx2jax"}
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
     for path in sorted(PACKAGE.rglob("*.py"))

@@ -12,7 +12,6 @@ from jax import Array
 from onnx2jax.core.dtypes import STRING
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.core.static import Tensor, namespace
-from onnx2jax.frontends.onnx import regex
 from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.numerics.lookup import row_positions
@@ -28,6 +27,29 @@ def _padded(rows: Sequence[list[str]], shape: tuple[int, ...], fill: str) -> np.
     width = max(map(len, rows), default=0)
     table = [row + [fill] * (width - len(row)) for row in rows]
     return np.array(table, STRING).reshape(*shape, width)
+
+
+def _compiled(pattern: str, longest_match: bool = False) -> Any:
+    import re2  # Few models need it, so the others do not wait for it to load.
+
+    options = re2.Options()
+    options.log_errors, options.longest_match = False, longest_match
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        cause = error.args[0].decode(errors="replace")
+        raise ValueError(f"the regular expression {pattern!r} is not valid RE2: {cause}") from None
+
+
+def _spans(pattern: Any, text: str, shortest: int = 0) -> Iterator[tuple[int, int]]:
+    """The matches of at least `shortest` characters. One may start inside a shorter one."""
+    matches = pattern.finditer(text)
+    while match := next(matches, None):
+        begin, end = match.span()
+        if end - begin >= shortest:
+            yield begin, end
+        elif end - begin > 1:
+            matches = pattern.finditer(text, begin + 1)
 
 
 @op("StringConcat", since=20, host=True)
@@ -46,8 +68,8 @@ def string_split(
 
 @op("RegexFullMatch", since=20, host=True)
 def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
-    longest = regex.compiled(pattern).longest
-    return np.array([longest(text) == len(text) for text in _texts(x)], bool).reshape(x.shape)
+    match = _compiled(pattern).fullmatch
+    return np.array([match(text) is not None for text in _texts(x)], bool).reshape(x.shape)
 
 
 @op("StringNormalizer", since=10, host=True)
@@ -95,9 +117,11 @@ def tokenizer(
     if mincharnum < 1:
         raise ValueError("mincharnum must be positive")
 
-    def between(separator: str, text: str) -> Iterator[str]:
+    patterns = [_compiled(pattern, longest_match=True) for pattern in separators or [tokenexp]]
+
+    def between(separator: Any, text: str) -> Iterator[str]:
         start = 0
-        for begin, end in regex.compiled(separator).spans(text):
+        for begin, end in _spans(separator, text):
             yield text[start:begin]
             start = max(end, begin + 1)
         yield text[start:]
@@ -106,12 +130,10 @@ def tokenizer(
         if list(separators) == [""] or (not separators and tokenexp == "."):
             return list(text)
         if not separators:
-            return [text[a:b] for a, b in regex.compiled(tokenexp).spans(text, mincharnum)]
+            return [text[a:b] for a, b in _spans(patterns[0], text, mincharnum)]
         tokens = [text]
-        for separator in separators:
-            tokens = [
-                t for token in tokens for t in between(separator, token) if t[mincharnum - 1 :]
-            ]
+        for pattern in patterns:
+            tokens = [t for whole in tokens for t in between(pattern, whole) if t[mincharnum - 1 :]]
         return tokens
 
     rows = list(map(tokens_of, _texts(x)))

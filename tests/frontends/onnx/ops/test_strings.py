@@ -70,6 +70,7 @@ PATTERNS = [
         r"a\.b",
         r"\d{2}",
         r"a{2,}",
+        r"\p{Arabic}+",
     ),
 ]
 
@@ -100,16 +101,17 @@ def test_a_pattern_that_would_backtrack_for_ever():
         "(?=a)",
         "[z-a]",
         "a{1001}",
-        r"\p{Greek}",
+        r"\p{Nothing}",
         "(a{999}){999}",
     ],
 )
-def test_bad_patterns_are_refused(pattern):
+def test_bad_patterns_are_refused(pattern, capfd):
     proto = side_by_side(
         x := texts("a"), [("RegexFullMatch", {"pattern": pattern})], domain="", opset=21
     )
     with pytest.raises(onnx2jax.Onnx2JaxError, match="regular expression"):
         onnx2jax.convert(proto)(x)
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("x", [texts(["ab abc, é_x"], ["a;;bcd  e"], [""]), texts("", "")])
@@ -117,9 +119,13 @@ def test_tokenizer(x):
     ways = [
         {"tokenexp": r"ab|abc|\w+?"},
         {"tokenexp": r"\b\w\w+\b"},
+        {"tokenexp": r"a*|é."},
         {"separators": [" +", "[,;]"]},
+        {"separators": [r";*"]},
+        {"separators": [r"\b"]},
     ]
     cases = [way | {"mincharnum": n, "mark": n - 1} for way in ways for n in (1, 2)]
+    cases += [{"tokenexp": "ab|b ab|abc|c, é_", "mincharnum": 4, "mark": 0}]
     cases += [
         way | {"mincharnum": 1, "mark": 1} for way in ({"tokenexp": "."}, {"separators": [""]})
     ]
