@@ -86,7 +86,9 @@ def true_positions(mask: Array) -> tuple[Array, Array]:
     return found, flat.sum(dtype=int)
 
 
-def unique(x: Array, axis: int | None, sorted: bool) -> tuple[Array, Array, Array, Array, Array]:
+def unique(
+    x: Array, axis: int | None, sorted: bool, equal_nan: bool = True
+) -> tuple[Array, Array, Array, Array, Array]:
     """The distinct slices along `axis`, or elements if it is `None`, ascending or as first seen.
 
     Returns the values, where each first occurs, each slice's place among them, how often each
@@ -99,7 +101,9 @@ def unique(x: Array, axis: int | None, sorted: bool) -> tuple[Array, Array, Arra
     if 0 in rows.shape:  # All slices are equal, if there are any.
         zeros = jnp.zeros(size, int)
         return x, zeros, zeros, zeros + size, jnp.asarray(np.int32(size != 0), int)
-    _, first, inverse, counts = jnp.unique(rows, True, True, True, axis=0, size=size)
+    _, first, inverse, counts = jnp.unique(
+        rows, True, True, True, axis=0, size=size, equal_nan=equal_nan
+    )
     inverse = inverse.reshape(size)
     if not sorted:
         order = jnp.argsort(jnp.where(counts > 0, first, size))

@@ -14,6 +14,7 @@ from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import elementwise
 from onnx2jax.numerics.elementwise import ramp, widened
 from onnx2jax.numerics.indexing import one_hot
+from onnx2jax.numerics.ranking import arg_best
 
 activation = partial(op, elementwise=True)
 
@@ -143,7 +144,9 @@ def log_softmax(x: Array, axis: int) -> Array:
 def _hardmax(x: Array, axis: int) -> Array:
     if x.size == 0:
         return x
-    return one_hot(jnp.argmax(x, axis), x.shape[axis], 1, 0, axis)
+    return one_hot(
+        arg_best(x, axis, largest=True, leading_nan_wins=True), x.shape[axis], 1, 0, axis
+    )
 
 
 def _register_normalizer(name: str, function: Callable[[Array, int], Array]) -> None:

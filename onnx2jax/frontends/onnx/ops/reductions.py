@@ -16,6 +16,7 @@ from onnx2jax.core.static import Tensor, ints, is_symbolic
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of
 from onnx2jax.numerics.elementwise import absolute, widened
+from onnx2jax.numerics.ranking import arg_best
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Tensor, Axes], Tensor]
@@ -110,18 +111,17 @@ def _as_float(x: Array) -> Array:
     return x.astype(float) if is_integer(x) else x
 
 
-def _register_search(name: str, search: Callable[..., Array]) -> None:
+def _register_search(name: str, largest: bool) -> None:
     @op(name)
     def rule(x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Array:
         axis = normalize_axis_index(axis, x.ndim)
-        found = search(jnp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
-        return (x.shape[axis] - 1 - found if select_last_index else found).astype(
-            canonical(np.int64)
-        )
+        # onnxruntime starts from the first entry, and nothing compares better than NaN.
+        found = arg_best(x, axis, largest, last=bool(select_last_index), leading_nan_wins=True)
+        return (jnp.expand_dims(found, axis) if keepdims else found).astype(canonical(np.int64))
 
 
-_register_search("ArgMax", jnp.argmax)
-_register_search("ArgMin", jnp.argmin)
+_register_search("ArgMax", largest=True)
+_register_search("ArgMin", largest=False)
 
 
 def _register_running(name: str, accumulate: Callable[..., Array], neutral: Any) -> None:

@@ -14,6 +14,7 @@ from onnx2jax.core.static import Tensor, ints, is_static, is_symbolic, namespace
 from onnx2jax.frontends.tf.ops.arithmetic import truncate_divide
 from onnx2jax.frontends.tf.ops.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics import ranking
 from onnx2jax.numerics.elementwise import widened
 
 INT64 = np.dtype(np.int64)
@@ -79,12 +80,14 @@ def any_(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
 
 @op("ArgMax", static=["axis"])
 def arg_max(x: Array, axis: Tensor, *, output_type: np.dtype = INT64) -> Array:
-    return jnp.argmax(x, scalar(axis)).astype(canonical(output_type))
+    along = normalize_axis_index(scalar(axis), x.ndim)
+    return ranking.arg_best(x, along, largest=True).astype(canonical(output_type))
 
 
 @op("ArgMin", static=["axis"])
 def arg_min(x: Array, axis: Tensor, *, output_type: np.dtype = INT64) -> Array:
-    return jnp.argmin(x, scalar(axis)).astype(canonical(output_type))
+    along = normalize_axis_index(scalar(axis), x.ndim)
+    return ranking.arg_best(x, along, largest=False).astype(canonical(output_type))
 
 
 def _running(total: Callable[..., Array], neutral: float) -> Callable[..., Array]:
@@ -108,7 +111,7 @@ op("CumulativeLogsumexp", static=["axis"])(_running(lax.cumlogsumexp, -np.inf))
 @op("TopKV2", static=["k"])
 def top_k(x: Array, k: Tensor, *, index_type: np.dtype = INT32) -> tuple[Array, Array]:
     """The result is always sorted, which `sorted=False` allows."""
-    values, indices = lax.top_k(x, scalar(k))
+    values, indices = ranking.top_k(x, scalar(k))
     return values, indices.astype(canonical(index_type))
 
 
@@ -121,7 +124,8 @@ def in_top_k(predictions: Array, targets: Array, k: Array) -> Array:
 
 @op("LowerBound")
 def lower_bound(rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Array:
-    return jax.vmap(jnp.searchsorted)(rows, values).astype(canonical(out_type))
+    found = jax.vmap(jnp.searchsorted)(rows, values)
+    return jnp.where(jnp.isnan(values), 0, found).astype(canonical(out_type))
 
 
 @op("UpperBound")

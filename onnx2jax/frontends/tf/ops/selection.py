@@ -40,13 +40,13 @@ def list_difference(
 
 @op("Unique", sized=[0])
 def unique(ctx: Context, x: Array, *, out_idx: np.dtype = INT32) -> tuple[Array, ...]:
-    values, _, inverse, _, count = indexing.unique(x, 0, False)
+    values, _, inverse, _, count = indexing.unique(x, 0, False, equal_nan=False)
     return *ctx.trim(count, [values], [0]), inverse.astype(canonical(out_idx))
 
 
 @op("UniqueWithCounts", sized=[0, 2])
 def unique_with_counts(ctx: Context, x: Array, *, out_idx: np.dtype = INT32) -> tuple[Array, ...]:
-    values, _, inverse, counts, count = indexing.unique(x, 0, False)
+    values, _, inverse, counts, count = indexing.unique(x, 0, False, equal_nan=False)
     values, counts = ctx.trim(count, [values, counts.astype(canonical(out_idx))], [0, 0])
     return values, inverse.astype(canonical(out_idx)), counts
 

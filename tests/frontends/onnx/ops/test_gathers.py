@@ -199,3 +199,26 @@ def test_grouped_products_agree_for_few_and_many_tokens():
         want = np.einsum("mk,mskn->msn", x, weights[groups % 3])
         want[(groups < 0) | (groups > 2)] = jnp.nan
         assert_matches(*single_node("GroupedMatMul", [x, weights, groups], opset=29), want=[want])
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_top_k_ignores_the_signs_of_zero_and_nan(x64, dtype, largest):
+    tiny = np.finfo(dtype).smallest_subnormal
+    rows = [[-0.0, 0.0, tiny, -0.0, 0.0, -tiny], [1, -np.nan, np.inf, np.nan, -np.inf, -np.nan]]
+    x = np.array(rows, dtype)
+    proto, feeds = single_node("TopK", [x, np.array([5])], outputs=2, largest=largest)
+    values, indices = assert_matches(proto, feeds)(feeds)
+    np.testing.assert_array_equal(np.signbit(values[0]), np.signbit(x[0, indices[0]]))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint8])
+def test_the_smallest_of_extreme_integers(x64, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.array([high, low, 1, low, high - 1, high], dtype)
+    assert_matches(*single_node("TopK", [x, np.array([5])], outputs=2, largest=0))
+
+
+def test_top_k_of_nothing():
+    assert_matches(*single_node("TopK", [normal(2, 3), np.array([0])], outputs=2))
+    assert_matches(*single_node("TopK", [normal(0, 3), np.array([2])], outputs=2))

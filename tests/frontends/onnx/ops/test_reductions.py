@@ -48,3 +48,14 @@ def test_searches_and_running_totals():
 def test_narrow_floats_accumulate_in_float32(op, want, dtype):
     model, feeds = single_node(op, [np.full(4096, 256, dtype)])
     assert_matches(model, feeds, want=[np.array([want], dtype)], jit=False)
+
+
+def test_searches_pass_over_nan_unless_it_comes_first():
+    x = np.float32([[1, np.nan, 3, 3], [np.nan, 1, 2, np.nan], [-0.0, 0, -0.0, -np.nan]])
+    nodes = [
+        (op, [x], {"axis": axis, "select_last_index": last})
+        for op in ("ArgMax", "ArgMin")
+        for axis in (0, -1)
+        for last in (0, 1)
+    ]
+    assert_nodes_match([*nodes, ("Hardmax", [x[::2]], {})], 21)

@@ -196,6 +196,7 @@ SELECTIONS = [
         case("Unique", V),
         case("Unique", f32([2, 1, 2]), out_idx=tf.int64).but(gradient=None),
         case("UniqueWithCounts", V),
+        case("UniqueWithCounts", f32([np.nan, -0.0, 1, np.nan, 0])).but(gradient=None),
         case("ListDiff", V, i32([1, 9])),
         case("DynamicPartition", ROWS, i32([2, 0, 2, 0, 0]), num_partitions=3),
         case("NonMaxSuppressionV2", BOXES, SCORES, 4, 0.5),
