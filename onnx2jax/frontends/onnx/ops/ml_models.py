@@ -61,9 +61,14 @@ def _matrix(attribute: str, values: Floats, rows: int, columns: int) -> np.ndarr
     return np.array(values, np.float32).reshape(rows, columns)
 
 
+def _dots(x: Array, rows: np.ndarray) -> Array:
+    """`x @ rows.T`. Kernels and unscaled features make large terms, which cancel in the sum."""
+    return jnp.matmul(x, rows.T, precision="highest")
+
+
 def _affine(x: Array, coefficients: Floats, intercepts: Floats, count: int) -> Array:
     x = as_rows(x).astype(np.float32)
-    y = x @ _matrix("coefficients", coefficients, count, x.shape[1]).T
+    y = _dots(x, _matrix("coefficients", coefficients, count, x.shape[1]))
     return y + _matrix("intercepts", intercepts, 1, count) if intercepts else y
 
 
@@ -105,10 +110,10 @@ def _kernel(x: Array, vectors: Floats, count: int, kernel_type: str, params: Flo
     gamma, offset, degree = _matrix("kernel_params", params or [0, 0, 0], 1, 3)[0].tolist()
     power = int(degree) if degree.is_integer() else degree
     kernels = {
-        "LINEAR": lambda: x @ support.T,
-        "POLY": lambda: (gamma * (x @ support.T) + offset) ** power,
+        "LINEAR": lambda: _dots(x, support),
+        "POLY": lambda: (gamma * _dots(x, support) + offset) ** power,
         "RBF": lambda: svm.radial_kernel(x, support, gamma),
-        "SIGMOID": lambda: jnp.tanh(gamma * (x @ support.T) + offset),
+        "SIGMOID": lambda: jnp.tanh(gamma * _dots(x, support) + offset),
     }
     return chosen("kernel_type", kernel_type, kernels)()
 
@@ -162,7 +167,7 @@ def svm_classifier(
     weights = _matrix("coefficients", coefficients, classes - 1, count)
     ends = np.cumsum(vectors_per_class)[:-1]
     by_class = zip(jnp.split(kernel, ends, 1), np.split(weights, ends, 1), strict=True)
-    sums = jnp.stack([k @ w.T for k, w in by_class], 1)
+    sums = jnp.stack([_dots(k, w) for k, w in by_class], 1)
     margins = sums[:, first, second - 1] + sums[:, second, first] + offsets
 
     def table(of_first: Array) -> Array:

@@ -1,5 +1,9 @@
 """Matrix products, decompositions and solvers."""
 
+from functools import partial
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -99,10 +103,24 @@ def eig(x: Array, *, compute_v: bool = True) -> tuple[Array, Array]:
     return values, jnp.take_along_axis(vectors[0], order[..., None, :], -1)
 
 
-@op("Qr")
-def qr(x: Array, *, full_matrices: bool = False) -> tuple[Array, Array]:
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _qr(x: Array, full_matrices: bool) -> tuple[Array, Array]:
     q, r = lax.linalg.qr(x, full_matrices=full_matrices)
     return q, r
+
+
+@_qr.defjvp
+def _qr_jvp(full_matrices: bool, primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    # JAX asks for this itself in the derivatives of the other decompositions.
+    with jax.default_matmul_precision("highest"):
+        return jax.jvp(
+            lambda x: (*lax.linalg.qr(x, full_matrices=full_matrices),), primals, tangents
+        )
+
+
+@op("Qr")
+def qr(x: Array, *, full_matrices: bool = False) -> tuple[Array, Array]:
+    return _qr(x, full_matrices)
 
 
 @op("Svd")

@@ -6,6 +6,7 @@ from scipy import special
 import onnx2jax
 from tests.ml_models import assert_all_match, side_by_side
 from tests.onnx_models import assert_close, assert_matches, normal, run_onnxruntime
+from tests.precisions import product_precisions
 
 TRANSFORMS = ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"]
 KERNELS = ["LINEAR", "POLY", "RBF", "SIGMOID"]
@@ -81,6 +82,12 @@ def test_support_vector_machines():
         ("SVMClassifier", regressor | {"coefficients": floats(12), "classlabels_ints": [3, 1, 2]}),
     ]
     assert_all_match(normal(30, 4), cases, jit=False)
+
+
+@pytest.mark.parametrize("case", [linear(3, [4, 8, 6]), *(svc(3, kernel) for kernel in KERNELS)])
+def test_products_ask_for_the_highest_precision(case):
+    model = onnx2jax.convert(side_by_side(x := normal(5, 4), [case]), outputs=["z0"])
+    assert set(product_precisions(jax.value_and_grad(lambda x: model(x).sum()), x)) == {True}
 
 
 def test_a_narrow_kernel_on_unscaled_features_keeps_its_digits():

@@ -1,8 +1,11 @@
 """Elementwise operators, reductions, linear algebra and Fourier transforms."""
 
+import jax
 import numpy as np
 
+from onnx2jax.frontends.tf.registry import op
 from tests.frontends.tf.ops.operator_cases import (
+    Comparison,
     case,
     check,
     complex_normal,
@@ -13,6 +16,7 @@ from tests.frontends.tf.ops.operator_cases import (
     tf,
     uniform,
 )
+from tests.precisions import product_precisions
 
 X, Y, Z = normal(2, 3), normal(3, seed=1), complex_normal(2, 3)
 CUBE = normal(2, 3, 4)
@@ -182,3 +186,12 @@ CASES = ELEMENTWISE + REDUCTIONS + LINEAR_ALGEBRA + FOURIER
 @each(CASES)
 def test_matches_tensorflow(case):
     check(case)
+
+
+@each([c for c in LINEAR_ALGEBRA if c.gradient and not op.find(c.op).product])
+def test_decompositions_and_solvers_ask_for_the_highest_precision(case):
+    comparison = Comparison(case)
+    comparison.session.close()
+    feeds = {placeholder.name: x for placeholder, x in comparison.feeds.items()}
+    gradient = jax.grad(lambda feeds: sum(abs(y).sum() for y in comparison.ours(feeds)))
+    assert all(product_precisions(gradient, feeds))
