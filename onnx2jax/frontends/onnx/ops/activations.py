@@ -6,7 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.frontends.onnx.choices import check_choice
@@ -15,6 +15,7 @@ from onnx2jax.numerics import elementwise
 from onnx2jax.numerics.elementwise import ramp, widened
 from onnx2jax.numerics.indexing import one_hot
 from onnx2jax.numerics.ranking import arg_best
+from onnx2jax.numerics.reductions import log_softmax
 
 activation = partial(op, elementwise=True)
 
@@ -131,14 +132,6 @@ def _gated(gate: Array, value: Array) -> Array:
     if gate.shape != value.shape:
         raise ValueError("the gate and the value must have the same shape")
     return (gate * value).astype(value.dtype)
-
-
-def log_softmax(x: Array, axis: int) -> Array:
-    """Leaves the largest term's 1 out of the sum, so that a near-certain class keeps its digits."""
-    shifted = x - lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
-    ones = (shifted == 0).astype(x.dtype)
-    rest = (jnp.exp(shifted) - ones).sum(axis, keepdims=True)
-    return shifted - jnp.log1p(rest + (ones.sum(axis, keepdims=True) - 1))
 
 
 def _hardmax(x: Array, axis: int) -> Array:

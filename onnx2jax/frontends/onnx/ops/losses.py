@@ -7,8 +7,8 @@ from jax import Array
 
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.activations import log_softmax
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.reductions import log_softmax
 
 
 @op("NegativeLogLikelihoodLoss", since=12, buffers=["weight"])

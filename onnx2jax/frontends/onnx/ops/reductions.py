@@ -1,8 +1,6 @@
 """Reductions and running totals along axes."""
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +14,9 @@ from onnx2jax.core.static import Tensor, ints, is_symbolic
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of
 from onnx2jax.numerics.elementwise import absolute, widened
+from onnx2jax.numerics.normalization import root
 from onnx2jax.numerics.ranking import arg_best
+from onnx2jax.numerics.reductions import mean, running
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Tensor, Axes], Tensor]
@@ -72,12 +72,7 @@ def _extremes(x: Tensor) -> np.ndarray:
     return np.array([-np.inf, np.inf] if is_float(x) else [False, True], x.dtype)
 
 
-@reduction("ReduceMean")
-def mean(x: Array, axes: Axes) -> Array:
-    if not is_integer(x):
-        return x.mean(axes)
-    sums = x.sum(axes)
-    return lax.div(sums, jnp.asarray(max_dim(math.prod(x.shape[a] for a in axes), 1), sums.dtype))
+reduction("ReduceMean")(mean)
 
 
 @reduction("ReduceL1")
@@ -92,9 +87,7 @@ def sum_of_squares(x: Array, axes: Axes) -> Array:
 
 @reduction("ReduceL2")
 def l2_norm(x: Array, axes: Axes) -> Array:
-    squares = sum_of_squares(_as_float(x), axes)
-    # As in PyTorch, a zero vector has the gradient 0. The root's own slope there is infinite.
-    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    return root(sum_of_squares(_as_float(x), axes), 2)
 
 
 @reduction("ReduceLogSum")
@@ -124,21 +117,17 @@ _register_search("ArgMax", largest=True)
 _register_search("ArgMin", largest=False)
 
 
-def _register_running(name: str, accumulate: Callable[..., Array], neutral: Any) -> None:
+def _register_running(name: str, total: Callable[..., Array]) -> None:
     @op(name, static=["axis"])
     def rule(x: Array, axis: np.ndarray, *, exclusive: int = 0, reverse: int = 0) -> Array:
-        (along,), wide = axes_of(axis, x.ndim), widened(x)
-        if exclusive and x.size != 0:
-            shift = (-1, 1, 0) if reverse else (1, -1, 0)
-            widths = [shift if a == along else (0, 0, 0) for a in range(x.ndim)]
-            wide = lax.pad(wide, jnp.asarray(neutral, wide.dtype), widths)
-        return accumulate(wide, along, bool(reverse)).astype(x.dtype)
+        (along,) = axes_of(axis, x.ndim)
+        return running(total, x, along, bool(exclusive), bool(reverse))
 
 
-_register_running("CumSum", lax.cumsum, 0)
-_register_running("CumProd", lax.cumprod, 1)
+_register_running("CumSum", lax.cumsum)
+_register_running("CumProd", lax.cumprod)
 
 
 @op("LogCumSumExp")
 def log_cum_sum_exp(x: Array, *, axis: int = 0) -> Array:
-    return lax.cumlogsumexp(widened(x), normalize_axis_index(axis, x.ndim)).astype(x.dtype)
+    return running(lax.cumlogsumexp, x, normalize_axis_index(axis, x.ndim))

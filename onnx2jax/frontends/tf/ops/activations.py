@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics import elementwise
+from onnx2jax.numerics import elementwise, reductions
 from onnx2jax.numerics.elementwise import widened
 
 SELU_SCALE = 1.0507009873554805
@@ -65,13 +65,13 @@ def softmax(logits: Array) -> Array:
 
 @op("LogSoftmax")
 def log_softmax(logits: Array) -> Array:
-    return jax.nn.log_softmax(widened(logits)).astype(logits.dtype)
+    return reductions.log_softmax(widened(logits)).astype(logits.dtype)
 
 
 @op("SoftmaxCrossEntropyWithLogits")
 def softmax_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     """The loss, and its gradient with respect to the logits."""
-    loss = -jnp.sum(labels * jax.nn.log_softmax(widened(logits)), -1)
+    loss = -jnp.sum(labels * reductions.log_softmax(widened(logits)), -1)
     return loss.astype(logits.dtype), softmax(logits) - labels
 
 

@@ -1,6 +1,5 @@
 """Reductions, running totals, sorting and searching."""
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -9,12 +8,11 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import canonical, is_float, is_integer
+from onnx2jax.core.dtypes import canonical, is_float
 from onnx2jax.core.static import Tensor, ints, is_static, is_symbolic, namespace, scalar
-from onnx2jax.frontends.tf.ops.arithmetic import truncate_divide
 from onnx2jax.frontends.tf.ops.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics import ranking
+from onnx2jax.numerics import ranking, reductions
 from onnx2jax.numerics.elementwise import widened
 
 INT64 = np.dtype(np.int64)
@@ -43,11 +41,7 @@ def product(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
 
 @op("Mean", static=["axes"])
 def mean(x: Array, axes: Tensor, *, keep_dims: bool = False) -> Array:
-    if not is_integer(x):
-        return _accumulated("mean", x, axes, keep_dims)
-    total = jnp.sum(x, _axes(x, axes), keepdims=keep_dims)
-    count = math.prod(x.shape[axis] for axis in _axes(x, axes))
-    return truncate_divide(total, jnp.asarray(count, total.dtype)).astype(x.dtype)
+    return reductions.mean(x, _axes(x, axes), keep_dims)
 
 
 @op("EuclideanNorm", static=["axes"])
@@ -90,22 +84,17 @@ def arg_min(x: Array, axis: Tensor, *, output_type: np.dtype = INT64) -> Array:
     return ranking.arg_best(x, along, largest=False).astype(canonical(output_type))
 
 
-def _running(total: Callable[..., Array], neutral: float) -> Callable[..., Array]:
+def _running(total: Callable[..., Array]) -> Callable[..., Array]:
     def rule(x: Array, axis: Tensor, *, exclusive: bool = False, reverse: bool = False) -> Array:
         along = normalize_axis_index(scalar(axis), x.ndim)
-        result = total(widened(x), along, reverse=reverse).astype(x.dtype)
-        if not exclusive or x.shape[along] == 0:
-            return result
-        shift = (-1, 1, 0) if reverse else (1, -1, 0)
-        widths = [shift if a == along else (0, 0, 0) for a in range(x.ndim)]
-        return lax.pad(result, jnp.asarray(neutral, x.dtype), widths)
+        return reductions.running(total, x, along, exclusive, reverse)
 
     return rule
 
 
-op("Cumsum", static=["axis"])(_running(lax.cumsum, 0))
-op("Cumprod", static=["axis"])(_running(lax.cumprod, 1))
-op("CumulativeLogsumexp", static=["axis"])(_running(lax.cumlogsumexp, -np.inf))
+op("Cumsum", static=["axis"])(_running(lax.cumsum))
+op("Cumprod", static=["axis"])(_running(lax.cumprod))
+op("CumulativeLogsumexp", static=["axis"])(_running(lax.cumlogsumexp))
 
 
 @op("TopKV2", static=["k"])

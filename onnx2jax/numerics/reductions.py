@@ -1,0 +1,44 @@
+"""Sums along axes that need more care than `jax.numpy` takes."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import max_dim
+
+from onnx2jax.numerics.elementwise import widened
+
+_NEUTRAL: dict[Callable[..., Array], float] = {
+    lax.cumsum: 0,
+    lax.cumprod: 1,
+    lax.cumlogsumexp: -math.inf,
+}
+
+
+def running(
+    total: Callable[..., Array], x: Array, axis: int, exclusive: bool = False, reverse: bool = False
+) -> Array:
+    """One of `lax`'s running totals. An `exclusive` one leaves each entry out of its own total."""
+    y = total(widened(x), axis, reverse).astype(x.dtype)
+    if not exclusive or x.size == 0:
+        return y
+    shift = (-1, 1, 0) if reverse else (1, -1, 0)
+    widths = [shift if a == axis else (0, 0, 0) for a in range(x.ndim)]
+    return lax.pad(y, jnp.asarray(_NEUTRAL[total], x.dtype), widths)
+
+
+def mean(x: Array, axes: Sequence[int], keepdims: bool = False) -> Array:
+    """It has the type of `x`, so that of integers is rounded toward zero."""
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        return widened(x).mean(axes, keepdims=keepdims).astype(x.dtype)
+    sums, count = x.sum(axes, keepdims=keepdims), math.prod(x.shape[axis] for axis in axes)
+    return lax.div(sums, jnp.asarray(max_dim(count, 1), sums.dtype)).astype(x.dtype)
+
+
+def log_softmax(x: Array, axis: int = -1) -> Array:
+    """Leaves the largest term's 1 out of the sum, so that a near-certain class keeps its digits."""
+    shifted = x - lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
+    ones = (shifted == 0).astype(x.dtype)
+    rest = (jnp.exp(shifted) - ones).sum(axis, keepdims=True)
+    return shifted - jnp.log1p(rest + (ones.sum(axis, keepdims=True) - 1))
