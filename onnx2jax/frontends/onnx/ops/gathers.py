@@ -14,10 +14,10 @@ from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.core.dtypes import STRING, canonical, saturate
-from onnx2jax.core.static import Tensor, ints, is_host_only, is_static, is_symbolic, to_device
+from onnx2jax.core.static import Tensor, is_host_only, is_static, is_symbolic, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.slicing import cut
+from onnx2jax.frontends.onnx.ops.operands import cut
 from onnx2jax.numerics import indexing, ranking
 from onnx2jax.numerics.scatter import scatter
 
@@ -157,5 +157,5 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis
 def top_k(
     x: Array, k: np.ndarray | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
-    values, indices = ranking.top_k(x, *ints(k), axis=axis, largest=bool(largest))
+    values, indices = ranking.top_k(x, scalar(k), axis, bool(largest))
     return values, indices.astype(canonical(np.int64))

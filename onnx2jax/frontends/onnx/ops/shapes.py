@@ -14,8 +14,7 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.static import Tensor, Value, from_dims, ints, namespace, scalar
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of, placed
-from onnx2jax.frontends.onnx.ops.slicing import cut
+from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of, cut, placed
 
 
 @op("Identity", folds=True, elementwise=True, maybe_static=["x"])

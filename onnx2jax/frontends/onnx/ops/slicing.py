@@ -12,24 +12,13 @@ from jax.export import is_symbolic_dim
 from onnx2jax.core.static import Tensor, ints, is_static
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of, placed
+from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of, cut, placed
 
 _HUGE = 2**31 - 1
 """From here on, a bound lies beyond any size that a symbolic dimension stands for."""
 
 
-def cut(x: Tensor, axis: int, start: Any, stop: Any, step: Any = 1) -> Tensor:
-    """The entries between two positions that are in range. A negative step starts at the back."""
-    if is_static(x):
-        before = (slice(None),) * axis
-        return x[(*before, slice(start, stop))][(*before, slice(None, None, step))]
-    if step > 0:
-        return lax.slice_in_dim(x, start, stop, step, axis)
-    backwards = lax.rev(lax.slice_in_dim(x, start, stop, 1, axis), [axis])
-    return lax.slice_in_dim(backwards, 0, None, -step, axis)
-
-
-def _position(index: Any, size: Any, low: Any, high: Any) -> Any:
+def _clamped(index: Any, size: Any, low: Any, high: Any) -> Any:
     if is_symbolic_dim(size) and not is_symbolic_dim(index) and abs(index) >= _HUGE:
         return low if index < 0 else high
     return min_dim(max_dim(index + size if index < 0 else index, low), high)
@@ -39,20 +28,14 @@ def _position(index: Any, size: Any, low: Any, high: Any) -> Any:
 def slice_(
     x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
 ) -> Tensor:
-    count = np.size(starts)
-    axes = axes_of(range(count) if axes is None else axes, x.ndim)
-    steps = (1,) * count if steps is None else ints(steps)
-    if not count == np.size(ends) == len(axes) == len(steps):
-        raise ValueError("the starts, ends, axes and steps differ in length")
+    axes = axes_of(range(np.size(starts)) if axes is None else axes, x.ndim)
+    steps = (1,) * len(axes) if steps is None else ints(steps)
+    if 0 in steps or not np.size(starts) == np.size(ends) == len(axes) == len(steps):
+        raise ValueError("a step is 0, or the starts, ends, axes and steps differ in length")
     for axis, start, end, step in zip(axes, ints(starts), ints(ends), steps, strict=True):
-        n = x.shape[axis]
-        if step == 0:
-            raise ValueError("a step is 0")
-        if step > 0:
-            low, high = _position(start, n, 0, n), _position(end, n, 0, n)
-        else:
-            low, high = _position(end, n, -1, n - 1) + 1, _position(start, n, 0, n - 1) + 1
-        x = cut(x, axis, low, max_dim(low, high), max_dim(min_dim(step, _HUGE), -_HUGE))
+        n, back = x.shape[axis], int(step < 0)
+        start, end = _clamped(start, n, 0, n - back), _clamped(end, n, -back, n - back)
+        x = cut(x, axis, *((end + 1, start + 1) if back else (start, end)), step)
     return x
 
 
@@ -80,7 +63,7 @@ def _pad_axis(x: Tensor, axis: int, low: Any, high: Any, mode: str, fill: Tensor
     """Crops by the negative amounts, and then extends what is left by the positive ones."""
     size = x.shape[axis] + low + high
     start = min_dim(max_dim(-low, 0), x.shape[axis])
-    x = cut(x, axis, start, max_dim(x.shape[axis] + min_dim(high, 0), start))
+    x = cut(x, axis, start, x.shape[axis] + min_dim(high, 0))
     kept = x.shape[axis]
     if kept == size:
         return x

@@ -21,24 +21,20 @@ def slice_(ctx: Context, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
         raise ValueError(f"it needs a beginning and a size for each of {x.ndim} axes")
     if any(n == -1 and _is_traced(start) for start, n in zip(starts, sizes, strict=True)):
         starts = _read(ctx, starts)
-    spans = [
-        (start, whole - start if n == -1 else n, whole)
-        for start, n, whole in zip(starts, sizes, x.shape, strict=True)
+    lengths = [
+        whole - at if n == -1 else n for at, n, whole in zip(starts, sizes, x.shape, strict=True)
     ]
-    for start, n, whole in spans:
-        if (
-            all(isinstance(v, int) for v in (start, n, whole))
-            and not 0 <= start <= start + n <= whole
-        ):
-            raise ValueError(f"{n} entries from {start} on do not fit in an axis of {whole}")
-    if not any(map(_is_traced, starts)):
-        if is_static(x):
-            return x[tuple(slice(start, start + n) for start, n, _ in spans)]
-        return lax.slice(x, starts, [start + n for start, n, _ in spans])
-    # Unlike `dynamic_slice`, a gather does not move a window that sticks out.
-    axes = tuple(range(x.ndim))
-    numbers = lax.GatherDimensionNumbers(axes, (), axes)
-    return lax.gather(x, begin, numbers, [n for _, n, _ in spans], mode="fill")
+    for at, n, whole in zip(starts, lengths, x.shape, strict=True):
+        if all(isinstance(v, int) for v in (at, n, whole)) and not 0 <= at <= at + n <= whole:
+            raise ValueError(f"{n} entries from {at} on do not fit in an axis of {whole}")
+    if any(map(_is_traced, starts)):
+        # Unlike `dynamic_slice`, a gather does not move a window that sticks out.
+        axes = tuple(range(x.ndim))
+        return lax.gather(
+            x, begin, lax.GatherDimensionNumbers(axes, (), axes), lengths, mode="fill"
+        )
+    stops = [at + n for at, n in zip(starts, lengths, strict=True)]
+    return x[tuple(map(slice, starts, stops))] if is_static(x) else lax.slice(x, starts, stops)
 
 
 @op("StridedSlice", static=["strides"], maybe_static=["begin", "end"], folds=True)

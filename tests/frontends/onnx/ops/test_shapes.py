@@ -46,6 +46,7 @@ SYMBOLIC = {
     "undecided": "e = Equal(n, two) m = Neg(x) y = Where(e, x, m)",
     "slice": "y = Slice(x, ones, end, ones, twos)",
     "reverse": "y = Slice(x, last, front, ones, last)",
+    "reverse_by_two": "m = Neg(twos) y = Slice(x, end, front, ones, m)",
     "slice_to_size": "t = Concat<axis=0>(x, x) y = Slice(t, zeros, bs, zeros)",
     "last_step": "m = Neg(one) y = Gather<axis=1>(x, m)",
     "computed_step": "m = Sub(n, one) y = Gather<axis=1>(x, m)",
