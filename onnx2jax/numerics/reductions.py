@@ -1,9 +1,11 @@
-"""Sums along axes that need more care than `jax.numpy` takes."""
+"""Reductions along axes that need more care than `jax.numpy` takes."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
 
@@ -26,6 +28,17 @@ def running(
     shift = (-1, 1, 0) if reverse else (1, -1, 0)
     widths = [shift if a == axis else (0, 0, 0) for a in range(x.ndim)]
     return lax.pad(y, jnp.asarray(_NEUTRAL[total], x.dtype), widths)
+
+
+def extreme(x: Any, axes: Sequence[int], largest: bool, keepdims: bool = False) -> Any:
+    """The maximum or minimum, on the host or the device. That of nothing is the opposite limit."""
+    initial = None
+    if x.size == 0:
+        limits: Any = (False, True) if x.dtype == bool else (-np.inf, np.inf)
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            limits = jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max
+        initial = np.array(limits, x.dtype)[0 if largest else 1]
+    return (x.max if largest else x.min)(axes, keepdims=keepdims, initial=initial)
 
 
 def mean(x: Array, axes: Sequence[int], keepdims: bool = False) -> Array:

@@ -9,14 +9,14 @@ from jax import Array, lax
 from jax.core import max_dim, min_dim
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import canonical, is_float, is_integer
+from onnx2jax.core.dtypes import canonical, is_integer
 from onnx2jax.core.static import Tensor, ints, is_symbolic
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of
 from onnx2jax.numerics.elementwise import absolute, widened
 from onnx2jax.numerics.normalization import root
 from onnx2jax.numerics.ranking import arg_best
-from onnx2jax.numerics.reductions import mean, running
+from onnx2jax.numerics.reductions import extreme, mean, running
 
 Axes = tuple[int, ...]
 Reducer = Callable[[Tensor, Axes], Tensor]
@@ -56,20 +56,14 @@ def product(x: Tensor, axes: Axes) -> Tensor:
 def largest(x: Tensor, axes: Axes) -> Tensor:
     if is_symbolic(x):
         return np.frompyfunc(max_dim, 2, 1, identity=None).reduce(x, axes)
-    return x.max(axes, initial=_extremes(x)[0] if x.size == 0 else None)
+    return extreme(x, axes, largest=True)
 
 
 @reduction("ReduceMin", folds=True)
 def smallest(x: Tensor, axes: Axes) -> Tensor:
     if is_symbolic(x):
         return np.frompyfunc(min_dim, 2, 1, identity=None).reduce(x, axes)
-    return x.min(axes, initial=_extremes(x)[1] if x.size == 0 else None)
-
-
-def _extremes(x: Tensor) -> np.ndarray:
-    if is_integer(x):
-        return np.array([jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max], x.dtype)
-    return np.array([-np.inf, np.inf] if is_float(x) else [False, True], x.dtype)
+    return extreme(x, axes, largest=False)
 
 
 reduction("ReduceMean")(mean)

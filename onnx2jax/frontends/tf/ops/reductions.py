@@ -52,14 +52,12 @@ def euclidean_norm(x: Array, axes: Tensor, *, keep_dims: bool = False) -> Array:
 
 @op("Max", static=["axes"], folds=True)
 def max_(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
-    empty = {} if x.size != 0 else {"initial": -np.inf if is_float(x) else np.iinfo(x.dtype).min}
-    return x.max(_axes(x, axes), keepdims=keep_dims, **empty)
+    return reductions.extreme(x, _axes(x, axes), largest=True, keepdims=keep_dims)
 
 
 @op("Min", static=["axes"], folds=True)
 def min_(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
-    empty = {} if x.size != 0 else {"initial": np.inf if is_float(x) else np.iinfo(x.dtype).max}
-    return x.min(_axes(x, axes), keepdims=keep_dims, **empty)
+    return reductions.extreme(x, _axes(x, axes), largest=False, keepdims=keep_dims)
 
 
 @op("All", static=["axes"], folds=True)
