@@ -51,15 +51,21 @@ def _grouped(filter: Filter, channels: int) -> Filter:
 
 
 def _register(name: str, transposed_name: str, default_format: str, depthwise: bool) -> None:
+    undilated = (1,) * len(default_format)
+
     def filter_maker(transposed: bool) -> Callable[..., Filter]:
         @preparation
         def make(
-            w: Array, *, strides: Ints, data_format: str = default_format, dilations: Ints = ()
+            w: Array,
+            *,
+            strides: Ints,
+            data_format: str = default_format,
+            dilations: Ints = undilated,
         ) -> Filter:
             layout, groups = Layout(data_format), w.shape[2] if depthwise else 1
             # A depthwise filter is [H, W, channels, multiplier], with one group for each channel.
             w = w.reshape(*w.shape[:2], 1, w.shape[2] * w.shape[3]) if depthwise else w
-            rates = layout.spatial(dilations or (1,) * len(strides))
+            rates = layout.spatial(dilations)
             return Filter(w, layout.spatial(strides), rates, groups, transposed)
 
         return make
@@ -75,7 +81,7 @@ def _register(name: str, transposed_name: str, default_format: str, depthwise: b
         padding: str,
         explicit_paddings: Ints = (),
         data_format: str = default_format,
-        dilations: Ints = (),
+        dilations: Ints = undilated,
     ) -> Array:
         filter = as_filter(w, strides=strides, data_format=data_format, dilations=dilations)
         return _convolve(x, filter, padding, explicit_paddings, Layout(data_format))
@@ -90,7 +96,7 @@ def _register(name: str, transposed_name: str, default_format: str, depthwise: b
         padding: str,
         explicit_paddings: Ints = (),
         data_format: str = default_format,
-        dilations: Ints = (),
+        dilations: Ints = undilated,
     ) -> Array:
         filter = as_transposed_filter(
             w, strides=strides, data_format=data_format, dilations=dilations
