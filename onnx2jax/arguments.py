@@ -10,6 +10,7 @@ import numpy as np
 from onnx2jax.core.context import Env
 from onnx2jax.core.dtypes import STRING, canonical, fits, is_float, is_integer, narrow
 from onnx2jax.core.graph import Graph, TensorSpec
+from onnx2jax.core.padded import Padded
 from onnx2jax.core.static import SMALL, Value, is_host_only, is_traced
 from onnx2jax.errors import InputError, summary
 
@@ -59,6 +60,9 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
     known: Env = {}
     for name, x in feeds.items():
         spec = graph.spec(name)
+        if isinstance(x, Padded):
+            values[name] = _as_padded(x, spec)
+            continue
         x = as_declared(x, spec)
         if name in by_value and hasattr(x, "shape") and not is_traced(x):
             known[name] = np.asarray(x, spec.dtype)
@@ -67,6 +71,13 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
         else:
             values[name] = _own_copy(x, name)
     return values, known
+
+
+def _as_padded(x: Padded, spec: TensorSpec) -> Padded:
+    array = _own_copy(as_declared(x.array, spec), spec.name)
+    if is_host_only(array) or any(spec.shape and isinstance(spec.shape[a], int) for a in x.sizes):
+        raise InputError(f"only the free axes of numbers can be padded, but the input is {spec}")
+    return Padded(array, x.sizes)
 
 
 def _own_copy(x: Value, name: str) -> Value:

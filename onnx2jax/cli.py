@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -89,7 +90,7 @@ def _bench(args: argparse.Namespace) -> Outcome:
     functions: dict[str, Callable[[], Any]] = {"onnx2jax": lambda: model(feeds, rng=key)}
     source, graph = loading.read(args.model), parts_of(model)[0].graph
     runtime = loading.frontend_of(source).runtime
-    is_unchanged = _options(args).keys() <= {"signature", "dtype", "input_shapes"}
+    is_unchanged = _options(args).keys() <= {"signature", "dtype", "input_shapes", "max_dims"}
     if is_unchanged and importlib.util.find_spec(runtime):
         oracle = oracles.load(args.model, source, graph, graph.outputs, args.signature, tuned=True)
         samples.first_accepted((), feeds, oracle)
@@ -189,6 +190,7 @@ def _add_conversion_flags(flag: Callable[..., Any]) -> None:
     flag("--inputs", nargs="+", metavar="TENSOR", help="start the graph at these tensors")
     flag("--shape", **pair(dims), metavar="NAME=DIMS", help="replace a shape: x=batch,3,224,224")
     flag("--constant", **pair(json.loads), metavar="NAME=JSON", help="fix an input: sr=16000")
+    flag("--max-dim", **pair(int), metavar="DIM=N", help="bound a dimension: length=512 or x:1=512")
     flag("--max-size", **pair(int), metavar="TENSOR=N", help="pad a size that depends on data")
     flag("--max-loop-iterations", type=int, metavar="N", help="pad the rows of open-ended loops")
     flag("--dtype", choices=["bfloat16", "float16", "float32"], help="the type of products")
@@ -198,6 +200,9 @@ def _add_conversion_flags(flag: Callable[..., Any]) -> None:
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     names = ("outputs", "inputs", "max_loop_iterations", "dtype", "signature")
     pairs = {"input_shapes": args.shape, "constants": args.constant, "max_sizes": args.max_size}
+    places = [re.fullmatch(r"(.+):(-?\d+)", name) or name for name, _ in args.max_dim]
+    keys = [key if isinstance(key, str) else (key[1], int(key[2])) for key in places]
+    pairs["max_dims"] = [(key, size) for key, (_, size) in zip(keys, args.max_dim, strict=True)]
     options = {name: getattr(args, name) for name in names}
     options |= {name: dict(items) for name, items in pairs.items() if items}
     return {name: value for name, value in options.items() if value is not None}

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax import editing, storing
 from onnx2jax.blueprint import Blueprint
-from onnx2jax.core import analysis, padding, positions, weights
+from onnx2jax.core import analysis, positions, size_limits, weights
 from onnx2jax.core.dtypes import X64_ADVICE, canonical, narrow
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.validation import validate
@@ -43,6 +43,7 @@ def convert(
     dtype: DTypeLike | None = None,
     signature: str | None = None,
     optimise: bool = True,
+    max_dims: Mapping[str | tuple[str, int], int] | None = None,
     **unknown: Any,
 ) -> Model:
     """Turns an ONNX or TensorFlow model into a JAX function.
@@ -61,6 +62,8 @@ def convert(
         dtype: The float type for matrix products and convolutions, such as bfloat16.
         signature: Which signature of a SavedModel to convert.
         optimise: False gives the plain lowering, with no rewrite and no special kernel.
+        max_dims: The largest size of a dimension, by its name or as `(input, axis)`. A few compiled
+            programs then serve all its sizes.
     """
     if unknown:
         raise InputError(f"convert has no option {', '.join(unknown)}; see help(onnx2jax.convert)")
@@ -76,6 +79,7 @@ def convert(
         dtype=dtype,
         signature=signature,
         optimise=optimise,
+        max_dims=max_dims,
     )
     with loading.naming(source):
         return _assemble(loading.read(source), options)
@@ -115,6 +119,7 @@ def edited_graph(
     graph = editing.with_rules(whole, options.rules)
     graph = editing.cut(graph, options.inputs, options.outputs, options.constants)
     graph = editing.with_input_shapes(graph, options.input_shapes)
+    graph = editing.with_max_dims(graph, options.max_dims)
     graph = graph.replace(weights={**graph.weights, **(loose or {})})
 
     fixed = [graph.aliases.get(name, name) for name in options.constants]
@@ -166,7 +171,7 @@ def _with_bounds(graph: Graph, options: Options) -> Graph:
         return graph
     sizes = {graph.aliases.get(name, name): size for name, size in options.max_sizes.items()}
     fixed = analysis.fixed_tensors(graph, graph.weights)
-    return padding.set_bounds(graph, fixed, sizes, options.max_loop_iterations)
+    return size_limits.set_bounds(graph, fixed, sizes, options.max_loop_iterations)
 
 
 def _without_leaves(source: Source, graph: Graph, leaves: Mapping[str, jax.Array]) -> Source:

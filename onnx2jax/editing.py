@@ -158,6 +158,36 @@ def _dimension(size: Any) -> int | str | None:
     return operator.index(size) if operator.index(size) >= 0 else None
 
 
+def with_max_dims(graph: Graph, max_dims: Mapping[Any, int]) -> Graph:
+    """A bound holds for every input axis that has the dimension's name."""
+    dims = {
+        (name, axis): (name, axis) if dim is None else dim
+        for name in graph.inputs
+        for axis, dim in enumerate(graph.spec(name).shape or ())
+        if not isinstance(dim, int)
+    }
+    limits: dict[str, dict[int, int]] = {}
+    for key, limit in max_dims.items():
+        if isinstance(key, tuple) and len(key) == 2 and isinstance(key[1], int):
+            (name,) = resolve(graph, "max_dims", key[0], graph.inputs)
+            shape = graph.spec(name).shape
+            key = name, key[1] + len(shape or ()) * (key[1] < 0)
+            key = dims.setdefault(key, key) if shape is None and key[1] >= 0 else dims.get(key, key)
+        if key not in dims.values():
+            raise InputError(
+                f"max_dims cannot name {key!r}. The free dimensions are "
+                f"{list(dict.fromkeys(dims.values()))}; input_shapes= frees others"
+            )
+        for name, axis in (place for place, dim in dims.items() if dim == key):
+            limits.setdefault(name, {})[axis] = limit
+    for (name, axis), dim in dims.items():  # Such as "past_length + length".
+        terms = [term.strip() for term in str(dim).split("+")]
+        if len(terms) > 1 and all(term in max_dims or term.isdigit() for term in terms):
+            total = sum(max_dims[term] if term in max_dims else int(term) for term in terms)
+            limits.setdefault(name, {}).setdefault(axis, total)
+    return graph.replace(limits=limits)
+
+
 def with_rules(graph: Graph, rules: Mapping[tuple[str, str], Callable[..., Any]]) -> Graph:
     """Gives the user's own lowerings to the nodes that they name."""
 

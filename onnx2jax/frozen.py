@@ -84,7 +84,7 @@ class Frozen(Function):
 
 def call(program: Program, weights: Any, feeds: Mapping[str, Any], rng: Any) -> Sequence[Value]:
     if rng is not None:
-        _check_key(rng)
+        check_key(rng)
     return program(weights, *arguments.as_values(program.graph, program.by_value, feeds), rng)
 
 
@@ -92,7 +92,7 @@ def unwrapped(outputs: Sequence[Value]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _check_key(rng: Any) -> None:
+def check_key(rng: Any) -> None:
     dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", None)
     is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
     if not is_typed and not (dtype == np.uint32 and shape is not None and len(shape) == 1):

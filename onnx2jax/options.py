@@ -29,6 +29,7 @@ class Options:
     dtype: DTypeLike | None = None
     signature: str | None = None
     optimise: bool = True
+    max_dims: Any = None
 
     def __post_init__(self) -> None:
         self.outputs, self.inputs = _names("outputs", self.outputs), _names("inputs", self.inputs)
@@ -40,6 +41,8 @@ class Options:
             self.max_loop_iterations = _count("max_loop_iterations", self.max_loop_iterations)
         sizes = _mapping("max_sizes", self.max_sizes)
         self.max_sizes = {name: _count("max_sizes", size) for name, size in sizes.items()}
+        dims = _mapping("max_dims", self.max_dims)
+        self.max_dims = {key: _count("max_dims", size) for key, size in dims.items()}
         self.rules = dict(map(_rule, _mapping("rules", self.rules).items()))
         self.dtype = None if self.dtype is None else _narrow_float(self.dtype)
 

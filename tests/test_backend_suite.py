@@ -32,11 +32,11 @@ FAILURES = {
         "training_dropout_default*",
     ],
     "expects the digits of LogSoftmax from a graph that computes log(1 + tiny), which is 0": [
-        "logsoftmax_small_log_probability_*_expanded",
-        "logsoftmax_small_log_probability_*_expanded_ver18",
+        "logsoftmax_small_log_probability_float[36]*_expanded",
+        "logsoftmax_small_log_probability_float[36]*_expanded_ver18",
     ],
     "expects float16 rounded at each step as in NumPy; ours differs in the last bit": [
-        "attention_4d_causal_fp16*",
+        "attention_4d_causal_fp16_expanded",
     ],
     "counts what a last window overhangs as padding, unlike onnxruntime and PyTorch": [
         "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",

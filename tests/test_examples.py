@@ -22,9 +22,9 @@ def numbers(output, label):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    def run(name):
+    def run(name, *arguments):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", [name])
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
@@ -93,7 +93,7 @@ def test_two_processes_give_the_losses_of_one(run):
 
 
 @pytest.mark.download
-def test_speak(run, tmp_path):
+def test_speak_and_transcribe(run, tmp_path):
     run("speak.py")
     with wave.open(str(tmp_path / "speech.wav")) as file:
         rate, samples = file.getframerate(), np.frombuffer(file.readframes(-1), np.int16)
@@ -101,6 +101,12 @@ def test_speak(run, tmp_path):
     # A voice, unlike noise, has most of its energy at low frequencies.
     power = abs(np.fft.rfft(samples)) ** 2
     assert samples.std() > 500 and power[: len(power) // 4].sum() > 0.8 * power.sum()
+    assert "hello" in run("transcribe.py").lower()
+
+
+@pytest.mark.download
+def test_chat(run):
+    assert "Paris" in run("chat.py", "What is the capital of France?")
 
 
 @pytest.mark.download

@@ -12,8 +12,9 @@ from jax import Array
 
 from onnx2jax.core import static
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.padding import pad_to_bound
+from onnx2jax.core.size_limits import pad_to_bound
 from onnx2jax.core.static import Value, is_static, to_device
+from onnx2jax.numerics.bounded.sizes import Sizes
 
 Env = dict[Hashable, Value]
 """Values by tensor name. A key `(name or node, label)` holds something that goes with either."""
@@ -58,6 +59,9 @@ class Setup:
     wanted: Collection[str] = ()
     dtype: np.dtype | None = None
     optimise: bool = True
+    # These two belong to one stage. With `sizes`, it is traced with symbols for bounded sizes.
+    can_read: bool = True
+    sizes: Sizes | None = None
 
 
 Runner = Callable[["Context", Graph, Env], list[Value]]
@@ -96,7 +100,7 @@ class Context:
         node = self.node
         if node.bound is not None:
             self.env[node.size_output] = size
-            return pad_to_bound(node, node.bound, to_device(size), padded, axes)
+            return pad_to_bound(node, node.bound, to_device(size), padded, axes, self.setup.sizes)
         # The next stage reuses what this one computed; XLA drops the copy that is traced again.
         padded = self.env.setdefault((node, "padded"), list(padded))
         option = f"max_sizes={{'{node.writes[0]}': n}} to pad it"

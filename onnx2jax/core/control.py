@@ -15,7 +15,7 @@ from onnx2jax.core.context import Context, Pause, unreadable
 from onnx2jax.core.dtypes import canonical, saturate
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.lowering import finished
-from onnx2jax.core.padding import pad_to_bound
+from onnx2jax.core.size_limits import pad_to_bound
 from onnx2jax.core.static import (
     Value,
     from_dims,
@@ -200,15 +200,16 @@ def _running(limit: Array | None, live: Array | None, state: Any) -> Array:
 
 def _open_loop(ctx: Context, body: _Body, state: Any, limit: Value) -> Any:
     """Goes on from `state` (trip number, condition, values) until the loop ends."""
-    setup = ctx.setup
+    # What is done to the stage cannot reach into this loop's own derivative. With bounded sizes,
+    # the loop is built anew for their capacities, and is finished then.
+    finish = Closure.__call__ if ctx.setup.sizes else partial(finished, ctx.setup)
 
     def cond(fixed: Any, state: Any) -> Array:
         return _running(fixed[1], fixed[2], state)
 
     def step(fixed: Any, state: Any) -> Any:
         number, _, values = state
-        # What is done to the stage cannot reach into this loop's own derivative.
-        return number + 1, *finished(setup, fixed[0], number, cond(fixed, state), values)[:2]
+        return number + 1, *finish(fixed[0], number, cond(fixed, state), values)[:2]
 
     return while_loop(cond, step, (body.trip, to_device(limit), ctx.ambient.live), state)
 
@@ -241,7 +242,7 @@ def _padded_length(ctx: Context, limit: Value) -> Any:
 
 def _pad_rows(ctx: Context, length: int, trips: Array, rows: list[Array]) -> list[Array]:
     ctx.env[ctx.node.size_output] = trips
-    return pad_to_bound(ctx.node, length, trips, rows, [0] * len(rows))
+    return pad_to_bound(ctx.node, length, trips, rows, [0] * len(rows), ctx.setup.sizes)
 
 
 def _stepped_loop(

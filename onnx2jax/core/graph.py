@@ -57,6 +57,7 @@ class Node:
     # Set where the user pads this node's results: the bound, and the tensor for their true size.
     bound: int | None = None
     size_output: str = ""
+    padded_outputs: tuple[str, ...] = ()
 
     @cached_property
     def subgraphs(self) -> tuple[Graph, ...]:
@@ -118,6 +119,8 @@ class Graph:
     origins: Mapping[str, str] = field(default_factory=dict)
     # If dropped branches alone used some inputs: all the inputs that a call may give, in order.
     accepted: tuple[str, ...] = ()
+    # For an input, the largest size of each axis that `max_dims=` bounds.
+    limits: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     # Other spellings of tensor names that users may write.
     aliases: Mapping[str, str] = field(default_factory=dict)
 

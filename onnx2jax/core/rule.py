@@ -25,6 +25,8 @@ class Rule:
     since: int = 1
     # Inputs that arrive as NumPy values, read between stages if need be.
     static: Collection[str] = ()
+    # Those of them that arrive traced where no value can be read, as inside the caller's jit.
+    static_if_readable: Collection[str] = ()
     # Inputs that arrive as NumPy values when they happen to be known, still 64 bits wide.
     maybe_static: Collection[str] = ()
     # Inputs whose weights no optimiser may move, such as statistics and quantisation scales.

@@ -4,22 +4,27 @@ Most graphs finish in the first. A node that needs a value pauses, its dependant
 stage returns what the next one needs.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from onnx2jax.core import static
+from onnx2jax.core.bounded_stages import bounded
 from onnx2jax.core.context import Ambient, Context, Env, Pause, Setup, unreadable
 from onnx2jax.core.dtypes import STRING, is_float
+from onnx2jax.core.extents import Extents
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.lowering import finished
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.static import Value, is_host_only, is_static
 from onnx2jax.core.tracer import evaluate, interpret
 from onnx2jax.errors import InputError, OperatorError
+from onnx2jax.numerics.bounded.sizes import Sizes, is_bounded
 from onnx2jax.numerics.jaxprs import trace
 
 Known = tuple[tuple[Hashable, np.dtype, tuple[int, ...], Hashable], ...]
@@ -34,6 +39,8 @@ class Task(NamedTuple):
     known: Known
     keys: tuple[Hashable, ...]  # Those of its arrays.
     prng: str  # The one setting that `jax.jit` does not trace anew for.
+    is_trip: bool = False  # The graph is the body of a loop.
+    can_read: bool = True
 
 
 @jax.tree_util.register_static
@@ -50,28 +57,49 @@ class Progress:
     message: str  # For a caller who cannot read values.
 
 
-def run_stage(
-    setup: Setup, constants: Mapping[str, np.ndarray], task: Task, weights: Env, *inputs: Any
-) -> tuple[Progress | None, list[Value]]:
-    """`inputs` are the arrays and an `Ambient`. With no `Progress`, these are the results."""
-    graph = task.graph
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Refusal:
+    """In place of a `Progress`: why the stage cannot work on bounded sizes."""
 
-    def stage(arrays: list[Value], ambient: Ambient) -> tuple[Progress | None, list[Value]]:
-        given: Env = {**constants, **weights, **dict(zip(task.keys, arrays, strict=True))}  # type: ignore[dict-item]
-        env, later, pauses = given | thaw(task.known), [], {}
+    cause: str
+
+
+def run_stage(
+    setup: Setup,
+    constants: Mapping[Any, np.ndarray],
+    task: Task,
+    weights: Env,
+    arrays: list[Value],
+    ambient: Ambient,
+    extents: Extents | None,
+) -> tuple[Progress | Refusal | None, list[Value], Extents | None]:
+    """With no `Progress`, the arrays that it returns are the graph's results."""
+    graph, inputs, finish = task.graph, (arrays, ambient), partial(finished, setup)
+
+    def stage(sizes: Sizes | None, arrays: list[Value], ambient: Ambient) -> Any:
+        own = dataclasses.replace(setup, can_read=task.can_read, sizes=sizes)
+        given = {**constants, **weights, **dict(zip(task.keys, arrays, strict=True))}
+        env, later, pauses = given | thaw(task.known, sizes.parse if sizes else None), [], {}
         for index, node in enumerate(graph.nodes):
             if task.waiting is not None and not task.waiting[index]:
                 continue
             if not all(name in env for name in node.reads):
                 later.append(node)
-            elif pause := _attempt(Context(node, env, setup, interpret, ambient)):
+            elif pause := _attempt(Context(node, env, own, interpret, ambient)):
                 later.append(node)
                 pauses[node] = pause
         if pauses or any(is_host_only(env[name]) for name in graph.results):
             return _hand_over(graph, env, given, later, pauses)
         return None, [as_result(env[name]) for name in graph.results]
 
-    return finished(setup, trace(stage, *inputs), *inputs)
+    if extents is None:
+        progress, results = finish(trace(partial(stage, None), *inputs), *inputs)
+        return progress, results, None
+    padded = bounded(stage, finish, task.waiting is None, inputs, extents)
+    return (
+        (Refusal(padded), [], None) if isinstance(padded, str) else finish(padded, inputs, extents)
+    )
 
 
 def _attempt(ctx: Context) -> Pause | None:
@@ -141,14 +169,20 @@ def as_result(x: Value) -> Value:
 
 
 def freeze(values: Env) -> Known:
-    return tuple(
-        (key, x.dtype, x.shape, tuple(x.flat) if x.dtype in (object, STRING) else x.tobytes())
-        for key, x in values.items()
-    )
+    """A bounded size becomes text, since each stage has its own symbols."""
+
+    def contents(x: np.ndarray) -> Hashable:
+        if x.dtype == object:
+            return tuple(str(dim) if is_bounded(dim) else dim for dim in x.flat)
+        return tuple(x.flat) if x.dtype == STRING else x.tobytes()
+
+    return tuple((key, x.dtype, x.shape, contents(x)) for key, x in values.items())
 
 
-def thaw(known: Known) -> Env:
+def thaw(known: Known, parse: Callable[[Any], Any] | None) -> Env:
     def array(data: Any, dtype: np.dtype) -> np.ndarray:
+        if dtype.kind == "O" and parse:
+            return static.from_dims(list(map(parse, data)))
         return np.array(data, dtype) if isinstance(data, tuple) else np.frombuffer(data, dtype)
 
     return {key: array(data, dtype).reshape(shape) for key, dtype, shape, data in known}

@@ -74,6 +74,11 @@ def ints(x: Any) -> tuple[Any, ...]:
     return tuple(d if jax.export.is_symbolic_dim(d) else int(d) for d in items)
 
 
+def unit_axes(x: Tensor) -> tuple[int, ...]:
+    """Those of size 1. `==` would call any symbol unequal, but an ordering raises if in doubt."""
+    return tuple(axis for axis, size in enumerate(x.shape) if 1 <= size <= 1)
+
+
 def scalar(x: Any) -> Any:
     """The one element of a static value, as a Python number or symbolic dimension."""
     return np.asarray(x).item()
@@ -106,6 +111,11 @@ def to_host(x: Value) -> Value:
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def is_unreadable(tree: Any) -> bool:
+    """Whether what is computed from these values cannot be read. Inside `jit`, nothing can."""
+    return any(map(is_abstract, jax.tree.leaves(tree))) or is_abstract(lax.iota(np.int32, 1))
 
 
 def describe(x: Value) -> str:

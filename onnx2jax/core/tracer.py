@@ -37,7 +37,7 @@ def evaluate(ctx: Context) -> None:
     args = [ctx.env[name] if name else None for name in node.inputs]
     settings = contextlib.nullcontext() if rule.foreign else promotion()
     try:
-        with jax.named_scope(printable(node.name or node.op)), settings:
+        with jax.named_scope(printable(node.name or node.writes[0])), settings:
             results = _apply(ctx, rule, args)
         results = results if isinstance(results, tuple) else (results,)
         if any(node.outputs[len(results) :]):
@@ -95,6 +95,8 @@ def _with_static_inputs(ctx: Context, rule: Rule, args: list[Value]) -> list[Val
     reads: Env = {}
     for index, x in enumerate(args if rule.static else ()):
         if x is None or is_static(x) or rule.slot(index) not in rule.static:
+            continue
+        if not ctx.setup.can_read and rule.slot(index) in rule.static_if_readable:
             continue
         if ctx.between_stages or (node, index) in ctx.env:
             args[index] = static.to_host(ctx.env.get((node, index), x))

@@ -14,8 +14,10 @@ from onnx2jax.numerics.jaxprs import Rules, bind, result_type
 
 @jax.custom_jvp
 def _true_divide(x: Array, divisor: Array) -> Array:
-    # XLA does so for a constant or broadcast divisor, but not for one that seems to depend on `x`.
-    return x / jnp.where(jnp.isnan(x), jnp.nan, divisor)
+    # XLA does so for a constant or broadcast divisor, and makes a / (b * c) of a / b / c. It leaves
+    # alone operands that seem to depend on each other.
+    is_nan = jnp.isnan(x)
+    return jnp.where(is_nan, jnp.nan, x) / jnp.where(is_nan, jnp.nan, divisor)
 
 
 def _jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:

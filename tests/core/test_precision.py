@@ -67,6 +67,7 @@ def test_float16_factors_stay_narrow_on_a_gpu_unless_float32_was_asked_for():
     "nodes",
     [
         "q = Div(x, d)",
+        "p = Mul(x, x)  r = Div(p, d)  q = Div(r, x)",
         "s = Shape(x)  e = Expand(d, s)  q = Div(x, e)",
         "m = ReduceMin(x, last)  e = Mul(m, d)  q = Div(x, e)",
         "u = Unsqueeze(x, last)  t = Tile(u, times)  q = ReduceMean<keepdims = 0>(t, last)",

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
+from jax.experimental import checkify
 
-from onnx2jax.core.static import scalar, to_device
+from onnx2jax.core.static import Tensor, is_static, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.numerics import attention as numerics
@@ -193,6 +193,7 @@ def _rotated(x: Array, positions: Array, cos: Array, sin: Array, interleaved: in
 @microsoft(
     "GroupQueryAttention",
     static=["total_length"],
+    static_if_readable=["total_length"],
     buffers=["cos", "sin"],
     learnt=["head_sink", "q_norm", "k_norm"],
 )
@@ -203,7 +204,7 @@ def group_query_attention(
     past_key: Array | None,
     past_value: Array | None,
     last_positions: Array,
-    total_length: np.ndarray,
+    total_length: Tensor,
     cos: Array | None = None,
     sin: Array | None = None,
     position_ids: Array | None = None,
@@ -260,8 +261,16 @@ def group_query_attention(
         q, k = (_rotated(x, at[:, : x.shape[2]], cos, sin, rotary_interleaved) for x in (q, k))
     # With no new keys, the cache is another layer's and holds this step's tokens already.
     starts = ends if k.shape[2] == 0 else positions[:, :1]
-    k = _cached(past_key, k, starts, count, scalar(total_length))
-    v = _cached(past_value, v, starts, count, scalar(total_length))
+    if is_static(total_length):
+        total = scalar(total_length)
+    elif past_key is None or past_key.shape[2] == 0 or qk_output:
+        raise ValueError("a traced total_sequence_length needs a cache with room, and no qk_output")
+    else:  # The cache cannot grow, so it must be a buffer.
+        total = past_key.shape[2]
+        fits = (total_length <= total).all()
+        checkify.debug_check(fits, "total_sequence_length exceeds the cache of GroupQueryAttention")
+        q, k, v = (x * jnp.where(fits, 1, jnp.nan).astype(x.dtype) for x in (q, k, v))
+    k, v = _cached(past_key, k, starts, count, total), _cached(past_value, v, starts, count, total)
 
     keys, queries = jnp.arange(k.shape[2]), positions[:, None, :, None]
     mask = keys < ends[:, None, None]
@@ -272,7 +281,7 @@ def group_query_attention(
     logits = numerics.masked(logits, bias, mask)
     sink = jnp.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink
     weights = _probabilities(logits, sink)
-    shown = (weights if qk_output == 2 else jnp.where(mask, logits, 0))[..., : scalar(total_length)]
+    shown = (weights if qk_output == 2 else jnp.where(mask, logits, 0))[..., :total]
     return merge_heads(numerics.mix(weights, v)), k, v, shown.astype(q.dtype)
 
 

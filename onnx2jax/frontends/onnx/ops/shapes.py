@@ -11,7 +11,7 @@ from jax.core import max_dim, min_dim
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.static import Tensor, Value, from_dims, ints, namespace, scalar
+from onnx2jax.core.static import Tensor, Value, from_dims, ints, namespace, scalar, unit_axes
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of, cut, placed
@@ -55,7 +55,8 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @op("Squeeze", folds=True, static=["axes"])
 def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
-    return x.squeeze(None if axes is None else axes_of(sorted(set(ints(axes))), x.ndim) or None)
+    named = () if axes is None else axes_of(sorted(set(ints(axes))), x.ndim)
+    return x.squeeze(named or unit_axes(x))
 
 
 @op("Unsqueeze", folds=True, static=["axes"])

@@ -21,6 +21,7 @@ from onnx2jax.core.static import (
     namespace_for,
     scalar,
     to_device,
+    unit_axes,
 )
 from onnx2jax.errors import printable
 from onnx2jax.frontends.tf.registry import op
@@ -93,7 +94,7 @@ def expand_dims(x: Tensor, axis: Tensor) -> Tensor:
 
 @op("Squeeze", folds=True)
 def squeeze(x: Tensor, *, squeeze_dims: tuple[int, ...] = ()) -> Tensor:
-    return x.squeeze(tuple({normalize_axis_index(a, x.ndim) for a in squeeze_dims}) or None)
+    return x.squeeze(tuple({normalize_axis_index(a, x.ndim) for a in squeeze_dims}) or unit_axes(x))
 
 
 @op("Transpose", static=["perm"], folds=True)

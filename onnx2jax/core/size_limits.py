@@ -16,6 +16,8 @@ from onnx2jax.core.registry import alias
 from onnx2jax.core.rewriting import rewrite
 from onnx2jax.core.static import is_abstract
 from onnx2jax.errors import DynamicShapeError, InputError, printable
+from onnx2jax.numerics.bounded.layout import cut_to
+from onnx2jax.numerics.bounded.sizes import Bound, Sizes
 
 
 def sized_outputs(node: Node, fixed: Collection[str]) -> list[str]:
@@ -42,11 +44,15 @@ def set_bounds(
         bound = min(bounds, default=max_rows if names and node.subgraphs else None)
         if bound is None:
             return [node]
-        return [dataclasses.replace(node, bound=bound, size_output=f"{names[0]}.size")]
+        return [
+            dataclasses.replace(
+                node, bound=bound, size_output=f"{names[0]}.size", padded_outputs=tuple(names)
+            )
+        ]
 
     graph = rewrite(graph, with_bound)
     padded = [node for node in graph.nodes if node.bound is not None]
-    sizes = {f"{name}.size": n.size_output for n in padded for name in sized_outputs(n, fixed)}
+    sizes = {f"{name}.size": n.size_output for n in padded for name in n.padded_outputs}
     return graph.replace(
         nodes=(*graph.nodes, *(alias(name, size) for name, size in sizes.items() if name != size)),
         outputs=(*graph.outputs, *sizes),
@@ -54,11 +60,9 @@ def set_bounds(
     )
 
 
-def jit_with_checks(graph: Graph, stage: Callable[..., Any]) -> Callable[..., Any]:
+def jit_with_checks(stage: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` with a static first argument. Where it can, a call raises on overflow."""
     unchecked = jax.jit(stage, static_argnums=0)
-    if all(node.bound is None for node in graph.walk()):
-        return unchecked
     checked = jax.jit(
         lambda task, *args: checkify.checkify(partial(stage, task))(*args), static_argnums=0
     )
@@ -83,9 +87,17 @@ def _overflow_message(node: Node) -> str:
 
 
 def pad_to_bound(
-    node: Node, bound: int, size: Array, arrays: Sequence[Array], axes: Sequence[int]
+    node: Node,
+    bound: int,
+    size: Array,
+    arrays: Sequence[Array],
+    axes: Sequence[int],
+    sizes: Sizes | None,
 ) -> list[Array]:
-    """Keeps the first `size` entries and pads with zeros. On overflow, floats are all NaN."""
+    """Keeps the first `size` entries and pads with zeros. On overflow, floats are all NaN.
+
+    With `sizes`, the results' types have a symbol for `size`, so that no node sees the padding.
+    """
     checkify.debug_check(size <= bound, _overflow_message(node), size)
 
     def pad(x: Array, axis: int) -> Array:
@@ -94,4 +106,8 @@ def pad_to_bound(
         x = jnp.where(lax.broadcasted_iota(size.dtype, x.shape, axis) < size, x, jnp.zeros_like(x))
         return x * jnp.where(size > bound, jnp.nan, 1).astype(x.dtype) if is_float(x) else x
 
-    return [pad(jnp.asarray(x), axis) for x, axis in zip(arrays, axes, strict=True)]
+    padded = [pad(jnp.asarray(x), axis) for x, axis in zip(arrays, axes, strict=True)]
+    if sizes is None or bound == 0:
+        return padded
+    index = sizes.add(Bound(0, sizes.range(bound)[1], stays=True))
+    return [cut_to(sizes, index, size, x, axis) for x, axis in zip(padded, axes, strict=True)]

@@ -1,0 +1,93 @@
+"""The bounded sizes of one call, and the arrays that they describe between stages."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from onnx2jax.core.padded import resized
+from onnx2jax.core.static import Value, to_host
+from onnx2jax.numerics.bounded.sizes import Bound, Sizes, Sum
+
+BUCKETS = 7
+"""The most capacities that one bounded dimension gets."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sized:
+    """An array at its capacity. Its true shape is written in the sizes of an `Extents`."""
+
+    array: Any
+    shape: tuple[int | str | Sum, ...] = field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Extents:
+    true: dict[int, Any] = field(default_factory=dict)
+    bounds: tuple[Bound, ...] = field(default=(), metadata={"static": True})
+    # Whether a size that is read between stages becomes a bounded one too.
+    spreads: bool = field(default=False, metadata={"static": True})
+    # False if the sizes are not as a stage had to assume.
+    valid: Any = np.True_
+
+    def adding(self, bound: Bound, size: Any) -> tuple["Extents", Sum]:
+        index = len(self.bounds)
+        more = dataclasses.replace(
+            self, true={**self.true, index: size}, bounds=(*self.bounds, bound)
+        )
+        return more, Sum((index,))
+
+    def bounding(self, read: Mapping[Hashable, Any]) -> tuple["Extents", dict[Hashable, Any]]:
+        """Puts symbols in place of the integers that were read, where those could be sizes.
+
+        Equal sizes share a symbol, since the model may rely on their being equal.
+        """
+        if not self.spreads:
+            return self, dict(read)
+        extents, read = self, dict(read)
+        symbols = {int(n): Sum((i,)) for i, n in self.true.items() if not self.bounds[i].stays}
+        for key, x in read.items():
+            if x.dtype.kind == "i" and x.size == 1 and 1 < (n := x.item()) < 2**24:
+                if n not in symbols:
+                    extents, symbols[n] = extents.adding(bucket(n), np.int32(n))
+                read[key] = np.full(x.shape, symbols[n], object)
+        return extents, read
+
+    def exact(self, dim: Any) -> Any:
+        """The value of a size. One that the user asked to see padded counts as its bound."""
+        if not isinstance(dim, str | Sum):
+            return dim
+        sizes = Sizes(self.bounds)
+        true = {
+            i: b.high if b.stays else int(to_host(self.true.get(i, 0)))
+            for i, b in enumerate(self.bounds)
+        }
+        return int(sizes.value(sizes.parse(dim), true, np))
+
+    def trimmed(self, x: Value) -> Value:
+        """The value with its true shapes."""
+        if isinstance(x, list):
+            return list(map(self.trimmed, x))
+        return resized(x.array, list(map(self.exact, x.shape))) if isinstance(x, Sized) else x
+
+
+def bucket(size: int, limit: int | None = None) -> Bound:
+    """The range of sizes that share a capacity with this one, which is at least 2."""
+    if limit is None:
+        tops = [2**n for n in range(3, max(size - 1, 7).bit_length() + 1)]
+    else:
+        least = max(limit / 2 ** (BUCKETS - 1), min(8, limit / 8), 2)
+        tops = [min(_rounded_up(n), limit) for n in np.geomspace(least, limit, BUCKETS)]
+    return Bound(max([1, *(n for n in tops if n < size)]) + 1, min(n for n in tops if n >= size))
+
+
+def _rounded_up(size: float) -> int:
+    """Vector units like multiples of 8."""
+    step = 8 if size > 8.5 else 2
+    return step * math.ceil(size / step - 1e-6)

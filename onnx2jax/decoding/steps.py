@@ -1,0 +1,203 @@
+"""Feeds tokens to a language model.
+
+Each row of a batch is a call of its own under `jax.vmap`, with its own true length of cache. So no
+model ever sees padding on the left, or has to know how to mask it.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax import arguments
+from onnx2jax.core.context import Ambient, Env
+from onnx2jax.core.dtypes import canonical
+from onnx2jax.core.extents import Extents, Sized
+from onnx2jax.decoding.wiring import SUPPLIED, Pair, Wiring
+from onnx2jax.frozen import Frozen
+from onnx2jax.numerics.bounded.sizes import Bound, Sum
+from onnx2jax.numerics.settings import promotion
+
+Arrays = dict[str, Array]
+
+
+class Cache(NamedTuple):
+    """Each array has an axis for the batch in front of the model's own shape for one row."""
+
+    length: Array
+    past: Arrays
+    cross: Arrays | None  # `None` until the model has seen its encoder's output.
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Network:
+    model: Frozen
+    wiring: Wiring = field(metadata={"static": True})
+
+    @property
+    def ids_type(self) -> np.dtype:
+        return canonical(self.model._graph.spec(self.wiring.ids).dtype or np.int64)
+
+    def as_input(self, name: str, x: Any) -> Any:
+        graph = self.model._graph
+        spec = dataclasses.replace(graph.spec(name), shape=None)
+        return arguments.as_values(graph.replace(specs={name: spec}), (), {name: x})[0][name]
+
+
+def growing(wiring: Wiring) -> list[Pair]:
+    return [pair for pair in wiring.pairs if not pair.is_cross]
+
+
+def empty_cache(network: Network, batch: int, capacity: int) -> Cache:
+    pairs = growing(network.wiring)
+    past = {p.past: jnp.zeros((batch, *p.shape_for(capacity)), canonical(p.dtype)) for p in pairs}
+    return Cache(
+        jnp.zeros(batch, jnp.int32), past, {} if len(pairs) == len(network.wiring.pairs) else None
+    )
+
+
+def capacity_of(wiring: Wiring, cache: Cache) -> int:
+    pair = growing(wiring)[0]
+    return cache.past[pair.past].shape[1 + pair.axis]
+
+
+@jax.jit
+@promotion()
+def first(network: Network, ids: Array, valid: Array | None, others: Arrays) -> tuple[Array, Cache]:
+    """The logits of a prompt, and a cache with just the room for it."""
+    ids, count, spread = _compacted(ids, valid)
+    logits, presents = _by_row(partial(_row, network, None, {}), len(ids), others)(ids)
+    past, cross = (
+        {p.past: presents[p.past] for p in network.wiring.pairs if p.is_cross == c}
+        for c in (False, True)
+    )
+    return spread(logits), Cache(count, past, cross)
+
+
+@partial(jax.jit, static_argnames="capacities")
+@promotion()
+def advance(
+    network: Network,
+    cache: Cache,
+    ids: Array,
+    valid: Array | None,
+    others: Arrays,
+    capacities: tuple[int, ...],
+) -> tuple[Array, Cache]:
+    """The model sees the cache at the least of the `capacities` that has room for the ids."""
+    wiring, (batch, length) = network.wiring, ids.shape
+    if cache.cross is None:
+        logits, new = first(network, ids, valid, others)
+        return logits, new._replace(past=_written(wiring, cache, new.past))
+    if wiring.is_stepwise and length > 1:
+
+        def one(cache: Cache, column: Any) -> tuple[Cache, Array]:
+            return advance(network, cache, *column, others, capacities)[::-1]
+
+        cache, logits = lax.scan(one, cache, jax.tree.map(lambda x: x.T[..., None], (ids, valid)))
+        return logits[:, :, 0].swapaxes(0, 1), cache
+    ids, count, spread = _compacted(ids, valid)
+
+    def within(capacity: int) -> tuple[Array, Arrays]:
+        past = {
+            p.past: lax.slice_in_dim(cache.past[p.past], 0, capacity, axis=1 + p.axis)
+            for p in growing(wiring)
+        }
+        return _by_row(partial(_row, network), batch, others)(
+            cache.length, past | (cache.cross or {}), ids
+        )
+
+    index = jnp.sum(cache.length.max() + length > np.array(capacities[:-1], np.int32))
+    logits, new = lax.switch(index, [partial(within, capacity) for capacity in capacities])
+    return spread(logits), Cache(cache.length + count, _written(wiring, cache, new), cache.cross)
+
+
+def _compacted(ids: Array, valid: Array | None) -> tuple[Array, Array, Callable[[Array], Array]]:
+    """The ids with their padding last, where a causal model ignores it; their number; and the
+    function that moves logits back."""
+    if valid is None:
+        return ids, jnp.full(len(ids), ids.shape[1], jnp.int32), lambda logits: logits
+    order = jnp.argsort(~valid, 1, stable=True)
+
+    def spread(logits: Array) -> Array:
+        moved = jnp.take_along_axis(logits, jnp.argsort(order, 1)[..., None], 1)
+        return jnp.where(valid[..., None], moved, 0)
+
+    compact = jnp.take_along_axis(jnp.where(valid, ids, 0), order, 1)
+    return compact, valid.sum(1, jnp.int32), spread
+
+
+def _by_row(function: Callable[..., Any], batch: int, others: Arrays) -> Callable[..., Any]:
+    """Maps `function(*args, others)`. Those `others` that have no batch axis serve all rows."""
+    own = {name: x[:, None] for name, x in others.items() if x.shape[:1] == (batch,)}
+
+    def of_row(args: Any, own: Arrays) -> Any:
+        return function(*args, others | own)
+
+    def mapped(*args: Any) -> Any:
+        if batch > 1:
+            return jax.vmap(of_row)(args, own)
+        return jax.tree.map(lambda x: x[None], of_row(*jax.tree.map(lambda x: x[0], (args, own))))
+
+    return mapped
+
+
+def _written(wiring: Wiring, cache: Cache, new: Arrays) -> Arrays:
+    def write(pair: Pair) -> Array:
+        update = partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
+        old, rows = cache.past[pair.past], new[pair.past]
+        if len(old) == 1:
+            return update(old, rows, cache.length[0], 1 + pair.axis)
+        return jax.vmap(partial(update, axis=pair.axis))(old, rows, cache.length)
+
+    return {pair.past: write(pair) for pair in growing(wiring)}
+
+
+def _row(
+    network: Network, length: Array | None, past: Arrays, ids: Array, others: Arrays
+) -> tuple[Array, Arrays]:
+    """The logits, and what the ids add to the cache. With no `length` it is the first call."""
+    wiring, program, count = network.wiring, network.model._program, len(ids)
+    values: Env = {wiring.ids: ids[None], **others, **past}  # type: ignore[dict-item]
+    start: Any
+    total: Any
+    if length is None:
+        start, capacity, total, extents = 0, count, count, None
+        values |= {p.past: jnp.zeros(p.shape, canonical(p.dtype)) for p in wiring.pairs}
+    else:
+        pairs, start, total = growing(wiring), length, Sum((0,), count)
+        capacity = past[pairs[0].past].shape[pairs[0].axis]
+        extents = Extents({0: length}, (Bound(0, capacity - count, capacity),))
+        values |= {p.past: Sized(past[p.past], p.shape_for(Sum((0,)))) for p in pairs}
+
+    known: Env = {}
+    for spec in wiring.supplied:
+        ones, dtype = (1,) * (len(spec.shape or ()) - 1), canonical(spec.dtype or np.int64)
+        match SUPPLIED[spec.name]:
+            case "mask":
+                mask = jnp.ones((1, capacity), dtype)
+                values[spec.name] = mask if length is None else Sized(mask, (1, total))
+            case "positions":
+                values[spec.name] = (start + jnp.arange(count)).astype(dtype).reshape(*ones, count)
+            case "last":
+                values[spec.name] = jnp.full((*ones, 1), start + count - 1, dtype)
+            case "total":
+                known[spec.name] = np.full((), total)
+            case "branch":
+                known[spec.name] = np.full((1,) * len(spec.shape or ()), length is not None)
+
+    results = program.run(program.graph, network.model._weights, values, known, Ambient(), extents)
+    named = {
+        name: getattr(x, "array", x) for name, x in zip(program.graph.outputs, results, strict=True)
+    }
+    if length is None:
+        return named[wiring.logits][0], {p.past: named[p.present] for p in wiring.pairs}
+    new = {p.past: lax.dynamic_slice_in_dim(named[p.present], length, count, p.axis) for p in pairs}
+    return named[wiring.logits][0], new

@@ -1,0 +1,186 @@
+"""Symbolic sizes with bounds, and what an expression of them comes to."""
+
+import ast
+import functools
+import itertools
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.core import max_dim, min_dim
+
+Dim = Any
+"""An int, or a symbolic dimension of JAX."""
+
+MAX_GRID = 2**17
+"""Up to this many combinations of sizes, an expression's range is found by trying them all."""
+
+_OURS = re.compile(r"\bbounded\d+\b")
+
+
+class Bound(NamedTuple):
+    """The range of one size. Arrays may come with more room than it needs."""
+
+    low: int
+    high: int
+    capacity: int = 0
+    equals: int | None = None  # The number of an earlier size that this one is taken to equal.
+    stays: bool = False  # Results keep the padding, as `max_sizes=` promises.
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Some sizes, by their numbers, plus a constant."""
+
+    indices: tuple[int, ...]
+    constant: int = 0
+
+    def of(self, sizes: Any) -> Any:
+        return sum((sizes[index] for index in self.indices), self.constant)
+
+
+class Sizes:
+    """The symbols of one trace.
+
+    JAX takes a symbol to be at least 1, so size number i is `bounded{i} + low - 1`.
+    """
+
+    def __init__(self, bounds: Iterable[Bound], scope: Any = None) -> None:
+        self.bounds = list(bounds)
+        limits = [f"{_name(i)} <= {b.high - b.low + 1}" for i, b in enumerate(self.bounds)]
+        self.scope = scope or jax.export.SymbolicScope(limits)
+        self._ranges: dict[str, tuple[Dim, Dim]] = {}
+
+    def dim(self, index: int) -> Dim:
+        low, high, _, equals, _ = self.bounds[index]
+        if equals is not None:
+            return self.dim(equals)
+        return low if low == high else self.parse(_name(index)) + (low - 1)
+
+    def add(self, bound: Bound) -> int:
+        """A size that the trace itself comes to know."""
+        self.bounds.append(bound)
+        return len(self.bounds) - 1
+
+    def parse(self, dim: Dim | str | Sum) -> Dim:
+        if isinstance(dim, Sum):
+            return dim.of({index: self.dim(index) for index in dim.indices})
+        return jax.export.symbolic_shape(dim, scope=self.scope)[0] if isinstance(dim, str) else dim
+
+    def value(self, dim: Dim, sizes: Mapping[int, Any], xp: Any) -> Any:
+        """What `dim` is if the sizes are these."""
+
+        def variable(name: str) -> Any:
+            if not _OURS.fullmatch(name):
+                return xp.asarray(self.parse(name))  # One of the caller's, under `jax.export`.
+            return sizes[_index(name)] - (self.bounds[_index(name)].low - 1)
+
+        extremes = {"max": xp.maximum, "min": xp.minimum}
+        return _evaluate(_parsed(str(dim)), variable, int, {**_EXACT, **extremes})
+
+    def range(self, dim: Dim) -> tuple[Dim, Dim]:
+        """The least and the most that `dim` can be."""
+        if not is_bounded(dim):
+            return dim, dim
+        if str(dim) not in self._ranges:
+            self._ranges[str(dim)] = self._find_range(str(dim))
+        return self._ranges[str(dim)]
+
+    def capacity(self, dim: Dim) -> Dim:
+        if not is_bounded(dim):
+            return dim
+        own = (b.capacity for i, b in enumerate(self.bounds) if b.capacity and self._is(dim, i))
+        return max_dim(self.range(dim)[1], max([1, *own]))
+
+    def stays(self, dim: Dim) -> bool:
+        """Whether a result's axis of this size is a plain one."""
+        return all(self.bounds[_index(name)].stays for name in _OURS.findall(str(dim)))
+
+    def _is(self, dim: Dim, index: int) -> bool:
+        return _name(index) in str(dim) and dim == self.dim(index)
+
+    def _find_range(self, text: str) -> tuple[Dim, Dim]:
+        names = {node.id for node in ast.walk(_parsed(text)) if isinstance(node, ast.Name)}
+        bounds = {_index(name): self.bounds[_index(name)] for name in _OURS.findall(text)}
+        count = math.prod(b.high - b.low + 1 for b in bounds.values())
+        is_ours = isinstance(count, int) and len(names - _INTERVALS.keys()) == len(bounds)
+        if is_ours and count <= MAX_GRID:
+            grid = np.ix_(*(np.arange(b.low, b.high + 1) for b in bounds.values()))
+            with np.errstate(all="ignore"):
+                values = self.value(text, dict(zip(bounds, grid, strict=True)), np)
+            return int(values.min()), int(values.max())
+
+        def variable(name: str) -> tuple[Dim, Dim]:
+            if not _OURS.fullmatch(name):
+                return (self.parse(name),) * 2
+            return 1, bounds[_index(name)].high - bounds[_index(name)].low + 1
+
+        return _evaluate(_parsed(text), variable, lambda n: (n, n), _INTERVALS)
+
+
+def is_bounded(dim: Dim | str) -> bool:
+    """Whether it depends on a bounded size."""
+    is_symbolic = isinstance(dim, str) or jax.export.is_symbolic_dim(dim)
+    return is_symbolic and bool(_OURS.search(str(dim)))
+
+
+def _name(index: int) -> str:
+    return f"bounded{index}"
+
+
+def _index(name: str) -> int:
+    return int(name.removeprefix("bounded"))
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(text: str) -> ast.expr:
+    """A dimension's text is all that JAX shows of its structure."""
+    return ast.parse(text.replace("^", "**"), mode="eval").body
+
+
+def _evaluate(
+    node: ast.expr, variable: Callable[[str], Any], number: Callable[[Any], Any], operations: Any
+) -> Any:
+    inner = functools.partial(_evaluate, variable=variable, number=number, operations=operations)
+    match node:
+        case ast.Name(name):
+            return variable(name)
+        case ast.Constant(value):
+            return number(value)
+        case ast.UnaryOp(ast.USub(), operand):
+            return operations["Sub"](number(0), inner(operand))
+        case ast.BinOp(left, op, right):
+            return operations[type(op).__name__](inner(left), inner(right))
+        case ast.Call(ast.Name(name), args):
+            return operations[name](*map(inner, args))
+    raise ValueError(f"cannot evaluate the size {ast.unparse(node)}")
+
+
+def _at_corners(operation: Callable[[Dim, Dim], Dim]) -> Callable[..., tuple[Dim, Dim]]:
+    """For an operation that is monotonic in each operand."""
+
+    def of_ranges(a: tuple[Dim, Dim], b: tuple[Dim, Dim]) -> tuple[Dim, Dim]:
+        corners = list(itertools.starmap(operation, itertools.product(a, b)))
+        return functools.reduce(min_dim, corners), functools.reduce(max_dim, corners)
+
+    return of_ranges
+
+
+_EXACT: dict[str, Any] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mult": operator.mul,
+    "Pow": operator.pow,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+}
+_INTERVALS = {
+    **{name: _at_corners(f) for name, f in {**_EXACT, "max": max_dim, "min": min_dim}.items()},
+    "floordiv": _at_corners(lambda a, b: a // (b if b != 0 else 1)),
+    "mod": lambda _, b: (min_dim(b[0] + 1, 0), max_dim(b[1] - 1, 0)),
+}
