@@ -1,7 +1,7 @@
 """What models that differ only in their weights share, compiled code included."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2jax import passes
 from onnx2jax.core import analysis, freezing
+from onnx2jax.core.advice import Advice
 from onnx2jax.core.context import Setup
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.ordering import prune
@@ -31,6 +32,7 @@ class Blueprint:
     # With the weights, these two make the model again. The source lacks what the weights hold.
     source: Source
     options: Options
+    advice: Advice = field(default_factory=Advice)
 
     @cached_property
     def updating(self) -> Program:
@@ -40,7 +42,7 @@ class Blueprint:
         fixed = analysis.fixed_tensors(graph, [*graph.weights, *self.by_value])
         dtype = None if self.options.dtype is None else np.dtype(self.options.dtype)
         setup = Setup(analysis.wanted_tensors(graph, fixed), dtype, self.options.optimise)
-        return Program(graph, setup, self.by_value)
+        return Program(graph, setup, self.by_value, self.advice)
 
     @cached_property
     def program(self) -> Program:
@@ -48,7 +50,7 @@ class Blueprint:
         graph, setup = self.updating.graph, self.updating.setup
         if not graph.updates:
             return self.updating
-        return Program(prune(graph.replace(updates={})), setup, self.by_value)
+        return Program(prune(graph.replace(updates={})), setup, self.by_value, self.advice)
 
     @cached_property
     def frozen(self) -> tuple[Callable[..., dict[str, Any]], Program]:
@@ -57,4 +59,4 @@ class Blueprint:
         if not self.options.optimise:
             return lambda weights, _: dict(weights), self.program
         early, rest = freezing.split(graph, [*self.params, *self.buffers], setup)
-        return freezing.preparer(early, setup), Program(rest, setup, self.by_value)
+        return freezing.preparer(early, setup), Program(rest, setup, self.by_value, self.advice)

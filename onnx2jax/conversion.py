@@ -14,9 +14,10 @@ from jax.typing import DTypeLike
 
 from onnx2jax import editing, storing
 from onnx2jax.blueprint import Blueprint
-from onnx2jax.core import analysis, positions, size_limits, weights
+from onnx2jax.core import analysis, positions, weights
 from onnx2jax.core.dtypes import X64_ADVICE, canonical, narrow
 from onnx2jax.core.graph import Graph
+from onnx2jax.core.max_sizes import set_bounds
 from onnx2jax.core.validation import validate
 from onnx2jax.core.weights import Role
 from onnx2jax.errors import InputError
@@ -163,6 +164,7 @@ def _assemble(
         blueprint = _blueprints[key] = Blueprint(
             _with_bounds(graph, options), by_value, params, buffers, structure, source, options
         )
+    blueprint.advice.forget()
     return Model(blueprint, leaves)
 
 
@@ -171,7 +173,7 @@ def _with_bounds(graph: Graph, options: Options) -> Graph:
         return graph
     sizes = {graph.aliases.get(name, name): size for name, size in options.max_sizes.items()}
     fixed = analysis.fixed_tensors(graph, graph.weights)
-    return size_limits.set_bounds(graph, fixed, sizes, options.max_loop_iterations)
+    return set_bounds(graph, fixed, sizes, options.max_loop_iterations)
 
 
 def _without_leaves(source: Source, graph: Graph, leaves: Mapping[str, jax.Array]) -> Source:

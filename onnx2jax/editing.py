@@ -185,7 +185,7 @@ def with_max_dims(graph: Graph, max_dims: Mapping[Any, int]) -> Graph:
         if len(terms) > 1 and all(term in max_dims or term.isdigit() for term in terms):
             total = sum(max_dims[term] if term in max_dims else int(term) for term in terms)
             limits.setdefault(name, {}).setdefault(axis, total)
-    return graph.replace(limits=limits)
+    return graph.replace(max_dims=limits)
 
 
 def with_rules(graph: Graph, rules: Mapping[tuple[str, str], Callable[..., Any]]) -> Graph:

@@ -19,6 +19,7 @@ from onnx2jax.core.graph import Graph
 from onnx2jax.core.static import Value, describe
 from onnx2jax.errors import InputError, printable
 from onnx2jax.frozen import Frozen, Function, call, unwrapped
+from onnx2jax.numerics.settings import Settings
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -32,7 +33,7 @@ class Model(Function):
 
     def __init__(self, blueprint: Blueprint, weights: dict[str, Any]) -> None:
         self._blueprint, self._weights = blueprint, weights
-        self._frozen: dict[bool, Frozen] = {}  # With x64 and without.
+        self._frozen: dict[Settings, Frozen] = {}
 
     @property
     def params(self) -> dict[str, Array]:
@@ -49,16 +50,15 @@ class Model(Function):
 
         The work on weights alone is done, so inside your `jax.jit` it is as quick as a plain call.
         """
-        x64 = jax.enable_x64.value
-        if x64 in self._frozen:
-            return self._frozen[x64]
+        settings = Settings.current()
+        if settings in self._frozen:
+            return self._frozen[settings]
         prepare, program = self._blueprint.frozen
         if not (platform := self._platform()):
             return Frozen(program, prepare(self._weights, None))
-        with (
-            jax.core.eval_context()
-        ):  # It is kept, so it must run now, even under the caller's jit.
-            return self._frozen.setdefault(x64, Frozen(program, prepare(self._weights, platform)))
+        with jax.core.eval_context():  # It is kept, so it runs now, even in the caller's jit.
+            frozen = Frozen(program, prepare(self._weights, platform))
+        return self._frozen.setdefault(settings, frozen)
 
     def apply(
         self, params: Mapping[str, Any], /, *args: Any, rng: Array | None = None, **kwargs: Any
@@ -106,10 +106,13 @@ class Model(Function):
         return self._blueprint.graph
 
     def _results(self, feeds: Mapping[str, Any], rng: Array | None) -> Sequence[Value]:
-        replaces_weights = len(feeds) > len(self._graph.inputs)
-        if replaces_weights or not (jax.enable_x64.value in self._frozen or self._platform()):
+        frozen, replaces_weights = (
+            self._frozen.get(Settings.current()),
+            len(feeds) > len(self._graph.inputs),
+        )
+        if replaces_weights or not (frozen or self._platform()):
             return call(self._blueprint.program, self._weights, feeds, rng)
-        return self.frozen()._results(feeds, rng)
+        return (frozen or self.frozen())._results(feeds, rng)
 
     def _platform(self) -> str | None:
         """That of the one device that holds all the weights, if they are worth preparing once."""

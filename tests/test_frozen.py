@@ -203,3 +203,15 @@ def test_a_condition_that_a_call_may_replace_is_not_fixed():
         [-1, -1],
         [2, 3],
     ]
+
+
+def test_a_rule_that_reads_a_traced_value_is_the_one_reported():
+    proto = parse(
+        """g (string[1] s, float[2] x) => (y) {
+        y = Loop(two, "", x) <body = b (int64 i, bool c, v) => (bool d, t) {
+            d = Identity(c)  n = Cast<to = 1>(s)  m = local.Mine(v)  t = Add(m, n) }> }""",
+        two=np.array(2),
+    )
+    model = onnx2jax.convert(proto, rules={("local", "Mine"): np.asarray})
+    with pytest.raises(Onnx2JaxError, match=r"local\.Mine.*__array__"):
+        model(["1"], normal(2))

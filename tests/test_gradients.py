@@ -151,3 +151,21 @@ def test_a_backward_pass_keeps_the_precision_of_its_forward_pass(name):
     products = [x for x in lines if ("dot_general" in x or ".convolution" in x) and "xi8>" not in x]
     assert len(products) >= 2
     assert [line for line in products if "HIGHEST" not in line] == []
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "all, y = RNN<hidden_size = 2>(x, w, r)",
+        """y = Loop("", "", w) <body = b (int64 i, bool c, s) => (bool more, t) {
+            p = MatMul(x, r)  q = ReduceSum<keepdims = 0>(p, first)  t = Add(q, w)
+            more = Less(i, one) }>""",
+    ],
+)
+def test_an_unused_row_is_harmless_where_a_loop_carries_or_captures_it(nodes):
+    text = f"""g (float[3, 2, 2] x) => (y) <int64 one = {{1}}, int64[1] first = {{0}}> {{
+        {nodes} }}"""
+    model = onnx2jax.convert(parse(text, w=normal(1, 2, 2), r=normal(1, 2, 2, seed=1)))
+    gradient, x = jax.grad(lambda p, x: model.apply(p, x)[0, 0].sum()), normal(3, 2, 2)
+    spoilt = np.where([[True], [False]], x, np.nan)
+    assert_close(gradient(model.params, spoilt), gradient(model.params, x))

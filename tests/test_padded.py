@@ -256,3 +256,22 @@ def test_group_query_attention_with_a_traced_length(total):
     assert_close(model(feeds)[0], want[0])
     # Inside jit the cache cannot grow.
     assert_close(jax.jit(model)(feeds)[0], want[0] if total <= 8 else want[0] * np.nan)
+
+
+def test_a_node_between_stages_does_not_see_the_padding_of_max_sizes():
+    proto = parse("""g (float[4] x) => (y, chosen) {
+        at = NonZero(x)  chosen = Gather(x, at)  text = Cast<to = 8>(chosen)
+        back = Cast<to = 1>(text)  y = ReduceSum<keepdims = 0>(back) }""")
+    y, chosen, size = onnx2jax.convert(proto, max_sizes={"at": 3})(f32([5, 0, 7, 0]))
+    assert_close((y, chosen, size), (f32(12), f32([[5, 7, 0]]), np.int64(2)))
+
+
+def test_outputs_are_padded_also_if_the_last_node_runs_between_stages():
+    proto = parse("g (float[n] x) => (float[n] y) { t = Cast<to = 8>(x)  y = Cast<to = 1>(t) }")
+    y = onnx2jax.convert(proto)(Padded(f32([1, 2, np.nan]), {0: 2}))
+    assert_close(y.trim(), f32([1, 2]))
+
+
+def test_a_traced_size_beyond_the_capacity_spoils_integers_too():
+    model = onnx2jax.convert(parse("g (float[n] x) => (y) { y = ArgMax(x) }"))
+    assert jax.jit(model)(Padded(f32([1, 2, 3]), {0: 4})).tolist() == [np.iinfo(np.int32).min]

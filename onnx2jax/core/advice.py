@@ -4,9 +4,8 @@ import warnings
 from collections.abc import Hashable
 
 from onnx2jax.core.context import Env
-from onnx2jax.core.extents import Extents, Sized
 from onnx2jax.core.graph import Graph
-from onnx2jax.core.static import Value, is_traced
+from onnx2jax.core.static import is_traced
 from onnx2jax.core.varying import name_of
 from onnx2jax.errors import printable
 
@@ -15,6 +14,9 @@ MANY_SHAPES = 8
 
 class Advice:
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self._given: set[Hashable] = set()
         self._shapes: set[tuple[tuple[int, ...], ...]] = set()
 
@@ -25,7 +27,7 @@ class Advice:
         sizes: dict[Hashable, set[int]] = {}
         for seen in {*self._shapes, shapes}:
             for name, shape in zip(values, seen, strict=False):
-                for axis in set(range(len(shape))) - graph.limits.get(name, {}).keys():  # type: ignore[call-overload]
+                for axis in set(range(len(shape))) - graph.max_dims.get(name, {}).keys():  # type: ignore[call-overload]
                     sizes.setdefault(name_of(graph, (name, axis)), set()).add(shape[axis])
         bounds = {dim: 1 << max(seen).bit_length() for dim, seen in sizes.items() if len(seen) > 1}
         if bounds or not self._shapes:
@@ -40,10 +42,6 @@ class Advice:
     def note_refusal(self, cause: str, is_bounded: bool) -> None:
         result = "is compiled for each exact size" if is_bounded else "sees the padding as data"
         self._warn(is_bounded, f"a part of this model {result}, because of {cause}")
-
-    def note_padding_seen(self, name: str, x: Value, extents: Extents) -> None:
-        if isinstance(x, Sized) and any(bound.stays for bound in extents.bounds):
-            self.note_refusal(f"a node that reads '{name}' between stages", is_bounded=False)
 
     def _warn(self, kind: Hashable, message: str) -> None:
         if kind not in self._given:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.dtypes import canonical, is_float
+from onnx2jax.core.dtypes import canonical, is_float, is_integer
 from onnx2jax.core.extents import Extents, Sized
 from onnx2jax.core.padded import Padded
 from onnx2jax.errors import OperatorError
@@ -23,30 +23,38 @@ Stage = Callable[..., tuple[Any, list[Any]]]
 """From `Sizes` and the inputs to what is left to do, or `None`, and the results."""
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """Why a stage cannot work on bounded sizes."""
+
+    cause: str
+
+
 def bounded(
     stage: Stage, finish: Callable[..., Any], is_first: bool, inputs: Any, extents: Extents
-) -> Closure | str:
-    """The stage as a function of the inputs and `extents`, or else why it cannot be one.
+) -> Closure | Refusal:
+    """The stage as a function of the inputs and `extents`.
 
     It also returns the new extents. A first stage may assume more about the sizes than was stated.
     """
     scope = next((d.scope for d in _dims(inputs) if jax.export.is_symbolic_dim(d)), None)
 
-    def symbolic(bounds: Bounds) -> tuple[Sizes, Closure] | str:
+    def symbolic(bounds: Bounds) -> tuple[Sizes, Closure] | Refusal:
         sizes = Sizes(bounds, scope)
         types = jax.tree.map(partial(_type_of, sizes), inputs, is_leaf=_is_sized)
         try:
             return sizes, trace(partial(stage, sizes), *types)
         except OperatorError as error:
-            return str(error).partition(". The symbolic sizes may need")[0]
+            return Refusal(str(error))
 
-    def padded(bounds: Bounds) -> Closure | str:
-        if isinstance(traced := symbolic(bounds), str):
+    def padded(bounds: Bounds) -> Closure | Refusal:
+        if isinstance(traced := symbolic(bounds), Refusal):
             return traced
         try:
             return trace(partial(_evaluate, *traced, finish), inputs, extents)
         except Unbounded as error:
-            return str(error)
+            return Refusal(str(error))
 
     attempts = []
     for bounds in _assumptions(extents.bounds) if is_first else [extents.bounds]:
@@ -55,7 +63,7 @@ def bounded(
             return attempts[-1]
     if unfinished := [attempt for attempt in attempts if isinstance(attempt, Closure)]:
         return unfinished[0]
-    valid = _from_least_valid(bounds, lambda bounds: not isinstance(symbolic(bounds), str))
+    valid = _from_least_valid(bounds, lambda bounds: not isinstance(symbolic(bounds), Refusal))
     return padded(valid) if is_first and valid != bounds else attempts[-1]
 
 
@@ -122,9 +130,11 @@ def _between_stages(x: Any, shape: Sequence[Any]) -> Any:
 
 
 def _as_result(padder: Padder, valid: Any, x: Any, shape: Sequence[Any]) -> Any:
-    """Its padding is zeros. If the sizes are not valid, its true floats are NaN."""
+    """Its padding is zeros. If the sizes are not valid, it is NaN or the least integer."""
     if valid is not None and is_float(x):
         x = x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
+    elif valid is not None and is_integer(x):
+        x = jnp.where(valid, x, jnp.array(jnp.iinfo(x.dtype).min, x.dtype))
     x = padder.masked(x, shape, range(len(shape)), 0)
     axes = [axis for axis, dim in enumerate(shape) if not padder.sizes.stays(dim)]
     sizes = {axis: padder.size(shape[axis]).astype(canonical(int)) for axis in axes}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from jax import Array
 
 from onnx2jax.core import static
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.size_limits import pad_to_bound
+from onnx2jax.core.max_sizes import pad_to_bound
 from onnx2jax.core.static import Value, is_static, to_device
 from onnx2jax.numerics.bounded.sizes import Sizes
 
@@ -24,21 +24,27 @@ class Pause(Exception):
     """Not an error: a node cannot go on in this stage.
 
     It is tried again in the next one, where `reads` are static. With nothing to read, it runs
-    between the stages. The message is for callers that cannot wait.
+    between the stages. `option` is that of `convert` with which it would not have to wait.
     """
 
-    def __init__(self, message: str, reads: Env | None = None) -> None:
-        super().__init__(message)
-        self.reads = reads or {}
+    def __init__(self, cause: str, reads: Env | None = None, option: str | None = None) -> None:
+        super().__init__(cause)
+        self.cause, self.reads = cause, reads or {}
+        self.option = option or "constants={name: value} to fix the input that decides it"
+
+    @classmethod
+    def for_host(cls, node: Node) -> "Pause":
+        return cls(f"{node} works on strings or maps")
 
 
-def unreadable(cause: str, option: str | None = None) -> str:
-    option = option or "constants={name: value} to fix the input that decides it"
-    return (
-        f"{cause}, and values cannot be read inside jax.jit, jax.vmap or jax.export. Call the "
-        f"model outside them (it is compiled already, and jax.grad works), or convert it with "
-        f"{option}, or with outputs=[...] to cut the graph before this node"
-    )
+def unrounded(name: str) -> str:
+    """The key of a float16 tensor's value as it was computed, in float32."""
+    return f"{name} (unrounded)"
+
+
+def values_of(names: Iterable[str], env: Env) -> Env:
+    """The named tensors, each with its unrounded value if it has one."""
+    return {key: env[key] for name in names for key in (name, unrounded(name)) if key in env}
 
 
 class Ambient(NamedTuple):
@@ -64,7 +70,7 @@ class Setup:
     sizes: Sizes | None = None
 
 
-Runner = Callable[["Context", Graph, Env], list[Value]]
+RunSubgraph = Callable[["Context", Graph, Env], list[Value]]
 """Computes a graph's outputs from its inputs and captures."""
 
 
@@ -73,7 +79,7 @@ class Context:
     node: Node
     env: Env
     setup: Setup
-    run: Runner
+    run: RunSubgraph
     ambient: Ambient = field(default_factory=Ambient)
     # The node runs between stages, where values can be read.
     between_stages: bool = False
@@ -83,16 +89,16 @@ class Context:
 
     def call(self, graph: Graph, *args: Value) -> list[Value]:
         """Runs a subgraph of the node."""
-        env: Env = {name: self.env[name] for name in graph.captures}
+        env = values_of(graph.captures, self.env)
         return self.run(self, graph, env | dict(zip(graph.inputs, args, strict=True)))
 
     def read(self, x: Value, reason: str, option: str | None = None) -> np.ndarray:
-        """The static value of `x`, which ends the stage if need be. A rule may read once."""
+        """The static value of `x`, which ends the stage if need be."""
         if is_static(x) or self.between_stages:
             return static.to_host(x)
-        key = self.node, "read"
+        key = self.node, reason
         if key not in self.env:
-            raise Pause(unreadable(f"{self.node} {reason}", option), {key: x})
+            raise Pause(f"{self.node} {reason}", {key: x}, option)
         return self.env[key]
 
     def trim(self, size: Value, padded: Sequence[Value], axes: Sequence[int]) -> list[Value]:

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.context import Context, Pause, unreadable
-from onnx2jax.core.dtypes import canonical, saturate
+from onnx2jax.core.context import Context, Pause
+from onnx2jax.core.dtypes import STRING, canonical, saturate
+from onnx2jax.core.finishing import finished
 from onnx2jax.core.graph import Graph
-from onnx2jax.core.lowering import finished
-from onnx2jax.core.size_limits import pad_to_bound
+from onnx2jax.core.max_sizes import pad_to_bound
 from onnx2jax.core.static import (
     Value,
     from_dims,
@@ -49,7 +49,7 @@ def attempt(ctx: Context, function: Callable[..., Any], *args: Any) -> Closure |
     def traced(*args: Any) -> Any:
         results = function(ctx.replace(between_stages=False), *args)
         if any(map(is_host_only, jax.tree.leaves(results, lambda x: isinstance(x, dict)))):
-            raise Pause(unreadable(f"{ctx.node} works on strings or maps"))
+            raise Pause.for_host(ctx.node)
         return vary_together(jax.tree.map(to_device, results), _outer_values(ctx), args)
 
     try:
@@ -209,7 +209,7 @@ def _open_loop(ctx: Context, body: _Body, state: Any, limit: Value) -> Any:
 
     def step(fixed: Any, state: Any) -> Any:
         number, _, values = state
-        return number + 1, *finish(fixed[0], number, cond(fixed, state), values)[:2]
+        return number + 1, *finish(*fixed[0].opened(), number, cond(fixed, state), values)[:2]
 
     return while_loop(cond, step, (body.trip, to_device(limit), ctx.ambient.live), state)
 
@@ -254,7 +254,7 @@ def _stepped_loop(
         problem = (
             f"has a body that fails: {why}. It runs" if why else "has values that change shape,"
         )
-        return why if isinstance(why, Pause) else Pause(unreadable(f"{ctx.node} {problem} {trips}"))
+        return why if isinstance(why, Pause) else Pause(f"{ctx.node} {problem} {trips}")
 
     def value(x: Value) -> Any:
         if ctx.between_stages or (is_static(x) and x.dtype != object):
@@ -282,10 +282,18 @@ def _stepped_loop(
 
 def _no_rows(ctx: Context, step: Step, state: list[Value]) -> list[Array]:
     """The stacked rows of a loop that never ran: empty, and shaped as a first trip would be."""
-    names = [name for name in ctx.node.outputs[len(state) :] if name]
-    if not names:
+    outputs = ctx.node.outputs
+    places = [i - len(outputs) for i in range(len(state), len(outputs)) if outputs[i]]
+    if not places:
         return []
     traced = attempt(ctx, lambda ctx: step(ctx, np.zeros((), np.int64), state)[2])
-    if not isinstance(traced, Closure):
-        return [jnp.zeros(0)] * len(names)
-    return [jnp.zeros((0, *row.shape), row.dtype) for row in traced.result_types]
+    body = ctx.node.subgraphs[-1]
+    declared = [body.spec(body.outputs[place]) for place in places]
+    return list(map(_empty, traced.result_types if isinstance(traced, Closure) else declared))
+
+
+def _empty(row: Any) -> Value:
+    shape = [0 if dim is None or isinstance(dim, str) else dim for dim in row.shape or ()]
+    if row.dtype == STRING:
+        return np.empty((0, *shape), STRING)
+    return jnp.zeros((0, *shape), canonical(row.dtype or np.float32))

@@ -36,6 +36,11 @@ class Extents:
     # False if the sizes are not as a stage had to assume.
     valid: Any = np.True_
 
+    @property
+    def varies(self) -> bool:
+        """Whether it has sizes besides those of `max_sizes=`, which stay padded in the outputs."""
+        return not all(bound.stays for bound in self.bounds)
+
     def adding(self, bound: Bound, size: Any) -> tuple["Extents", Sum]:
         index = len(self.bounds)
         more = dataclasses.replace(
@@ -59,22 +64,30 @@ class Extents:
                 read[key] = np.full(x.shape, symbols[n], object)
         return extents, read
 
-    def exact(self, dim: Any) -> Any:
-        """The value of a size. One that the user asked to see padded counts as its bound."""
+    def exact(self, dim: Any, padded: bool = False) -> Any:
+        """The value of a size. If `padded`, one from `max_sizes=` counts as its bound."""
         if not isinstance(dim, str | Sum):
             return dim
         sizes = Sizes(self.bounds)
         true = {
-            i: b.high if b.stays else int(to_host(self.true.get(i, 0)))
+            i: b.high if padded and b.stays else int(to_host(self.true.get(i, 0)))
             for i, b in enumerate(self.bounds)
         }
         return int(sizes.value(sizes.parse(dim), true, np))
 
-    def trimmed(self, x: Value) -> Value:
-        """The value with its true shapes."""
+    def trimmed(self, x: Value, padded: bool = False) -> Value:
+        """The value with the shapes that `exact` gives."""
         if isinstance(x, list):
-            return list(map(self.trimmed, x))
-        return resized(x.array, list(map(self.exact, x.shape))) if isinstance(x, Sized) else x
+            return [self.trimmed(item, padded) for item in x]
+        if not isinstance(x, Sized):
+            return x
+        return resized(x.array, [self.exact(dim, padded) for dim in x.shape])
+
+    def as_output(self, x: Value) -> Value:
+        """The true entries, and zeros up to the bounds of `max_sizes=`."""
+        if not isinstance(x, Sized):
+            return self.trimmed(x)
+        return resized(self.trimmed(x), [self.exact(dim, padded=True) for dim in x.shape])
 
 
 def bucket(size: int, limit: int | None = None) -> Bound:

@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from onnx2jax.core.context import Context, Env, Setup
+from onnx2jax.core.context import Context, Env, Setup, values_of
+from onnx2jax.core.finishing import finished
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.lowering import finished
 from onnx2jax.core.ordering import prune
 from onnx2jax.core.registry import alias
 from onnx2jax.core.rewriting import rewrite, rule_of
@@ -103,7 +103,8 @@ def preparer(early: Graph, setup: Setup) -> Callable[[Weights, str | None], dict
             env: Env = {**early.weights, **weights}  # type: ignore[dict-item]
             for node in early.nodes:
                 evaluate(Context(node, env, setup, interpret))
-            results = {name: for_platform(to_device(env[name]), platform) for name in early.outputs}
+            outputs = values_of(early.outputs, env)
+            results = {key: for_platform(to_device(x), platform) for key, x in outputs.items()}
             leaves, structure = jax.tree.flatten(results)
             given = {id(x): x for x in jax.tree.leaves(weights)}
             distinct = given | {id(x): x for x in leaves}

@@ -120,7 +120,7 @@ class Graph:
     # If dropped branches alone used some inputs: all the inputs that a call may give, in order.
     accepted: tuple[str, ...] = ()
     # For an input, the largest size of each axis that `max_dims=` bounds.
-    limits: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
+    max_dims: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     # Other spellings of tensor names that users may write.
     aliases: Mapping[str, str] = field(default_factory=dict)
 

@@ -12,15 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.context import Context
+from onnx2jax.core.context import Context, unrounded
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.static import Value
 from onnx2jax.numerics import narrowing
 from onnx2jax.numerics.division import EXACT_DIVISION
 from onnx2jax.numerics.jaxprs import Rules, trace
 from onnx2jax.numerics.settings import setting
-
-UNROUNDED = "unrounded"
 
 
 def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence[Value]) -> Any:
@@ -47,10 +45,12 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
         return replayed(args)
 
     stored = jax.tree.map(_rounded_like, wide, jax.eval_shape(partial(call, args)))
+    if rule.passes_codes == slice(1) and unrounded(node.inputs[0]) not in ctx.env:
+        return stored  # It only moves values that were rounded already.
     pairs = zip(wide, stored, strict=True) if isinstance(wide, tuple) else [(wide, stored)]
     for name, (exact, x) in zip(node.outputs, pairs, strict=False):
         if _is_half(x) and not _is_half(exact):
-            ctx.env[name, UNROUNDED] = exact
+            ctx.env[unrounded(name)] = exact
     return stored
 
 
@@ -59,8 +59,8 @@ def _is_half(x: Any) -> bool:
 
 
 def _unrounded(ctx: Context, name: str, x: Value) -> Value:
-    if isinstance(x, jax.Array) and (name, UNROUNDED) in ctx.env:
-        return ctx.env[name, UNROUNDED]
+    if isinstance(x, jax.Array) and unrounded(name) in ctx.env:
+        return ctx.env[unrounded(name)]
     return jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if _is_half(leaf) else leaf, x)
 
 

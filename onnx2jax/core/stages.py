@@ -5,7 +5,7 @@ stage returns what the next one needs.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,21 +14,19 @@ import jax
 import numpy as np
 
 from onnx2jax.core import static
-from onnx2jax.core.bounded_stages import bounded
-from onnx2jax.core.context import Ambient, Context, Env, Pause, Setup, unreadable
-from onnx2jax.core.dtypes import STRING, is_float
+from onnx2jax.core.bounded_stages import Refusal, bounded
+from onnx2jax.core.context import Ambient, Context, Env, Pause, Setup, unrounded
+from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.extents import Extents
+from onnx2jax.core.finishing import finished
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.lowering import finished
+from onnx2jax.core.known import Known, packed, unpacked
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.static import Value, is_host_only, is_static
 from onnx2jax.core.tracer import evaluate, interpret
 from onnx2jax.errors import InputError, OperatorError
-from onnx2jax.numerics.bounded.sizes import Sizes, is_bounded
+from onnx2jax.numerics.bounded.sizes import Sizes
 from onnx2jax.numerics.jaxprs import trace
-
-Known = tuple[tuple[Hashable, np.dtype, tuple[int, ...], Hashable], ...]
-"""Static values in a hashable form: key, dtype, shape and contents."""
 
 
 class Task(NamedTuple):
@@ -54,15 +52,9 @@ class Progress:
     reads: tuple[Hashable, ...]  # Those of them that the next stage needs statically.
     needed: frozenset[Hashable]
     host_nodes: tuple[Node, ...]  # These run before the next stage.
-    message: str  # For a caller who cannot read values.
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class Refusal:
-    """In place of a `Progress`: why the stage cannot work on bounded sizes."""
-
+    # For a caller who cannot read values: what paused first, and the option that would avoid it.
     cause: str
+    option: str
 
 
 def run_stage(
@@ -80,7 +72,7 @@ def run_stage(
     def stage(sizes: Sizes | None, arrays: list[Value], ambient: Ambient) -> Any:
         own = dataclasses.replace(setup, can_read=task.can_read, sizes=sizes)
         given = {**constants, **weights, **dict(zip(task.keys, arrays, strict=True))}
-        env, later, pauses = given | thaw(task.known, sizes.parse if sizes else None), [], {}
+        env, later, pauses = given | unpacked(task.known, sizes.parse if sizes else None), [], {}
         for index, node in enumerate(graph.nodes):
             if task.waiting is not None and not task.waiting[index]:
                 continue
@@ -97,15 +89,13 @@ def run_stage(
         progress, results = finish(trace(partial(stage, None), *inputs), *inputs)
         return progress, results, None
     padded = bounded(stage, finish, task.waiting is None, inputs, extents)
-    return (
-        (Refusal(padded), [], None) if isinstance(padded, str) else finish(padded, inputs, extents)
-    )
+    return (padded, [], None) if isinstance(padded, Refusal) else finish(padded, inputs, extents)
 
 
 def _attempt(ctx: Context) -> Pause | None:
     # A value that stayed outside the jitted function stands here as an empty map.
     if any(isinstance(ctx.env[name], dict) for name in ctx.node.reads):
-        return Pause(unreadable(f"{ctx.node} works on strings or maps"))
+        return Pause.for_host(ctx.node)
     try:
         evaluate(ctx)
     except Pause as pause:
@@ -120,21 +110,24 @@ def _hand_over(
     reads: Env = {name: env[name] for name in _sizes_needed_later(later, env)}
     for pause in pauses.values():
         reads |= pause.reads
-    owners = {*graph.results, *pauses, *(name for node in later for name in node.reads)}
+    inputs = {name for node in later for name in node.reads}
+    owners = {*graph.results, *pauses, *inputs, *map(unrounded, inputs)}
     needed = [key for key in env if (key[0] if isinstance(key, tuple) else key) in owners]
     fresh = {key: env[key] for key in needed if env[key] is not given.get(key, ...)}
     known = {key: x for key, x in fresh.items() if is_static(x)}
     computed = {key: x for key, x in fresh.items() if key not in known} | reads
     host_nodes = tuple(node for node, pause in pauses.items() if not pause.reads)
     waiting = set(later) - set(host_nodes)
+    first = next(iter(pauses.values()), Pause("a result holds strings or maps"))
     progress = Progress(
         waiting=bytes(node in waiting for node in graph.nodes),
-        known=freeze(known),
+        known=packed(known),
         computed=tuple(computed),
         reads=tuple(reads),
         needed=frozenset(needed),
         host_nodes=host_nodes,
-        message=str(next(iter(pauses.values()), "")),
+        cause=first.cause,
+        option=first.option,
     )
     return progress, [static.to_device(x) for x in computed.values()]
 
@@ -166,23 +159,3 @@ def as_result(x: Value) -> Value:
         return x if is_host_only(x) else static.to_device(x)
     except InputError as error:
         raise OperatorError(f"in a result of the graph, {error}") from None
-
-
-def freeze(values: Env) -> Known:
-    """A bounded size becomes text, since each stage has its own symbols."""
-
-    def contents(x: np.ndarray) -> Hashable:
-        if x.dtype == object:
-            return tuple(str(dim) if is_bounded(dim) else dim for dim in x.flat)
-        return tuple(x.flat) if x.dtype == STRING else x.tobytes()
-
-    return tuple((key, x.dtype, x.shape, contents(x)) for key, x in values.items())
-
-
-def thaw(known: Known, parse: Callable[[Any], Any] | None) -> Env:
-    def array(data: Any, dtype: np.dtype) -> np.ndarray:
-        if dtype.kind == "O" and parse:
-            return static.from_dims(list(map(parse, data)))
-        return np.array(data, dtype) if isinstance(data, tuple) else np.frombuffer(data, dtype)
-
-    return {key: array(data, dtype).reshape(shape) for key, dtype, shape, data in known}

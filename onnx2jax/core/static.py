@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax.core.dtypes import STRING, canonical, narrow
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
+from onnx2jax.errors import DynamicShapeError
 from onnx2jax.numerics.preparation import Prepared
 
 Value = Any
@@ -25,6 +26,10 @@ Tensor = Any
 
 SMALL = 256
 """Larger results are left to XLA, so that they do not swell the program as constants."""
+
+
+class Unreadable(DynamicShapeError):
+    """A value is needed that is not known, as inside `jax.jit` or `jax.vmap`."""
 
 
 def is_static(x: Value) -> bool:
@@ -101,11 +106,13 @@ def to_device(x: Value) -> Value:
 
 
 def to_host(x: Value) -> Value:
-    """Reads a value. This works under `jax.grad`, but `jit` and `vmap` raise a JAX error."""
+    """Reads a value. This works under `jax.grad`, but not under `jit` or `vmap`."""
     if isinstance(x, list):
         return [to_host(item) for item in x]
     if isinstance(x, jax.core.Tracer):
         x = lax.stop_gradient(x)
+    if isinstance(x, jax.core.Tracer):
+        raise Unreadable("a value cannot be read inside jax.jit, jax.vmap or jax.export")
     return np.asarray(x) if isinstance(x, jax.Array | np.generic) else x
 
 

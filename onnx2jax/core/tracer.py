@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import precision, static
-from onnx2jax.core.context import Context, Env, Pause, unreadable
+from onnx2jax.core.context import Context, Env, Pause
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.core.rewriting import rule_of
@@ -42,7 +42,7 @@ def evaluate(ctx: Context) -> None:
         results = results if isinstance(results, tuple) else (results,)
         if any(node.outputs[len(results) :]):
             raise ValueError(f"it names {len(node.outputs)} outputs but has {len(results)}")
-    except Pause:
+    except (Pause, static.Unreadable):
         raise
     except Exception as error:
         if isinstance(error, Onnx2JaxError) and node.subgraphs:
@@ -51,7 +51,8 @@ def evaluate(ctx: Context) -> None:
         cause = f"{node} with inputs ({inputs}): {summary(error)}"
         # A traceback prints its cause as it is, and that may quote text from the model.
         shown = error if str(error).replace("\n", "").isprintable() else None
-        raise OperatorError(cause + _advice_on_symbols(cause, args)) from shown
+        advice = "" if ctx.setup.sizes else _advice_on_symbols(cause, args)
+        raise OperatorError(cause + advice) from shown
     ctx.env.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
 
 
@@ -69,7 +70,7 @@ def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:
         return _as_static(call(args))
     if rule.on_host(ctx.node) or (any(map(is_host_only, args)) and not ctx.node.subgraphs):
         if not ctx.between_stages and static.namespace(*args) is not np:
-            raise Pause(unreadable(f"{ctx.node} works on strings or maps"))
+            raise Pause.for_host(ctx.node)
         with jax.ensure_compile_time_eval():  # The rule may use JAX for a part, such as indices.
             return _as_static(call(static.to_host(args)))
 
@@ -103,7 +104,7 @@ def _with_static_inputs(ctx: Context, rule: Rule, args: list[Value]) -> list[Val
         else:
             reads[node, index], name = x, node.inputs[index]
     if reads:
-        raise Pause(unreadable(f"{node} needs the value of its input '{name}'"), reads)
+        raise Pause(f"{node} needs the value of its input '{name}'", reads)
     return args
 
 

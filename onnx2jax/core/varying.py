@@ -20,8 +20,8 @@ Limits = Mapping[Any, Mapping[int, int | None]]
 Place = tuple[Any, int]
 
 
-def check_limits(graph: Graph, values: Env) -> None:
-    for name, limits in graph.limits.items():
+def check_max_dims(graph: Graph, values: Env) -> None:
+    for name, limits in graph.max_dims.items():
         shape = getattr(getattr(values.get(name), "array", values.get(name)), "shape", ())
         for axis, limit in limits.items():
             if axis < len(shape) and isinstance(shape[axis], int) and shape[axis] > limit:
@@ -67,7 +67,7 @@ def trimmed(results: list[Value]) -> list[Value]:
     ]
 
 
-def as_padded(graph: Graph, results: list[Value]) -> list[Value]:
+def as_padded(graph: Graph, results: list[Value], extents: Extents) -> list[Value]:
     """Exact results, as `Padded` along the axes that the graph does not declare fixed."""
 
     def padded(name: str, x: Value) -> Value:
@@ -77,7 +77,7 @@ def as_padded(graph: Graph, results: list[Value]) -> list[Value]:
         sizes = {axis: size for axis, (size, dim) in pairs if not isinstance(dim, int)}
         return Padded(x, sizes) if sizes else x
 
-    return list(map(padded, graph.results, results))
+    return list(map(padded, graph.results, results)) if extents.varies else results
 
 
 def growing_axes(graph: Graph, values: Env, first: dict[str, Any]) -> Limits:

@@ -133,8 +133,11 @@ def _spread_risks(code: Code, risks: dict[Var, int]) -> None:
     for eqn in code.eqns:
         risk = max(map(risk_of, eqn.invars), default=_WEIGHT)
         for inner in inner_code(eqn):
+            # What a loop carries may come from any of its operands.
+            is_loop = eqn.primitive in (primitives.scan_p, primitives.while_p)
+            carried = {atom.aval for atom in inner.outputs if is_loop}
             for var, atom in zip(inner.inputs[::-1], eqn.invars[::-1], strict=False):
-                risks[var] = max(risk_of(var), risk_of(atom))
+                risks[var] = max(risk_of(var), risk if var.aval in carried else risk_of(atom))
             _spread_risks(inner, risks)
             risk = max([risk, *map(risk_of, inner.outputs)])
         operands = eqn.invars[1:] if eqn.primitive is primitives.div_p else eqn.invars

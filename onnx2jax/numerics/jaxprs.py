@@ -1,7 +1,7 @@
 """Functions that were traced once, and can be replayed with some primitives replaced."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -65,6 +65,11 @@ class Closure:
     @property
     def result_types(self) -> Any:
         return jax.tree.unflatten(self.code.structure, [atom.aval for atom in self.code.outputs])
+
+    def opened(self) -> tuple["Closure", Sequence[Any]]:
+        """A function that captures nothing, and what it takes first in place of that."""
+        inputs = [*self.code.captured, *self.code.inputs]
+        return Closure([], replace(self.code, captured=[], inputs=inputs)), self.captured
 
     def __call__(self, *args: Any, rules: Rules | None = None) -> Any:
         def apply(eqn: JaxprEqn, *args: Any) -> Any:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.core import analysis
+from onnx2jax.core.advice import Advice
 from onnx2jax.core.context import Context, Env, Setup
 from onnx2jax.core.dtypes import fits, is_float, narrow
 from onnx2jax.core.graph import Graph, Node
@@ -34,6 +36,7 @@ class Bench:
         self.weights = {**self._graph.weights, **jax.device_get(leaves)}
         self._given = dict.fromkeys(self._graph.inputs) | self.weights | {**feeds, **draws}
         self._nodes = [node for node in self._graph.nodes if node.writes[0] not in draws]
+        self._fixed = analysis.fixed_tensors(self._graph, [*self.weights, *blueprint.by_value])
         self._programs: dict[Hashable, Program] = {}
         self._rng = np.random.default_rng(0)
 
@@ -100,13 +103,18 @@ class Bench:
         arrays = {
             k: x for k, x in values.items() if isinstance(x, np.ndarray) and not is_host_only(x)
         }
+        is_fixed = node.writes[0] in self._fixed
         known = {
             key: x
             for key, x in arrays.items()
-            if key in sizes or (x.size <= SMALL and not (is_float(x) and fits(x)))
+            if key in sizes
+            or (
+                x.size <= SMALL
+                and (not fits(x) or (names.get(key, key) in self._fixed and not is_float(x)))
+            )  # type: ignore[arg-type]
         }
         values = {k: narrow(x) if k in arrays else x for k, x in values.items() if k not in known}
-        if rule.folds and not values:  # On the host, sizes stay 64 bits wide.
+        if rule.folds and not values and is_fixed:  # These stay 64 bits wide.
             evaluate(Context(own, known, program.setup, interpret, between_stages=True))
             return dict(
                 zip(node.writes, jax.device_get([known[x] for x in own.writes]), strict=True)
@@ -123,7 +131,9 @@ class Bench:
         key = node.rule, node.inputs, node.outputs, node.settings
         if key not in self._programs:
             setup = Setup((), self._setup.dtype, self._setup.optimise)
-            self._programs[key] = Program(Graph((node,), node.reads, node.writes), setup, ())
+            self._programs[key] = Program(
+                Graph((node,), node.reads, node.writes), setup, (), Advice()
+            )
         return self._programs[key]
 
 

@@ -144,3 +144,25 @@ def test_a_frozen_model_keeps_its_factors_narrow():
     frozen = onnx2jax.convert(proto, dtype="bfloat16").frozen()
     assert [x.dtype.name for x in jax.tree.leaves(frozen)] == ["bfloat16"]
     assert_close(frozen(feeds), run_onnxruntime(proto, feeds), 5e-2)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "t = Mul(w, w)  y = Mul(t, x)",
+        """t = Div(w, x)  c = ReduceMax<keepdims = 0>(x)  k = Cast<to = 9>(c)
+        y = If(k) <then_branch = a () => (p) { p = Mul(t, x) },
+            else_branch = b () => (q) { q = Neg(x) }>""",
+    ],
+)
+def test_an_overflow_is_harmless_in_work_on_weights_and_before_a_branch(nodes):
+    proto, x = parse(f"g (float16[2] x) => (y) {{ {nodes} }}", w=f16([300, 400])), f16([1e-3] * 2)
+    want = f16([90, 160] if "If" not in nodes else [300, 400])
+    assert_matches(proto, {"x": x}, want=want, tolerance=2e-3)
+
+
+def test_a_frozen_model_keeps_no_wide_copy_of_a_weight_that_is_only_moved():
+    proto = parse(
+        "g (float16[3, 2] x) => (y) { t = Transpose(w)  y = Add(x, t) }", w=normal(2, 3, dtype=f16)
+    )
+    assert [x.dtype for x in jax.tree.leaves(onnx2jax.convert(proto).frozen())] == [f16]

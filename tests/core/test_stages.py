@@ -126,7 +126,7 @@ NONZERO = "g (float[N] x) => (float[1, ?] y) { at = NonZero(x)  y = Gather(x, at
 
 def test_max_sizes_fits_jit_vmap_and_export():
     model = onnx2jax.convert(parse(NONZERO), max_sizes={"at": 3})
-    x, want = f32([5, 0, 7, 0]), (f32([[5, 7, 5]]), np.int64(2))
+    x, want = f32([5, 0, 7, 0]), (f32([[5, 7, 0]]), np.int64(2))
     assert_close(model(x), want)
     assert_close(jax.export.export(jax.jit(model))(x).call(x), want)
     assert jax.vmap(model)(f32([x, x + 1]))[1].tolist() == [2, 4]

@@ -110,7 +110,9 @@ class _Builder:
             inputs = [name for name in inputs if name not in self.weights]
         outputs = [self.lookup(scope, value.name) for value in proto.output]
         declared = {scope.names[value.name]: value.type for value in proto.input if value.name}
-        specs = {name: spec_of(name, declared[name]) for name in inputs}
+        typed = zip(outputs, proto.output, strict=True)
+        specs = {n: spec_of(n, v.type) for n, v in typed if v.type.HasField("tensor_type")}
+        specs |= {name: spec_of(name, declared[name]) for name in inputs}
         return Graph(tuple(nodes), tuple(dict.fromkeys(inputs)), tuple(outputs), specs=specs)
 
     def define(self, scope: Scope, names: Iterable[str], always_prefix: bool = False) -> None:

@@ -69,7 +69,7 @@ def _while(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     proceeds = trace(lambda state: padder.inner().run(cond, *args[:split], *state)[0], init)
     return while_loop(
         lambda fixed, state: fixed[0](state),
-        lambda fixed, state: padder.finish(fixed[1], state),
+        lambda fixed, state: padder.finish(*fixed[1].opened(), state),
         (proceeds, step),
         init,
     )
