@@ -106,10 +106,8 @@ class Model(Function):
         return self._blueprint.graph
 
     def _results(self, feeds: Mapping[str, Any], rng: Array | None) -> Sequence[Value]:
-        frozen, replaces_weights = (
-            self._frozen.get(Settings.current()),
-            len(feeds) > len(self._graph.inputs),
-        )
+        frozen = self._frozen.get(Settings.current())
+        replaces_weights = len(feeds) > len(self._graph.inputs)
         if replaces_weights or not (frozen or self._platform()):
             return call(self._blueprint.program, self._weights, feeds, rng)
         return (frozen or self.frozen())._results(feeds, rng)

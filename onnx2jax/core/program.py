@@ -40,12 +40,8 @@ class Program:
     def __init__(
         self, graph: Graph, setup: Setup, by_value: Collection[str], advice: Advice
     ) -> None:
-        self.graph, self.setup, self.by_value, self.advice = (
-            graph,
-            setup,
-            frozenset(by_value),
-            advice,
-        )
+        self.graph, self.setup, self.advice = graph, setup, advice
+        self.by_value = frozenset(by_value)
         pads = any(node.bound is not None for node in graph.walk())
         stage = partitioned_by_xla(partial(run_stage, setup, graph.weights))
         self._stage = max_sizes.jit_with_checks(stage) if pads else jax.jit(stage, static_argnums=0)

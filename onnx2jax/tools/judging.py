@@ -97,7 +97,7 @@ class Bench:
     def _run(self, node: Node, env: Any) -> dict[str, Value]:
         program, rule = self._program(node), rule_of(node)
         own = program.graph.nodes[0]
-        names = dict(zip(own.inputs, node.inputs, strict=True))
+        names: dict[Any, str] = dict(zip(own.inputs, node.inputs, strict=True))
         sizes = {x for i, x in enumerate(own.inputs) if rule.slot(i) in rule.static}
         values: Env = {name: env[names.get(name, name)] for name in own.reads}
         arrays = {
@@ -111,7 +111,7 @@ class Bench:
             or (
                 x.size <= SMALL
                 and (not fits(x) or (names.get(key, key) in self._fixed and not is_float(x)))
-            )  # type: ignore[arg-type]
+            )
         }
         values = {k: narrow(x) if k in arrays else x for k, x in values.items() if k not in known}
         if rule.folds and not values and is_fixed:  # These stay 64 bits wide.

@@ -427,5 +427,5 @@ def test_the_body_declares_the_ranks_of_trip_and_condition(trip_type, cond_type,
 def test_a_body_that_never_runs_and_cannot_be_traced_gives_rows_as_declared():
     proto = parse("""g (int64 n, float[4] x) => (y) {
         y = Loop(n, "") <body = b (int64 i, bool c) => (bool d, int64[1, ?] at) {
-            d = Identity(c)  at = NonZero(x) }> }""")
+            d = Identity(c)  s = Sin(x)  at = NonZero(s) }> }""")
     assert_matches(proto, {"n": np.array(0), "x": normal(4)}, jit=False)
