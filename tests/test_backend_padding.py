@@ -15,9 +15,41 @@ from onnx2jax.model import parts_of
 from tests.onnx_suite import is_float, long_unless, node_cases, reason_for, sample
 
 KEY = jax.random.key(0)
+REFUSALS = DynamicShapeError, UserWarning
 
 # Why the operators of these cases cannot be bounded along the axis that the test picks.
-UNBOUNDED = {}
+UNBOUNDED = {
+    "the axis must have one size, or a multiple of one": [
+        "affine_grid_*",
+        "attention_local_window_gqa_rank4_mask",
+        "basic_deform_conv_*",
+        "col2im*",
+        "deform_conv_*",
+        "dequantizelinear_blocked",
+        "dequantizepacked_*",
+        "expand_dim_unchanged",
+        "group_normalization_epsilon",
+        "linear_attention_*_length_0",
+        "lstm_bidirectional",
+        "onehot_with_negative_axis",
+        "quantizelinear_blocked_symmetric",
+        "scatternd_*_indices",
+        "split_2d_uneven_*",
+        "split_equal_parts_1d_opset13",
+        "unpack_uint32_axis",
+    ],
+    "a kernel, a transform or a decomposition works along it": [
+        "convtranspose*",
+        "det_*",
+        "dft_opset19",
+    ],
+    "it decides the number of results or of sort keys": [
+        "split_to_sequence_*",
+        "unique_sorted_with_negative_axis",
+    ],
+    "it is scaled with rounding": ["resize_upsample_scales_linear_half_pixel_symmetric"],
+    "it is computed on the host": ["image_decoder_*"],
+}
 
 
 def tensors(case):
@@ -35,11 +67,7 @@ def cases():
     chosen = sample(fitting)
     for number, case in enumerate(c for c in fitting if c in chosen):
         reason = reason_for(case, UNBOUNDED)
-        marks = (
-            [pytest.mark.xfail(reason=reason, raises=(DynamicShapeError, UserWarning))]
-            if reason
-            else []
-        )
+        marks = [pytest.mark.xfail(reason=reason, raises=REFUSALS)] if reason else []
         yield pytest.param(case, id=case.name, marks=marks + long_unless(number % 16 == 0))
 
 

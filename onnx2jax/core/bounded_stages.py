@@ -132,7 +132,9 @@ def _between_stages(x: Any, shape: Sequence[Any]) -> Any:
 def _as_result(padder: Padder, valid: Any, x: Any, shape: Sequence[Any]) -> Any:
     """Its padding is zeros. If the sizes are not valid, it is NaN or the least integer."""
     if valid is not None and is_float(x):
-        x = x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
+        spoilt = jnp.where(valid, 1, jnp.nan).astype(x.dtype)
+        # A product spoils gradients too, but XLA would flush the least float8 value in it.
+        x = x * spoilt if x.dtype.itemsize > 1 else jnp.where(valid, x, spoilt)
     elif valid is not None and is_integer(x):
         x = jnp.where(valid, x, jnp.array(jnp.iinfo(x.dtype).min, x.dtype))
     x = padder.masked(x, shape, range(len(shape)), 0)

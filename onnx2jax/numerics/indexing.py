@@ -101,10 +101,13 @@ def unique(
     if 0 in rows.shape:  # All slices are equal, if there are any.
         zeros = jnp.zeros(size, int)
         return x, zeros, zeros, zeros + size, jnp.asarray(np.int32(size != 0), int)
-    _, first, inverse, counts = jnp.unique(
-        rows, True, True, True, axis=0, size=size, equal_nan=equal_nan
-    )
-    inverse = inverse.reshape(size)
+    # `jnp.unique` takes no symbolic size.
+    order, zeros = jnp.lexsort(rows.T[::-1]), jnp.zeros(size, int)
+    rows, before = rows[order], rows[order[jnp.maximum(jnp.arange(size) - 1, 0)]]
+    is_same = (rows == before) | (equal_nan & (rows != rows) & (before != before))
+    places = jnp.cumsum(~is_same.all(1) & (jnp.arange(size) > 0), dtype=int)
+    inverse, counts = zeros.at[order].set(places), zeros.at[places].add(1)
+    first = jnp.where(counts > 0, (zeros + size).at[places].min(order), 0)
     if not sorted:
         order = jnp.argsort(jnp.where(counts > 0, first, size))
         first, inverse, counts = first[order], jnp.argsort(order)[inverse], counts[order]

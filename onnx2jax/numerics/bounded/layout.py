@@ -67,6 +67,8 @@ def _reshape(padder: Padder, eqn: JaxprEqn, x: Array) -> Array:
 
 def _reshaped(padder: Padder, x: Array, old: Shape, new: Shape) -> Array:
     """Each group of axes is flattened, and then taken apart again."""
+    if 0 in new:
+        return jnp.zeros(padder.capacity(new), x.dtype)
     groups, done = list(_groups(old, new)), 0
     x = x.reshape([math.prod(padder.capacity(before)) for before, _ in groups])
     for before, after in groups:

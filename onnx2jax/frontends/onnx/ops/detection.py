@@ -92,7 +92,7 @@ def non_max_suppression(
     kept, counts = selection.suppress_by_class(boxes, scores, *settings)
 
     dtype = canonical(np.int64)
-    image, label, rank = jnp.indices(kept.shape, dtype)
+    image, label, rank = (lax.broadcasted_iota(dtype, kept.shape, axis) for axis in range(3))
     rows = jnp.stack([image, label, kept.astype(dtype)], -1)
     firsts = (jnp.cumsum(counts).reshape(counts.shape) - counts)[..., None]
     targets = jnp.where(rank < counts[..., None], firsts + rank, kept.size)
