@@ -65,8 +65,22 @@ def _cond(padder: Padder, eqn: JaxprEqn, index: Array, *args: Array) -> list[Arr
 def _while(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     cond, body, count = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"], len(eqn.outvars)
     split, init = len(cond.in_avals) - count, list(map(jnp.asarray, args[-count:]))
-    step = trace(lambda state: padder.inner().run(body, *args[split:-count], *state), init)
-    proceeds = trace(lambda state: padder.inner().run(cond, *args[:split], *state)[0], init)
+    shape = cond.out_avals[0].shape  # `jax.vmap` gives a condition axes, and the state with it.
+
+    def running(state: list[Array]) -> Array:
+        (flags,) = padder.inner().run(cond, *args[:split], *state)
+        return padder.masked(flags, shape, range(len(shape)), False)
+
+    def advance(state: list[Array]) -> list[Array]:
+        new = padder.inner().run(body, *args[split:-count], *state)
+        if not shape:
+            return new
+        spread = partial(
+            lax.broadcast_in_dim, running(state), broadcast_dimensions=range(len(shape))
+        )
+        return [lax.select(spread(x.shape), y, x) for x, y in zip(state, new, strict=True)]
+
+    step, proceeds = trace(advance, init), trace(lambda state: running(state).any(), init)
     return while_loop(
         lambda fixed, state: fixed[0](state),
         lambda fixed, state: padder.finish(*fixed[1].opened(), state),
