@@ -60,6 +60,11 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
     known: Env = {}
     for name, x in feeds.items():
         spec = graph.spec(name)
+        is_ready = type(x) is np.ndarray and x.dtype is spec.dtype and x.itemsize < 8
+        if is_ready and spec.kind == "tensor" and name not in by_value:
+            _check_shape(x.shape, spec)
+            values[name] = x.copy()
+            continue
         if isinstance(x, Padded):
             values[name] = _as_padded(x, spec)
             continue

@@ -16,7 +16,7 @@ from onnx2jax.core.context import Context, unrounded
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.static import Value
 from onnx2jax.numerics import narrowing
-from onnx2jax.numerics.division import EXACT_DIVISION
+from onnx2jax.numerics.division import ALWAYS_EXACT
 from onnx2jax.numerics.jaxprs import Rules, trace
 from onnx2jax.numerics.settings import setting
 
@@ -31,7 +31,7 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
     elif rule.product and is_half:
         rules = narrowing.on_gpus(np.dtype(np.float16))
     elif setting("jax_disable_jit") and not (rule.foreign or rule.takes_context):
-        rules = EXACT_DIVISION  # No stage is traced, which would see to it.
+        rules = ALWAYS_EXACT  # No stage is traced, which would see to it.
 
     def replayed(args: Sequence[Value]) -> Any:
         return trace(partial(call, args))(rules=rules) if rules else call(args)

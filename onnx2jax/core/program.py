@@ -11,17 +11,20 @@ from onnx2jax.core import max_sizes, static, varying
 from onnx2jax.core.advice import Advice
 from onnx2jax.core.bounded_stages import Refusal
 from onnx2jax.core.context import Ambient, Context, Env, Setup
-from onnx2jax.core.dtypes import narrow
+from onnx2jax.core.dtypes import STRING, narrow
 from onnx2jax.core.extents import Extents
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.known import packed, unpacked
 from onnx2jax.core.meshes import partitioned_by_xla
 from onnx2jax.core.padded import Padded
+from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.stages import Progress, Task, as_result, run_stage
 from onnx2jax.core.static import SMALL, Value, is_host_only, is_static, is_traced, is_unreadable
 from onnx2jax.core.tracer import evaluate, interpret
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.numerics.settings import setting
+
+_UNUSUAL = Padded, jax.core.Tracer
 
 
 class _State(NamedTuple):
@@ -47,10 +50,16 @@ class Program:
         self._stage = max_sizes.jit_with_checks(stage) if pads else jax.jit(stage, static_argnums=0)
         # For inputs of exact sizes. Nodes may still add bounded ones.
         self._unbounded = Extents() if pads else None
+        self._is_plain = _is_plain(graph)
+        self._at_once = jax.jit(partial(_in_one_stage, graph, self._stage, advice))
 
     def __call__(self, weights: Any, values: Env, known: Env, rng: Any) -> list[Value]:
         """The graph's results. Stages are compiled for the shapes of `values`, and for `known`."""
         graph, extents = self.graph, None
+        is_usual = self._is_plain and not known and len(values) == len(graph.inputs)
+        is_usual = is_usual and not any(isinstance(x, _UNUSUAL) for x in values.values())
+        if is_usual and (results := self._at_once(weights, [*values.values()])) is not None:
+            return results
         varying.check_max_dims(graph, values)
         if any(isinstance(x, Padded) for x in values.values()):
             values, extents = varying.from_padded(graph, values)
@@ -100,6 +109,7 @@ class Program:
             return _with_small_inputs_known(state)
         values = {key: x for key, x in values.items() if key in progress.needed}
         values.update(zip(progress.computed, results, strict=True))
+        weights = {key: x for key, x in weights.items() if key in progress.needed}
         try:
             return self._read(progress, _State(task, weights, values, ambient, after))
         except static.Unreadable:
@@ -168,6 +178,24 @@ class Program:
         if growing and not setting("jax_disable_jit") and not is_unreadable(values):
             values, extents = varying.in_buckets(graph, values, growing)
         return varying.trimmed(self.run(graph, {}, values, known, ctx.ambient, extents))
+
+
+def _is_plain(graph: Graph) -> bool:
+    """Whether it takes arrays of exact sizes, and has no control flow and no random numbers."""
+    specs = map(graph.spec, graph.inputs)
+    if any(x.kind != "tensor" or x.optional or x.dtype is None or x.dtype == STRING for x in specs):
+        return False
+    return not graph.max_dims and not any(rule_of(node).takes_context for node in graph.nodes)
+
+
+def _in_one_stage(graph: Graph, stage: Any, advice: Advice, weights: Any, arrays: Any) -> Any:
+    """The results, if one stage gives them. Jitted, it spares a small model the steps above."""
+    if setting("jax_disable_jit"):
+        return None
+    advice.note_shapes(graph, dict(zip(graph.inputs, map(jax.typeof, arrays), strict=True)))
+    task = Task(graph, None, (), graph.inputs, setting("jax_default_prng_impl"))
+    progress, results, _ = stage(task, weights, arrays, Ambient(), None)
+    return None if progress else results
 
 
 def _cause_for_exact_sizes(task: Task, progress: Any, after: Extents | None) -> str | None:

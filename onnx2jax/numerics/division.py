@@ -1,15 +1,19 @@
 """True division. XLA would multiply by a reciprocal, which makes floor(41 / 41) zero."""
 
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
+from onnx2jax.numerics import compat
 from onnx2jax.numerics.expansion import jvp_of_some
-from onnx2jax.numerics.jaxprs import Rules, bind, result_type
+from onnx2jax.numerics.jaxprs import Closure, Code, Rules, bind, result_type
 
 
 @jax.custom_jvp
@@ -28,11 +32,57 @@ def _jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 _true_divide.defjvp(_jvp, symbolic_zeros=True)
 
 
-def _divide(eqn: JaxprEqn, x: Array, divisor: Array) -> Array:
-    is_exact_anyway = isinstance(eqn.invars[0], Literal) and eqn.invars[0].val == 1
-    if is_exact_anyway or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
+def exact_division(code: Code) -> Rules:
+    """The rule for this code. It spares a division by a constant whose last digit cannot matter."""
+    needs: dict[Var, int] = {}
+    _spread_needs(code, [_EXACT] * len(code.outputs), needs)
+
+    return {primitives.div_p: partial(_divide, needs)}
+
+
+def _divide(needs: dict[Var, int], eqn: JaxprEqn, x: Array, divisor: Array) -> Array:
+    a, b = (atom.val if isinstance(atom, Literal) else None for atom in eqn.invars)
+    is_spared = needs.get(eqn.outvars[0], _EXACT) <= _BLURRED and _is_moderate(b)
+    if is_spared or a == 1 or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
         return bind(eqn, x, divisor)
     return _true_divide(x, divisor)
 
 
-EXACT_DIVISION: Rules = {primitives.div_p: _divide}
+ALWAYS_EXACT: Rules = {primitives.div_p: partial(_divide, {})}
+
+
+def _is_moderate(divisor: Any) -> bool:
+    return divisor is not None and 1e-3 < abs(divisor) < 1e3
+
+
+# What becomes of a value's last digit. It is lost if the value goes through an approximate function
+# and then into a product, blurred if it goes straight into one, and summed if only into a product.
+_LOST, _BLURRED, _SUMMED, _EXACT = range(4)
+_APPROXIMATE = {lax.erf_p, lax.exp_p, lax.logistic_p, lax.tanh_p}
+_CONTINUOUS_NAMES = """
+    add broadcast_in_dim div max mul reduce_max reduce_sum reshape squeeze sub transpose
+"""
+_CONTINUOUS = {getattr(lax, f"{name}_p") for name in _CONTINUOUS_NAMES.split()}
+
+
+def _spread_needs(code: Code, of_outputs: Sequence[int], needs: dict[Var, int]) -> None:
+    def add(atoms: Iterable[Any], levels: Iterable[int]) -> None:
+        for atom, level in zip(atoms, levels, strict=False):
+            if isinstance(atom, Var):
+                needs[atom] = max(needs.get(atom, _LOST), level)
+
+    add(code.outputs, of_outputs)
+    for eqn in reversed(code.eqns):
+        results = [needs.setdefault(var, _LOST) for var in eqn.outvars]
+        need = max(results, default=_EXACT)
+        if eqn.primitive in (primitives.jit_p, primitives.custom_jvp_call_p):
+            (body,) = (Closure.of(x).code for x in eqn.params.values() if compat.is_jaxpr(x))
+            _spread_needs(body, results, needs)
+            add(eqn.invars, (needs.get(var, _LOST) for var in body.inputs))
+        elif eqn.primitive in _APPROXIMATE:
+            add(eqn.invars, [_LOST if need in (_LOST, _SUMMED) else _BLURRED])
+        elif eqn.primitive is primitives.dot_general_p:
+            add(eqn.invars, repeat(_SUMMED if need else _LOST))
+        else:
+            passes_on = eqn.primitive in _CONTINUOUS and need != _BLURRED
+            add(eqn.invars, repeat(need if passes_on else _EXACT))

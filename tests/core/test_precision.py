@@ -85,6 +85,17 @@ def test_a_quotient_is_exact(nodes):
         assert_close(model(feeds), run_onnxruntime(proto, feeds), 0)
 
 
+@pytest.mark.parametrize("step", ["Floor(q)", "Where(whole, x, q)", "Floor(logarithm)"])
+def test_division_is_exact_before_a_step_whose_result_is_blurred_later(step):
+    proto = parse(
+        f"""g (float[64, 4] x) => (y) <float one = {{1}}, float c = {{41}}> {{
+            q = Div(x, c)  whole = Equal(q, one)  logarithm = Log(q)
+            s = {step}  t = Tanh(s)  y = MatMul(t, w) }}""",
+        w=np.ones((4, 2), f32),
+    )
+    assert_matches(proto, {"x": np.full((64, 4), 41, f32)})
+
+
 def test_a_divisor_whose_reciprocal_is_subnormal():
     proto = parse("g (float[64] x) => (y) { q = Div(x, d)  y = Tanh(q) }", d=f32(2e38))
     assert_matches(proto, {"x": np.linspace(0, 3e38, 64, dtype=f32)})
