@@ -6,7 +6,7 @@ product is replaced by one that zero absorbs. Nothing changes where both factors
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -114,7 +114,7 @@ def _careful_rules(code: Code) -> Rules:
         risky = {i for i, x in factors if isinstance(x, Var) and risks.get(x, 0) >= least_risk}
         is_bilinear = eqn.primitive is not kernel_p or eqn.params["call"].kernel.is_bilinear
         if risky and is_bilinear and _is_inexact(result_type(eqn)):
-            return _guarded_product(partial(bind, eqn), risky, args)
+            return _guarded_product(eqn, risky, args)
         return bind(eqn, *args)
 
     # A convolution's gradient is limited by memory, so its guard is kept for where it is needed.
@@ -146,19 +146,24 @@ def _spread_risks(code: Code, risks: dict[Var, int]) -> None:
         risks.update(dict.fromkeys(eqn.outvars, risk))
 
 
-def _guarded_product(product: Callable[..., Any], risky: set[int], args: Sequence[Array]) -> Any:
+def _guarded_product(eqn: JaxprEqn, risky: set[int], args: Sequence[Array]) -> Any:
     """An entry that is not finite spoils the other factor's slope only if its result is used."""
+    product = partial(bind, eqn)
     guarded_product = jax.custom_jvp(product)
 
     @partial(guarded_product.defjvp, symbolic_zeros=True)
     def _(primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
         moving = {i: t for i, t in enumerate(tangents) if _moves(t)}
-        cleaned = {i for i in risky if 1 - i in moving}
+        cleaned = [i for i in risky if 1 - i in moving]
         if not cleaned:
             return jvp_of_some(product, primals, moving)
-        finite = [_finite(x) if i in cleaned else x for i, x in enumerate(primals)]
-        y, dy = guarded_product(*primals), jvp_of_some(product, finite, moving)[1]
-        return y, jax.tree.map(_spoilt_like, y, dy)
+        y, slopes = guarded_product(*primals), []
+        for side in cleaned:
+            finite = [_finite(x) if i == side else x for i, x in enumerate(primals)]
+            slope = jvp_of_some(product, finite, {1 - side: moving.pop(1 - side)})[1]
+            slopes.append(jax.tree.map(partial(_spoilt, eqn, side, primals[side]), y, slope))
+        slopes += [jvp_of_some(product, primals, moving)[1]] if moving else []
+        return y, jax.tree.map(lambda *terms: reduce(lax.add, terms), *slopes)
 
     return guarded_product(*args)
 
@@ -167,8 +172,15 @@ def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
-def _spoilt_like(y: Array, dy: Array) -> Array:
-    return absorbing_multiply(dy, jnp.where(jnp.isfinite(y), 1, jnp.nan).astype(dy.dtype))
+def _spoilt(eqn: JaxprEqn, side: int, x: Array, y: Array, slope: Array) -> Array:
+    """NaN wherever an entry of the factor `x` that is not finite reaches the result `y`."""
+    if eqn.primitive is primitives.dot_general_p:  # This spares the backward pass all of `y`.
+        summed, batch = (axes[side] for axes in eqn.params["dimension_numbers"])
+        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
+        rows = (x * 0).transpose(*batch, *free, *summed).sum(range(x.ndim - len(summed), x.ndim))
+        start = len(batch) if side else rows.ndim
+        y = lax.expand_dims(rows, range(start, start + y.ndim - rows.ndim))
+    return absorbing_multiply(slope, jnp.where(jnp.isfinite(y), 1, jnp.nan).astype(slope.dtype))
 
 
 def _power(eqn: JaxprEqn, x: Array, exponent: Array) -> Array:
