@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim
@@ -50,11 +51,12 @@ def _size(padder: Padder, eqn: JaxprEqn) -> Array:
 
 
 @rule("random_bits")
-def _random_bits(padder: Padder, eqn: JaxprEqn, key: Array) -> Array:
+def _random_bits(padder: Padder, eqn: JaxprEqn, key: Array) -> Any:
     """A draw depends on its flat position, so these are the draws of the true shape."""
     shape = eqn.params["shape"]
     flat = bind(eqn, key, shape=padder.capacity([math.prod(shape)]))
-    return _reshaped(padder, flat, (*key.shape, math.prod(shape)), (*key.shape, *shape))
+    old, new = (*key.shape, math.prod(shape)), (*key.shape, *shape)
+    return jax.tree.map(lambda bits: _reshaped(padder, bits, old, new), flat)
 
 
 @rule("reshape")
