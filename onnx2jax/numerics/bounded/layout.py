@@ -29,9 +29,9 @@ _UNAFFECTED = """
     copy cos cosh device_put digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
     igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt
     lt_to max min mul name ne neg nextafter not one_minus_square optimization_barrier or polygamma
-    population_count pow pvary real reduce_precision regularized_incomplete_beta rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square squeeze
-    stack stop_gradient sub tan tanh transpose unstack xor zeta
+    population_count pow pvary real reduce_precision regularized_incomplete_beta rem round routed
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    squeeze stack stop_gradient sub tan tanh transpose unstack xor zeta
 """
 
 
