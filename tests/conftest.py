@@ -1,3 +1,4 @@
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -11,6 +12,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--optimised", action="store_true", help="compile all tests as XLA usually does"
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            if seen[item.function] % marker.args[0]:
+                item.add_marker("long")
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

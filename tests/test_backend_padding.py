@@ -12,7 +12,7 @@ from onnx2jax import Padded
 from onnx2jax.core.padded import resized
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.model import parts_of
-from tests.onnx_suite import is_float, long_unless, node_cases, reason_for, sample
+from tests.onnx_suite import is_float, node_cases, reason_for, sample
 
 KEY = jax.random.key(0)
 REFUSALS = DynamicShapeError, UserWarning
@@ -65,14 +65,15 @@ def padded_size(case):
 def cases():
     fitting = [c for c in node_cases() if padded_size(c) and len(tensors(c)) == len(c.inputs)]
     chosen = sample(fitting)
-    for number, case in enumerate(c for c in fitting if c in chosen):
+    for case in (c for c in fitting if c in chosen):
         reason = reason_for(case, UNBOUNDED)
         marks = [pytest.mark.xfail(reason=reason, raises=REFUSALS)] if reason else []
-        yield pytest.param(case, id=case.name, marks=marks + long_unless(number % 16 == 0))
+        yield pytest.param(case, id=case.name, marks=marks)
 
 
 @pytest.mark.filterwarnings("error:a part of this model")
 @pytest.mark.parametrize("case", list(cases()))
+@pytest.mark.sampled(40)
 def test_padding_reaches_no_value_and_no_gradient(case, x64):
     source = onnx2jax.convert(case.model)
     feeds = {spec.name: x for spec, x in zip(source.inputs, case.inputs, strict=True)}

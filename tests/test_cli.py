@@ -121,6 +121,7 @@ def test_run_matches_files_to_inputs(run, files):
         assert saved["file"].tolist() == [2, 1]
 
 
+@pytest.mark.long
 def test_bench(run):
     result = run("bench digits.onnx --seconds 0 --json")
     assert list(result["call_seconds"]) == ["onnx2jax", "onnxruntime"]

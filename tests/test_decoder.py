@@ -33,12 +33,14 @@ def wanted(kind, count, row=0):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(3)
 def test_greedy_tokens_across_capacities(kind):
     lm = Decoder(built(kind)[1], max_length=200)
     assert lm.generate([PROMPTS[0]], 150, **others(kind)).tolist() == [wanted(kind, 150)[0]]
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(3)
 def test_steps_give_onnxruntimes_logits_also_in_a_scan(kind):
     lm, (tokens, want) = Decoder(built(kind)[1], max_length=140), wanted(kind, 131)
     ids, given = np.int64([PROMPTS[0] + tokens[:-1]]), others(kind)
@@ -55,6 +57,7 @@ def test_steps_give_onnxruntimes_logits_also_in_a_scan(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.long
 def test_left_padded_prompts_and_stops(kind):
     lm, given = Decoder(built(kind)[1], max_length=32), others(kind, slice(2))
     ids, mask = [PROMPTS[0], [7, 7, 7, *PROMPTS[1]]], [[1] * 5, [0, 0, 0, 1, 1]]
@@ -73,6 +76,7 @@ def test_left_padded_prompts_and_stops(kind):
     assert_close([logits[0], logits[1, 3:]], [rows[0][1][:5], rows[1][1][:2]], 1e-4)
 
 
+@pytest.mark.long
 def test_other_prompts_counts_and_lengths_compile_nothing():
     lm = Decoder(built("with_concat")[1], max_length=64)
     lm.generate([[1, 2, 3]], 5, stop=0)
@@ -84,6 +88,7 @@ def test_other_prompts_counts_and_lengths_compile_nothing():
     assert seen == []
 
 
+@pytest.mark.long
 def test_samples_follow_the_softmax_at_their_temperature():
     lm, logits = Decoder(built("with_concat")[1], max_length=16), wanted("with_concat", 1)[1][-1]
     drawn = lm.generate([PROMPTS[0]] * 4000, 2, temperature=2.0, rng=jax.random.key(0))
@@ -93,6 +98,7 @@ def test_samples_follow_the_softmax_at_their_temperature():
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.long
 def test_gradients_through_the_cache_are_those_of_one_call(kind):
     model, ids = built(kind)[1], np.int64([PROMPTS[0]])
 
@@ -107,6 +113,7 @@ def test_gradients_through_the_cache_are_those_of_one_call(kind):
     assert all(np.isfinite(x).all() and x.any() for x in whole.values())
 
 
+@pytest.mark.long
 def test_what_does_not_fit():
     proto, model = built("with_concat")
     lm = Decoder(model, max_length=6)

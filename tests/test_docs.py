@@ -19,6 +19,7 @@ def name_of(page):
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=name_of
 )
+@pytest.mark.sampled(9)
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples/digits.onnx", tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -47,6 +47,7 @@ def test_quickstart_needs_no_extras(tmp_path):
     assert numbers(output, "gradient for the pixels") == [1, 1, 8, 8]
 
 
+@pytest.mark.long
 def test_train_digits(run, tmp_path):
     assert numbers(run("train_digits.py"), "held-out accuracy")[0] > 0.96
     assert (tmp_path / "digits.onnx").stat().st_size == (EXAMPLES / "digits.onnx").stat().st_size
@@ -59,10 +60,12 @@ def test_custom_operator(run):
     assert numbers(output, "slope") == [pytest.approx(-1 - np.sin(4), abs=1e-5)]
 
 
+@pytest.mark.long
 def test_fit_solver(run):
     assert numbers(run("fit_solver.py"), "cooling")[0] == pytest.approx(0.03, rel=0.02)
 
 
+@pytest.mark.long
 def test_saliency(run, tmp_path):
     output = run("saliency.py")
     assert numbers(output, "classes") == [3, 5, 7, 9]
@@ -71,10 +74,12 @@ def test_saliency(run, tmp_path):
         assert np.ptp(np.asarray(picture), axis=2).max() == 255  # Only a saliency map has colour.
 
 
+@pytest.mark.long
 def test_design(run):
     assert numbers(run("design.py"), r"simulated \w+") == pytest.approx([30, 10], rel=0.02)
 
 
+@pytest.mark.long
 def test_two_processes_give_the_losses_of_one(run):
     alone = numbers(run("data_parallel.py"), "loss")
     assert len(alone) == 20 and alone[-1] < alone[0] / 4

@@ -158,6 +158,7 @@ def test_disable_jit_shows_the_values_in_every_trip():
 
 
 @pytest.mark.parametrize("limit", ["two", "n"])
+@pytest.mark.long
 def test_nested_loops_trace_their_body_once(limit):
     traces = []
     rules = {("", "Relu"): lambda x: traces.append(1) or x + 1}

@@ -34,6 +34,7 @@ def guarded(nodes, **options):
 
 
 @pytest.mark.parametrize("nodes", GUARDED)
+@pytest.mark.sampled(4)
 def test_a_guarded_function_in_every_mode_and_to_second_order(nodes):
     model, (first, second) = guarded(nodes), GUARDED[nodes]
 
@@ -49,6 +50,7 @@ def test_a_guarded_function_in_every_mode_and_to_second_order(nodes):
 
 
 @pytest.mark.parametrize("optimise", [True, False])
+@pytest.mark.long
 def test_how_a_model_is_called_does_not_change_its_derivatives(optimise):
     model, want = guarded("r = Sqrt(x)", optimise=optimise), f32([1, 1, 0.25])
     for call in (model, model.frozen(), jax.jit(model), jax.checkpoint(model)):
@@ -69,12 +71,14 @@ def test_what_is_selected_still_gives_nan():
     assert_close(jax.grad(lambda x: model(x)[2])(X), f32([0, 0, 0.25]))
 
 
+@pytest.mark.long
 def test_second_derivatives_where_the_incoming_gradient_is_zero():
     model = onnx2jax.convert(parse("g (float x) => (float y) { y = Log(x) }"))
     for outer in (jax.grad, jax.jacfwd):
         assert_close(outer(jax.grad(lambda x: model(x) ** 2))(f32(1)), f32(2))
 
 
+@pytest.mark.long
 def test_powers_of_zero():
     proto = parse("g (float x) => (float[4] y) { y = Pow(x, e) }", e=f32([0, 1, 2, 3]))
     slope = jax.grad(lambda x: onnx2jax.convert(proto)(x).sum())
@@ -82,6 +86,7 @@ def test_powers_of_zero():
 
 
 @pytest.mark.parametrize("loop", ['"", ""', 'two, ""'])
+@pytest.mark.long
 def test_inside_loops_and_branches(loop):
     condition = "more = Less(i, one)" if loop.startswith('""') else "more = Identity(c)"
     text = f"""g (float[3] x, bool go) => (float[3] y)
@@ -100,6 +105,7 @@ def test_inside_loops_and_branches(loop):
 
 
 @pytest.mark.parametrize("guard", ["", "bad = IsNaN(q)  p = Where(bad, zero, q)"])
+@pytest.mark.long
 def test_a_fully_masked_row_of_attention(guard):
     text = f"""g (float[2, 3] x, float[2, 2] mask) => (float[2, 3] y) <float zero = {{0}}> {{
         k = Transpose(x)  s = MatMul(x, k)  a = Add(s, mask)  q = Softmax(a)
@@ -113,6 +119,7 @@ def test_a_fully_masked_row_of_attention(guard):
 
 
 @pytest.mark.parametrize("op", ["MatMul", "Conv"])
+@pytest.mark.long
 def test_a_row_that_is_not_used_does_not_spoil_the_weights_gradient(op):
     proto = parse(
         f"g (float[2, 3, 3] x) => (y) {{ l = Log(x)  y = {op}(l, w) }}", w=normal(1, 3, 3)
@@ -162,6 +169,7 @@ def test_a_backward_pass_keeps_the_precision_of_its_forward_pass(name):
             more = Less(i, one) }>""",
     ],
 )
+@pytest.mark.long
 def test_an_unused_row_is_harmless_where_a_loop_carries_or_captures_it(nodes):
     text = f"""g (float[3, 2, 2] x) => (y) <int64 one = {{1}}, int64[1] first = {{0}}> {{
         {nodes} }}"""

@@ -31,6 +31,7 @@ def test_ways_to_call(model):
     assert list(model.run({"x": X})) == ["y"]
 
 
+@pytest.mark.long
 def test_transformations(model):
     assert_close(jax.jit(model)(X), expected())
     assert_close(jax.vmap(model)(X[:, None])[:, 0], expected())
@@ -97,6 +98,7 @@ def test_calls_from_several_threads(model):
         assert_close(list(pool.map(model, inputs)), list(map(expected, inputs)))
 
 
+@pytest.mark.long
 def test_rng():
     text = "g (float[3] x) => (float[3] y) {{ y = RandomNormalLike{}(x) }}"
     unseeded, seeded = (onnx2jax.convert(parse(text.format(a))) for a in ("", "<seed = 1.0>"))

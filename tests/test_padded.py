@@ -57,6 +57,7 @@ def trimmed(y):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.sampled(4)
 def test_a_batch_of_sizes_is_one_program_with_the_true_values_and_gradients(name):
     least, nodes = NETWORKS[name]
     proto, sizes = network(nodes), np.int32([least, 5, 8])
@@ -126,6 +127,7 @@ def test_a_few_buckets_hold_all_sizes(limit):
 
 
 @pytest.mark.parametrize("key", ["n", ("x", -1)])
+@pytest.mark.long
 def test_max_dims_gives_true_shapes_and_compiles_nothing_inside_a_bucket(key):
     proto = network(NETWORKS["same padding"][1])
     model = pickle.loads(pickle.dumps(onnx2jax.convert(proto, max_dims={key: 512})))
@@ -195,6 +197,7 @@ def test_many_shapes_warn_once_with_the_option_to_use():
 
 @pytest.mark.parametrize("x", [[1, 3, 0.5, 4], [3, 3, 3, 3], [1, 1, 1, 3]])
 @pytest.mark.parametrize("reduction", ["ReduceSum", "ReduceProd", "ReduceLogSumExp"])
+@pytest.mark.sampled(4)
 def test_later_nodes_do_not_see_the_padding_of_max_sizes(x, reduction):
     proto = parse(f"""g (float[n] x) => (y) <float cut = {{2}}> {{ near = Less(x, cut)
         at = NonZero(near)  d = Gather(x, at)  u = Reciprocal(d)

@@ -192,7 +192,9 @@ def _in_one_stage(graph: Graph, stage: Any, advice: Advice, weights: Any, arrays
     """The results, if one stage gives them. Jitted, it spares a small model the steps above."""
     if setting("jax_disable_jit"):
         return None
-    advice.note_shapes(graph, dict(zip(graph.inputs, map(jax.typeof, arrays), strict=True)))
+    advice.note_shapes(
+        graph, dict(zip(graph.inputs, jax.tree.map(jax.typeof, arrays), strict=True))
+    )
     task = Task(graph, None, (), graph.inputs, setting("jax_default_prng_impl"))
     progress, results, _ = stage(task, weights, arrays, Ambient(), None)
     return None if progress else results

@@ -1,8 +1,11 @@
 from pathlib import Path
 
+import pytest
+
 from tests.processes import ROOT, start_python
 
 
+@pytest.mark.long
 def test_on_four_devices():
     # JAX fixes its devices when it starts, so these cases need a process of their own.
     cases = Path(__file__).with_name("mesh_cases.py")

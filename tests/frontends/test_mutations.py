@@ -126,6 +126,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("count", [1_000, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_mutants_convert_or_are_refused(folder, count):
     process = start_python("-m", "tests.frontends.mutations", folder, 0, count)
     output, errors = process.communicate()

@@ -130,6 +130,7 @@ def check_boosters(convert, boosters, x):
         check(convert(booster, initial_types=[("x", types.FloatTensorType([None, 6]))]), x)
 
 
+@pytest.mark.long
 def test_lightgbm():
     lightgbm, tools = pytest.importorskip("lightgbm"), pytest.importorskip("onnxmltools")
     options = {"n_estimators": 20, "min_child_samples": 5, "n_jobs": 1, "verbose": -1}

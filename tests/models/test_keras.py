@@ -136,6 +136,7 @@ def slow(*values):
         *(slow(name, "float64") for name in ["ResNet50", "MobileNetV2"]),
     ],
 )
+@pytest.mark.long
 def test_saved_and_frozen(name, dtype, tmp_path):
     model, make = build(name, dtype)
     inputs, variables = [make(1), make(3)], model.trainable_variables
@@ -183,6 +184,7 @@ def test_a_live_model():
     assert_close(onnx2jax.convert(source)(normal(2, 5, 3)), source(normal(2, 5, 3)))
 
 
+@pytest.mark.long
 def test_the_example_fine_tunes_a_saved_model(tmp_path):
     output = output_of(start_python(ROOT / "examples/finetune_saved_model.py", cwd=tmp_path), None)
     old, before, after = (float(line.split()[-1]) for line in output.splitlines()[-3:])

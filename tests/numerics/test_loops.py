@@ -39,10 +39,12 @@ gradient = jax.jit(jax.grad(looped, (0, 1)))
 
 
 @pytest.mark.parametrize("trips", [0, 1, 513, 200_000])
+@pytest.mark.sampled(2)
 def test_gradient_matches_a_python_loop(trips):
     assert_close(gradient(X, RATE, trips), gradient_by_hand(X, RATE, trips), 1e-8)
 
 
+@pytest.mark.long
 def test_gradient_with_many_levels_and_beyond_them(monkeypatch):
     monkeypatch.setattr(loops, "CHECKPOINT_BYTES", 1)
     monkeypatch.setattr(loops, "LINEAR_TRIPS", 512)
@@ -56,10 +58,12 @@ def test_gradient_with_many_levels_and_beyond_them(monkeypatch):
     [jax.jacfwd, jax.hessian, lambda f: jax.grad(lambda *args: jax.grad(f)(*args)[0])],
     ids=["jacfwd", "hessian", "grad of grad"],
 )
+@pytest.mark.long
 def test_other_derivatives(transform):
     assert_close(jax.jit(transform(looped))(X, 0.2, 3), transform(in_python)(X, 0.2, 3), 1e-9)
 
 
+@pytest.mark.long
 def test_vmap_over_trip_counts_in_both_orders():
     trips = np.array([0, 1, 200_000])
     want = np.stack([gradient(X, RATE, n)[0] for n in trips])
@@ -68,6 +72,7 @@ def test_vmap_over_trip_counts_in_both_orders():
     assert_close(jax.jit(total)(X), want.sum(0), 1e-9)
 
 
+@pytest.mark.long
 def test_gradient_lowers_for_other_platforms():
     exported = jax.export.export(gradient, platforms=["cpu", "cuda", "tpu"])(X, RATE, 5)
     assert_close(exported.call(X, RATE, 5), gradient_by_hand(X, RATE, 5), 1e-9)

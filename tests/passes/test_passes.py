@@ -34,6 +34,7 @@ def images():
     return parse(IMAGES, variance=np.exp(normal(8)), **weights), {"x": normal(2, 4, 24, 24)}
 
 
+@pytest.mark.long
 def test_the_rewritten_graph_has_the_values_and_gradients_of_the_plain_one():
     proto, feeds = images()
     assert_matches(proto, feeds, tolerance=1e-4)
@@ -48,6 +49,7 @@ def test_the_rewritten_graph_has_the_values_and_gradients_of_the_plain_one():
     assert_close(*map(gradients, models), 1e-4)
 
 
+@pytest.mark.long
 def test_the_plain_lowering_has_no_rewrite_and_no_special_kernel():
     proto, feeds = images()
     model = assert_matches(proto, feeds, tolerance=1e-4, optimise=False)
@@ -86,6 +88,7 @@ def test_a_quotient_that_is_rounded_stays_exact():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.long
 def test_dtype_narrows_products_and_nothing_that_the_user_sees(dtype):
     proto, feeds = images()
     model, wide = onnx2jax.convert(proto, dtype=dtype), onnx2jax.convert(proto)

@@ -175,6 +175,7 @@ def test_relative_error(got, want, error):
 
 
 @pytest.mark.parametrize("name", ["saved", "frozen.pb"])
+@pytest.mark.long
 def test_tensorflow_files(tmp_path, name):
     tf = pytest.importorskip("tensorflow")
     module = tf.Module()

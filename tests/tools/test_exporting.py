@@ -22,6 +22,7 @@ def stored(exported):
     return jax.export.deserialize(exported.serialize(vjp_order=1))
 
 
+@pytest.mark.long
 def test_gradients_for_inputs_and_params_at_any_batch_size():
     path = ROOT / "examples/digits.onnx"
     model, shape = onnx2jax.convert(path), jax.export.symbolic_shape("batch, 1, 8, 8")
@@ -36,6 +37,7 @@ def test_gradients_for_inputs_and_params_at_any_batch_size():
     assert_close(gradient(loaded.call, x), gradient(model.apply, x), 1e-3)
 
 
+@pytest.mark.long
 def test_gradient_through_an_open_ended_loop():
     loaded = stored(export(onnx2jax.convert(parse(SETTLING)), PLATFORMS, [], 0))
     for x, factor in [(np.float32([[1, 2]]), 32), (np.full((3, 2), 10, np.float32), 8)]:

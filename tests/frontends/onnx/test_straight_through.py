@@ -63,6 +63,7 @@ def test_the_slope_is_one_until_the_codes_saturate():
         ("w = Cast<to = 6>(q) r = Cast<to = 2>(w)", lambda x: x),
     ],
 )
+@pytest.mark.sampled(3)
 def test_gradients_follow_codes_through_other_operators(between, oracle):
     zeros, pads = np.full((1, 2, 4, 4), 128, np.uint8), np.array([0, 0, 0, 1, 0, 0, 0, 2])
     model = onnx2jax.convert(round_trip(between, zeros=zeros, pads=pads))
@@ -81,6 +82,7 @@ def test_gradients_follow_codes_through_other_operators(between, oracle):
         "y = com.microsoft.DynamicQuantizeMatMul(x, w, w_scale)",
     ],
 )
+@pytest.mark.long
 def test_dynamic_quantisation(body):
     x, w, w_scale = normal(3, 5), weight_codes(5, 4), scales(4)
     proto = parse(f"g (float[3, 5] x) => (float[3, 4] y) {{ {body} }}", w=w, w_scale=w_scale)
@@ -103,6 +105,7 @@ def test_a_cast_to_bool_has_no_slope():
     assert not np.any(jax.grad(lambda x: model(x).sum())(normal(4)))
 
 
+@pytest.mark.long
 def test_a_chain_of_integer_operators():
     kernel, w, w_scale = weight_codes(3, 2, 3), weight_codes(5, 4), np.float32(2**-6)
     proto = parse(
@@ -143,6 +146,7 @@ def test_float_weights_train_and_scales_do_not(zero):
     assert_close(grads["w"], x.T @ np.ones((3, 4), np.float32))
 
 
+@pytest.mark.long
 def test_second_derivatives_and_vmap():
     model, xs = onnx2jax.convert(round_trip("r = Identity(q)")), normal(3, 1, 2, 4, 4)
     slope = jax.grad(lambda x: (model(x) ** 2).sum())

@@ -116,6 +116,7 @@ PROGRAMS = [
 
 @pytest.mark.parametrize("lowered", [False, True], ids=["functional", "frames"])
 @pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.sampled(8)
 def test_values_and_gradients(program, lowered):
     x = normal(2, 3)
     function = source = traced(program, x, np.int32(0))

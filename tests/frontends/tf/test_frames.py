@@ -68,6 +68,7 @@ def raw_primitives(x, n):
     "program",
     [branches, chained_on_one_predicate, loops, arrays, growing_array, split_array, raw_primitives],
 )
+@pytest.mark.sampled(2)
 def test_values_and_gradients(graph, program):
     x, n = v1.placeholder(tf.float32, [None, 3], "x"), v1.placeholder(tf.int32, [], "n")
     y = tf.identity(program(x, n), "y")

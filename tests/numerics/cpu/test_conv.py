@@ -66,6 +66,7 @@ def with_gradients(function, x, w):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(8)
 def test_values_and_gradients(name):
     ours, plain = pair(*CASES[name])
     x, w = normal(CASES[name][0]), normal(CASES[name][1], 1)
@@ -77,6 +78,7 @@ def test_values_and_gradients(name):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.sampled(2)
 def test_transposed_convolutions(seed):
     rng = np.random.default_rng(seed)
     rank, groups, stride = int(rng.integers(1, 3)), int(rng.integers(1, 3)), 1 + seed % 4
@@ -90,6 +92,7 @@ def test_transposed_convolutions(seed):
 
 
 @pytest.mark.parametrize("name", ["depthwise", "narrow image"])
+@pytest.mark.long
 def test_forward_mode_second_derivatives_and_batching(name):
     x, w = normal(CASES[name][0]), normal(CASES[name][1], 1)
 
@@ -104,6 +107,7 @@ def test_forward_mode_second_derivatives_and_batching(name):
 
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16])
 @pytest.mark.parametrize("name", ["patches", "depthwise", "groups", "wide image"])
+@pytest.mark.sampled(2)
 def test_narrow_types(name, dtype):
     ours, plain = pair(*CASES[name])
     x, w = ((normal(shape) * 30).astype(dtype) for shape in CASES[name][:2])

@@ -58,6 +58,7 @@ def test_recurrences_against_the_reference():
     assert_cases(recurrences(), 29, run_reference)
 
 
+@pytest.mark.long
 def test_gradients(x64):
     assert_case_gradients(attentions()[:3] + rotations()[:1] + recurrences()[::2], 29)
 

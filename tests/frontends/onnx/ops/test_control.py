@@ -191,6 +191,7 @@ def nested_in_python(v, rate):
             return v
 
 
+@pytest.mark.long
 def test_nested_loops_under_vmap_match_python(x64):
     # A finished lane has a NaN root, on which the inner loop would never end.
     model, xs = onnx2jax.convert(parse(NESTED)), jnp.array([0.5, 20.0])
@@ -225,6 +226,7 @@ def decay_in_python(x, rate, trips):
 
 
 @pytest.mark.optimised
+@pytest.mark.long
 def test_nested_gradients_at_0_1_and_200_000_trips(x64):
     model = onnx2jax.convert(parse(DECAY))
     gradient = jax.value_and_grad(model, (0, 1))
@@ -236,6 +238,7 @@ def test_nested_gradients_at_0_1_and_200_000_trips(x64):
             assert_close(single(0.8, 1e-5, outer, inner), list(row), 1e-8)
 
 
+@pytest.mark.long
 def test_every_mode_of_differentiation_through_an_open_ended_loop():
     model, x, factors = onnx2jax.convert(growth()), f32([1, 2]), f32([1.5, 1.25]) ** 7
 

@@ -47,11 +47,13 @@ def random_conv(rng, op):
 
 @pytest.mark.parametrize("opset", [10, 11, 22])
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+@pytest.mark.sampled(2)
 def test_random_convolutions(op, opset):
     rng = np.random.default_rng(opset)
     assert_cases([random_conv(rng, op) for _ in range(12)], opset)
 
 
+@pytest.mark.long
 def test_gradients(x64):
     rng = np.random.default_rng(0)
     assert_case_gradients([random_conv(rng, op) for op in ["Conv", "ConvTranspose"] * 3])

@@ -27,6 +27,7 @@ def max_roi_pool():
     return Case("MaxRoiPool", [X, rois], {"pooled_shape": [2, 3], "spatial_scale": 0.5}, fixed=(1,))
 
 
+@pytest.mark.long
 def test_region_pooling():
     assert_cases([*itertools.starmap(roi_align, itertools.product(["avg", "max"], [0, 2]))], 16)
     assert_cases([roi_align("avg", 0), max_roi_pool()], 10)
@@ -39,6 +40,7 @@ def test_no_regions_and_a_missing_image():
     assert np.isnan(y).any((1, 2, 3)).tolist() == [False, True, True, False]
 
 
+@pytest.mark.long
 def test_gradients(x64):
     pool = max_roi_pool()
     assert_case_gradients([roi_align("avg", 0), roi_align("max", 2), pool])
@@ -66,6 +68,7 @@ def suppression(limit, score_threshold, centred=0, boxes=300):
         (suppression(5, None, boxes=0), (2,)),
     ],
 )
+@pytest.mark.sampled(3)
 def test_non_max_suppression(case, stored):
     assert_matches(*case.model(11, stored), jit=False)
 

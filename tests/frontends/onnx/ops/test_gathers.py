@@ -77,6 +77,7 @@ def random_scatter_nd(rng, opset):
         (random_scatter_nd, 18),
     ],
 )
+@pytest.mark.sampled(4)
 def test_random_nodes(make, opset):
     rng = np.random.default_rng(opset)
     assert_nodes_match([make(rng, opset) for _ in range(20)], opset)
@@ -110,6 +111,7 @@ def scatter_model(op, x, indices, updates, reduction):
     ("op", "reduction"),
     [("Scatter", "none"), *itertools.product(["ScatterElements", "ScatterND"], REDUCTIONS)],
 )
+@pytest.mark.sampled(2)
 def test_repeated_indices_under_jit_vmap_and_grad(op, reduction, x64):
     indices = np.array([1, -4, 3, 1, 0, 3])
     xs, updates = normal(2, 5, dtype=np.float64), normal(2, 6, dtype=np.float64)

@@ -37,6 +37,7 @@ TABLES = [np.cos(ANGLES), np.sin(ANGLES)]
         ([MASK, PAST], {"unidirectional": 1, "outputs": 2}),
     ],
 )
+@pytest.mark.sampled(3)
 def test_attention(extra, attributes):
     assert_matches(*node("Attention", [*PROJECTION, *extra], num_heads=2, **attributes))
 
@@ -151,6 +152,7 @@ def grouped(
         ),
     ],
 )
+@pytest.mark.sampled(4)
 def test_group_query_attention(args, attributes):
     assert_matches(*grouped(*args, **attributes))
 

@@ -38,6 +38,7 @@ HARD = {"activation": "HardSigmoid", "activation_alpha": 0.3, "activation_beta":
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
+@pytest.mark.sampled(3)
 def test_matches_onnxruntime(op, inputs, attributes):
     assert_matches(*node(op, inputs, **attributes))
 

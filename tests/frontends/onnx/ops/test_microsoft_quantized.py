@@ -42,6 +42,7 @@ MATRIX = [weight_codes(7, 9), scales(7, size=0.004), np.zeros(7, np.int8)]
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
+@pytest.mark.sampled(3)
 def test_results_in_codes(op, inputs, attributes):
     assert_codes_match(*node(op, inputs, **attributes))
 
@@ -74,6 +75,7 @@ def test_qembed_layer_normalization():
 
 
 @pytest.mark.parametrize(("direction", "shape"), [("forward", (1,)), ("bidirectional", (2, 16))])
+@pytest.mark.long
 def test_dynamic_quantize_lstm(direction, shape):
     sides, zero = shape[0], np.zeros(shape, np.int8)
     inputs = [normal(5, 1, 3), weight_codes(sides, 3, 16), weight_codes(sides, 4, 16)]

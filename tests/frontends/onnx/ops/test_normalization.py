@@ -47,6 +47,7 @@ def test_even_windows_and_half_precision_against_the_reference():
     )
 
 
+@pytest.mark.long
 def test_gradients(x64):
     assert_case_gradients([c._replace(outputs=1) if "Layer" in c.op else c for c in cases()], 23)
 

@@ -21,6 +21,7 @@ def assert_round_trip(base, word, **attributes):
 
 
 @pytest.mark.parametrize("word", [TensorProto.UINT8, TensorProto.UINT32])
+@pytest.mark.long
 def test_pack_and_unpack(word):
     for bits in 3, 4, 8:
         assert_round_trip(2**bits, word, bits=bits)

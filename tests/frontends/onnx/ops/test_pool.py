@@ -41,6 +41,7 @@ def random_pool(rng, op, opset):
 
 @pytest.mark.parametrize("opset", [8, 18, 22])
 @pytest.mark.parametrize("op", DILATIONS_SINCE)
+@pytest.mark.sampled(2)
 def test_random_pools(op, opset):
     rng = np.random.default_rng(opset)
     assert_cases([random_pool(rng, op, opset) for _ in range(10)], opset)

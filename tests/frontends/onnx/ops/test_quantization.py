@@ -82,6 +82,7 @@ WINDOWS = [
 
 
 @pytest.mark.parametrize(("kernel", "window"), WINDOWS)
+@pytest.mark.sampled(3)
 def test_integer_convolutions(kernel, window):
     x, w, rows = codes(2, 4, 6, 7), codes(*kernel), kernel[0]
     assert_matches(*single_node("ConvInteger", [x, w, np.uint8(7), np.uint8(90)], **window))

@@ -26,6 +26,7 @@ def random_reduction(rng, kind, opset):
 
 
 @pytest.mark.parametrize("opset", [9, 13, 18, 20])
+@pytest.mark.sampled(3)
 def test_reductions(opset):
     rng = np.random.default_rng(opset)
     assert_nodes_match([random_reduction(rng, kind, opset) for kind in KINDS * 5], opset)

@@ -45,6 +45,7 @@ def random_resize(rng, mode, opset):
 
 @pytest.mark.parametrize("opset", [11, 19])
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.sampled(2)
 def test_random_resizes(mode, opset):
     rng = np.random.default_rng(opset)
     assert_cases([random_resize(rng, mode, opset) for _ in range(12)], opset)

@@ -56,6 +56,7 @@ def random_layer(rng, op):
 
 @pytest.mark.parametrize("opset", [7, 22])
 @pytest.mark.parametrize("op", GATES)
+@pytest.mark.sampled(3)
 def test_random_layers(op, opset):
     rng = np.random.default_rng(opset)
     assert_cases([random_layer(rng, op) for _ in range(6)], opset)
@@ -82,6 +83,7 @@ def test_half_precision():
     assert_cases([case._replace(inputs=halves)], tolerance=3e-3)
 
 
+@pytest.mark.long
 def test_gradients(x64):
     rng = np.random.default_rng(0)
     assert_case_gradients([layer(rng, op, "reverse") for op in GATES])

@@ -44,6 +44,7 @@ def others():
     ]
 
 
+@pytest.mark.long
 def test_grid_sample():
     paddings = ["zeros", "border", "reflection"]
     settings = itertools.product(["nearest", "linear", "cubic"], paddings, [0, 1])
@@ -68,6 +69,7 @@ def test_zero_offsets_give_a_convolution_and_the_slope_to_the_right():
     assert jax.grad(lambda o: model(x, w, o).sum())(offset).tolist() == [[[6, 10, -18]]]
 
 
+@pytest.mark.long
 def test_gradients(x64):
     samplers = [grid_sample("linear", "zeros", 0), grid_sample("cubic", "reflection", 1)]
     assert_case_gradients([*samplers, deform_conv(), *others()[:2]])

@@ -20,6 +20,7 @@ def test_exact_sizes():
 
 @pytest.mark.parametrize("attributes", [{}, {"axis": 0}, {"axis": -1}])
 @pytest.mark.parametrize("order", [0, 1])
+@pytest.mark.sampled(3)
 def test_unique(attributes, order):
     assert_matches(*single_node("Unique", [X], outputs=4, sorted=order, **attributes), jit=False)
 

@@ -65,6 +65,7 @@ SYMBOLIC = {
 
 
 @pytest.mark.parametrize("body", SYMBOLIC.values(), ids=SYMBOLIC)
+@pytest.mark.sampled(3)
 def test_symbolic_dimensions(body):
     sizes = "s = Shape(x) b = Gather(s, zero) n = Gather(s, one) bs = Slice(s, zeros, ones)"
     proto = parse(f"g (float[b, n, 4] x) => (float[] y) {{ {sizes} {body} }}", **CONSTANTS)

@@ -47,6 +47,7 @@ def random_pad(rng, opset):
 
 
 @pytest.mark.parametrize("opset", [10, 13, 19])
+@pytest.mark.sampled(3)
 def test_pad(opset):
     rng = np.random.default_rng(opset)
     assert_nodes_match([random_pad(rng, opset) for _ in range(40)], opset)

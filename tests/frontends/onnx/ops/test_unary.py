@@ -48,12 +48,14 @@ def assert_transforms(op, x, want, **options):
 
 
 @pytest.mark.parametrize(("op", "x", "attributes"), STANDARD, ids=[c[0] for c in STANDARD])
+@pytest.mark.sampled(2)
 def test_matches_onnxruntime_under_jit_vmap_and_grad(op, x, attributes):
     (want,) = run_onnxruntime(*single_node(op, [x], **attributes))
     assert_transforms(op, x, want, **attributes)
 
 
 @pytest.mark.parametrize(("op", "x", "oracle"), ONLY_IN_SCIPY, ids=[c[0] for c in ONLY_IN_SCIPY])
+@pytest.mark.sampled(3)
 def test_names_from_exporters_work_at_any_opset(op, x, oracle):
     assert_transforms(op, x, oracle(x), opset=9)
     assert_matches(*single_node(op, [x], opset=29), want=[oracle(x)], jit=False)

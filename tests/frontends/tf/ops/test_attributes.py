@@ -88,6 +88,7 @@ def test_attributes_and_defaults_are_tensorflows(name):
             assert default == default_of(attribute)
 
 
+@pytest.mark.long
 def test_elementwise_rules_are_so_in_tensorflow():
     """Passes move transposes through these rules, so moving the inputs must move the result."""
     cases = [case for case in CASES if op.find(case.op).elementwise and not case.oracle]

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 from onnx2jax.frontends.tf.registry import op
 from tests.frontends.tf.ops.operator_cases import (
@@ -184,6 +185,7 @@ CASES = ELEMENTWISE + REDUCTIONS + LINEAR_ALGEBRA + FOURIER
 
 
 @each(CASES)
+@pytest.mark.sampled(8)
 def test_matches_tensorflow(case):
     check(case)
 

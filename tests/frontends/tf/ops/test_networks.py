@@ -1,6 +1,7 @@
 """Convolutions, pooling, normalisation, images, recurrent cells and quantisation."""
 
 import numpy as np
+import pytest
 
 from tests.frontends.tf.ops.operator_cases import (
     apply,
@@ -233,5 +234,6 @@ CASES = CONVOLUTIONS + POOLING + NORMALISATION + IMAGES + CELLS + QUANTISATION
 
 
 @each(CASES)
+@pytest.mark.sampled(8)
 def test_matches_tensorflow(case):
     check(case)

@@ -38,6 +38,7 @@ KEY_OPERATORS = ["StatelessRandomGetAlg", "StatelessRandomGetKeyCounter"]
 
 
 @each(CASES)
+@pytest.mark.sampled(3)
 def test_matches_in_distribution(case):
     comparison = Comparison(case)
     with comparison.session:

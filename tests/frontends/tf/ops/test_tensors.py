@@ -1,6 +1,7 @@
 """Operators that make, reshape, slice, gather and scatter tensors."""
 
 import numpy as np
+import pytest
 
 from tests.frontends.tf.ops.operator_cases import (
     case,
@@ -213,5 +214,6 @@ CASES = SHAPES + SLICES + DIAGONALS + GATHERS + SCATTERS + SELECTIONS
 
 
 @each(CASES)
+@pytest.mark.sampled(8)
 def test_matches_tensorflow(case):
     check(case)

@@ -59,6 +59,7 @@ def image_layers(x):
 
 
 @pytest.mark.parametrize("function", [shape_arithmetic, image_layers])
+@pytest.mark.long
 def test_symbolic_sizes(function):
     model = convert(function, ([None, None, 5], tf.float32))
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, steps + 1, 5"), np.float32)
@@ -173,6 +174,7 @@ WIDE = np.array([2**40 + 5, -(2**33)], np.int64)
         case("FusedBatchNormV3", IMAGE, *normal(2, 2), [], []).but(outputs=3),
     ]
 )
+@pytest.mark.sampled(3)
 def test_64_bit_types(x64, case):
     check(case)
 
