@@ -10,17 +10,20 @@ from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.core.registry import alias
 from onnx2jax.errors import InputError, ModelError, summary
 from onnx2jax.frontends.source import Source, refuse_signature
-from onnx2jax.frontends.tf import inlining, protos, tensors, variables
+from onnx2jax.frontends.tf import inlining, protos, tables, tensors, variables
 from onnx2jax.frontends.tf.operations import Function, Operation, name_of, reachable, ref_of
+from onnx2jax.frontends.tf.outputs import BATCH_NORMS
 from onnx2jax.frontends.tf.parsing import Parser
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
+from onnx2jax.frontends.tf.seeding import with_seeds_marked
 from onnx2jax.frontends.tf.simplifying import simplified
 from onnx2jax.frontends.tf.statistics import batch_statistics
 
 DEFAULT_SIGNATURE = "serving_default"
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
-_SOURCES = (*_PLACEHOLDERS, "PlaceholderWithDefault", "Const", "HostConst", *variables.DECLARATIONS)
+_STATE = (*variables.DECLARATIONS, *tables.DECLARATIONS)
+_SOURCES = (*_PLACEHOLDERS, "PlaceholderWithDefault", "Const", "HostConst", *_STATE)
 
 
 def build(
@@ -58,7 +61,8 @@ def build(
         trainable={**dict.fromkeys(batch_statistics(graph), False), **store.trainable},
     )
     # In a bare graph, the user may ask for any tensor.
-    return simplified(graph, graph.producers if source.format == "graph_def" else ())
+    graph = simplified(graph, graph.producers if source.format == "graph_def" else ())
+    return with_seeds_marked(graph)
 
 
 def _chosen(signatures: Mapping[str, Message], signature: str | None) -> Message:
@@ -144,7 +148,7 @@ def _is_input(operation: Operation) -> bool:
 
 def _without_idle_assignments(operations: Collection[Operation]) -> list[Operation]:
     """Leaves out the assignments that no tensor waits for, such as initialisers."""
-    effects = {"NoOp", *variables.ASSIGNMENTS}
+    effects = {"NoOp", *variables.ASSIGNMENTS, *tables.WRITES}
     roots = [operation.name for operation in operations if operation.op not in effects]
     needed = reachable(roots, {operation.name: operation.needs for operation in operations})
     return [operation for operation in operations if operation.name in needed]
@@ -160,7 +164,7 @@ def _unconsumed(graph: Message) -> set[str]:
 
 def _has_side_results(operation: Operation) -> bool:
     """A batch normalisation also gives statistics, and a Merge the index of its live input."""
-    return operation.op.startswith("FusedBatchNorm") or operation.op == "RefIdentity"
+    return operation.op in (*BATCH_NORMS, "RefIdentity")
 
 
 def _output_spec(name: str, operation: Operation) -> TensorSpec:

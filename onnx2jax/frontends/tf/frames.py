@@ -27,6 +27,9 @@ Guard = Mapping[Ref, int]
 _PRIMITIVES = ("Enter", "Exit", "Switch", "Merge", "NextIteration")
 _SPELLINGS = {f"Ref{op}": op for op in _PRIMITIVES}
 _SWITCHES = ("Switch", "_SwitchN")
+_REFERENCE_WRITES = {"Assign", "AssignAdd", "AssignSub"} | {
+    f"Scatter{form}{name}" for form in ("", "Nd") for name in ("Update", "Add", "Sub", "Min", "Max")
+}
 # Two Merge nodes that share only such operations can be computed apart.
 _FREE = (*_SWITCHES, "Identity", "RefIdentity", "Const", "NoOp")
 
@@ -42,7 +45,16 @@ def structured(
                 raise ModelError(f"{operation} has too few inputs")
     if any(operation.op == "Enter" for operation in operations):
         operations = _with_loops(operations)
-    return Function(arguments, _with_branches(operations), results)
+    return Function(arguments, _with_late_assignments(_with_branches(operations)), results)
+
+
+def _with_late_assignments(operations: Sequence[Operation]) -> tuple[Operation, ...]:
+    """Puts what does not wait for the assignment of a reference variable before it."""
+    waits: dict[str, int] = {}
+    for operation in operations:
+        before = max((waits.get(name, 0) for name in operation.needs), default=0)
+        waits[operation.name] = before + (operation.op in _REFERENCE_WRITES)
+    return tuple(sorted(operations, key=lambda operation: waits[operation.name]))
 
 
 def _passing(operation: Operation, *inputs: Ref, after: tuple[str, ...] = ()) -> Operation:

@@ -11,14 +11,16 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.limits import MAX_NODES
 from onnx2jax.core.registry import IDENTITY, alias
+from onnx2jax.core.rule import Rule
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.tf import variables
+from onnx2jax.frontends.tf import gradients, tables, variables
 from onnx2jax.frontends.tf.operations import Function, Operation, Ref
 from onnx2jax.frontends.tf.outputs import output_count
 from onnx2jax.frontends.tf.registry import op as rules
 from onnx2jax.frontends.tf.scope import DOMAIN, Scope, Value, Variable
 
 _NOT_LEARNT = dataclasses.replace(IDENTITY, buffers=["x"])
+_LITERAL = Rule(lambda *, value: value, folds=True, shape_only=True)
 
 
 def run(scope: Scope, function: Function, args: Sequence[Value]) -> dict[Ref, Value]:
@@ -27,10 +29,15 @@ def run(scope: Scope, function: Function, args: Sequence[Value]) -> dict[Ref, Va
         raise ValueError(f"it passes {len(args)} arguments, not {len(function.arguments)}")
     given = dict(zip(function.arguments, args, strict=True))
     values: dict[Ref, Value] = dict(given)
+    scope = dataclasses.replace(scope, running={**scope.running, function.name: values, "": values})
     for operation in function.operations:
         inputs = [lookup(values, ref) for ref in operation.inputs]
+        used = function.widths.get(operation.name, 0)
         try:
-            results = _evaluate(scope, operation, inputs, function.widths.get(operation.name, 0))
+            if gradients.is_overridden(function, operation) and not scope.store.is_loading:
+                results = _with_gradient(scope, operation, inputs, used)
+            else:
+                results = _evaluate(scope, operation, inputs, used)
         except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise ModelError(f"{operation} is malformed: {summary(error)}") from None
         for index, value in enumerate(results):
@@ -46,10 +53,15 @@ def lookup(values: Mapping[Ref, Value], ref: Ref) -> Value:
 
 def _named(scope: Scope, ref: Ref, value: Value) -> Value:
     """In the main graph, a value that merely passes through a node takes that node's name too."""
-    if scope.prefix or isinstance(value, Variable) or ref in scope.store.named:
+    if scope.prefix or scope.is_private or scope.store.is_loading or ref in scope.store.named:
         return value
-    scope.nodes.append(alias(scope.name(*ref), value))
-    return scope.nodes[-1].outputs[0]
+    if isinstance(value, Variable) and (not value.is_reference or value.node == ref[0]):
+        return value
+    name = scope.name(*ref)
+    scope.nodes.append(alias(name, scope.read(value)))
+    if isinstance(value, Variable):
+        return dataclasses.replace(value, copy=(name, scope.current(value)))
+    return name
 
 
 def _call(scope: Scope, function: Any, args: Sequence[Value]) -> list[Value]:
@@ -76,6 +88,13 @@ def _evaluate(scope: Scope, operation: Operation, args: list[Value], used: int) 
     return results
 
 
+def _with_gradient(scope: Scope, operation: Operation, args: list[Value], used: int) -> list[Value]:
+    # The name goes to the results that have the other gradient. A call's name only starts others.
+    name = operation.name if operation.op in HANDLERS else f"{operation.name} (forward)"
+    results = _evaluate(scope, operation.replace(name=name), args, used)
+    return gradients.override(scope, operation, args, results, _call)
+
+
 def _attributes_for(function: Callable[..., Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes that a user's rule names, or all of them if it takes any keyword."""
     parameters = inspect.signature(function).parameters
@@ -92,6 +111,10 @@ def _constant(scope: Scope, operation: Operation, args: Sequence[Value]) -> list
     store, key, x = scope.store, operation.attributes.get("key"), operation.attributes["value"]
     if x is None:
         return [scope.missing(scope.name(operation.name), "a constant that is no numbers or text")]
+    if scope.is_private and key not in store.stored_as:
+        name = scope.name(operation.name)
+        scope.nodes.append(Node(name, "Const", (), (name,), {"value": np.asarray(x)}, _LITERAL))
+        return [name]
     name = store.stored_as.get(key or "") or scope.weight(
         scope.name(operation.name), np.asarray(x), key
     )
@@ -108,7 +131,7 @@ def _placeholder(scope: Scope, operation: Operation, args: Sequence[Value]) -> l
 
 
 def _identity(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
-    return [scope.read(x) if isinstance(x, Variable) and x.is_reference else x for x in args]
+    return list(args)
 
 
 def _inline(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
@@ -142,7 +165,10 @@ def _branch(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[V
 
 def _loop(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
     """While. Only what the body changes is carried; the rest is captured, and so stays static."""
-    known = list(scope.store.variables.values())
+    known, function = list(scope.store.variables.values()), operation.attributes.get("body")
+    if isinstance(function, Function):  # A reference variable may give a carried value its start.
+        pairs = zip(args, function.arguments, function.results, strict=True)
+        args = [x if start == end or _is_handle(x) else scope.read(x) for x, start, end in pairs]
     init = [*args, *map(scope.current, known)]
 
     def subgraph(key: str) -> tuple[Scope, list[Value], list[Value]]:
@@ -197,8 +223,12 @@ def _add_control(
     return [outputs.get(index, x) for index, x in enumerate(values)]
 
 
+def _is_handle(value: Value) -> bool:
+    return isinstance(value, Variable) and not value.is_reference
+
+
 def _tensor(scope: Scope, value: Value) -> str:
-    if isinstance(value, Variable) and not value.is_reference:
+    if _is_handle(value):
         raise ValueError("which variable it returns depends on data")
     return scope.read(value)
 
@@ -215,8 +245,7 @@ def _renamed(graph: Graph, names: Mapping[Any, Any]) -> Graph:
 HANDLERS: dict[str, Callable[[Scope, Operation, Sequence[Value]], list[Value]]] = {
     **dict.fromkeys(["Const", "HostConst"], _constant),
     **dict.fromkeys(["Placeholder", "PlaceholderV2"], _placeholder),
-    **dict.fromkeys(["Identity", "IdentityN", "PlaceholderWithDefault"], _identity),
-    "RefIdentity": lambda scope, operation, args: list(args),
+    **dict.fromkeys(["Identity", "IdentityN", "PlaceholderWithDefault", "RefIdentity"], _identity),
     **dict.fromkeys(["NoOp", "Assert", "DisableCopyOnRead"], lambda scope, operation, args: []),
     **dict.fromkeys(["PartitionedCall", "StatefulPartitionedCall"], _inline),
     **dict.fromkeys(["If", "StatelessIf", "Case", "StatelessCase"], _branch),
@@ -224,5 +253,12 @@ HANDLERS: dict[str, Callable[[Scope, Operation, Sequence[Value]], list[Value]]] 
     **dict.fromkeys(variables.DECLARATIONS, variables.declare),
     **dict.fromkeys(variables.READS, variables.read),
     **dict.fromkeys(variables.ASSIGNMENTS, variables.assign),
+    **dict.fromkeys(["VarIsInitializedOp", "IsVariableInitialized"], variables.is_initialised),
+    **dict.fromkeys(tables.DECLARATIONS, tables.declare),
+    **dict.fromkeys(tables.READS, tables.read),
+    **dict.fromkeys(tables.WRITES, tables.write),
+    "SymbolicGradient": lambda scope, operation, args: gradients.symbolic(
+        scope, operation, args, _call
+    ),
 }
 """The operators that the loader deals with itself, since they compute nothing or hold functions."""

@@ -50,6 +50,7 @@ class Function:
     arguments: tuple[Ref, ...]
     operations: tuple[Operation, ...]
     results: tuple[Ref, ...]
+    name: str = ""
 
     def __post_init__(self) -> None:
         check_nesting(self.depth)
@@ -58,6 +59,10 @@ class Function:
     @cached_property
     def callees(self) -> list[Function]:
         return [function for operation in self.operations for function in operation.functions]
+
+    @cached_property
+    def by_name(self) -> Mapping[str, Operation]:
+        return {operation.name: operation for operation in self.operations}
 
     @cached_property
     def depth(self) -> int:
@@ -72,6 +77,20 @@ class Function:
         """For each operation whose outputs are used, how many of them the uses show."""
         refs = [*self.results, *(ref for op in self.operations for ref in op.inputs)]
         return {name: index + 1 for name, index in sorted(refs) if index != ARGUMENT}
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient:
+    """A function that stands in for the gradient of an operation."""
+
+    function: Function
+    # The inputs of the operation whose gradients the function gives.
+    slots: tuple[int, ...]
+    # What it takes before the gradients of the outputs: "inputs", "outputs" or nothing.
+    first: str = ""
+    # What it takes after them: operations of the main graph, and tensors of the functions that
+    # are running, as (function, tensor). The operation's own function has the empty name.
+    captures: tuple[Operation | tuple[str, str], ...] = ()
 
 
 def ref_of(name: str) -> Ref:

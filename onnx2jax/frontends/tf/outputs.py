@@ -2,6 +2,7 @@
 
 from onnx2jax.frontends.tf.operations import Operation
 
+BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _BATCH_NORM = "y batch_mean batch_variance reserve_space_1 reserve_space_2"
 _TABLE = {
     "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
@@ -45,6 +46,8 @@ def output_count(operation: Operation) -> int:
         return int(operation.attributes.get(_COUNTED_BY[operation.op], 1))
     if operation.op in ("IdentityN", "ShapeN"):
         return len(operation.inputs)
+    if operation.op == "ConcatOffset":
+        return len(operation.inputs) - 1
     if operation.op.startswith("FusedBatchNorm"):
         return 3  # The rest is scratch space for TensorFlow's gradient.
     if operation.op in _NO_OUTPUTS:

@@ -1,5 +1,6 @@
 """Turns the nodes and functions of a GraphDef into `Operation` and `Function` records."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from onnx2jax.frontends.tf.frames import structured
 from onnx2jax.frontends.tf.operations import (
     ARGUMENT,
     Function,
+    Gradient,
     Operation,
     Ref,
     reachable,
@@ -23,6 +25,20 @@ from onnx2jax.frontends.tf.protos import Message
 SOURCE_NAME, TRAINABLE = "_onnx2jax_name", "_onnx2jax_trainable"
 """Attributes in which the reader notes what the rest of a SavedModel says about a variable."""
 
+STARTED, UNSET = "_onnx2jax_started", "_onnx2jax_unset"
+"""It notes that the main op assigns a variable, and why it left one or a table without a value."""
+
+SLOTS, HOLDERS, CAPTURES = "_onnx2jax_slots", "_onnx2jax_holders", "_onnx2jax_captures"
+"""It notes the fields of a `Gradient` on its function."""
+
+MAIN = ":main"
+"""The holder of what a gradient captures from the main graph."""
+
+OVERRIDE = "_gradient_op_type"
+"""The name of the gradient that replaces a node's own. A parsed operation has it as an attribute,
+or else the `Gradient` itself if the file holds that."""
+
+_KEPT = (SOURCE_NAME, TRAINABLE, UNSET, "_output_shapes")
 _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
 
@@ -37,6 +53,11 @@ class Parser:
         self.output_names = {d.name: [a.name for a in d.output_arg] for d in defined} | OUTPUT_NAMES
         self.functions: dict[str, Function] = {}
         self.callers: list[str] = []
+        library = self.graph.library
+        self.gradients = {x.function_name: x.gradient_func for x in library.gradient}
+        self.overrides = {
+            x.registered_op_type: x.gradient_func for x in library.registered_gradients
+        }
 
     def whole(self) -> Function:
         return structured((), self._operations(self.graph.node, "", ref_of), ())
@@ -56,9 +77,12 @@ class Parser:
             raise ModelError(f"the graph calls the function '{name}', which it does not define")
         if name not in self.functions:
             self.callers.append(name)
-            check_nesting(len(self.callers))
-            self.functions[name] = self._function(self.library[name])
-            self.callers.pop()
+            try:
+                check_nesting(len(self.callers))
+                function = self._function(self.library[name])
+            finally:
+                self.callers.pop()
+            self.functions[name] = dataclasses.replace(function, name=name)
         return self.functions[name]
 
     def _function(self, proto: Message) -> Function:
@@ -93,13 +117,40 @@ class Parser:
                     "PartitionedCall" if node.op in self.library else node.op,
                     tuple(parse_ref(text) for text in node.input if not text.startswith("^")),
                     tuple(text[1:] for text in node.input if text.startswith("^")),
-                    self._attributes(node, function),
+                    self.attributes(node, function) | self._override(node),
                 )
             except ValueError as error:
                 raise ModelError(f"node '{node.name}' is malformed: {summary(error)}") from None
         return list(operations.values())
 
-    def _attributes(self, node: Message, function: str) -> dict[str, Any]:
+    def _override(self, node: Message) -> dict[str, Gradient | str]:
+        callee = node.attr["f"].func.name if "f" in node.attr else node.op
+        name = node.attr[OVERRIDE].s.decode(errors="replace") if OVERRIDE in node.attr else node.op
+        # TensorFlow marks each call, although its gradient is the usual one.
+        if name == node.op or name.startswith("PartitionedCall"):
+            if callee not in self.gradients or node.op == "SymbolicGradient":
+                return {}
+            name = stored = self.gradients[callee]
+        else:
+            stored = self.overrides.get(name, "")
+        try:
+            return {OVERRIDE: self._gradient(stored, "inputs" if name == stored else "")}
+        except (ModelError, LookupError, ValueError):
+            return {OVERRIDE: name}
+
+    def _gradient(self, name: str, first: str) -> Gradient:
+        function, notes = self.function(name), self.library[name].attr
+        if first:
+            return Gradient(function, tuple(range(len(function.results))), first)
+        if SLOTS not in notes:
+            raise LookupError(name)
+        places = list(zip(*(self._value(notes[key]) for key in (HOLDERS, CAPTURES)), strict=True))
+        nodes = (node for node in self.graph.node if (MAIN, node.name) in places)
+        outer = {o.name: o for o in self._operations(nodes, "", ref_of)}
+        captures = tuple(outer[x] if holder == MAIN else (holder, x) for holder, x in places)
+        return Gradient(function, self._value(notes[SLOTS]), "", captures)
+
+    def attributes(self, node: Message, function: str) -> dict[str, Any]:
         if node.op in self.library:
             return {"f": self.function(node.op)}
         if node.op in ("Const", "HostConst"):
@@ -108,8 +159,10 @@ class Parser:
         attributes = {
             name: self._value(node.attr[name])
             for name in sorted(node.attr)
-            if not name.startswith("_") or name in (SOURCE_NAME, TRAINABLE, "_output_shapes")
+            if not name.startswith("_") or name in _KEPT
         }
+        if node.op == "SymbolicGradient" and node.attr["f"].func.name in self.gradients:
+            attributes["gradient"] = self.function(self.gradients[node.attr["f"].func.name])
         is_old = self.graph.versions.producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS
         if is_old and node.op == "Placeholder" and attributes.get("shape") == ():
             attributes["shape"] = None

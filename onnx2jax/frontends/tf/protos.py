@@ -5,7 +5,7 @@ They live in a descriptor pool of their own, so TensorFlow can be imported besid
 
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory
 
 Message = Any
 _Field = descriptor_pb2.FieldDescriptorProto
@@ -36,8 +36,11 @@ MESSAGES = {
     "ArgDef": "name:1:string",
     "OpDef": "name:1:string input_arg:2:*ArgDef output_arg:3:*ArgDef",
     "OpList": "op:1:*OpDef",
-    "FunctionDef": "signature:1:OpDef node_def:3:*NodeDef ret:4:%string",
-    "FunctionDefLibrary": "function:1:*FunctionDef",
+    "FunctionDef": "signature:1:OpDef node_def:3:*NodeDef ret:4:%string attr:5:%AttrValue",
+    "GradientDef": "function_name:1:string gradient_func:2:string",
+    "RegisteredGradient": "gradient_func:1:string registered_op_type:2:string",
+    "FunctionDefLibrary": """function:1:*FunctionDef gradient:2:*GradientDef
+        registered_gradients:3:*RegisteredGradient""",
     "VersionDef": "producer:1:int32",
     "GraphDef": "node:1:*NodeDef library:2:FunctionDefLibrary versions:4:VersionDef",
     "TensorInfo": "name:1:string dtype:2:DataType tensor_shape:3:TensorShapeProto",
@@ -46,14 +49,25 @@ MESSAGES = {
     "SaverDef": "restore_op_name:3:string",
     "NodeList": "value:1:*string",
     "BytesList": "value:1:*bytes",
-    "CollectionDef": "node_list:1:NodeList bytes_list:2:BytesList",
+    "AnyList": "value:1:*Any",
+    "CollectionDef": "node_list:1:NodeList bytes_list:2:BytesList any_list:5:AnyList",
+    "AssetFileDef": "tensor_info:1:TensorInfo filename:2:string",
     "VariableDef": "variable_name:1:string",
     "SavedVariable": "trainable:3:bool name:6:string",
-    "SavedObject": "variable:7:SavedVariable",
-    "SavedObjectGraph": "nodes:1:*SavedObject",
+    "SavedConstant": "operation:1:string",
+    "CapturedTensor": "name:1:string concrete_function:2:string",
+    "SavedObject": """variable:7:SavedVariable constant:9:SavedConstant
+        captured_tensor:12:CapturedTensor""",
+    "NoneValue": "",
+    "TensorSpecProto": "",
+    "TupleValue": "values:1:*StructuredValue",
+    "StructuredValue": """none_value:1:|NoneValue tensor_spec_value:33:|TensorSpecProto
+        list_value:51:|TupleValue tuple_value:52:|TupleValue""",
+    "SavedConcreteFunction": "bound_inputs:2:*int32 output_signature:4:StructuredValue",
+    "SavedObjectGraph": "nodes:1:*SavedObject concrete_functions:2:%SavedConcreteFunction",
     "MetaGraphDef": """meta_info_def:1:MetaInfoDef graph_def:2:GraphDef saver_def:3:SaverDef
         collection_def:4:%CollectionDef signature_def:5:%SignatureDef
-        object_graph_def:7:SavedObjectGraph""",
+        asset_file_def:6:*AssetFileDef object_graph_def:7:SavedObjectGraph""",
     "SavedModel": "meta_graphs:2:*MetaGraphDef",
     "SerializedTensor": "checkpoint_key:3:string",
     "TrackableObject": "attributes:2:*SerializedTensor",
@@ -83,11 +97,12 @@ def _add_field(message: Message, name: str, number: int, kind: str) -> None:
         field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
     else:
         field.type = _Field.TYPE_ENUM if kind == "DataType" else _Field.TYPE_MESSAGE
-        field.type_name = f".tensorflow.{kind}"
+        field.type_name = ".google.protobuf.Any" if kind == "Any" else f".tensorflow.{kind}"
 
 
-def _classes() -> dict[str, Any]:
+def _pool() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="tf", package="tensorflow", syntax="proto3")
+    file.dependency.append(any_pb2.DESCRIPTOR.name)
     types = file.enum_type.add(name="DataType")
     for code, name in enumerate(TYPE_NAMES):
         types.value.add(name=f"DT_{name}", number=code)
@@ -99,12 +114,16 @@ def _classes() -> dict[str, Any]:
         for field_name, number, kind in (field.split(":") for field in fields.split()):
             _add_field(message, field_name, int(number), kind)
     pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(any_pb2.DESCRIPTOR.serialized_pb)
     pool.Add(file)
-    descriptors = {name: pool.FindMessageTypeByName(f"tensorflow.{name}") for name in MESSAGES}
-    return {name: message_factory.GetMessageClass(d) for name, d in descriptors.items()}
+    return pool
 
 
-_CLASSES = _classes()
+POOL = _pool()
+_CLASSES = {
+    name: message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"tensorflow.{name}"))
+    for name in MESSAGES
+}
 
 
 def parse(name: str, data: bytes = b"") -> Message:

@@ -1,6 +1,7 @@
 """Reads a GraphDef, a SavedModel or a live TensorFlow object into a `Source`.
 
-Its data is always a MetaGraphDef. Its tensors are the values of the constants and the variables.
+Its data is always a MetaGraphDef. Its tensors are the values of the constants, the variables and
+the tables, and the files of a SavedModel other than its checkpoint.
 """
 
 import re
@@ -13,7 +14,7 @@ from google.protobuf import message, text_format
 
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tf import live, protos, saved_model, tensors
+from onnx2jax.frontends.tf import assets, live, protos, saved_model, starting, tables, tensors
 from onnx2jax.frontends.tf.protos import Message
 
 _FILE_NAMES = ("saved_model.pb", "saved_model.pbtxt")
@@ -37,6 +38,8 @@ def read_bytes(data: bytes, path: Path | None) -> Source | None:
     saved = _parse("SavedModel", data, b"meta_graphs")
     if saved and any(meta.graph_def.node for meta in saved.meta_graphs):
         meta, values = saved_model.serving_graph(saved, path)
+        is_text = b"\0" not in data[:65536] and _TEXT_FIELD.search(data[:65536])
+        values[assets.FILE + _FILE_NAMES[bool(is_text)]] = np.frombuffer(data, np.uint8)
         return _source("saved_model", meta, values)
     return None
 
@@ -61,7 +64,9 @@ def _parse(kind: str, data: bytes, main_field: bytes) -> Message | None:
         return None
     try:
         text = data.decode("utf-8-sig")
-        return text_format.Parse(text, protos.parse(kind), allow_unknown_field=True)
+        return text_format.Parse(
+            text, protos.parse(kind), allow_unknown_field=True, descriptor_pool=protos.POOL
+        )
     except (text_format.Error, ValueError, RecursionError) as error:
         raise SyntaxError(f"this is no {kind} in text format: {summary(error)}") from None
 
@@ -70,6 +75,11 @@ def _from_graph(graph: Message) -> Source:
     constants = tensors.take_constants(graph)
     meta = protos.parse("MetaGraphDef")
     meta.graph_def.CopyFrom(graph)
+    # A table that is filled only once holds what its initialiser says, whoever runs that.
+    fixed = {node.name for node in graph.node if node.op in ("HashTable", "HashTableV2")}
+    if fixed:
+        writes = [n.name for n in graph.node if n.op in tables.WRITES and fixed & set(n.input[:1])]
+        constants = starting.started(meta, constants, writes, fixed)
     return _source("graph_def", meta, constants)
 
 

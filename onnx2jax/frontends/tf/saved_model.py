@@ -1,4 +1,4 @@
-"""Reduces a SavedModel to what its signatures need, and finds the values of their variables."""
+"""Reduces a SavedModel to what its signatures need, and finds their variables and tables."""
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -7,20 +7,23 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.tf import inlining, protos, tensors
+from onnx2jax.frontends.tf import assets, captures, inlining, protos, tables, tensors
 from onnx2jax.frontends.tf.checkpoint import read_checkpoint, region
 from onnx2jax.frontends.tf.operations import reachable, ref_of
-from onnx2jax.frontends.tf.parsing import SOURCE_NAME, TRAINABLE, Parser, needed_nodes
+from onnx2jax.frontends.tf.parsing import OVERRIDE, SOURCE_NAME, TRAINABLE, Parser, needed_nodes
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
+from onnx2jax.frontends.tf.starting import started
 from onnx2jax.frontends.tf.variables import DECLARATIONS
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_CHECKPOINTED = (*DECLARATIONS, *(op for op in tables.DECLARATIONS if op.startswith("Mutable")))
 
 
 def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str, np.ndarray]]:
-    """The MetaGraphDef for serving, and its tensors. `path` is that of saved_model.pb."""
+    """The MetaGraphDef for serving, and its tensors and assets. `path` is saved_model.pb's."""
     meta = max(saved.meta_graphs, key=_fitness_for_serving)
+    main_op = _main_op(meta)
     for key in [key for key in meta.signature_def if key.startswith("__saved_model_")]:
         del meta.signature_def[key]
     if not meta.signature_def:
@@ -33,18 +36,33 @@ def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str,
         fed = {ref_of(info.name) for info in signature.inputs.values()}
         needed |= needed_nodes(graph, (ref_of(x.name)[0] for x in signature.outputs.values()), fed)
     arrays = tensors.take_constants(graph)
-    variables = {n.name: n for n in graph.node if n.name in needed and n.op in DECLARATIONS}
-    if variables and path is None:
+    stateful = {node.name: node for node in graph.node if node.op in _CHECKPOINTED}
+    if path is None and not needed.isdisjoint(stateful):
         raise ModelError(
             "the SavedModel has variables. Pass its folder, since a model in memory reads no files"
         )
     try:
-        values = _restore(meta, arrays, variables, path) if variables and path else {}
+        files = assets.read_all(saved, path) if path else {}
+        if not captures.captures_variables(meta):
+            used = needed | needed_nodes(graph, main_op)
+            stateful = {name: node for name, node in stateful.items() if name in used}
+        values, nodes = _restore(meta, arrays, stateful, path) if stateful and path else ({}, {})
+        needed |= captures.annotate(meta, nodes)
     except (ValueError, TypeError, LookupError, DecodeError) as error:
         raise ModelError(f"the graph and its checkpoint disagree: {summary(error)}") from None
+    arrays = started(meta, arrays | values | files, main_op, needed)
     reduced = _reduced(meta, needed)
     kept = {key for key, _ in tensors.constants(reduced.graph_def)}
-    return reduced, {key: x for key, x in arrays.items() if key in kept} | values
+    kept |= {k for name in needed for k in (tensors.variable_key(name), *tensors.table_keys(name))}
+    return reduced, {key: x for key, x in arrays.items() if key in kept} | files
+
+
+def _main_op(meta: Message) -> list[str]:
+    """The node that runs after the variables are restored, in any of its three spellings."""
+    names = [x.name for x in meta.signature_def["__saved_model_init_op"].outputs.values()]
+    for key in ("saved_model_main_op", "legacy_init_op"):
+        names = names or meta.collection_def[key].node_list.value
+    return [ref_of(name)[0] for name in names]
 
 
 def _fitness_for_serving(meta: Message) -> tuple[bool, int]:
@@ -53,33 +71,43 @@ def _fitness_for_serving(meta: Message) -> tuple[bool, int]:
 
 
 def _restore(
-    meta: Message, arrays: Mapping[str, np.ndarray], variables: Mapping[str, Message], path: Path
-) -> dict[str, np.ndarray]:
-    """The variables' values. Their nodes are marked with their names and trainable flags."""
-    places = {node: place for node, *place in _saved_places(meta, arrays) if node in variables}
-    stored = read_checkpoint(path, sorted({_OBJECT_GRAPH, *(key for key, _ in places.values())}))
+    meta: Message, arrays: Mapping[str, np.ndarray], stateful: Mapping[str, Message], path: Path
+) -> tuple[dict[str, np.ndarray], dict[int, str]]:
+    """The values of variables and tables, and the node of each object that is one of those.
+
+    The variables' nodes are marked with their names and trainable flags.
+    """
+    places = [place for place in _saved_places(meta, arrays) if place[0] in stateful]
+    if not places:
+        return {}, {}
+    stored = read_checkpoint(path, sorted({_OBJECT_GRAPH, *(place[2] for place in places)}))
     objects = _variable_objects(meta, stored)
     collection = meta.collection_def["trainable_variables"].bytes_list.value
     trainable = {ref_of(protos.parse("VariableDef", x).variable_name)[0] for x in collection}
 
-    values = {}
-    for name, (key, slices) in places.items():
+    values, nodes = {}, {}
+    for name, target, key, slices in places:
         if key not in stored:
             raise ValueError(f"the checkpoint lacks '{key}'")
-        x, node = region(stored[key], _extents(slices)) if slices else stored[key], variables[name]
-        x = tensors.as_text(x.flat).reshape(x.shape) if x.dtype == object else x
-        _check_declared(node, x)
-        values[tensors.variable_key(name)] = x
-        node.attr[SOURCE_NAME].s = (objects[key].name or name if key in objects else name).encode()
-        node.attr[TRAINABLE].b = objects[key].trainable if key in objects else name in trainable
-    return values
+        x, node = region(stored[key], _extents(slices)) if slices else stored[key], stateful[name]
+        values[target] = tensors.as_text(x.flat).reshape(x.shape) if x.dtype == object else x
+        if node.op in DECLARATIONS:
+            _check_declared(node, values[target])
+            own, flag = name, name in trainable
+            if key in objects:
+                variable = meta.object_graph_def.nodes[objects[key]].variable
+                own, flag, nodes[objects[key]] = variable.name or name, variable.trainable, name
+            node.attr[SOURCE_NAME].s, node.attr[TRAINABLE].b = own.encode(), flag
+    return values, nodes
 
 
 def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> Iterator[tuple[str, ...]]:
-    """Each variable's node, key and slice, as the graph's own restore operation pairs them."""
+    """What the graph's own restore operation sets.
+
+    For each tensor: its node, its key in the source, and its key and slice in the checkpoint.
+    """
     function = Parser(meta, arrays).part((), (), [ref_of(meta.saver_def.restore_op_name)[0]])
-    # With a prefix, copies of a tensor do not become nodes.
-    scope = Scope(Store(arrays, {}), "restore/")
+    scope = Scope(Store(arrays, {}, is_loading=True))
     inlining.run(scope, function, [])
     outputs = {
         name: (node, index)
@@ -87,11 +115,14 @@ def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> Iterator[t
         if node.op == "RestoreV2"
         for index, name in enumerate(node.outputs)
     }
-    for variable, value in scope.assigned.items():
+    restored = [(v.node, tensors.variable_key(v.node), x) for v, x in scope.assigned.items()]
+    for table, _, args in scope.store.table_writes:
+        restored += zip([table.node] * 2, tensors.table_keys(table.node), args, strict=False)
+    for owner, target, value in restored:
         if value in outputs:
             node, index = outputs[value]
             key, slices = (str(scope.store.weights[name].flat[index]) for name in node.inputs[1:])
-            yield variable.node.removeprefix(scope.prefix), key, slices
+            yield owner, target, key, slices
 
 
 def _extents(slices: str) -> list[tuple[int, int]]:
@@ -100,15 +131,15 @@ def _extents(slices: str) -> list[tuple[int, int]]:
     return [(int(start), int(length)) for start, length in pairs]
 
 
-def _variable_objects(meta: Message, stored: Mapping[str, np.ndarray]) -> dict[str, Message]:
-    """What TensorFlow 2 says about each key's variable. Both files number their objects alike."""
+def _variable_objects(meta: Message, stored: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """The object of each key's variable in TensorFlow 2. Both files number their objects alike."""
     if _OBJECT_GRAPH not in stored or stored[_OBJECT_GRAPH].dtype != object:
         return {}
     tracked = protos.parse("TrackableObjectGraph", stored[_OBJECT_GRAPH].item()).nodes
     return {
-        attribute.checkpoint_key: saved.variable
-        for saved, trackable in zip(meta.object_graph_def.nodes, tracked, strict=False)
-        for attribute in trackable.attributes
+        attribute.checkpoint_key: index
+        for index, saved in enumerate(meta.object_graph_def.nodes[: len(tracked)])
+        for attribute in tracked[index].attributes
         if saved.HasField("variable")
     }
 
@@ -129,8 +160,16 @@ def _reduced(meta: Message, needed: Collection[str]) -> Message:
     reduced.signature_def.MergeFrom(meta.signature_def)
     reduced.graph_def.versions.CopyFrom(graph.versions)
     reduced.graph_def.node.extend(node for node in graph.node if node.name in needed)
-    calls = {f.signature.name: _callees(f.node_def) for f in graph.library.function}
+    calls = {f.signature.name: [*_callees(f.node_def)] for f in graph.library.function}
+    gradients = [(x.function_name, x.gradient_func) for x in graph.library.gradient]
+    gradients += [
+        (x.registered_op_type, x.gradient_func) for x in graph.library.registered_gradients
+    ]
+    for name, gradient in gradients:
+        calls.setdefault(name, []).append(gradient)
     called = reachable(_callees(reduced.graph_def.node), calls)
+    reduced.graph_def.library.gradient.extend(graph.library.gradient)
+    reduced.graph_def.library.registered_gradients.extend(graph.library.registered_gradients)
     reduced.graph_def.library.function.extend(
         function for function in graph.library.function if function.signature.name in called
     )
@@ -140,5 +179,7 @@ def _reduced(meta: Message, needed: Collection[str]) -> Message:
 def _callees(nodes: Collection[Message]) -> Iterator[str]:
     for node in nodes:
         yield node.op
+        if OVERRIDE in node.attr:
+            yield node.attr[OVERRIDE].s.decode(errors="replace")
         for attribute in node.attr.values():
             yield from (function.name for function in (attribute.func, *attribute.list.func))

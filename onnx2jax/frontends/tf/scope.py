@@ -15,7 +15,8 @@ from onnx2jax.core.limits import MAX_NODES
 from onnx2jax.core.registry import alias
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tf import patterns as _  # noqa: F401  Importing it registers the rules.
-from onnx2jax.frontends.tf.operations import Ref, name_of
+from onnx2jax.frontends.tf.operations import Operation, Ref, name_of
+from onnx2jax.frontends.tf.ops.lookups import Table
 from onnx2jax.frontends.tf.registry import op as rules
 
 DOMAIN = "tensorflow"
@@ -29,6 +30,9 @@ class Variable:
     node: str
     # TensorFlow 1's older kind, which any operator may read.
     is_reference: bool
+    # TensorFlow's copies of such a variable share its memory, so they see later assignments. This
+    # is the name of one such copy, and the tensor that the variable held when it was made.
+    copy: tuple[str, str] | None = field(default=None, compare=False)
 
 
 Value = str | Variable
@@ -43,12 +47,16 @@ class Store:
     # The names of the main graph's nodes, which nothing in a function may take.
     reserved: Collection[str] = ()
     trainable_is_stated: bool = False
+    # The graph is one that restores or initialises the model, and not one that users call.
+    is_loading: bool = False
     named: set[Ref] = field(default_factory=set)  # The main graph's tensors that have a name.
     taken: Counter[str] = field(default_factory=Counter)
     weights: dict[str, np.ndarray] = field(default_factory=dict)
     stored_as: dict[str, str] = field(default_factory=dict)  # From a key of `arrays` to a weight.
     trainable: dict[str, bool] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)  # By the name of their node.
+    tables: dict[Value, Table] = field(default_factory=dict)
+    table_writes: list[tuple[Variable, Operation, list[str]]] = field(default_factory=list)
 
     def claim(self, name: str) -> str:
         """A name that no other tensor has."""
@@ -71,16 +79,22 @@ class Scope:
     nodes: list[Node] = field(default_factory=list)
     # For each variable that was assigned, the tensor that holds its value by now.
     assigned: dict[Variable, str] = field(default_factory=dict)
+    # The tensors so far of each function that is running, by its name. The innermost is also "".
+    running: Mapping[str, Mapping[Ref, Value]] = field(default_factory=dict)
+    # The nodes compute a gradient. They leave the model's names and weights as they would be.
+    is_private: bool = False
 
     def inlined(self, owner: str) -> Scope:
         return dataclasses.replace(self, prefix=f"{owner}/")
 
     def subgraph(self, owner: str) -> Scope:
-        return Scope(self.store, f"{owner}/", [], dict(self.assigned))
+        return dataclasses.replace(self.inlined(owner), nodes=[], assigned=dict(self.assigned))
 
     def name(self, node: str, index: int = 0) -> str:
         """Names an output. In a function, a name that clashes gets its owner's in front."""
         name = name_of((node, index))
+        if self.is_private:
+            return self.store.claim(f"{self.prefix}{name} (gradient)")
         if not self.prefix:
             self.store.named.add((node, index))
         clashes = node in self.store.reserved or name in self.store.taken
@@ -90,7 +104,10 @@ class Scope:
         return self.assigned.get(variable, variable.name)
 
     def read(self, value: Value) -> str:
-        return value if isinstance(value, str) else self.current(value)
+        if isinstance(value, str):
+            return value
+        now = self.current(value)
+        return value.copy[0] if value.copy and value.copy[1] == now else now
 
     def add(self, name: str, op: str, args: Sequence[Value], count: int, /, **given: Any) -> list:
         """Adds a node with those of the attributes that its rule names. Returns its outputs."""

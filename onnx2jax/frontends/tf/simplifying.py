@@ -29,8 +29,8 @@ def _take(names: Sequence[str], indices: Iterable[int]) -> tuple[str, ...]:
 
 
 def _branch(node: Node, used: Sequence[int]) -> Node:
-    if not node.subgraphs:
-        return node
+    if not (node.rule and node.rule.chooses):
+        return node.with_subgraphs(simplified)
     node = node.with_subgraphs(lambda g: simplified(g.replace(outputs=_take(g.outputs, used))))
     return dataclasses.replace(node, outputs=_take(node.outputs, used))
 

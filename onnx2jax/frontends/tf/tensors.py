@@ -91,6 +91,11 @@ def variable_key(node: str) -> str:
     return f"variable:{node}"
 
 
+def table_keys(node: str) -> tuple[str, str]:
+    """Where a source's `tensors` hold the keys and the values of a lookup table."""
+    return f"table:{node}:keys", f"table:{node}:values"
+
+
 def take_constants(graph: Message) -> dict[str, np.ndarray]:
     """Moves the values of a GraphDef's Const nodes out of it, so that they are held once."""
     check_node_count(len(graph.node) + sum(len(f.node_def) for f in graph.library.function))

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx2jax.frontends.tf import tensors
 from onnx2jax.frontends.tf.operations import Operation
-from onnx2jax.frontends.tf.parsing import SOURCE_NAME, TRAINABLE
+from onnx2jax.frontends.tf.parsing import SOURCE_NAME, TRAINABLE, UNSET
 from onnx2jax.frontends.tf.scope import Scope, Value, Variable
 
 DECLARATIONS = ("VarHandleOp", "VariableV2", "Variable")
@@ -43,7 +43,8 @@ def declare(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[V
             store.trainable[name] = bool(operation.attributes.get(TRAINABLE))
         else:
             advice = "freeze the graph, or convert the folder of its SavedModel"
-            scope.missing(name, f"a variable whose value is not stored; {advice}")
+            reason = f"a variable whose value is not stored; {advice}"
+            scope.missing(name, operation.attributes.get(UNSET, reason))
         store.variables[node] = Variable(name, node, operation.op != "VarHandleOp")
     return [store.variables[node]]
 
@@ -67,7 +68,12 @@ def assign(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Va
         (others[0],) = scope.add(f"{name}/indices", "ExpandDims", [others[0], last_axis], 1)
     (value,) = scope.add(name, op, [variable, *others], 1) if op else others
     scope.assigned[variable] = scope.read(value)
-    return [scope.assigned[variable]] if variable.is_reference else []
+    return [variable] if variable.is_reference else []
+
+
+def is_initialised(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    has_value = args[0] in scope.assigned or scope.read(args[0]) in scope.store.weights
+    return [scope.weight(scope.name(operation.name), np.asarray(has_value))]
 
 
 def assign_unknown(scope: Scope, operation: Operation, args: Sequence[Value]) -> None:

@@ -15,6 +15,7 @@ from onnx2jax.numerics.bounded.interpreter import Padder, rule, shapes_of
 from onnx2jax.numerics.bounded.sizes import is_bounded
 from onnx2jax.numerics.expansion import jvp_of_some
 from onnx2jax.numerics.jaxprs import bind, trace
+from onnx2jax.numerics.linear import linear_map
 from onnx2jax.numerics.loops import while_loop
 
 
@@ -26,9 +27,25 @@ def _call(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
 
 @rule("linear_map")
 def _linear_map(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
+    """Both maps are kept, since a custom gradient is no transpose that JAX could find again."""
     split = eqn.params["split"]
     types = [atom.aval for atom in eqn.invars]
-    return padder.run(trace(eqn.params["forward"], types[:split], types[split:]), *args)
+    sizes, structure = jax.tree.flatten(padder)
+
+    def padded(function: Any, linear: Sequence[Any], results: Sequence[Any]) -> Any:
+        body = trace(function, types[:split], linear)
+
+        def run(fixed: Sequence[Array], args: Sequence[Array]) -> list[Array]:
+            inner = jax.tree.unflatten(structure, fixed[split:]).inner()
+            pairs = zip(inner.run(body, *fixed[:split], *args), results, strict=True)
+            return [inner.masked(y, x.shape, range(x.ndim), 0) for y, x in pairs]
+
+        return run
+
+    before, after = types[split:], [var.aval for var in eqn.outvars]
+    forward = padded(eqn.params["forward"], before, after)
+    transpose = padded(eqn.params["transpose"], after, before)
+    return linear_map(forward, transpose, [*args[:split], *sizes], args[split:])
 
 
 @rule("custom_jvp_call")

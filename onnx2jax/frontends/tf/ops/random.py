@@ -1,5 +1,6 @@
 """Random numbers. They match TensorFlow's in distribution, not in value."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -10,7 +11,9 @@ from jax import Array
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical
+from onnx2jax.core.rule import Rule
 from onnx2jax.core.static import Tensor, ints, is_symbolic, scalar, to_device
+from onnx2jax.errors import printable
 from onnx2jax.frontends.tf.ops.reductions import INT64
 from onnx2jax.frontends.tf.registry import op
 
@@ -24,7 +27,27 @@ stateless = partial(op, static=["shape", "count"], maybe_static=["seed", "key", 
 
 def _node_key(ctx: Context, seed: int, seed2: int) -> Array:
     """Two zeros are TensorFlow's way to say that there is no seed."""
+    if (seed or seed2) and ctx.ambient.rng is None:
+        _warn_about_seed(ctx, ", and the same ones in every call. Pass rng= to choose them")
     return ctx.key(seed << 64 ^ seed2 if seed or seed2 else None)
+
+
+def _warn_about_seed(ctx: Context, more: str) -> None:
+    message = f"from its seed, node '{ctx.node.name}' draws other numbers than TensorFlow{more}"
+    warnings.warn(printable(message), stacklevel=2)
+
+
+def _reseed(ctx: Context, seed: Tensor, *, is_state: bool) -> Tensor:
+    """A seed that is the model's state follows `rng=`. Equal seeds still give equal numbers."""
+    if is_state and ctx.ambient.rng is not None:
+        words = _words(seed)
+        return words ^ jax.random.bits(ctx.ambient.rng, words.shape, words.dtype)
+    advice = ", and the same ones until `step` advances it. Pass rng= to choose them"
+    _warn_about_seed(ctx, advice if is_state else ", with the same distribution")
+    return seed
+
+
+RESEED = Rule(_reseed, maybe_static=["seed"])
 
 
 def _words(x: Tensor) -> Array:

@@ -16,7 +16,7 @@ from tests.frontends.tf.ops.operator_cases import apply, implied_attributes, op_
 CASES = [*test_maths.CASES, *test_networks.CASES, *test_tensors.CASES]
 TESTED = {*(case.op for case in (*CASES, *test_random.CASES)), *test_random.KEY_OPERATORS}
 
-STRUCTURAL_FAMILIES = {"control", "lists"}
+STRUCTURAL_FAMILIES = {"control", "lists", "lookups"}
 """Families that only whole graphs can test."""
 
 WITHOUT_EFFECT = {

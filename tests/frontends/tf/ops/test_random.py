@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import onnx2jax
 from onnx2jax import Onnx2JaxError
 from onnx2jax.core.dtypes import canonical
 from tests.frontends.tf.ops.operator_cases import Comparison, case, convert, each, i32, tf
+
+pytestmark = pytest.mark.filterwarnings("ignore:from its seed")
 
 SHAPE, SEED, SEEDS = [2, 1500], i32([1, 2]), {"seed": 3, "seed2": 4}
 COUNTED = np.array([5], np.uint64), np.array([6, 7], np.uint64), 1
@@ -72,3 +75,26 @@ def test_unseeded_nodes_need_a_key_and_differ():
     assert not np.array_equal(first, model(rng=jax.random.key(1))[0])
     with pytest.raises(Onnx2JaxError, match="rng="):
         model()
+
+
+def test_a_seed_warns_that_the_numbers_differ():
+    for draw in (
+        lambda: tf.random.stateless_normal([2], [1, 2]),
+        lambda: tf.random.normal([2], seed=1),
+    ):
+        with pytest.warns(UserWarning, match="other numbers than TensorFlow"):
+            convert(draw)()
+
+
+def test_a_seed_that_is_state_follows_rng():
+    import keras
+
+    x = keras.Input([2, 64])
+    layers = keras.layers.Dropout(0.5), keras.layers.Dropout(0.5)
+    model = onnx2jax.convert(keras.Model(x, [layer(x, training=True) for layer in layers]))
+    ones, run = np.ones((1, 2, 64), np.float32), jax.jit(lambda m, x, k: m(x, rng=k))
+    (a, b), (c, _), (again, _) = (run(model, ones, jax.random.key(k)) for k in (0, 1, 0))
+    np.testing.assert_array_equal(a, again)
+    assert set(np.unique(a)) == {0, 2} and 40 < (a != b).sum() < 88 and 40 < (a != c).sum() < 88
+    (first, _), stepped = model.step(ones)
+    assert (first != stepped(ones)[0]).any()

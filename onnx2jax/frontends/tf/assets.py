@@ -1,0 +1,51 @@
+"""The files of a SavedModel other than its checkpoint. A source keeps them among its tensors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from onnx2jax.core.dtypes import STRING
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.folder import Folder
+from onnx2jax.frontends.tf import protos
+from onnx2jax.frontends.tf.operations import Ref, ref_of
+from onnx2jax.frontends.tf.protos import Message
+
+FILE = "file:"
+"""Starts the key of a file's bytes. Its path in the model's folder follows."""
+
+UNREAD = "unread:"
+"""Starts the key of the reason why a file was not read. That is an error once it is needed."""
+
+
+def declared(meta: Message) -> dict[Ref, str]:
+    """The tensors that TensorFlow feeds with the path of an asset, and those paths."""
+    packed = meta.collection_def["saved_model_assets"].any_list.value
+    assets = meta.asset_file_def or [protos.parse("AssetFileDef", x.value) for x in packed]
+    return {ref_of(asset.tensor_info.name): f"assets/{asset.filename}" for asset in assets}
+
+
+def read_all(saved: Message, model: Path) -> dict[str, np.ndarray]:
+    """The assets beside the file `model`, whether or not a graph names them."""
+    root, folder, files = model.parent, Folder(model), {}
+    found = (path for name in ("assets", "assets.extra") for path in (root / name).rglob("*"))
+    names = {path.relative_to(root).as_posix() for path in found if not path.is_dir()}
+    names |= {name for meta in saved.meta_graphs for name in declared(meta).values()}
+    for name in sorted(names):
+        try:
+            if ".." in Path(name).parts:
+                raise ModelError(f"the asset '{name}' is outside the model's folder of assets")
+            if not (root / name).is_dir():
+                files[FILE + name] = folder.read(name, "an asset")
+        except (ModelError, OSError) as error:
+            files[UNREAD + name] = np.array(str(error), STRING)
+    return files
+
+
+def text_of(name: str, files: Mapping[str, np.ndarray]) -> str:
+    if UNREAD + name in files:
+        raise ValueError(files[UNREAD + name].item())
+    if FILE + name not in files:
+        raise ValueError(f"it reads '{name}', which is no asset in the folder of a SavedModel")
+    return files[FILE + name].tobytes().decode()

@@ -1,0 +1,52 @@
+"""Lookups in tables. Those of numbers compile, and those of text run on the host."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.core.dtypes import STRING
+from onnx2jax.core.graph import Node
+from onnx2jax.core.static import Tensor, is_static, namespace, to_device
+from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.lookup import positions
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Of equal keys, the last counts."""
+
+    keys: np.ndarray
+    values: np.ndarray
+    is_mutable: bool
+
+    @cached_property
+    def rows(self) -> dict[Any, int]:
+        return {key: row for row, key in enumerate(self.keys.tolist())}
+
+
+def _holds_text(node: Node) -> bool:
+    return STRING in (node.attributes["table"].keys.dtype, node.attributes["table"].values.dtype)
+
+
+@op("LookupTableFindV2", host=_holds_text, folds=True, buffers=["default"])
+def find(keys: Tensor, default: Tensor, *, table: Table) -> Tensor:
+    # One more row stands for the keys that are not there, which gives an empty table a row too.
+    values = np.concatenate([table.values, np.zeros_like(table.values, shape=_row_shape(table))])
+    if is_static(keys):
+        found = [table.rows.get(key, -1) for key in keys.ravel().tolist()]
+        rows: Tensor = np.array(found, np.int64).reshape(keys.shape)
+    else:
+        rows, values = positions(table.keys, keys), to_device(values)
+    is_known = (rows >= 0).reshape(rows.shape + (1,) * (values.ndim - 1))
+    return namespace(keys).where(is_known, values[rows, ...], default)
+
+
+def _row_shape(table: Table) -> tuple[int, ...]:
+    return 1, *table.values.shape[1:]
+
+
+@op("LookupTableSizeV2", folds=True)
+def size(*, table: Table) -> Tensor:
+    return np.int64(len(table.rows))

@@ -1,0 +1,99 @@
+"""The rules for nodes with a gradient of their own, and for the gradient of a whole function."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from onnx2jax.core import control
+from onnx2jax.core.context import Context
+from onnx2jax.core.graph import Graph
+from onnx2jax.core.rule import Rule
+from onnx2jax.core.static import Value, is_host_only, is_static, to_device
+from onnx2jax.errors import printable, summary
+from onnx2jax.numerics.custom_gradient import with_gradient
+from onnx2jax.numerics.jaxprs import Closure
+
+
+def _is_numeric(x: Value) -> bool:
+    return isinstance(x, Array) or (is_static(x) and not is_host_only(x))
+
+
+def _floats(values: Sequence[Value]) -> dict[int, Array]:
+    numeric = ((i, x) for i, x in enumerate(values) if _is_numeric(x))
+    return {i: to_device(x) for i, x in numeric if jnp.issubdtype(x.dtype, jnp.inexact)}
+
+
+def _zeros_like(x: Value) -> Value:
+    return jnp.zeros_like(to_device(x)) if _is_numeric(x) else x
+
+
+def _put(values: Sequence[Value], changes: dict[int, Value]) -> tuple[Value, ...]:
+    return tuple(changes.get(i, x) for i, x in enumerate(values))
+
+
+def _conjugated(xs: dict[int, Array]) -> dict[int, Array]:
+    """TensorFlow's gradients of complex numbers are the conjugates of JAX's."""
+    return {i: x.conj() for i, x in xs.items()}
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def with_warning(message: str, x: Array) -> Array:
+    """`x`, which warns when it is differentiated."""
+    return x
+
+
+@with_warning.defjvp
+def _warn(message: str, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    warnings.warn(printable(message), stacklevel=2)
+    return primals[0], tangents[0]
+
+
+def _unknown(ctx: Context, *values: Value, reason: str) -> tuple[Value, ...]:
+    message = (
+        f"node '{ctx.node.name}' has a custom gradient that cannot be followed: {reason}. Its "
+        f"gradient here is that of its forward computation. tf.saved_model.save stores custom "
+        f"gradients"
+    )
+    traced = {i: x for i, x in _floats(values).items() if not is_static(values[i])}
+    return _put(values, {i: with_warning(message, x) for i, x in traced.items()})
+
+
+def _custom(ctx: Context, *values: Value, backward: Graph) -> tuple[Value, ...]:
+    """The `values` are the results, and then the inputs that `backward` gives gradients for."""
+    results, inputs = values[: len(backward.inputs)], values[len(backward.inputs) :]
+    ys, xs = _floats(results), _floats(inputs)
+    if not ys or all(is_static(inputs[i]) for i in xs):
+        return _put(
+            results,
+            {i: jax.lax.stop_gradient(y) for i, y in ys.items() if not is_static(results[i])},
+        )
+
+    def pull(ctx: Context, dys: dict[int, Array]) -> list[Array]:
+        slopes = ctx.call(backward, *_put(list(map(_zeros_like, results)), _conjugated(dys)))
+        fitted = ((jnp.broadcast_to(to_device(slopes[i]), x.shape), x) for i, x in xs.items())
+        return [dx.conj().astype(x.dtype) for dx, x in fitted]
+
+    traced = control.attempt(ctx, pull, ys)
+    if not isinstance(traced, Closure):
+        return _unknown(ctx, *results, reason=summary(traced))
+    return _put(results, with_gradient(ys, xs, traced))
+
+
+def _symbolic(ctx: Context, *values: Value, f: Graph) -> tuple[Value, ...]:
+    args, cotangents = values[: len(f.inputs)], values[len(f.inputs) :]
+
+    def forward(xs: dict[int, Array]) -> dict[int, Array]:
+        return _floats(ctx.call(f, *_put(args, xs)))
+
+    ys, pull = jax.vjp(forward, _floats(args))
+    dys = {i: jnp.broadcast_to(to_device(cotangents[i]), y.shape) for i, y in ys.items()}
+    return _put(list(map(_zeros_like, args)), _conjugated(pull(_conjugated(dys))[0]))
+
+
+CUSTOM = Rule(_custom, maybe_static=["values"])
+UNKNOWN = Rule(_unknown, maybe_static=["values"], folds=True)
+SYMBOLIC = Rule(_symbolic, maybe_static=["values"])
