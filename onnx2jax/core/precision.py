@@ -15,9 +15,9 @@ import numpy as np
 from onnx2jax.core.context import Context, unrounded
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.static import Value
-from onnx2jax.numerics import narrowing
 from onnx2jax.numerics.division import ALWAYS_EXACT
 from onnx2jax.numerics.jaxprs import Rules, trace
+from onnx2jax.numerics.narrowing import narrowed
 from onnx2jax.numerics.settings import setting
 
 
@@ -27,9 +27,9 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
     is_half = any(map(_is_half, jax.tree.leaves(args)))
     rules: Rules = {}
     if rule.product and dtype is not None:
-        rules = narrowing.everywhere(dtype)
+        rules = narrowed(dtype)
     elif rule.product and is_half:
-        rules = narrowing.on_gpus(np.dtype(np.float16))
+        rules = narrowed(np.dtype(np.float16), only_on_gpus=True)
     elif setting("jax_disable_jit") and not (rule.foreign or rule.takes_context):
         rules = ALWAYS_EXACT  # No stage is traced, which would see to it.
 

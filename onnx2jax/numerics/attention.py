@@ -31,7 +31,7 @@ def scores(q: Array, k: Array, scale: float | None = None) -> Array:
     # The range of float16 is too small for the products; that of bfloat16 is not.
     if q.dtype == jnp.float16:
         q, k = widened(q), widened(k)
-    products = widened(jnp.einsum("bhqd,bhkd->bhqk", _by_shared_head(q, k.shape[1]), k))
+    products = widened(jnp.einsum("bhgqd,bhkd->bhgqk", _by_shared_head(q, k.shape[1]), k))
     return products.reshape(*q.shape[:3], k.shape[2]) * scale
 
 
@@ -54,7 +54,7 @@ def probabilities(logits: Array) -> Array:
 
 def mix(weights: Array, v: Array) -> Array:
     """The weighted sums of the values."""
-    sums = _by_shared_head(weights.astype(v.dtype), v.shape[1]) @ v
+    sums = jnp.einsum("bhgqk,bhkd->bhgqd", _by_shared_head(weights.astype(v.dtype), v.shape[1]), v)
     return sums.reshape(*weights.shape[:3], v.shape[3])
 
 
@@ -82,8 +82,8 @@ def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
 
 
 def _by_shared_head(x: Array, heads: int) -> Array:
-    """Lines up the rows of the query heads that share a head, so that it is not copied."""
+    """Groups the query heads that share a head, so that it is not copied."""
     batch, query_heads, length, depth = x.shape
     if query_heads % heads:
         raise ValueError(f"{query_heads} query heads cannot share {heads} key or value heads")
-    return x.reshape(batch, heads, query_heads // heads * length, depth)
+    return x.reshape(batch, heads, query_heads // heads, length, depth)

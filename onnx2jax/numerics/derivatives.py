@@ -27,7 +27,7 @@ from onnx2jax.numerics.jaxprs import (
     result_type,
     trace,
 )
-from onnx2jax.numerics.kernels import kernel_p
+from onnx2jax.numerics.kernels import dimension_numbers, kernel_p
 from onnx2jax.numerics.linear_choice import linear_choice
 from onnx2jax.numerics.settings import Settings
 
@@ -109,7 +109,9 @@ def _careful_rules(code: Code) -> Rules:
     risks = dict.fromkeys(code.inputs, _DATA)
     _spread_risks(code, risks)
 
-    def product(least_risk: int, eqn: JaxprEqn, *args: Array) -> Any:
+    def product(eqn: JaxprEqn, *args: Array) -> Any:
+        # A convolution's gradient is limited by memory, so it is guarded only where need be.
+        least_risk = _DATA if dimension_numbers(eqn) else _SINGULAR
         factors = enumerate(eqn.invars[:2])
         risky = {i for i, x in factors if isinstance(x, Var) and risks.get(x, 0) >= least_risk}
         is_bilinear = eqn.primitive is not kernel_p or eqn.params["call"].kernel.is_bilinear
@@ -117,13 +119,8 @@ def _careful_rules(code: Code) -> Rules:
             return _guarded_product(eqn, risky, args)
         return bind(eqn, *args)
 
-    # A convolution's gradient is limited by memory, so its guard is kept for where it is needed.
-    return {
-        primitives.dot_general_p: partial(product, _DATA),
-        primitives.conv_general_dilated_p: partial(product, _SINGULAR),
-        kernel_p: partial(product, _SINGULAR),
-        primitives.pow_p: _power,
-    }
+    products = primitives.dot_general_p, primitives.conv_general_dilated_p, kernel_p
+    return {**dict.fromkeys(products, product), primitives.pow_p: _power}
 
 
 def _spread_risks(code: Code, risks: dict[Var, int]) -> None:
@@ -174,8 +171,8 @@ def _finite(x: Array) -> Array:
 
 def _spoilt(eqn: JaxprEqn, side: int, x: Array, y: Array, slope: Array) -> Array:
     """NaN wherever an entry of the factor `x` that is not finite reaches the result `y`."""
-    if eqn.primitive is primitives.dot_general_p:  # This spares the backward pass all of `y`.
-        summed, batch = (axes[side] for axes in eqn.params["dimension_numbers"])
+    if numbers := dimension_numbers(eqn):  # This spares the backward pass all of `y`.
+        summed, batch = (axes[side] for axes in numbers)
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         rows = (x * 0).transpose(*batch, *free, *summed).sum(range(x.ndim - len(summed), x.ndim))
         start = len(batch) if side else rows.ndim

@@ -1,6 +1,6 @@
 """Functions that were traced once, and can be replayed with some primitives replaced."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,8 +13,18 @@ from onnx2jax.numerics import compat
 Rules = Mapping[Primitive, Callable[..., Any]]
 """For a primitive, `rule(eqn, *args)` computes what `bind(eqn, *args)` would, in the same types."""
 
-_CALLS = (primitives.jit_p, primitives.closed_call_p)
-_CONTROL = (primitives.cond_p, primitives.scan_p, primitives.while_p)
+ELEMENTWISE = """
+    abs absorbing_divide absorbing_multiply acos acosh add add_any and asin asinh atan atan2 atanh
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh
+    device_put digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igamma_grad_a
+    igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul
+    name ne neg nextafter not one_minus_square optimization_barrier or polygamma population_count
+    pow pvary real reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
+    xor zeta
+"""
+CALLS = (primitives.jit_p, primitives.closed_call_p)
+CONTROL = (primitives.cond_p, primitives.scan_p, primitives.while_p)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +53,15 @@ class Code:
             results = results if eqn.primitive.multiple_results else [results]
             env.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, self.outputs))
+
+    def pruned(self) -> "Code":
+        """Without the equations that no result needs."""
+        needed, eqns = set(variables(self.outputs)), []
+        for eqn in reversed(self.eqns):
+            if eqn.effects or not needed.isdisjoint(eqn.outvars):
+                needed.update(variables(eqn.invars))
+                eqns.append(eqn)
+        return replace(self, eqns=eqns[::-1])
 
 
 @jax.tree_util.register_dataclass
@@ -92,35 +111,47 @@ def bind(eqn: JaxprEqn, *args: Any, **changes: Any) -> Any:
         return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changes))
 
 
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
 def result_type(eqn: JaxprEqn) -> Any:
     return eqn.outvars[0].aval
 
 
 def inner_code(eqn: JaxprEqn) -> Iterator[Code]:
     """What a call, branch or loop runs."""
-    for value in jax.tree.leaves(eqn.params) if eqn.primitive in (*_CALLS, *_CONTROL) else ():
+    for value in jax.tree.leaves(eqn.params) if eqn.primitive in (*CALLS, *CONTROL) else ():
         if compat.is_jaxpr(value):
             yield Closure.of(value).code
 
 
 def bind_inner(eqn: JaxprEqn, args: Sequence[Any], rules: Rules) -> Any:
     """`bind`, with the rules for what the equation runs."""
-    if not rules or not _contains(eqn, rules):
+    if not rules or not any(inner.primitive in rules for inner in inner_eqns(eqn)):
         return bind(eqn, *args)
-    if eqn.primitive in _CALLS:
+    return bind_through(lambda body, *xs: body(*xs, rules=rules), eqn, *args)
+
+
+def bind_through(run: Callable[..., Any], eqn: JaxprEqn, *args: Any) -> Any:
+    """`bind`, with `run(closure, *args)` for each body of the equation. A call is inlined."""
+    if eqn.primitive in CALLS:
         (body,) = filter(compat.is_jaxpr, eqn.params.values())
-        return Closure.of(body)(*args, rules=rules)
+        return run(Closure.of(body), *args)
 
     def retraced(value: Any) -> Any:
         if type(value) is tuple:
             return tuple(map(retraced, value))
         if not compat.is_jaxpr(value):
             return value
-        return jax.make_jaxpr(lambda *xs: Closure.of(value)(*xs, rules=rules))(*value.in_avals)
+        return jax.make_jaxpr(lambda *xs: run(Closure.of(value), *xs))(*value.in_avals)
 
     return bind(eqn, *args, **{name: retraced(value) for name, value in eqn.params.items()})
 
 
-def _contains(eqn: JaxprEqn, rules: Rules) -> bool:
-    eqns = (inner for code in inner_code(eqn) for inner in code.eqns)
-    return any(inner.primitive in rules or _contains(inner, rules) for inner in eqns)
+def inner_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """All that a call, branch or loop runs, at any depth."""
+    for code in inner_code(eqn):
+        for inner in code.eqns:
+            yield inner
+            yield from inner_eqns(inner)

@@ -23,11 +23,13 @@ class Kernel:
 
     name: str
     plain: Callable[..., Sequence[Array]]
-    cpu: Callable[..., Sequence[Array]]
+    cpu: Callable[..., Sequence[Array]] | None = None
     # What `jax.grad` and `jax.vmap` transform on a CPU, if that is not `cpu`.
     cpu_transformable: Callable[..., Sequence[Array]] | None = None
     # It is linear in each of its first two operands.
     is_bilinear: bool = False
+    # It multiplies its first operand by packed weights, in that operand's type.
+    is_packed: bool = False
 
     def __call__(self, *operands: Any, **static: Hashable) -> list[Array]:
         leaves, structure = jax.tree.flatten(operands)
@@ -56,17 +58,26 @@ def plainly(eqn: JaxprEqn, *leaves: Array) -> list[Array]:
     return _plain(*leaves, **eqn.params)
 
 
+def dimension_numbers(eqn: JaxprEqn) -> Any:
+    """Those of a matrix product, whether it is JAX's own or a kernel. Otherwise `None`."""
+    if eqn.primitive is kernel_p:
+        return dict(eqn.params["call"].static).get("dimension_numbers")
+    return eqn.params["dimension_numbers"] if eqn.primitive is lax.dot_general_p else None
+
+
 def _plain(*leaves: Array, call: Call) -> list[Array]:
     return call.by(call.kernel.plain, *leaves)
 
 
 def _on_cpu(*leaves: Array, call: Call) -> list[Array]:
-    return call.by(call.kernel.cpu, *leaves)
+    return call.by(call.kernel.cpu or call.kernel.plain, *leaves)
 
 
 def _transformable(*leaves: Array, call: Call) -> list[Array]:
-    cpu = partial(call.by, call.kernel.cpu_transformable or call.kernel.cpu)
-    return lax.platform_dependent(*leaves, cpu=cpu, default=partial(_plain, call=call))
+    plain, cpu = partial(_plain, call=call), call.kernel.cpu_transformable or call.kernel.cpu
+    if cpu in (None, call.kernel.plain):
+        return plain(*leaves)
+    return lax.platform_dependent(*leaves, cpu=partial(call.by, cpu), default=plain)
 
 
 kernel_p = Primitive("kernel")

@@ -7,42 +7,58 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn
 
-from onnx2jax.numerics.jaxprs import Rules, bind, result_type
-from onnx2jax.numerics.kernels import kernel_p
+from onnx2jax.numerics.jaxprs import Rules, bind
+from onnx2jax.numerics.kernels import Kernel, kernel_p
 from onnx2jax.numerics.quantization import with_slope_of
 
 
-def everywhere(dtype: np.dtype) -> Rules:
-    return {primitives.dot_general_p: partial(_dot, dtype), kernel_p: partial(_kernel, dtype)}
+def narrowed(dtype: np.dtype, *, only_on_gpus: bool = False) -> Rules:
+    """Other devices than GPUs would only widen float16 factors again."""
 
+    def dot(eqn: JaxprEqn, a: Array, b: Array) -> Array:
+        if not (_is_wider(a, dtype) and _is_wider(b, dtype)):
+            return bind(eqn, a, b)
+        return _PRODUCT(a, b, dtype=dtype, only_on_gpus=only_on_gpus, **eqn.params)[0]
 
-def on_gpus(dtype: np.dtype) -> Rules:
-    """Other devices would only widen the factors again."""
+    def kernel(eqn: JaxprEqn, *args: Array) -> list[Array]:
+        kernel, wide = eqn.params["call"].kernel, partial(bind, eqn)
+        if not ((kernel.is_bilinear or kernel.is_packed) and _is_wider(args[0], dtype)):
+            return wide(*args)
 
-    def choose(narrowed: Callable[..., Any], eqn: JaxprEqn, *args: Array) -> Any:
-        gpu = partial(narrowed, eqn)
-        return lax.platform_dependent(*args, cuda=gpu, rocm=gpu, default=partial(bind, eqn))
+        def narrow(x: Array, *rest: Array) -> list[Array]:
+            others = rest if kernel.is_packed else [w.astype(dtype) for w in rest]
+            return [y.astype(x.dtype) for y in wide(x.astype(dtype), *others)]
 
-    return {primitive: partial(choose, rule) for primitive, rule in everywhere(dtype).items()}
+        return _choose(only_on_gpus, narrow, wide, *args)
+
+    return {lax.dot_general_p: dot, kernel_p: kernel}
 
 
 def _is_wider(x: Array, dtype: np.dtype) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > dtype.itemsize
 
 
-def _dot(dtype: np.dtype, eqn: JaxprEqn, a: Array, b: Array) -> Array:
+def _choose(
+    only_on_gpus: bool, narrow: Callable[..., Any], wide: Callable[..., Any], *args: Array
+) -> Any:
+    if only_on_gpus:
+        return lax.platform_dependent(*args, cuda=narrow, rocm=narrow, default=wide)
+    return narrow(*args)
+
+
+def _product(a: Array, b: Array, *, dtype: np.dtype, only_on_gpus: bool, **how: Any) -> list[Array]:
     """The sums stay wide. The gradient's products are narrow too."""
-    if not (_is_wider(a, dtype) and _is_wider(b, dtype)):
-        return bind(eqn, a, b)
-    a, b = a.astype(dtype), b.astype(dtype)
-    y = bind(eqn, a, b, preferred_element_type=np.dtype(np.float32))
-    narrow = partial(bind, eqn, preferred_element_type=dtype)
-    return with_slope_of(narrow, lax.stop_gradient(y).astype(result_type(eqn).dtype), a, b)
+    wide = partial(lax.dot_general, **how)
+
+    def narrow(a: Array, b: Array) -> Array:
+        factors = a.astype(dtype), b.astype(dtype)
+        y = wide(*factors, preferred_element_type=np.float32)
+        y = lax.stop_gradient(y).astype(how["preferred_element_type"] or a.dtype)
+        return with_slope_of(partial(wide, preferred_element_type=dtype), y, *factors)
+
+    return [_choose(only_on_gpus, narrow, wide, a, b)]
 
 
-def _kernel(dtype: np.dtype, eqn: JaxprEqn, *args: Array) -> list[Array]:
-    if not (eqn.params["call"].kernel.is_bilinear and _is_wider(args[0], dtype)):
-        return bind(eqn, *args)
-    return [y.astype(args[0].dtype) for y in bind(eqn, *(x.astype(dtype) for x in args))]
+_PRODUCT = Kernel("narrowed_product", _product, is_bilinear=True)

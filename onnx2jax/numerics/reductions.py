@@ -49,6 +49,12 @@ def mean(x: Array, axes: Sequence[int], keepdims: bool = False) -> Array:
     return lax.div(sums, jnp.asarray(max_dim(count, 1), sums.dtype)).astype(x.dtype)
 
 
+def softmax(x: Array, axis: int = -1) -> Array:
+    """Unlike JAX's, it has no derivative of its own, so it can be replayed on a block of rows."""
+    weights = jnp.exp(x - lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf))
+    return weights / weights.sum(axis, keepdims=True)
+
+
 def log_softmax(x: Array, axis: int = -1) -> Array:
     """Leaves the largest term's 1 out of the sum, so that a near-certain class keeps its digits."""
     shifted = x - lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)

@@ -21,21 +21,10 @@ from onnx2jax.numerics.bounded.interpreter import (
     shapes_of,
 )
 from onnx2jax.numerics.bounded.sizes import Dim, Sizes, is_bounded
-from onnx2jax.numerics.jaxprs import bind, result_type
-
-_UNAFFECTED = """
-    abs absorbing_divide absorbing_multiply acos acosh add add_any and asin asinh atan atan2 atanh
-    bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clamp clz complex conj convert_element_type
-    copy cos cosh device_put digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
-    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt
-    lt_to max min mul name ne neg nextafter not one_minus_square optimization_barrier or polygamma
-    population_count pow pvary real reduce_precision regularized_incomplete_beta rem round routed
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    squeeze stack stop_gradient sub tan tanh transpose unstack xor zeta
-"""
+from onnx2jax.numerics.jaxprs import ELEMENTWISE, bind, result_type
 
 
-@rule(_UNAFFECTED)
+@rule(f"{ELEMENTWISE} bitcast_convert_type routed squeeze stack transpose unstack")
 def _unaffected(_: Padder, eqn: JaxprEqn, *args: Array) -> Any:
     return bind(eqn, *args)
 

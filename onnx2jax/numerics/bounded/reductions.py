@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from onnx2jax.numerics.bounded.interpreter import Padder, Shape, Unbounded, rule, shapes_of
 from onnx2jax.numerics.bounded.sizes import is_bounded
 from onnx2jax.numerics.jaxprs import bind, trace
-from onnx2jax.numerics.kernels import plainly
+from onnx2jax.numerics.kernels import dimension_numbers, plainly
 from onnx2jax.numerics.windows import Padding
 
 
@@ -63,8 +63,8 @@ def _sort(padder: Padder, eqn: JaxprEqn, *operands: Array) -> list[Array]:
 
 
 @rule("dot_general")
-def _dot(padder: Padder, eqn: JaxprEqn, *factors: Array) -> Array:
-    sides = zip(factors, shapes_of(eqn.invars), eqn.params["dimension_numbers"][0], strict=True)
+def _dot(padder: Padder, eqn: JaxprEqn, *factors: Array) -> Any:
+    sides = zip(factors, shapes_of(eqn.invars), dimension_numbers(eqn)[0], strict=True)
     return bind(eqn, *(padder.masked(x, shape, axes, 0) for x, shape, axes in sides))
 
 
@@ -121,6 +121,8 @@ def _kernel(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     """It stays a kernel, so that its fast lowering is chosen for the capacity."""
     call, (shape, *others) = eqn.params["call"], shapes_of(eqn.invars)
     static = dict(call.static)
+    if dimension_numbers(eqn):
+        return _dot(padder, eqn, *args)
     if "window" not in static:
         return bind(eqn, *args)
     window = static["window"]

@@ -15,7 +15,7 @@ from onnx2jax.numerics import elementwise
 from onnx2jax.numerics.elementwise import ramp, widened
 from onnx2jax.numerics.indexing import one_hot
 from onnx2jax.numerics.ranking import arg_best
-from onnx2jax.numerics.reductions import log_softmax
+from onnx2jax.numerics.reductions import log_softmax, softmax
 
 activation = partial(op, elementwise=True)
 
@@ -154,6 +154,6 @@ def _register_normalizer(name: str, function: Callable[[Array, int], Array]) -> 
         return along_axis(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
 
 
-_register_normalizer("Softmax", jax.nn.softmax)
+_register_normalizer("Softmax", softmax)
 _register_normalizer("LogSoftmax", log_softmax)
 _register_normalizer("Hardmax", _hardmax)

@@ -1,6 +1,5 @@
 """Activations and losses."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -60,7 +59,7 @@ def softsign(x: Array) -> Array:
 
 @op("Softmax")
 def softmax(logits: Array) -> Array:
-    return jax.nn.softmax(widened(logits)).astype(logits.dtype)
+    return reductions.softmax(widened(logits)).astype(logits.dtype)
 
 
 @op("LogSoftmax")
