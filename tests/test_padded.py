@@ -278,3 +278,15 @@ def test_outputs_are_padded_also_if_the_last_node_runs_between_stages():
 def test_a_traced_size_beyond_the_capacity_spoils_integers_too():
     model = onnx2jax.convert(parse("g (float[n] x) => (y) { y = ArgMax(x) }"))
     assert jax.jit(model)(Padded(f32([1, 2, 3]), {0: 4})).tolist() == [np.iinfo(np.int32).min]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_size_that_was_cast_to_float_still_counts_positions():
+    proto = parse("""g (float[n] x) => (y) <float one = {1}, float two = {2}> {
+        shape = Shape(x)  n = Squeeze(shape)  end = Cast<to = 1>(n)  y = Range(one, end, two) }""")
+    model = onnx2jax.convert(proto, max_dims={"n": 512})
+    model(normal(17))
+    with compilations() as seen:
+        got = [model(normal(n)) for n in (20, 23)]
+    assert seen == []
+    assert_close(got, [run_onnxruntime(proto, {"x": normal(n)}) for n in (20, 23)])

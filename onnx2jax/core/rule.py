@@ -27,6 +27,8 @@ class Rule:
     static: Collection[str] = ()
     # Those of them that arrive traced where no value can be read, as inside the caller's jit.
     static_if_readable: Collection[str] = ()
+    # Those of them where a float that was cast from a symbolic size arrives as that size.
+    counts: Collection[str] = ()
     # Inputs that arrive as NumPy values when they happen to be known, still 64 bits wide.
     maybe_static: Collection[str] = ()
     # Inputs whose weights no optimiser may move, such as statistics and quantisation scales.

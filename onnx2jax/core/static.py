@@ -79,6 +79,14 @@ def ints(x: Any) -> tuple[Any, ...]:
     return tuple(d if jax.export.is_symbolic_dim(d) else int(d) for d in items)
 
 
+def symbolic_range(start: Tensor, limit: Tensor, step: Tensor) -> jax.Array:
+    """Counts between sizes of which some are symbolic, in the type of `step`."""
+    if any(not is_symbolic(x) and scalar(x) % 1 for x in (start, limit, step)):
+        raise ValueError("beside a symbolic size, its other inputs must be whole numbers")
+    counted = jnp.arange(*(ints(x)[0] for x in (start, limit, step)), dtype=np.int32)
+    return counted if is_symbolic(step) else counted.astype(canonical(step.dtype))
+
+
 def unit_axes(x: Tensor) -> tuple[int, ...]:
     """Those of size 1. `==` would call any symbol unequal, but an ordering raises if in doubt."""
     return tuple(axis for axis, size in enumerate(x.shape) if 1 <= size <= 1)

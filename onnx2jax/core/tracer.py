@@ -54,6 +54,8 @@ def evaluate(ctx: Context) -> None:
         advice = "" if ctx.setup.sizes else _advice_on_symbols(cause, args)
         raise OperatorError(cause + advice) from shown
     ctx.env.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
+    if rule.casts_to and is_symbolic(args[0]) and results[0].dtype in (np.float32, np.float64):
+        ctx.env[node.outputs[0], "size"] = args[0]  # For a rule that `counts`.
 
 
 def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:
@@ -99,7 +101,9 @@ def _with_static_inputs(ctx: Context, rule: Rule, args: list[Value]) -> list[Val
             continue
         if not ctx.setup.can_read and rule.slot(index) in rule.static_if_readable:
             continue
-        if ctx.between_stages or (node, index) in ctx.env:
+        if rule.slot(index) in rule.counts and (node.inputs[index], "size") in ctx.env:
+            args[index] = ctx.env[node.inputs[index], "size"]
+        elif ctx.between_stages or (node, index) in ctx.env:
             args[index] = static.to_host(ctx.env.get((node, index), x))
         else:
             reads[node, index], name = x, node.inputs[index]

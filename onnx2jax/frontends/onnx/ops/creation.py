@@ -10,7 +10,16 @@ from jax.core import max_dim
 from onnx import TensorProto
 
 from onnx2jax.core.dtypes import canonical, is_integer, saturate
-from onnx2jax.core.static import Tensor, from_dims, ints, is_symbolic, namespace, scalar, to_device
+from onnx2jax.core.static import (
+    Tensor,
+    from_dims,
+    ints,
+    is_symbolic,
+    namespace,
+    scalar,
+    symbolic_range,
+    to_device,
+)
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import Ints, element_type, placed
 from onnx2jax.frontends.onnx.tensors import dtype_of
@@ -40,13 +49,15 @@ def constant_fill(
     return constant_of_shape([*sizes, *extra_shape], value=np.array(value).astype(dtype_of(dtype)))
 
 
-@op("Range", folds=True, static=["start", "limit", "delta"])
+@op("Range", folds=True, static=["start", "limit", "delta"], counts=["start", "limit"])
 def range_(
     start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int = 1
 ) -> Tensor:
     first, step, dtype = start.reshape(()), delta.reshape(()), element_type(start)
     if scalar(step) == 0:
         raise ValueError("the step is 0")
+    if not is_integer(delta) and (is_symbolic(start) or is_symbolic(limit)):
+        return symbolic_range(start, limit, delta)
     if is_integer(start):
         span = scalar(limit) - scalar(first)
         count = max_dim(span if scalar(step) == 1 else -(-span // scalar(step)), 0)

@@ -13,6 +13,7 @@ from onnx2jax.core.static import (
     is_symbolic,
     namespace_for,
     scalar,
+    symbolic_range,
     to_device,
 )
 from onnx2jax.frontends.tf.ops.shapes import broadcast_to
@@ -39,13 +40,13 @@ def ones_like(x: Tensor) -> Tensor:
     return fill(from_dims(x.shape), np.ones((), x.dtype))
 
 
-@op("Range", static=["start", "limit", "delta"], folds=True)
+@op("Range", static=["start", "limit", "delta"], counts=["start", "limit"], folds=True)
 def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     first, end, step = map(scalar, (start, limit, delta))
     if step == 0:
         raise ValueError("the step is 0")
     if any(map(is_symbolic, (start, limit, delta))):
-        return jnp.arange(first, end, step, dtype=np.int32)
+        return symbolic_range(start, limit, delta)
     if (end - first) * step < 0:
         raise ValueError(f"steps of {step} never lead from {first} to {end}")
     count = -((first - end) // step) if is_integer(start) else math.ceil((limit - start) / delta)
