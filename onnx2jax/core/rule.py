@@ -57,6 +57,8 @@ class Rule:
     # For an input, the `preparation` that the function applies to it. Its further parameters are
     # named after the inputs and attributes that it needs.
     prepare: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    # Stands in for the function where the result is a "matmul"'s right factor. It may be `Packed`.
+    as_factor: Callable[..., Any] | None = None
     # What it computes, for the rewrites and analyses that look for a pattern.
     kind: Kind | None = None
     # From the attributes to the type that it converts its input to.

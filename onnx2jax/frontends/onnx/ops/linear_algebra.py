@@ -7,12 +7,13 @@ from jax.export import is_symbolic_dim
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indexing import take, take_along
+from onnx2jax.numerics.packed import product
 from onnx2jax.numerics.preparation import matrix, preparation
 
 
 @op("MatMul", product=True, prepare={"b": matrix})
 def matmul(a: Array, b: Array) -> Array:
-    return a @ matrix(b)
+    return product(a, matrix(b))
 
 
 @preparation

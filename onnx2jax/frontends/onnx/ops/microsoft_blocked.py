@@ -1,5 +1,6 @@
 """onnxruntime's operators for weights of a few bits, with a scale for each block."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
-from onnx2jax.numerics.indexing import take
+from onnx2jax.numerics.packed import Packed, packed, product
 from onnx2jax.numerics.packing import regroup
 from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.quantization import dequantize, repeat_blocks
@@ -35,7 +36,7 @@ def _nbits_matrix(
     bits: int = 4,
     accuracy_level: int = 0,  # It allows a less exact product, and does not ask for one.
     weight_prepacked: int = 0,
-) -> Array:
+) -> Array | Packed:
     check_choice("bits", bits, range(2, 9))
     check_choice("weight_prepacked", weight_prepacked, [0])
     if b.size == 0:
@@ -43,17 +44,11 @@ def _nbits_matrix(
     blocks = -(-K // max(block_size, 1))
     if 8 * b.size != N * blocks * block_size * bits:
         raise ValueError(f"the weights are not {N} rows of {blocks} blocks of {block_size} codes")
-
-    def spread(x: Array) -> Array:
-        x = x.reshape(N, blocks)
-        return repeat_blocks(x, block_size, 1, K) if g_idx is None else take(x, g_idx[:K], 1)
-
-    if zero_points is None:
-        zero_points = jnp.full((N, blocks), 2 ** (bits - 1), jnp.uint8)
-    elif not is_float(zero_points):
+    if zero_points is not None and not is_float(zero_points):
         zero_points = regroup(zero_points.reshape(N, -1), 8, bits, blocks)
-    codes = regroup(b.reshape(N, -1), 8, bits, K)
-    return dequantize(codes, spread(scales), spread(zero_points)).astype(scales.dtype).T
+    zeros = None if zero_points is None else zero_points.reshape(N, blocks)
+    data, scales = b.reshape(N, blocks, -1), scales.reshape(N, blocks)
+    return packed(data, scales, zeros, g_idx, rows=K, bits=bits, block=block_size)
 
 
 @microsoft(
@@ -72,7 +67,7 @@ def matmul_nbits(
     bias: Array | None = None,
     **layout: Any,
 ) -> Array:
-    y = a @ _nbits_matrix(b, scales, zero_points, g_idx, **layout)
+    y = product(a, _nbits_matrix(b, scales, zero_points, g_idx, **layout))
     return y if bias is None else y + bias
 
 
@@ -87,18 +82,23 @@ def _bnb4_matrix(
     quant_type: int,
     transB: int = 1,
     training_mode: int = 0,
-) -> Array:
+) -> Array | Packed:
     check_choice("quant_type", quant_type, (0, 1))
-    codes = jnp.stack([b >> 4, b & 15], -1).ravel()[: N * K]
-    values = jnp.take(_BNB4_VALUES[quant_type], codes)
-    matrix = dequantize(values, repeat_blocks(absmax.ravel(), block_size, 0, values.size))
-    matrix = matrix.reshape(N, K).astype(absmax.dtype)
-    return matrix.T if transB else matrix
+    if absmax.size != -(-N * K // max(block_size, 1)):
+        raise ValueError(
+            f"{absmax.size} scales do not suit {N * K} codes in blocks of {block_size}"
+        )
+    block = math.gcd(K, block_size)  # The stored blocks run on from one row into the next.
+    codes = jnp.stack([b >> 4, b & 15], -1).ravel()[: N * K].reshape(N, -1, block)
+    scales = jnp.repeat(absmax.ravel(), block_size // block)[: N * K // block].reshape(N, -1)
+    data, values = regroup(codes, 4, 8, -(-block // 2)), tuple(_BNB4_VALUES[quant_type].tolist())
+    matrix = packed(data, scales, rows=K, bits=4, block=block, values=values)
+    return matrix if transB else matrix.decoded().T.astype(absmax.dtype)
 
 
 @microsoft("MatMulBnb4", buffers=["b", "absmax"], product=True, prepare={"b": _bnb4_matrix})
 def matmul_bnb4(a: Array, b: Array, absmax: Array, **layout: Any) -> Array:
-    return a @ _bnb4_matrix(b, absmax, **layout)
+    return product(a, _bnb4_matrix(b, absmax, **layout))
 
 
 @microsoft("GatherBlockQuantized", buffers=["data", "scales", "zero_points"])

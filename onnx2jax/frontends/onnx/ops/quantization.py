@@ -1,5 +1,6 @@
 """The standard's linear quantisation, and its integer products."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,13 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import canonical, is_float
+from onnx2jax.core.dtypes import canonical, is_float, is_integer
 from onnx2jax.frontends.onnx import windows
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.quantized import quantized
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics import layout
 from onnx2jax.numerics import quantization as numerics
+from onnx2jax.numerics.packed import packed
+from onnx2jax.numerics.packing import in_groups, regroup
 from onnx2jax.numerics.preparation import Prepared, preparation
 from onnx2jax.numerics.quantization import Codes, Factor, Quantized, centered, exact, rearranged
 
@@ -40,8 +43,35 @@ def quantize_linear(
     return numerics.to_codes(steps, zero_point, dtype, bool(saturate))
 
 
+def _as_factor(x: Quantized, scale: Array, zero_point: Array | None = None, **how: Any) -> Any:
+    """Integers in blocks down the columns, as a language model's are, stay packed."""
+    block, is_matrix = how.get("block_size"), not isinstance(x, Codes) and x.ndim == scale.ndim == 2
+    if not (block and is_matrix and how.get("axis") in (0, -2) and is_float(scale)):
+        return dequantize_linear(x, scale, zero_point, **how)
+    like, codes = jax.eval_shape(partial(dequantize_linear, **how), x, scale, zero_point), exact(x)
+    if (
+        not is_integer(codes)
+        or codes.dtype.itemsize > 1
+        or scale.size == 1
+        or scale.dtype != like.dtype
+    ):
+        return dequantize_linear(x, scale, zero_point, **how)
+    info = jnp.iinfo(codes.dtype)
+
+    def unsigned(x: Array) -> Array:
+        return (x.T.astype(jnp.int32) - info.min).astype(jnp.uint8)
+
+    data = regroup(
+        in_groups(unsigned(codes), len(scale), block), info.bits, 8, -(-block * info.bits // 8)
+    )
+    if zero_point is None and info.min == 0:
+        zero_point = jnp.zeros(scale.shape, jnp.uint8)
+    zeros = None if zero_point is None else unsigned(jnp.broadcast_to(zero_point, scale.shape))
+    return packed(data, scale.T, zeros, rows=len(codes), bits=info.bits, block=block)
+
+
 @quantized(microsoft, "DequantizeLinear", codes=["x"])
-@quantized(op, "DequantizeLinear", since=10, codes=["x"])
+@quantized(op, "DequantizeLinear", since=10, codes=["x"], as_factor=_as_factor)
 def dequantize_linear(
     x: Quantized,
     scale: Array,
