@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from onnx import TensorProto
+from onnxruntime import OrtValue
 
 import onnx2jax
 from tests.onnx_models import (
@@ -11,6 +12,7 @@ from tests.onnx_models import (
     assert_gradient,
     assert_matches,
     normal,
+    onnxruntime_session,
     parse,
     run_onnxruntime,
     single_node,
@@ -208,7 +210,89 @@ def test_batch_and_sequence_may_be_symbolic():
     assert_close(exported.call(feeds), run_onnxruntime(proto, feeds))
 
 
-def test_a_sliding_cache_is_refused():
-    proto, feeds = grouped(1, 4, [5], sliding_window_cache=1, local_window_size=4)
-    with pytest.raises(onnx2jax.Onnx2JaxError, match="sliding caches are not supported"):
+@pytest.mark.parametrize(
+    ("count", "capacity", "ends"),
+    [
+        (1, 4, [3, 11]),
+        pytest.param(9, 4, [9, 9], marks=pytest.mark.long),
+        pytest.param(1, 6, [6, 7, 9, 10], marks=pytest.mark.long),
+        pytest.param(8, 6, [12], marks=pytest.mark.long),
+    ],
+)
+def test_a_sliding_cache(count, capacity, ends):
+    extra = [*TABLES, None, normal(1, 4, count, max(ends)), normal(4)]
+    how = {"sliding_window_cache": 1, "local_window_size": 4, "do_rotary": 1}
+    proto, feeds = grouped(count, capacity, ends, *extra, **how)
+    lengths = np.array(ends)
+    while (lengths > capacity).any():
+        lengths -= (lengths > capacity) * (capacity - 3)
+
+    def specified(y, *caches):
+        is_held = (np.arange(capacity) < lengths[:, None])[:, None, :, None]
+        is_token = (np.arange(count) < np.array(ends)[:, None])[..., None]
+        return [y * is_token, *(np.where(is_held, x, 0) for x in caches)]
+
+    model, want = onnx2jax.convert(proto), specified(*run_onnxruntime(proto, feeds))
+    assert_close(specified(*model(feeds)), want)
+    assert_close(specified(*jax.jit(model)(feeds)), want)
+
+
+def test_a_sliding_cache_must_hold_its_window():
+    proto, feeds = grouped(1, 3, [5], sliding_window_cache=1, local_window_size=4)
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="needs room for local_window_size"):
         onnx2jax.convert(proto)(feeds)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("bits", "kind"), [(8, "PER_CHANNEL"), (4, "PER_TENSOR")])
+def test_a_quantised_cache(bits, kind):
+    scales = (1 + abs(normal(2, 32 if kind == "PER_CHANNEL" else 1))) / 2**bits * 2
+    past = np.random.default_rng(0).integers(0, 256, (2, 1, 2, 4, 2 * bits), np.uint8)
+    how = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+    qkv = [normal(1, 3, n, seed=i) for i, n in enumerate([64, 32, 32])]
+    inputs = [*qkv, *past.view("i1" if bits == 8 else "u1"), np.int32([6]), np.int32(7)]
+    inputs += [*[None] * 5, *scales]
+    assert_matches(
+        *node("GroupQueryAttention", inputs, outputs=3, num_heads=4, kv_num_heads=2, **how)
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("count", "total"), [(60, 60), (1, 55)])
+def test_sparse_attention(count, total):
+    layouts = np.int32([[0, 1, 3, 5, 8], [0, 1, 3, 6, 9]])
+    columns = np.int32([[0, 0, 1, 1, 2, 1, 2, 3, -1], [0, 0, 1, 0, 1, 2, 0, 2, 3]])
+    qkv = [normal(1, count, n, seed=i) for i, n in enumerate([64, 32, 32])]
+    inputs = [
+        *qkv,
+        *normal(2, 1, 2, 64, 16),
+        layouts,
+        columns,
+        np.int32([total]),
+        np.int32([total]),
+    ]
+    how = {"num_heads": 4, "kv_num_heads": 2, "sparse_block_size": 16, "do_rotary": 1}
+    proto, feeds = node("SparseAttention", [*inputs, *normal(2, 64, 8)], outputs=3, **how)
+    session = onnxruntime_session(proto)
+    bound = session.io_binding()  # Its kernel takes only a cache that it can update in place.
+    values = {name: OrtValue.ortvalue_from_numpy(x.copy()) for name, x in feeds.items()}
+    for name, value in values.items():
+        bound.bind_ortvalue_input(name, value)
+    bound.bind_output("y0")
+    bound.bind_ortvalue_output("y1", values["x3"])
+    bound.bind_ortvalue_output("y2", values["x4"])
+    session.run_with_iobinding(bound)
+    got, want = onnx2jax.convert(proto)(feeds), bound.copy_outputs_to_cpu()
+    assert_close(*([y, k[:, :, :total], v[:, :, :total]] for y, k, v in (got, want)), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((2, 2, 3, 16), {"interleaved": 1, "scale": 2.0}),
+        ((2, 3, 48), {"mrope_layout": 1, "num_heads": 2, "rotary_embedding_dim": 16}),
+    ],
+)
+def test_multimodal_rotary_embedding(shape, attributes):
+    inputs = [normal(*shape), np.random.default_rng(0).integers(0, 12, (3, 2, 3)), *TABLES]
+    assert_matches(*node("MRotaryEmbedding", inputs, mrope_section=[5, 2, 1], **attributes))

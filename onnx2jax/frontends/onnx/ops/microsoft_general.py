@@ -1,0 +1,81 @@
+"""Operators that exporters took from onnxruntime while the standard lacked them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from onnx import TensorProto
+
+from onnx2jax.core.dtypes import X64_ADVICE
+from onnx2jax.core.static import Tensor, is_host_only
+from onnx2jax.frontends.onnx.choices import check_choice
+from onnx2jax.frontends.onnx.domains import microsoft
+from onnx2jax.frontends.onnx.ops.creation import trilu
+from onnx2jax.frontends.onnx.ops.sampling import grid_sample
+from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.normalization import root
+
+microsoft("GridSample")(grid_sample)
+microsoft("Trilu", maybe_static=["k"])(trilu)
+
+
+@microsoft("Inverse")
+def inverse(x: Array) -> Array:
+    return jnp.linalg.inv(widened(x)).astype(x.dtype)
+
+
+@microsoft("CDist")
+def distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
+    check_choice("metric", metric, ("euclidean", "sqeuclidean"))
+    squares = jnp.square(a[:, None] - b).sum(-1)
+    return root(squares, 2) if metric == "euclidean" else squares
+
+
+@microsoft("MurmurHash3", typed=True)
+def murmur_hash(x: Tensor, *, input_type: int, positive: int = 1, seed: int = 0) -> Tensor:
+    """The 32-bit hash of each element's bytes, in the type that the file gives it."""
+    dtype = np.dtype(np.uint32 if positive else np.int32)
+    if is_host_only(x):
+        return _hash_texts([text.encode() for text in x.flat], seed).view(dtype).reshape(x.shape)
+    words = lax.bitcast_convert_type(x, jnp.uint32)
+    if x.dtype.itemsize == 8:
+        blocks = list(jnp.unstack(words, axis=-1))
+    elif input_type in (TensorProto.INT64, TensorProto.UINT64):
+        blocks = [words, jnp.where(x < 0, ~np.uint32(0), np.uint32(0))]
+    elif input_type in (TensorProto.DOUBLE, TensorProto.UNDEFINED) and not jax.enable_x64.value:
+        raise ValueError(f"its input may be 64 bits wide; {X64_ADVICE}")
+    else:
+        blocks = [words]
+    return lax.bitcast_convert_type(_hash(blocks, 4 * len(blocks), seed), dtype)
+
+
+def _hash_texts(texts: Sequence[bytes], seed: int) -> np.ndarray:
+    """Those of one length are hashed together."""
+    hashes, lengths = np.zeros(len(texts), np.uint32), np.array([len(text) for text in texts])
+    for length in set(lengths.tolist()):
+        places = np.flatnonzero(lengths == length)
+        filled = b"".join(texts[i] + bytes(4 - length % 4) for i in places)
+        hashes[places] = _hash(
+            np.frombuffer(filled, "<u4").reshape(len(places), -1).T, length, seed
+        )
+    return hashes
+
+
+def _hash(blocks: Any, length: int, seed: int) -> Any:
+    """MurmurHash3_x86_32 of `length` bytes, which come in words that are filled up with zeros."""
+
+    def rotated(x: Any, bits: int) -> Any:
+        return x << bits | x >> 32 - bits
+
+    state = np.uint32(seed % 2**32)
+    for index, block in enumerate(blocks):
+        state = state ^ rotated(block * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
+        if index < length // 4:
+            state = rotated(state, 13) * np.uint32(5) + np.uint32(0xE6546B64)
+    state = state ^ np.uint32(length)
+    state = (state ^ state >> 16) * np.uint32(0x85EBCA6B)
+    state = (state ^ state >> 13) * np.uint32(0xC2B2AE35)
+    return state ^ state >> 16
