@@ -94,7 +94,9 @@ class Decoder:
         tokens = np.zeros((batch, self.max_length), np.int32)
         for capacity in self._capacities(room[1], growth=2):
             state = generation.with_capacity(self._network.wiring, state, capacity)
-            state, tokens = generation.proceed(self._network, state, tokens, others, choice, count)
+            state, tokens = generation.proceed(
+                self._network, state, tokens, others, choice, count, capacity
+            )
             if capacity >= length + count or (not is_unreadable(state) and state.is_over(count)):
                 break
         return resized(tokens, (batch, count))
@@ -124,6 +126,8 @@ class Decoder:
 
     def _capacities(self, least: int, growth: int) -> tuple[int, ...]:
         """The lengths of cache that steps are compiled for."""
+        if not self._network.wiring.growing:
+            return (self.max_length,)
         sizes = (LEAST_CAPACITY * growth**n for n in itertools.count())
         smaller = itertools.takewhile(lambda size: size < self.max_length, sizes)
         return *(size for size in smaller if size >= least), self.max_length

@@ -7,9 +7,13 @@ import numpy as np
 from tests.onnx_models import normal, onnxruntime_session, parse
 
 VOCABULARY = 23
+WINDOW = 3
 CONSTANTS = """<int64[4] heads = {0, 0, 2, 8}, int64[3] flat = {0, 0, 16}, int64[1] one = {1},
     int64[1] two = {2}, int64[2] middle = {1, 2}, int64 first = {0}, int64 step = {1},
     float lowest = {-1e9}, float zero = {0}>"""
+_LENGTHS = """counts = ReduceSum(attention_mask, one)  before = Sub(counts, one)
+    last = Cast<to = 6>(before)  shape = Shape(attention_mask)  length = Gather(shape, step)
+    total = Cast<to = 6>(length)"""
 
 
 def _weights(**shapes):
@@ -31,7 +35,7 @@ def _attend(name, q, k, v, allowed=None):
 
 
 def _quoted(text):
-    return re.sub(r"\b((?:past_key_values|present)\.[\w.]+)", r'"\1"', text)
+    return re.sub(r"\b((?:past_key_values|past|present)\.[\w.]+)", r'"\1"', text)
 
 
 def with_concat():
@@ -59,9 +63,7 @@ def with_group_query_attention():
         float[batch, 1, past, depth] past_key_values.0.value)
         => (logits, present.0.key, present.0.value) {CONSTANTS} {{
         x = Gather(words, input_ids)  q = MatMul(x, wide)  k = MatMul(x, wk)  v = MatMul(x, wv)
-        counts = ReduceSum(attention_mask, one)  before = Sub(counts, one)
-        last = Cast<to = 6>(before)  shape = Shape(attention_mask)  length = Gather(shape, step)
-        total = Cast<to = 6>(length)
+        {_LENGTHS}
         mixed, present.0.key, present.0.value = com.microsoft.GroupQueryAttention
             <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
             (q, k, v, past_key_values.0.key, past_key_values.0.value, last, total, cos, sin)
@@ -69,6 +71,53 @@ def with_group_query_attention():
     angles = np.arange(400)[:, None] * 100 ** -(np.arange(8) / 8)
     tables = {"cos": np.float32(np.cos(angles)), "sin": np.float32(np.sin(angles))}
     return parse(_quoted(text), **tables, **_weights(wide=(16, 32), narrow=(32, 16)))
+
+
+def _with_states(caches, layers, **weights):
+    """`layers` go from `x` to `h`, and `caches` has the sizes of each tensor that they keep."""
+    inputs = ", ".join(f"float[batch, {sizes}] past.{name}" for name, sizes in caches.items())
+    text = f"""g (int64[batch, new] input_ids, int64[batch, total] attention_mask, {inputs})
+        => (logits, {", ".join(f"present.{name}" for name in caches)}) {CONSTANTS} {{
+        x = Gather(words, input_ids)  {_LENGTHS}  {layers}  logits = MatMul(h, head) }}"""
+    return parse(_quoted(text), **_weights(**weights))
+
+
+def _grouped(name, x, attributes=""):
+    return f"""{name}_q = MatMul({x}, wq)  {name}_k = MatMul({x}, wk)  {name}_v = MatMul({x}, wv)
+        {name}, present.{name}.key, present.{name}.value = com.microsoft.GroupQueryAttention
+            <num_heads = 1, kv_num_heads = 1 {attributes}>
+            ({name}_q, {name}_k, {name}_v, past.{name}.key, past.{name}.value, last, total)"""
+
+
+_RECURRENT = """columns = Transpose<perm = [0, 2, 1]>(x)
+    mixed, present.conv = com.microsoft.CausalConvWithState<activation = "silu">
+        (columns, taps, "", past.conv)
+    rows = Transpose<perm = [0, 2, 1]>(mixed)  keys = LpNormalization(rows)
+    raw = MatMul(x, gates)  rate = Sigmoid(raw)  decay = Log(rate)
+    recalled, present.recurrent = com.microsoft.LinearAttention<q_num_heads = 2, kv_num_heads = 2>
+        (x, keys, rows, past.recurrent, decay, rate)"""
+_RECURRENT_WEIGHTS = {"taps": (16, 1, 3), "gates": (16, 2)}
+_RECURRENT_STATES = {"conv": "16, 2", "recurrent": "2, 8, 8"}
+
+
+def recurrent():
+    """It has no tensor that grows."""
+    layers = f"{_RECURRENT}  h = Sum(x, rows, recalled)"
+    return _with_states(_RECURRENT_STATES, layers, **_RECURRENT_WEIGHTS)
+
+
+def hybrid():
+    """A recurrent layer, attention in a sliding window, full attention, and experts."""
+    caches = {
+        f"{a}.{b}": f"1, {a}_length, depth" for a in ("near", "far") for b in ("key", "value")
+    }
+    layers = f"""{_RECURRENT}  a = Add(x, recalled)
+        {_grouped("near", "a", f", local_window_size = {WINDOW}, sliding_window_cache = 1")}
+        b = Add(a, near)  {_grouped("far", "b")}  c = Add(b, far)
+        scores = MatMul(c, router)  routes = Flatten<axis = 2>(scores)
+        h = com.microsoft.MoE<k = 2>(c, routes, up, "", down)"""
+    experts = {"router": (16, 4), "up": (4, 8, 16), "down": (4, 16, 8)}
+    return _with_states(_RECURRENT_STATES | caches, layers, **_RECURRENT_WEIGHTS, **experts)
 
 
 def merged():
@@ -112,13 +161,12 @@ def generate_in_onnxruntime(model, prompt, count, head_size=16, **others):
     """The greedy tokens after one prompt, and the logits of every position."""
     session, ids = onnxruntime_session(model), np.int64([prompt])
     inputs, names = session.get_inputs(), [output.name for output in session.get_outputs()]
-    past = {
-        x.name: np.zeros(
-            (1, x.shape[1], 0, x.shape[3] if type(x.shape[3]) is int else head_size), "f"
-        )
-        for x in inputs
-        if x.name.startswith("past")
-    }
+
+    def empty(shape):
+        free = [1, None, WINDOW if "near" in str(shape[2]) else 0, head_size]
+        return np.zeros([n if type(n) is int else free[a] for a, n in enumerate(shape)], "f")
+
+    past = {x.name: empty(x.shape) for x in inputs if x.name.startswith("past")}
     tokens, logits, length = [], [], 0
     for _ in range(count):
         feeds = {
@@ -134,7 +182,7 @@ def generate_in_onnxruntime(model, prompt, count, head_size=16, **others):
         )
         for name in past:
             if not (length and "encoder" in name):
-                past[name] = results[name.replace("past_key_values", "present")]
+                past[name] = results[re.sub("^past(_key_values)?", "present", name)]
         length, ids = length + ids.size, results["logits"][:, -1:].argmax(-1)
         tokens.append(ids.item())
         logits.append(results["logits"][0])

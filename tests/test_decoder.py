@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import onnx2jax
 from benchmarks import published
@@ -11,7 +12,7 @@ from benchmarks.compiling import compilations
 from onnx2jax import Decoder, Onnx2JaxError
 from tests import language_models
 from tests.language_models import generate_in_onnxruntime
-from tests.onnx_models import assert_close, normal, small_network
+from tests.onnx_models import assert_close, normal, parse, small_network
 
 KINDS = ["with_concat", "with_group_query_attention", "merged"]
 PROMPTS = [[3, 1, 4, 1, 5], [9, 2]]
@@ -114,6 +115,42 @@ def test_gradients_through_the_cache_are_those_of_one_call(kind):
 
 
 @pytest.mark.long
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["hybrid", "recurrent"])
+def test_generation_with_states(kind):
+    lm = Decoder(built(kind)[1], max_length=200)
+    ids, mask = [PROMPTS[0], [7, 7, 7, *PROMPTS[1]]], [[1] * 5, [0, 0, 0, 1, 1]]
+    want = [wanted(kind, 140, row)[0] for row in (0, 1)]
+    assert lm.generate(ids, 140, attention_mask=mask).tolist() == want
+
+
+@pytest.mark.parametrize("kind", [pytest.param("hybrid", marks=pytest.mark.long), "recurrent"])
+def test_padding_enters_no_state(kind):
+    lm, rows = Decoder(built(kind)[1], max_length=32), [wanted(kind, 6, row) for row in (0, 1)]
+    sequences = [prompt + tokens for prompt, (tokens, _) in zip(PROMPTS, rows, strict=True)]
+    masks = np.array([list("011101111101001"), list("000000101111110")]) == "1"
+    ids = np.full(masks.shape, 7)
+    ids[masks] = sequences[0][:10] + sequences[1][:7]
+    cache, logits = lm.cache(2), []
+    for chunk, mask in zip(np.split(ids, 3, 1), np.split(masks, 3, 1), strict=True):
+        new, cache = lm(cache, chunk, attention_mask=mask)
+        logits.append(new)
+    assert_close(np.concatenate(logits, 1)[masks], np.concatenate([want for _, want in rows]), 1e-4)
+    assert all(x.shape[3] == language_models.WINDOW for n, x in cache.past.items() if "near" in n)
+
+
+@pytest.mark.long
+def test_a_model_with_logits_for_its_last_token_alone():
+    proto = language_models.with_group_query_attention()
+    proto.graph.node[-1].output[0] = "all"
+    last = parse("g () => (float[batch, 1, 23] logits) { logits = Gather<axis = 1>(all, end) }")
+    proto.graph.node.extend(last.graph.node)
+    proto.graph.initializer.append(numpy_helper.from_array(np.array([-1]), "end"))
+    proto.graph.output[0].CopyFrom(last.graph.output[0])
+    got = Decoder(onnx2jax.convert(proto), 32).generate([PROMPTS[0]], 8)
+    assert got.tolist() == [wanted("with_group_query_attention", 8)[0]]
+
+
 def test_what_does_not_fit():
     proto, model = built("with_concat")
     lm = Decoder(model, max_length=6)

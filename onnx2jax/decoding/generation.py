@@ -49,7 +49,7 @@ class State(NamedTuple):
 def start(network: Network, ids: Array, valid: Array, others: Arrays, choice: Choice) -> State:
     logits, cache = lax.stop_gradient(steps.first(network, ids, valid, others))
     last = jnp.where(valid, jnp.arange(ids.shape[1]), 0).max(1)
-    token = choice.token(logits[jnp.arange(len(ids)), last], 0)
+    token = choice.token(logits[jnp.arange(len(ids)), 0 if network.wiring.is_pruned else last], 0)
     return State(cache, token, jnp.int32(1), choice.is_stop(token))
 
 
@@ -58,18 +58,23 @@ def with_capacity(wiring: Wiring, state: State, capacity: int) -> State:
     def grown(x: Array, axis: int) -> Array:
         return jnp.pad(x, [(0, (capacity - n) * (a == axis)) for a, n in enumerate(x.shape)])
 
-    past = {p.past: grown(state.cache.past[p.past], 1 + p.axis) for p in steps.growing(wiring)}
-    return state._replace(cache=state.cache._replace(past=past))
+    past = {p.past: grown(state.cache.past[p.past], 1 + p.axis) for p in wiring.growing}
+    return state._replace(cache=state.cache._replace(past=state.cache.past | past))
 
 
-@partial(jax.jit, donate_argnames="state")
+@partial(jax.jit, donate_argnames="state", static_argnames="capacity")
 @promotion()
 def proceed(
-    network: Network, state: State, tokens: Array, others: Arrays, choice: Choice, count: Array
+    network: Network,
+    state: State,
+    tokens: Array,
+    others: Arrays,
+    choice: Choice,
+    count: Array,
+    capacity: int,
 ) -> tuple[State, Array]:
     """Goes on until there are `count` tokens, all rows have stopped, or the cache is full."""
     network, others = lax.stop_gradient((network, others))
-    capacity = steps.capacity_of(network.wiring, state.cache)
 
     def filled(state: State, tokens: Array) -> Array:
         """Each row's last token also stands for all that follow."""

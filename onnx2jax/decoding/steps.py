@@ -1,7 +1,8 @@
 """Feeds tokens to a language model.
 
 Each row of a batch is a call of its own under `jax.vmap`, with its own true length of cache. So no
-model ever sees padding on the left, or has to know how to mask it.
+model ever sees padding on the left, or has to know how to mask it. Padding on the right
+does no harm to a cache that grows. A model with states is given its true number of tokens too.
 """
 
 import dataclasses
@@ -19,7 +20,8 @@ from onnx2jax import arguments
 from onnx2jax.core.context import Ambient, Env
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.extents import Extents, Sized
-from onnx2jax.decoding.wiring import SUPPLIED, Pair, Wiring
+from onnx2jax.decoding.wiring import SUPPLIED, Pair, Wiring, least_shape
+from onnx2jax.errors import InputError
 from onnx2jax.frozen import Frozen
 from onnx2jax.numerics.bounded.sizes import Bound, Sum
 from onnx2jax.numerics.settings import promotion
@@ -51,29 +53,21 @@ class Network:
         return arguments.as_values(graph.replace(specs={name: spec}), (), {name: x})[0][name]
 
 
-def growing(wiring: Wiring) -> list[Pair]:
-    return [pair for pair in wiring.pairs if not pair.is_cross]
-
-
 def empty_cache(network: Network, batch: int, capacity: int) -> Cache:
-    pairs = growing(network.wiring)
+    pairs = [pair for pair in network.wiring.pairs if not pair.is_cross]
     past = {p.past: jnp.zeros((batch, *p.shape_for(capacity)), canonical(p.dtype)) for p in pairs}
     return Cache(
         jnp.zeros(batch, jnp.int32), past, {} if len(pairs) == len(network.wiring.pairs) else None
     )
 
 
-def capacity_of(wiring: Wiring, cache: Cache) -> int:
-    pair = growing(wiring)[0]
-    return cache.past[pair.past].shape[1 + pair.axis]
-
-
 @jax.jit
 @promotion()
 def first(network: Network, ids: Array, valid: Array | None, others: Arrays) -> tuple[Array, Cache]:
     """The logits of a prompt, and a cache with just the room for it."""
-    ids, count, spread = _compacted(ids, valid)
-    logits, presents = _by_row(partial(_row, network, None, {}), len(ids), others)(ids)
+    ids, count, spread = _compacted(network.wiring, ids, valid)
+    row = partial(_row, network, ids.shape[1], None, {})
+    logits, presents = _by_row(row, len(ids), others)(ids, None if valid is None else count)
     past, cross = (
         {p.past: presents[p.past] for p in network.wiring.pairs if p.is_cross == c}
         for c in (False, True)
@@ -103,15 +97,18 @@ def advance(
 
         cache, logits = lax.scan(one, cache, jax.tree.map(lambda x: x.T[..., None], (ids, valid)))
         return logits[:, :, 0].swapaxes(0, 1), cache
-    ids, count, spread = _compacted(ids, valid)
+    ids, count, spread = _compacted(wiring, ids, valid)
 
     def within(capacity: int) -> tuple[Array, Arrays]:
         past = {
             p.past: lax.slice_in_dim(cache.past[p.past], 0, capacity, axis=1 + p.axis)
-            for p in growing(wiring)
+            for p in wiring.growing
         }
-        return _by_row(partial(_row, network), batch, others)(
-            cache.length, past | (cache.cross or {}), ids
+        return _by_row(partial(_row, network, capacity), batch, others)(
+            cache.length,
+            cache.past | past | (cache.cross or {}),
+            ids,
+            None if valid is None else count,
         )
 
     index = jnp.sum(cache.length.max() + length > np.array(capacities[:-1], np.int32))
@@ -119,7 +116,9 @@ def advance(
     return spread(logits), Cache(cache.length + count, _written(wiring, cache, new), cache.cross)
 
 
-def _compacted(ids: Array, valid: Array | None) -> tuple[Array, Array, Callable[[Array], Array]]:
+def _compacted(
+    wiring: Wiring, ids: Array, valid: Array | None
+) -> tuple[Array, Array, Callable[[Array], Array]]:
     """The ids with their padding last, where a causal model ignores it; their number; and the
     function that moves logits back."""
     if valid is None:
@@ -127,6 +126,8 @@ def _compacted(ids: Array, valid: Array | None) -> tuple[Array, Array, Callable[
     order = jnp.argsort(~valid, 1, stable=True)
 
     def spread(logits: Array) -> Array:
+        if wiring.is_pruned:
+            return jnp.where(valid.any(1)[:, None, None], logits, 0)
         moved = jnp.take_along_axis(logits, jnp.argsort(order, 1)[..., None], 1)
         return jnp.where(valid[..., None], moved, 0)
 
@@ -157,47 +158,73 @@ def _written(wiring: Wiring, cache: Cache, new: Arrays) -> Arrays:
             return update(old, rows, cache.length[0], 1 + pair.axis)
         return jax.vmap(partial(update, axis=pair.axis))(old, rows, cache.length)
 
-    return {pair.past: write(pair) for pair in growing(wiring)}
+    return new | {pair.past: write(pair) for pair in wiring.growing}
 
 
 def _row(
-    network: Network, length: Array | None, past: Arrays, ids: Array, others: Arrays
+    network: Network,
+    capacity: int,
+    length: Array | None,
+    past: Arrays,
+    ids: Array,
+    count: Array | None,
+    others: Arrays,
 ) -> tuple[Array, Arrays]:
-    """The logits, and what the ids add to the cache. With no `length` it is the first call."""
-    wiring, program, count = network.wiring, network.model._program, len(ids)
-    values: Env = {wiring.ids: ids[None], **others, **past}  # type: ignore[dict-item]
-    start: Any
-    total: Any
-    if length is None:
-        start, capacity, total, extents = 0, count, count, None
-        values |= {p.past: jnp.zeros(p.shape, canonical(p.dtype)) for p in wiring.pairs}
-    else:
-        pairs, start, total = growing(wiring), length, Sum((0,), count)
-        capacity = past[pairs[0].past].shape[pairs[0].axis]
-        extents = Extents({0: length}, (Bound(0, capacity - count, capacity),))
-        values |= {p.past: Sized(past[p.past], p.shape_for(Sum((0,)))) for p in pairs}
+    """The logits, the new states, and what the first `count` ids add to the other tensors.
 
+    With no `length` it is the first call.
+    """
+    wiring, program, room = network.wiring, network.model._program, len(ids)
+    extents, true, total = Extents(), room, Sum((), room)
+    if length is None:
+        past = {p.past: jnp.zeros(p.shape, canonical(p.dtype)) for p in wiring.pairs}
+    values: Env = {**others, **past}  # type: ignore[dict-item]
+    tokens: Any = room
+    if count is not None and room > 1 and (wiring.states or wiring.is_pruned):
+        true = jnp.maximum(count, 1)  # type: ignore[assignment]
+        extents, tokens = extents.adding(Bound(1, room, room), true)
+        total = tokens
+    if length is not None:
+        extents, held = extents.adding(Bound(0, capacity - room, capacity), length)
+        total = Sum(total.indices + held.indices, total.constant)
+        values |= {p.past: Sized(past[p.past], p.shape_for(held)) for p in wiring.growing}
+
+    def with_true_size(x: Array, size: Any) -> Any:
+        return Sized(x, (*x.shape[:-1], size)) if getattr(size, "indices", ()) else x
+
+    start = 0 if length is None else length
+    values[wiring.ids] = with_true_size(ids[None], tokens)
     known: Env = {}
     for spec in wiring.supplied:
-        ones, dtype = (1,) * (len(spec.shape or ()) - 1), canonical(spec.dtype or np.int64)
+        front, dtype = least_shape(spec)[:-1], canonical(spec.dtype or np.int64)
         match SUPPLIED[spec.name]:
             case "mask":
-                mask = jnp.ones((1, capacity), dtype)
-                values[spec.name] = mask if length is None else Sized(mask, (1, total))
+                values[spec.name] = with_true_size(jnp.ones((1, capacity), dtype), total)
             case "positions":
-                values[spec.name] = (start + jnp.arange(count)).astype(dtype).reshape(*ones, count)
+                positions = jnp.broadcast_to(start + jnp.arange(room), (*front, room))
+                values[spec.name] = with_true_size(positions.astype(dtype), tokens)
             case "last":
-                values[spec.name] = jnp.full((*ones, 1), start + count - 1, dtype)
+                values[spec.name] = jnp.full((*front, 1), start + true - 1, dtype)
             case "total":
-                known[spec.name] = np.full((), total)
+                known[spec.name] = np.full((), total if total.indices else room)
             case "branch":
                 known[spec.name] = np.full((1,) * len(spec.shape or ()), length is not None)
 
-    results = program.run(program.graph, network.model._weights, values, known, Ambient(), extents)
+    weights, bounded = network.model._weights, extents if extents.bounds else None
+    results = program.run(program.graph, weights, values, known, Ambient(), bounded)
     named = {
         name: getattr(x, "array", x) for name, x in zip(program.graph.outputs, results, strict=True)
     }
     if length is None:
-        return named[wiring.logits][0], {p.past: named[p.present] for p in wiring.pairs}
-    new = {p.past: lax.dynamic_slice_in_dim(named[p.present], length, count, p.axis) for p in pairs}
+        new = {p.past: named[p.present] for p in wiring.pairs}
+    else:
+        cut = partial(lax.dynamic_slice_in_dim, start_index=length, slice_size=room)
+        new = {p.past: cut(named[p.present], axis=p.axis) for p in wiring.growing}
+    for pair in wiring.states:
+        state = named[pair.present]
+        if state.shape != pair.shape:
+            raise InputError(
+                f"the cache '{pair.past}' grows, but has no free axis; input_shapes= can free one"
+            )
+        new[pair.past] = state if count is None else jnp.where(count > 0, state, past[pair.past])
     return named[wiring.logits][0], new

@@ -1,7 +1,7 @@
 """Finds out from their names and shapes what a language model's inputs and outputs are."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -22,6 +22,10 @@ SUPPLIED = {
 }
 
 
+FIXED = -1
+"""Stands for the axis of a state that keeps its size: a recurrence's, or a window of tokens."""
+
+
 @dataclass(frozen=True)
 class Pair:
     """One cached tensor, for a batch of 1."""
@@ -30,11 +34,11 @@ class Pair:
     present: str
     shape: tuple[int, ...]  # With no tokens.
     dtype: np.dtype
-    axis: int  # That of the tokens.
+    axis: int  # That of the tokens, or `FIXED`.
     is_cross: bool  # It holds an encoder's tokens, and is computed once.
 
     def shape_for(self, length: Any) -> tuple[Any, ...]:
-        return *self.shape[: self.axis], length, *self.shape[self.axis + 1 :]
+        return tuple(length if axis == self.axis else n for axis, n in enumerate(self.shape))
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,16 @@ class Wiring:
     others: tuple[str, ...]
     # With a cache, the model takes one token at a time.
     is_stepwise: bool
+    # It gives the logits of the last token alone.
+    is_pruned: bool
+
+    @property
+    def growing(self) -> list[Pair]:
+        return [pair for pair in self.pairs if not pair.is_cross and pair.axis != FIXED]
+
+    @property
+    def states(self) -> list[Pair]:
+        return [pair for pair in self.pairs if not pair.is_cross and pair.axis == FIXED]
 
 
 def wiring_of(model: Frozen) -> Wiring:
@@ -63,16 +77,21 @@ def wiring_of(model: Frozen) -> Wiring:
             f"cannot pair the cache's input '{lonely[0]}' with an output; those named present* are "
             f"{list(presents.values())[:4]}. Of an encoder-decoder, convert the merged decoder"
         )
-    results = [s.name for s in model.outputs if not s.name.startswith("present")]
+    results = [s for s in model.outputs if not s.name.startswith("present")]
     if not results:
         raise InputError("the model has no output for logits")
     supplied = tuple(spec for name, spec in inputs.items() if name in SUPPLIED)
     taken = {ids, *(spec.name for spec in (*pasts, *supplied))}
     batch, length = inputs[ids].shape if len(inputs[ids].shape or ()) == 2 else (None, None)  # type: ignore[misc]
-    axes = {spec.name: _token_axis(spec, batch) for spec in pasts}
+    windows = _windows(model)
+    pasts = [
+        _with_window(spec, windows[spec.name]) if spec.name in windows else spec for spec in pasts
+    ]
+    axes = {s.name: FIXED if s.name in windows else _token_axis(s, batch) for s in pasts}
     shapes = {s.name: _empty_shape(s, axes[s.name], batch) for s in pasts}
     if any(None in shape for shape in shapes.values()):
-        shapes = _traced_shapes(model, ids, {s.name: presents[_layer(s.name)] for s in pasts}, axes)
+        shapes = _traced_shapes(model, {name: presents[_layer(name)] for name in shapes}, shapes)
+    logits = next((spec for spec in results if spec.name == "logits"), results[0])
 
     def pair(spec: TensorSpec) -> Pair:
         is_cross = bool(re.search("encoder|cross", spec.name))
@@ -81,12 +100,13 @@ def wiring_of(model: Frozen) -> Wiring:
 
     return Wiring(
         ids=ids,
-        logits="logits" if "logits" in results else results[0],
+        logits=logits.name,
         pairs=tuple(map(pair, pasts)),
         supplied=supplied,
         others=tuple(name for name in inputs if name not in taken),
         # Older exports of the branch for a cache have no causal mask.
         is_stepwise=length == 1 or "use_cache_branch" in inputs,
+        is_pruned=length != 1 and (logits.shape or ())[1:2] == (1,),
     )
 
 
@@ -94,10 +114,27 @@ def _layer(name: str) -> str:
     return re.sub(r"^(past|present)(_key_values)?[._]?", "", name)
 
 
+def least_shape(spec: TensorSpec) -> tuple[int, ...]:
+    return tuple(dim if isinstance(dim, int) else 1 for dim in spec.shape or ())
+
+
+def _windows(model: Frozen) -> dict[str, int]:
+    """How many tokens each sliding cache holds. Only the node that reads it says so."""
+    nodes = (node for node in model._graph.walk() if node.attributes.get("sliding_window_cache"))
+    return {name: n.attributes.get("local_window_size", 0) for n in nodes for name in n.inputs}
+
+
+def _with_window(spec: TensorSpec, window: int) -> TensorSpec:
+    batch, heads, room, depth = spec.shape or (None,) * 4
+    return replace(spec, shape=(batch, heads, room if isinstance(room, int) else window, depth))
+
+
 def _token_axis(spec: TensorSpec, batch: Any) -> int:
     free = [a for a, dim in enumerate(spec.shape or ()) if a and not isinstance(dim, int)]
     free = [a for a in free if batch is None or spec.shape[a] != batch]  # type: ignore[index]
     named = [a for a in free if re.search("past|seq|len", str(spec.shape[a]))]  # type: ignore[index]
+    if not free and spec.shape and not re.search("key|value", _layer(spec.name)):
+        return FIXED
     if not free:
         raise InputError(
             f"the cache {spec} has no free axis for tokens; input_shapes= can free one"
@@ -114,24 +151,25 @@ def _empty_shape(spec: TensorSpec, axis: int, batch: Any) -> tuple[Any, ...]:
 
 
 def _traced_shapes(
-    model: Frozen, ids: str, presents: dict[str, str], axes: dict[str, int]
+    model: Frozen, presents: dict[str, str], stated: dict[str, tuple[Any, ...]]
 ) -> dict[str, tuple[int, ...]]:
     """A fused attention can do without its past, and then shows the shape that it would have."""
-    one = {s.name: np.ones([1] * len(s.shape or ()), s.dtype) for s in model.inputs}
+    feeds: Any = {s.name: np.ones(least_shape(s), s.dtype) for s in model.inputs}
+    for name, shape in stated.items():
+        feeds[name] = None if None in shape else np.zeros(shape, feeds[name].dtype)
 
     def shapes(model: Frozen) -> dict[str, Any]:
-        feeds: Any = {name: None if name in presents else x for name, x in one.items()}
         results = model._program(model._weights, feeds, {}, None)
         return dict(zip((spec.name for spec in model.outputs), results, strict=True))
 
     try:
         found = jax.eval_shape(shapes, model)
     except Onnx2JaxError:
-        spec = next(spec for spec in model.inputs if spec.name in presents)
+        spec = next(spec for spec in model.inputs if feeds[spec.name] is None)
         raise InputError(
             f"cannot tell the sizes of the cache {spec}; state them with input_shapes="
         ) from None
     return {
-        past: tuple(0 if a == axes[past] else n for a, n in enumerate(found[present].shape))
-        for past, present in presents.items()
+        past: tuple(found[presents[past]].shape[a] if n is None else n for a, n in enumerate(shape))
+        for past, shape in stated.items()
     }
