@@ -56,7 +56,7 @@ def _hash_texts(texts: Sequence[bytes], seed: int) -> np.ndarray:
     """Those of one length are hashed together."""
     hashes, lengths = np.zeros(len(texts), np.uint32), np.array([len(text) for text in texts])
     for length in set(lengths.tolist()):
-        places = np.flatnonzero(lengths == length)
+        places = np.flatnonzero(lengths == length).tolist()
         filled = b"".join(texts[i] + bytes(4 - length % 4) for i in places)
         hashes[places] = _hash(
             np.frombuffer(filled, "<u4").reshape(len(places), -1).T, length, seed
