@@ -51,6 +51,7 @@ def matmul_fp8(
 
 
 def _product(x: Array, codes: Array, scales: Array, bias: Array | None, block_size: int) -> Array:
+    x, codes = lax.optimization_barrier((x, codes))  # Or a loop would hold all layers decoded.
     y = SmallFloats((1, block_size))(x.reshape(-1, x.shape[-1]), scales, codes)
     y = y.reshape(*x.shape[:-1], len(codes))
     return y if bias is None else y + bias
