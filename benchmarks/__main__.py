@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 SECTIONS = ["calls", "gradients", "keras", "loops", "scale", "streams"]
-OPTIONAL = ["converters", "generation"]
+OPTIONAL = ["converters", "generation", "operators"]
 
 
 def main():

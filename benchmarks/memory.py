@@ -1,4 +1,4 @@
-"""Runs a function in a new process, and measures that process's memory. It needs Linux."""
+"""Measures the memory of a function, in a new process or in this one. It needs Linux."""
 
 import multiprocessing
 import re
@@ -22,3 +22,11 @@ def peak_megabytes(function, *args):
     """The function's result, and the peak resident memory of its process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measured, function, *args).result()
+
+
+def growth(function):
+    """How many megabytes above its present size this process peaks during a call."""
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets earlier peaks.
+    before = megabytes()
+    function()
+    return megabytes("VmHWM") - before

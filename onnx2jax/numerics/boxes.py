@@ -1,5 +1,6 @@
 """Selection among overlapping boxes."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.kernels import materialized
+from onnx2jax.numerics.ranking import top_k
 from onnx2jax.numerics.sharding import vary_together
 
 
@@ -24,30 +27,68 @@ def non_max_suppression(
     size = scores.shape[0]
     if not isinstance(max_kept, Array):
         size = max_kept = jax.core.min_dim(size, jax.core.max_dim(_dimension(max_kept), 0))
-    kept, count = jnp.zeros(size, jnp.int32), jnp.zeros((), jnp.int32)
     if size == 0:
-        return kept, count
+        return jnp.zeros(0, jnp.int32), jnp.zeros((), jnp.int32)
 
-    low, high = jnp.minimum(boxes.T[:2], boxes.T[2:]), jnp.maximum(boxes.T[:2], boxes.T[2:])
-    areas = (high[0] - low[0]) * (high[1] - low[1])
-    positions = jnp.arange(scores.shape[0], dtype=jnp.int32)
+    # Each round decides on the best candidates that are left. It costs n + width ** 2.
+    n = scores.shape[0]
+    width = 128 if jax.export.is_symbolic_dim(n) else min(max(math.isqrt(n), 64), n)
+    ranks = jnp.arange(width, dtype=jnp.int32)
 
-    def shared_length(axis: int, best: Array) -> Array:
-        start = jnp.maximum(low[axis], low[axis, best])
-        return jnp.maximum(jnp.minimum(high[axis], high[axis, best]) - start, 0)
+    def overlapping(some: Array, others: Array) -> Array:
+        pair = (jnp.take(boxes, indices, 0, mode="clip") for indices in (some, others))
+        return (_intersection_over_union(*pair) > iou_threshold).astype(jnp.float32)
 
-    def keep_best(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        kept, count, scores, top = state
-        # Two plain reductions are several times faster than `argmax` on a CPU.
-        best = jnp.min(jnp.where(scores == top, positions, positions[-1]))
-        overlap = shared_length(0, best) * shared_length(1, best)
-        beaten = overlap / (areas + areas[best] - overlap) > iou_threshold
-        scores = jnp.where(beaten | (positions == best), -jnp.inf, scores)
-        return kept.at[count].set(best), count + 1, scores, scores.max()
+    def decide(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        kept, count, scores, _ = state
+        best, candidates = top_k(scores, width)
 
+        def drop_beaten(tile: Array, alive: Array) -> Array:
+            places = tile * width + ranks
+            earlier = overlapping(jnp.take(kept, places, mode="clip"), candidates)
+            return alive & ((places < count).astype(earlier.dtype) @ earlier == 0)
+
+        alive = lax.fori_loop(0, -(-count // width), drop_beaten, best > -jnp.inf)
+        alive = _greedy(alive, jnp.triu(overlapping(candidates, candidates), 1))
+        places = count + jnp.cumsum(alive, dtype=count.dtype) - 1
+        kept = kept.at[jnp.where(alive & (places < limit), places, size)].set(
+            candidates, mode="drop"
+        )
+        count = jnp.minimum(places[-1] + 1, limit)
+        return kept, count, scores.at[candidates].set(-jnp.inf), best[-1] > -jnp.inf
+
+    limit = jnp.clip(jnp.asarray(max_kept), 0, jnp.asarray(size)).astype(jnp.int32)
     scores = jnp.where(scores > score_threshold, scores, -jnp.inf)
-    start = vary_together((kept, count, scores, scores.max()), boxes)
-    return lax.while_loop(lambda s: (s[1] < max_kept) & (s[3] > -jnp.inf), keep_best, start)[:2]
+    if jax.export.is_symbolic_dim(n):
+        scores = jnp.pad(scores, (0, width), constant_values=-jnp.inf)
+    start = jnp.zeros(size, jnp.int32), jnp.zeros((), jnp.int32), scores, scores.max() > -jnp.inf
+    return lax.while_loop(lambda s: (s[1] < limit) & s[3], decide, vary_together(start, boxes))[:2]
+
+
+def _intersection_over_union(some: Array, others: Array) -> Array:
+    """Of each box of the first list with each of the second."""
+
+    def sides(boxes: Array) -> list[tuple[Array, Array]]:
+        pairs = (boxes[..., 0], boxes[..., 2]), (boxes[..., 1], boxes[..., 3])
+        return [(jnp.minimum(*pair), jnp.maximum(*pair)) for pair in pairs]
+
+    a, b = materialized((sides(some[:, None]), sides(others[None])))
+    shared = [(jnp.maximum(p[0], q[0]), jnp.minimum(p[1], q[1])) for p, q in zip(a, b, strict=True)]
+    overlap, first, second = (
+        jnp.maximum(bottom - top, 0) * jnp.maximum(right - left, 0)
+        for (top, bottom), (left, right) in (shared, a, b)
+    )
+    return overlap / (first + second - overlap)
+
+
+def _greedy(alive: Array, beats: Array) -> Array:
+    """Those that no earlier survivor beats. A step settles at least one, and usually most."""
+
+    def improve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        better = alive & (state[0].astype(beats.dtype) @ beats == 0)
+        return better, (better != state[0]).any()
+
+    return lax.while_loop(lambda state: state[1], improve, (alive, alive.any()))[0]
 
 
 def suppress_by_class(boxes: Array, scores: Array, *settings: Any) -> tuple[Array, Array]:

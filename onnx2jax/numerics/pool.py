@@ -9,12 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.numerics.cpu import sliding
 from onnx2jax.numerics.elementwise import maximum, widened
 from onnx2jax.numerics.kernels import Kernel
 from onnx2jax.numerics.windows import Padding, Window, pad
-
-MAX_SHIFTS = 16
-"""Up to this many, a CPU compares shifted slices faster than it reduces windows."""
 
 
 def max_pool(
@@ -31,13 +29,14 @@ def max_pool(
 
 def _plain_maxima(x: Array, window: Window) -> list[Array]:
     if max(window.dilations, default=1) > 1:  # JAX has no reverse mode for these windows.
-        return [_shifted_maxima(maximum, x, window)]
+        return [_shifted_maxima(x, window)]
     return [_reduce(x, lowest(x.dtype), lax.max, *window)]
 
 
 def _cpu_maxima(larger: Callable[[Array, Array], Array], x: Array, window: Window) -> list[Array]:
-    is_small = sum(window.shape) <= MAX_SHIFTS and window.is_concrete_on(x)
-    return [_shifted_maxima(larger, x, window)] if is_small else _plain_maxima(x, window)
+    if not sliding.suits(x, window):
+        return _plain_maxima(x, window)
+    return [sliding.slide(larger, x, lowest(x.dtype), window)]
 
 
 _MAX_POOL = Kernel(
@@ -64,8 +63,10 @@ def argmax_pool(
         return lax.select(keep, a[0], b[0]), lax.select(keep, a[1], b[1])
 
     start = lowest(x.dtype), np.array(jnp.iinfo(labels.dtype).max, labels.dtype)
-    operands = lax.stop_gradient(x), labels
-    return _reduce(operands, start, better, window, strides, padding, dilations)[1]
+    operands, at = (lax.stop_gradient(x), labels), Window.of(window, strides, padding, dilations)
+    if at.is_concrete_on(x):
+        return sliding.slide(better, operands, start, at)[1]
+    return _reduce(operands, start, better, *at)[1]
 
 
 def sum_pool(
@@ -76,9 +77,21 @@ def sum_pool(
     padding: Padding,
     dilations: Sequence[int],
 ) -> Array:
-    wide = widened(x)
-    sums = _reduce(wide, np.zeros((), wide.dtype), lax.add, window, strides, padding, dilations)
-    return sums.astype(x.dtype)
+    at = Window.of(window, strides, padding, dilations)
+    return _SUM_POOL(widened(x), window=at)[0].astype(x.dtype)
+
+
+def _plain_sums(x: Array, window: Window) -> list[Array]:
+    return [_reduce(x, np.zeros((), x.dtype), lax.add, *window)]
+
+
+def _cpu_sums(x: Array, window: Window) -> list[Array]:
+    if not sliding.suits(x, window):
+        return _plain_sums(x, window)
+    return [sliding.slide(lax.add, x, 0, window)]
+
+
+_SUM_POOL = Kernel("sum_pool", _plain_sums, cpu=_cpu_sums)
 
 
 def average_pool(
@@ -111,14 +124,14 @@ def lowest(dtype: Any) -> np.ndarray:
     return np.array(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
 
 
-def _shifted_maxima(larger: Callable[[Array, Array], Array], x: Array, window: Window) -> Array:
+def _shifted_maxima(x: Array, window: Window) -> Array:
     x = pad(x, window.padding, lowest(x.dtype))
     # The last axis goes first, so that the first of equals in row-major order wins.
     for axis in reversed(range(len(window.shape))):
         stride, dilation, span = window.strides[axis], window.dilations[axis], window.spans[axis]
         length = jax.core.max_dim(x.shape[1 + axis] - span + 1, 0)
         starts = range(0, span, dilation)
-        x = reduce(larger, (lax.slice_in_dim(x, i, i + length, stride, 1 + axis) for i in starts))
+        x = reduce(maximum, (lax.slice_in_dim(x, i, i + length, stride, 1 + axis) for i in starts))
     return x
 
 

@@ -1,27 +1,21 @@
 """The positions of the largest or smallest entries. Among equals, the first one wins."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from numpy.lib.array_utils import normalize_axis_index
 
+from onnx2jax.numerics.cpu import selection
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.kernels import Kernel
 
 
 def top_k(x: Array, k: Any, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The best `k` entries in order, and their positions. NaN counts as the largest number."""
-    keys = jnp.moveaxis(widened(lax.stop_gradient(x)), axis, -1)
-    if jnp.issubdtype(keys.dtype, jnp.floating):
-        keys, nan = (keys, jnp.nan) if largest else (-keys, -jnp.nan)
-        # XLA ranks by bits, which tell zeros and NaNs apart by their sign. `== 0` would also
-        # hold for subnormal numbers.
-        bits = lax.bitcast_convert_type(keys, f"int{8 * keys.dtype.itemsize}")
-        keys = jnp.where(
-            jnp.isnan(keys), nan, jnp.where(bits == jnp.iinfo(bits.dtype).min, 0, keys)
-        )
-    elif not largest:
-        keys = ~keys
-    indices = jnp.moveaxis(lax.top_k(keys, k)[1], -1, axis)
+    indices = _positions(_TOP_K, x, k, axis, _Key(largest, skips_nan=False))
     return jnp.take_along_axis(x, indices, axis, mode="promise_in_bounds"), indices
 
 
@@ -29,9 +23,51 @@ def arg_best(
     x: Array, axis: int, largest: bool, *, last: bool = False, leading_nan_wins: bool = False
 ) -> Array:
     """The position of the best entry, or of the `last` one among equals. NaN is passed over."""
-    x = widened(x)
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        contends = lax.broadcasted_iota(jnp.int32, x.shape, axis) < int(leading_nan_wins)
-        x = jnp.where(jnp.isnan(x) & ~contends, -jnp.inf if largest else jnp.inf, x)
-    found = (jnp.argmax if largest else jnp.argmin)(jnp.flip(x, axis) if last else x, axis)
-    return x.shape[axis] - 1 - found if last else found
+    key = _Key(largest, skips_nan=True)
+    found = _positions(_ARGMAX, jnp.flip(x, axis) if last else x, 1, axis, key).squeeze(axis)
+    found = x.shape[axis] - 1 - found if last else found
+    if leading_nan_wins:
+        found = jnp.where(jnp.isnan(lax.index_in_dim(x, 0, axis, keepdims=False)), 0, found)
+    return found
+
+
+@dataclass(frozen=True)
+class _Key:
+    """Gives the best entry the largest key, also by its bits, which XLA ranks floats by."""
+
+    largest: bool
+    skips_nan: bool
+
+    def __call__(self, x: Array) -> Array:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            keys = x if self.largest else ~x
+            return keys.astype(jnp.float32) if keys.dtype.itemsize < 4 else keys
+        keys, nan = (widened(x), jnp.nan) if self.largest else (-widened(x), -jnp.nan)
+        # Zeros and NaNs lose their sign. `== 0` would also hold for subnormal numbers.
+        bits = lax.bitcast_convert_type(keys, f"int{8 * keys.dtype.itemsize}")
+        keys = jnp.where(bits == jnp.iinfo(bits.dtype).min, 0, keys)
+        return jnp.where(jnp.isnan(x), -jnp.inf if self.skips_nan else nan, keys)
+
+
+def _positions(kernel: Kernel, x: Array, k: Any, axis: int, key: _Key) -> Array:
+    """Along a bounded axis, only JAX's own primitives are kept from seeing the padding."""
+    axis = normalize_axis_index(axis, x.ndim)
+    is_fixed = not any(map(jax.export.is_symbolic_dim, (k, x.shape[axis])))
+    search = kernel if is_fixed and 0 < k <= x.shape[axis] and x.size != 0 else kernel.plain
+    return search(lax.stop_gradient(x), k=k, axis=axis, key=key)[0]
+
+
+def _plain_top_k(x: Array, k: Any, axis: int, key: _Key) -> list[Array]:
+    return [jnp.moveaxis(lax.top_k(jnp.moveaxis(key(x), axis, -1), k)[1], -1, axis)]
+
+
+def _plain_argmax(x: Array, k: int, axis: int, key: _Key) -> list[Array]:
+    return [jnp.expand_dims(lax.argmax(key(x), axis, jnp.int32), axis)]
+
+
+def _by_blocks(x: Array, k: int, axis: int, key: _Key) -> list[Array]:
+    return [selection.largest(x, k, axis, key)]
+
+
+_TOP_K = Kernel("top_k", _plain_top_k, cpu=_by_blocks)
+_ARGMAX = Kernel("argmax", _plain_argmax, cpu=_by_blocks)

@@ -1,13 +1,14 @@
 """Pools regions of `x[N, H, W, C]` into bins, which gives [regions, rows, columns, C].
 
-All regions advance together, one sample for each bin at a time. `starts` and `sizes` have the shape
+Each step reads one sample for each bin of many regions. `starts` and `sizes` have the shape
 [regions, 2], with the vertical part first. A region of an image that does not exist is NaN.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -36,8 +37,8 @@ def roi_align(
         whole = jnp.where(jnp.isfinite(sizes), jnp.ceil(sizes), 0).astype(jnp.int32)
         counts = jnp.maximum(-(-whole // jnp.array(bins, jnp.int32)), 0)
 
-    def read(fixed: Any, place: Array) -> Array:
-        x, images, starts, sizes, counts = fixed
+    def read(x: Array, regions: Any, place: Array) -> Array:
+        images, starts, sizes, counts = regions
         shares = (place.astype(x.dtype) + 0.5) / jnp.maximum(counts, 1)
         rows, columns = (
             _bilinear_taps(starts[:, a], sizes[:, a], shares[:, a], bins[a], x.shape[1 + a])
@@ -50,11 +51,19 @@ def roi_align(
         ]
         return reduce(jnp.add if average else maximum, corners)
 
-    fold = partial(_fold, read, (x, images, starts, sizes, counts), counts, bins, samples**2)
+    regions = images, starts, sizes, counts
+    y = jnp.full((counts.shape[0], *bins, x.shape[-1]), 0 if average else -jnp.inf, x.dtype)
+
+    def step(trip: Array, y: Array) -> Array:
+        place = jnp.broadcast_to(jnp.stack(jnp.divmod(trip, samples)), counts.shape)
+        return (jnp.add if average else maximum)(y, read(x, regions, place))
+
+    if samples > 0:
+        y = lax.fori_loop(0, samples**2, step, vary_together(y, x, regions))
+    else:
+        y = _fold(read, x, regions, counts, _add_at if average else _maximum_at, y)
     total = counts.prod(1, dtype=counts.dtype)[:, None, None, None]
-    if average:
-        return fold(jnp.add, 0) / jnp.maximum(total, 1)
-    return jnp.where(total > 0, fold(maximum, -jnp.inf), 0)
+    return y / jnp.maximum(total, 1) if average else jnp.where(total > 0, y, 0)
 
 
 def roi_max_pool(
@@ -68,43 +77,70 @@ def roi_max_pool(
         low, high = (jnp.clip(starts[:, axis, None] + end, 0, x.shape[1 + axis]) for end in ends)
         return low, high - low
 
-    def read(fixed: Any, place: Array) -> Array:
-        x, images, *axes = fixed
+    def read(x: Array, regions: Any, place: Array) -> Array:
+        images, *axes = regions
         # A smaller bin reads its last pixel again, which changes no maximum.
         at = [low + jnp.minimum(place[:, a, None], n - 1) for a, (low, n) in enumerate(axes)]
         return _pixels(x, images, *at)
 
     (_, heights), (_, widths) = rows, columns = limits(0), limits(1)
     counts = jnp.stack([heights.max(1), widths.max(1)], 1)
-    y = _fold(read, (x, images, rows, columns), counts, bins, 0, maximum, -jnp.inf)
+    y = jnp.full((counts.shape[0], *bins, x.shape[-1]), -jnp.inf, x.dtype)
+    y = _fold(read, x, (images, rows, columns), counts, _maximum_at, y)
     return jnp.where(heights[:, :, None, None] * widths[:, None, :, None] > 0, y, 0)
 
 
 def _fold(
-    read: Callable[[Any, Array], Array],
-    fixed: Any,
+    read: Callable[[Array, Any, Array], Array],
+    x: Array,
+    regions: Any,
     counts: Array,
-    bins: Sequence[int],
-    trips: int,
-    combine: Callable[[Array, Array], Array],
-    start: float,
+    merge: Callable[[Array, Array, Array], Array],
+    y: Array,
 ) -> Array:
-    """Combines `read(fixed, place)` over each region's grid of `counts` places.
+    """Merges into `y` what `read` gives at each place of each region's grid of `counts`.
 
-    `fixed` begins with `x`. With 0 `trips`, the largest grid decides their number at run time.
+    The places of all regions form one queue, so that a large region keeps no other waiting.
     """
+    if (lanes := counts.shape[0]) == 0:
+        return y
 
-    def step(outer: Any, trip: Array, y: Array) -> Array:
-        fixed, counts = outer
-        place = jnp.stack(jnp.divmod(trip.astype(counts.dtype), jnp.maximum(counts[:, 1], 1)), 1)
-        live = (place < counts).all(1)[:, None, None, None]
-        return jnp.where(live, combine(y, read(fixed, place)), y)
+    def step(fixed: Any, trip: Array, y: Array) -> Array:
+        x, regions, widths, starts, ends = fixed
+        first = trip * jnp.asarray(lanes, trip.dtype)
+        endings = jnp.zeros_like(ends).at[jnp.maximum(ends - first, 0)].add(1, mode="drop")
+        owners = jnp.cumsum(endings, dtype=ends.dtype)  # Past the queue's end, no region.
+        regions, widths, starts = jax.tree.map(
+            lambda column: jnp.take(column, owners, 0, mode="clip"), (regions, widths, starts)
+        )
+        place = jnp.divmod(first + jnp.arange(lanes, dtype=ends.dtype) - starts, widths)
+        return merge(y, owners, read(x, regions, jnp.stack(place, 1)))
 
-    x = fixed[0]
-    y = jnp.full((counts.shape[0], *bins, x.shape[-1]), start, x.dtype)
-    if trips:
-        return lax.fori_loop(0, trips, partial(step, (fixed, counts)), vary_together(y, fixed))
-    return loops.repeat(counts.prod(1).max(initial=0), step, (fixed, counts), y)
+    totals = jnp.maximum(counts.prod(1, dtype=counts.dtype), 0)
+    ends = jnp.cumsum(totals, dtype=counts.dtype)
+    fixed = x, regions, jnp.maximum(counts[:, 1], 1), ends - totals, ends
+    return loops.repeat(-(-ends.max() // jnp.asarray(lanes, ends.dtype)), step, fixed, y)
+
+
+def _add_at(y: Array, owners: Array, values: Array) -> Array:
+    return y.at[owners].add(values, mode="drop")
+
+
+@jax.custom_jvp
+def _maximum_at(y: Array, owners: Array, values: Array) -> Array:
+    return y.at[owners].max(values, mode="drop")
+
+
+@_maximum_at.defjvp
+def _maximum_at_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The first of equals gets the whole gradient, where JAX would share it out."""
+    (y, owners, values), (dy, _, d_values) = primals, tangents
+    top, lanes = _maximum_at(*primals), lax.broadcasted_iota(jnp.int32, values.shape, 0)
+    ties = (values == jnp.take(top, owners, 0, mode="clip")) | jnp.isnan(values)
+    none = jnp.iinfo(lanes.dtype).max
+    first = jnp.full_like(lanes, none).at[owners].min(jnp.where(ties, lanes, none), mode="drop")
+    slopes = jnp.take_along_axis(d_values, first, 0, mode="clip")
+    return top, jnp.where((y == top) | jnp.isnan(y), dy, slopes)
 
 
 def _bilinear_taps(

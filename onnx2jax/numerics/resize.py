@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.numerics.sharding import vary_together
+
 Positions = Any
 """A vector of positions along an axis, as a NumPy or a JAX array."""
 
@@ -80,9 +82,20 @@ def interpolate(
     taps = xp.clip(taps, 0, size - 1).astype(np.int32)
     weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
     if taps.shape[1] > UNROLLED_TAPS:
-        return (jnp.take(x, taps, axis, mode="clip") * weights).sum(axis + 1)
+        return _weighted_sum(x, axis, taps, weights)
     first, *others = (nearest(x, axis, taps[:, i]) * weights[:, i] for i in range(taps.shape[1]))
     return sum(others, first)
+
+
+def _weighted_sum(x: Array, axis: int, taps: Positions, weights: Positions) -> Array:
+    """Reads a few taps at a time. All at once, they would take several times the memory of `x`."""
+
+    def add(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + jnp.take(x, column[0], axis, mode="clip") * column[1], None
+
+    zeros = jnp.zeros((*x.shape[:axis], taps.shape[0], *x.shape[axis + 1 :]), x.dtype)
+    columns = taps.swapaxes(0, 1), weights.swapaxes(0, 1)
+    return lax.scan(add, vary_together(zeros, x, columns), columns, unroll=2 * UNROLLED_TAPS)[0]
 
 
 def neighbours(coordinates: Any, kernel: Kernel, stretch: float = 1.0) -> tuple[Any, Any]:

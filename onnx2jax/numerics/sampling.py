@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from onnx2jax.numerics.elementwise import clamp
+from onnx2jax.numerics.kernels import materialized
 from onnx2jax.numerics.resize import LINEAR, Kernel, neighbours
 
 
@@ -30,7 +31,7 @@ def sample(
         indices, weights = zip(*corner, strict=True)
         values = x.at[indices].get(mode="fill", fill_value=0)
         terms.append(values if kernel is None else values * reduce(mul, weights)[..., None])
-    return sum(terms[1:], terms[0])
+    return materialized(sum(terms[1:], terms[0]))  # A transposition would scatter the reads.
 
 
 def _taps(points: Array, size: Any, kernel: Kernel | None, padding: str) -> list[tuple[Array, Any]]:

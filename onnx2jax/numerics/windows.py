@@ -1,7 +1,9 @@
 """The geometry of windows that slide over the spatial axes of `x[N, *S, C]`."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,9 @@ from jax.typing import ArrayLike
 
 Padding = Sequence[tuple[Any, Any]]
 """A (low, high) pair for each spatial axis. The sizes may be symbolic."""
+
+MAX_TAPS = 64
+"""More would make too long a program if each were a slice of its own."""
 
 
 class Window(NamedTuple):
@@ -36,6 +41,16 @@ class Window(NamedTuple):
     def spans(self) -> list[int]:
         return spans(self.shape, self.dilations)
 
+    @property
+    def overlaps(self) -> int:
+        """At most this many of its places cover one entry."""
+        axes = zip(self.shape, self.spans, self.strides, strict=True)
+        return math.prod(min(size, -(-span // stride)) for size, span, stride in axes)
+
+    @property
+    def is_tiling(self) -> bool:
+        return self.shape == self.strides and max(self.dilations, default=1) == 1
+
     def positions(self, x: Array) -> list[Any]:
         """How many places it takes along each spatial axis."""
         axes = zip(x.shape[1:-1], self.padding, self.spans, self.strides, strict=True)
@@ -46,9 +61,9 @@ class Window(NamedTuple):
         axes = zip(y.shape[1:-1], self.padding, self.spans, self.strides, strict=True)
         return [(count - 1) * stride + span - sum(pair) for count, pair, span, stride in axes]
 
-    def leading_to(self, x: Array) -> "Window":
-        """The same places on `x`, with the high padding that ends at the last of them."""
-        axes = zip(x.shape[1:-1], self.padding, self.spans, self.strides, strict=True)
+    def leading_to(self, sizes: Sequence[Any]) -> "Window":
+        """The same places on those sizes, with the high padding that ends at the last of them."""
+        axes = zip(sizes, self.padding, self.spans, self.strides, strict=True)
         padding = [
             (low, high - (n + low + high - span) % step) for n, (low, high), span, step in axes
         ]
@@ -59,6 +74,14 @@ class Window(NamedTuple):
         axes = zip(self.spans, self.padding, strict=True)
         padding = tuple((span - 1 - low, span - 1 - high) for span, (low, high) in axes)
         return self._replace(strides=(1,) * len(padding), padding=padding)
+
+    def along(self, axis: int) -> "Window":
+        """What it does on one spatial axis, leaving the others as they are."""
+
+        def only(values: Sequence[Any], neutral: Any) -> tuple[Any, ...]:
+            return tuple(value if a == axis else neutral for a, value in enumerate(values))
+
+        return Window(*map(only, self, (1, 1, (0, 0), 1)))
 
     def is_concrete_on(self, x: Array) -> bool:
         """Whether all sizes but the batch are plain numbers, and none is zero."""
@@ -79,6 +102,33 @@ class Window(NamedTuple):
 
         offsets = map(range, itertools.repeat(0), self.spans, self.dilations)
         return [tap(starts) for starts in itertools.product(*offsets)]
+
+    def overlap_add(self, patches: Array) -> Array:
+        """The transpose of `taps`: lays `patches[N, *places, *shape, C]` down, and adds them up."""
+        rank, zero = len(self.shape), jnp.zeros((), patches.dtype)
+        spans, counts = self.spans, patches.shape[1 : 1 + rank]
+
+        def run(shifts: Sequence[int]) -> Array:
+            """A patch is cut into runs of one stride. Its run `i` belongs `i` places further on."""
+            taps, outer, inner = [], [], []
+            for i, span, size, stride, _, dilation in zip(shifts, spans, *self, strict=True):
+                first, stop = (min(-(-j * stride // dilation), size) for j in (i, i + 1))
+                low, high = first * dilation - i * stride, (i + 1) * stride - (stop - 1) * dilation
+                taps.append(slice(first, stop))
+                outer.append((i, (span - 1) // stride - i, 0))
+                inner.append((low, high - 1, dilation - 1))
+            return lax.pad(patches[..., *taps, :], zero, [(0, 0, 0), *outer, *inner, (0, 0, 0)])
+
+        axes = zip(spans, self.strides, self.dilations, strict=True)
+        shifts = (sorted({at // stride for at in range(0, n, step)}) for n, stride, step in axes)
+        y = reduce(lax.add, map(run, itertools.product(*shifts)))
+        y = y.transpose(0, *(1 + a + side for a in range(rank) for side in (0, rank)), -1)
+        crops = []
+        for axis, (low, high) in enumerate(self.padding):
+            y = lax.collapse(y, 1 + axis, 3 + axis)
+            unused = y.shape[1 + axis] - (counts[axis] - 1) * self.strides[axis] - spans[axis]
+            crops.append((-low, -high - unused))
+        return pad(y, crops)
 
 
 def pad(x: Array, padding: Padding, fill: ArrayLike = 0) -> Array:

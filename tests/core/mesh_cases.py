@@ -212,6 +212,23 @@ def test_sharded_channels_of_a_convolution(axes, tmp_path):
 
 
 @AXES
+@pytest.mark.parametrize(("groups", "size", "optimise"), [(2, 3, False), (8, 9, True)])
+def test_grouped_convolutions(axes, optimise, groups, size):
+    proto = parse(
+        f"g (float[N, 8, 9, 9] x) => (float[N, 8, ?, ?] y) {{ y = Conv<group = {groups}>(x, w) }}",
+        w=normal(8, 8 // groups, size, size) / 9,
+    )
+    model, x = onnx2jax.convert(proto, optimise=optimise), normal(4, 8, 9, 9)
+    both = jax.jit(jax.value_and_grad(loss, (0, 2)))
+    want = both(model.params, model, x)
+    with jax.set_mesh(jax.make_mesh((4,), ("all",), (axes,))):
+        for weights, batch in [(P(), P("all")), (P("all"), P())]:
+            sharded, inputs = jax.device_put((model, x), (weights, batch))
+            assert_close(sharded(inputs), run_onnxruntime(proto, {"x": x}), 1e-4)
+            assert_close(both(sharded.params, sharded, inputs), want, 1e-4)
+
+
+@AXES
 def test_sizes_from_sharded_data(axes):
     proto = parse("g (float[N] x) => (float[1, ?] y) { at = NonZero(x)  y = Gather(x, at) }")
     mesh, x = jax.make_mesh((4,), ("data",), (axes,)), f32([0, 1, 0, 2, 0, 0, 3, 0])

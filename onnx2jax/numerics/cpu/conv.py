@@ -11,43 +11,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from onnx2jax.numerics.cpu import depthwise, winograd
-from onnx2jax.numerics.cpu.products import MIN_GROUP, bundled, grouped_product
+from onnx2jax.numerics.cpu import methods
+from onnx2jax.numerics.cpu.methods import Forms
+from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, grouped_product
 from onnx2jax.numerics.linear import linear_map
 from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose, reversed_kernel
 from onnx2jax.numerics.sharding import vary_together
-from onnx2jax.numerics.windows import Padding, Window, pad
-
-MAX_TAPS = 64
-"""Larger windows would make too long a program if each tap were a slice of its own."""
-
-NARROW_IMAGE = 24
-"""XLA's kernel multiplies one row of results at a time, which is slow for fewer than these."""
-
-
-Forms = dict[tuple[Any, ...], Any]
-"""What has been made of a convolution's weights in advance, under the key of each method."""
-
-_BUNDLED = ()
+from onnx2jax.numerics.windows import MAX_TAPS, Padding, Window
 
 
 def forms(w: Array, window: Window, groups: int) -> Forms:
-    """All that `conv` may need of the weights, whatever the size of its input."""
-    if not _takes(w) or _is_depthwise(w, groups):
-        return {}
-    if _has_long_phases(w, window, groups):
-        return forms(*_unstrided_kernel(w, window), groups)
-    whole, count = bundled(w, groups)
-    made = winograd.forms(whole, winograd.choices(w, window, groups))
-    return made if count == groups else {_BUNDLED: whole, **made}
+    return methods.forms(w, window, groups) if _takes(w) else {}
 
 
 def transposed_forms(w: Array, window: Window, groups: int) -> Forms:
     """For each phase of the strides, its kernel and the forms of that."""
+    if _takes(w) and _multiplies_first(w, window):
+        return {(): _by_input(w, groups)}
     if not _takes(w) or not _goes_by_phases(window):
         return {}
     w, made = reversed_kernel(w, groups), {}
@@ -73,9 +56,11 @@ def conv(x: Array, w: Array, window: Window, groups: int, forms: Forms | None = 
 def conv_transpose(
     x: Array, w: Array, window: Window, groups: int, forms: Forms | None = None
 ) -> Array:
-    """One convolution for each phase of the strides, so that no product is with a zero."""
+    """No product is with a zero. Usually each phase of the strides is a convolution of its own."""
     sizes = window.covered(x)
     is_concrete = all(isinstance(n, int) and n > 0 for n in (*x.shape[1:], *sizes))
+    if _takes(w, x) and is_concrete and _multiplies_first(w, window):
+        return _overlapped(x, forms[()] if forms else _by_input(w, groups), window, groups)
     if not (_takes(w, x) and is_concrete and _goes_by_phases(window)):
         return plain_conv_transpose(x, w, window, groups)
     counts = [-(-size // stride) for size, stride in zip(sizes, window.strides, strict=True)]
@@ -117,6 +102,32 @@ def _goes_by_phases(window: Window) -> bool:
     return not is_spread and math.prod(window.strides) <= MAX_TAPS
 
 
+def _multiplies_first(w: Array, window: Window) -> bool:
+    """Whether the phases would be too many, or their products too narrow."""
+    phases = math.prod(window.strides)
+    is_narrow = phases > 4 and w.shape[-2] < MIN_GROUP
+    return (phases > MAX_TAPS or is_narrow) and window.overlaps <= MAX_TAPS
+
+
+def _by_input(w: Array, groups: int) -> Array:
+    """A transposed kernel as a matrix: [C / groups, groups * taps * M / groups]."""
+    w = w.reshape(-1, groups, w.shape[-1] // groups)
+    return lax.collapse(w.transpose(2, 1, 0), 1)
+
+
+def _overlapped(x: Array, matrix: Array, window: Window, groups: int) -> Array:
+    """Each entry of `x` gives a whole window of results, and those are added where they overlap."""
+    rows = x.reshape(-1, groups, len(matrix))
+    if len(matrix) == 1:
+        products = rows.astype(accumulator(x.dtype)) * matrix.reshape(1, groups, -1)
+    else:
+        products = grouped_product(rows, matrix)
+    products = products.reshape(*x.shape[:-1], groups, *window.shape, -1)
+    y = window.overlap_add(lax.collapse(jnp.moveaxis(products, x.ndim - 1, -2), products.ndim - 2))
+    y = lax.optimization_barrier(y)  # Within a transposition, XLA would not vectorise the sums.
+    return y if x.dtype == jnp.int8 else y.astype(x.dtype)
+
+
 def _phase(
     w: Array, window: Window, firsts: Sequence[int], padding: Padding
 ) -> tuple[Array, Window]:
@@ -147,7 +158,7 @@ def _differentiable(x: Array, w: Array, window: Window, groups: int) -> Array:
 def _jvp(window: Window, groups: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """The transposes of slices are slow, so the input's gradient is a convolution in its turn."""
     (x, w), (dx, dw) = primals, tangents
-    back = window.leading_to(x)
+    back = window.leading_to(x.shape[1:-1])
 
     def forward(fixed: Any, linear: Any) -> list[Array]:
         return [_differentiable(*linear, *fixed, window, groups)]
@@ -159,90 +170,16 @@ def _jvp(window: Window, groups: int, primals: Any, tangents: Any) -> tuple[Arra
         return [_differentiable(*fixed, *linear, window, groups)]
 
     def correlate(fixed: Any, linear: Any) -> list[Array]:
-        return [depthwise.kernel_gradient(*fixed, *linear, window)]
+        return [methods.kernel_gradient(fixed[0], linear[0], window, groups).astype(fixed[0].dtype)]
 
     terms = []
     if not isinstance(dx, SymbolicZero):
         terms += linear_map(forward, transpose, [w], [dx])
-    if not isinstance(dw, SymbolicZero) and _is_depthwise(w, groups):
+    if not isinstance(dw, SymbolicZero):
         terms += linear_map(weigh, correlate, [x], [dw])
-    elif not isinstance(dw, SymbolicZero):
-        terms.append(_lowered(x, dw, window, groups, {}, is_tangent=True))
     return _differentiable(x, w, window, groups), reduce(jnp.add, terms)
 
 
-def _lowered(
-    x: Array, w: Array, window: Window, groups: int, forms: Forms, is_tangent: bool = False
-) -> Array:
-    """If `w` is a tangent, what counts is the speed of the transpose."""
-    taps, result_type = math.prod(window.shape), jnp.int32 if x.dtype == jnp.int8 else x.dtype
-    if _is_depthwise(w, groups):
-        return depthwise.conv(x, w, window).astype(result_type)
-    if _has_long_phases(w, window, groups):
-        x = _unstrided_input(x, window)
-        return _lowered(x, *_unstrided_kernel(w, window), groups, forms, is_tangent)
-    whole, count = bundled(w, groups)
-    if tiles := winograd.plan(x, w, window, groups, forms):
-        made = forms[tiles] if tiles in forms else winograd.kernel_at_points(whole, tiles)
-        return winograd.conv(x, made, count, window, tiles)
-    is_tiling = window.shape == window.strides and max(window.dilations) == 1
-    if is_tiling and groups == 1:
-        return _tiled(x, w, window).astype(result_type)
-    has_long_rows = x.shape[-1] >= 8  # Shorter ones take longer to copy than to multiply.
-    xla_is_slow = groups > 1 or x.dtype.itemsize < 4 or (is_tangent and has_long_rows)
-    if taps <= MAX_TAPS and (taps == 1 or xla_is_slow or window.positions(x)[-1] < NARROW_IMAGE):
-        return _unfolded(x, forms.get(_BUNDLED, whole), count, window).astype(result_type)
-    if taps <= MAX_TAPS and groups == 1 and w.shape[-1] <= 4 and taps * w.shape[-1] <= x.shape[-1]:
-        return _multiplied_first(x, w, window)
-    return plain_conv(x, w, window, groups)
-
-
-def _is_depthwise(w: Array, groups: int) -> bool:
-    return w.shape[-2] == 1 and groups > 1 and math.prod(w.shape[:-2]) <= MAX_TAPS
-
-
-def _has_long_phases(w: Array, window: Window, groups: int) -> bool:
-    if groups > 1 or len(window.shape) != 1:
-        return False
-    (size,), (stride,), _, (dilation,) = window
-    return stride > 1 and dilation == 1 and size > 2 * stride and stride * w.shape[-2] >= MIN_GROUP
-
-
-def _unstrided_kernel(w: Array, window: Window) -> tuple[Array, Window]:
-    """For the same 1-D convolution with the phases of its stride as further channels."""
-    (size,), (stride,), _, _ = window
-    taps = math.ceil(size / stride)
-    w = jnp.pad(w, [(0, taps * stride - size), (0, 0), (0, 0)]).reshape(taps, -1, w.shape[-1])
-    return w, Window.of([taps], [1], [(0, 0)], [1])
-
-
-def _unstrided_input(x: Array, window: Window) -> Array:
-    (size,), (stride,), ((low, _),), _ = window
-    length = (window.positions(x)[0] + math.ceil(size / stride) - 1) * stride
-    return pad(x, [(low, length - low - x.shape[1])]).reshape(x.shape[0], length // stride, -1)
-
-
-def _multiplied_first(x: Array, w: Array, window: Window) -> Array:
-    """With few outputs, it is cheaper to shift each tap's product than the input."""
-    products = x @ jnp.moveaxis(w, -2, 0).reshape(x.shape[-1], -1)
-    width = w.shape[-1]
-    parts = (tap[..., i * width : (i + 1) * width] for i, tap in enumerate(window.taps(products)))
-    return reduce(lax.add, parts)
-
-
-def _unfolded(x: Array, w: Array, groups: int, window: Window) -> Array:
-    """Lays the taps side by side, for one matrix product in each group."""
-    taps = [tap.reshape(*tap.shape[:-1], groups, -1) for tap in window.taps(x)]
-    patches = jnp.concatenate(taps, -1)
-    y = grouped_product(lax.collapse(patches, 0, x.ndim - 1), lax.collapse(w, 0, w.ndim - 1))
-    return y.reshape(*patches.shape[:-2], w.shape[-1])
-
-
-def _tiled(x: Array, w: Array, window: Window) -> Array:
-    """Windows that do not overlap are only a reshaping of `x`."""
-    counts, rank = window.positions(x), len(window.shape)
-    x = pad(x, window.padding)[:, *map(slice, np.multiply(counts, window.shape))]
-    x = x.reshape(x.shape[0], *itertools.chain(*zip(counts, window.shape, strict=True)), -1)
-    x = x.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
-    y = grouped_product(x.reshape(-1, 1, w.size // w.shape[-1]), lax.collapse(w, 0, w.ndim - 1))
-    return y.reshape(x.shape[0], *counts, w.shape[-1])
+def _lowered(x: Array, w: Array, window: Window, groups: int, forms: Forms) -> Array:
+    y = methods.conv(x, w, window, groups, forms)
+    return y if x.dtype == jnp.int8 else y.astype(x.dtype)

@@ -34,7 +34,7 @@ def kernel_gradient(x: Array, dy: Array, window: Window) -> Array:
     taps = _taps(x, dy.shape[-1], window)
     sums = jnp.stack([reduce(lax.add, map(lax.mul, rows(tap), factors)) for tap in taps])
     totals = sums.reshape(math.prod(window.shape), -1, dy.shape[-1]).sum(1)
-    return totals.reshape(*window.shape, 1, -1).astype(x.dtype)
+    return totals.reshape(*window.shape, 1, -1)
 
 
 def _taps(x: Array, outputs: int, window: Window) -> list[Array]:

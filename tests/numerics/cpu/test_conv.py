@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from onnx2jax.numerics.conv import Filter, convolve
-from onnx2jax.numerics.cpu import winograd
-from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose
+from onnx2jax.numerics.cpu import methods, winograd
+from onnx2jax.numerics.plain_conv import patch_product, plain_conv, plain_conv_transpose
 from onnx2jax.numerics.windows import Window
 
 # The input's shape, the kernel's shape, and then stride, padding and dilation for every axis.
@@ -23,12 +23,17 @@ CASES = {
     "depthwise": ((2, 9, 8, 6), (3, 3, 1, 6), 2, (0, 1), 1),
     "depthwise, dilated, with a multiplier": ((2, 11, 3), (4, 1, 6), 1, (2, 3), 2),
     "depthwise in 3-D": ((1, 4, 3, 5, 2), (2, 2, 3, 1, 2), 1, (1, 0), 1),
+    "depthwise in pieces": ((2, 12, 13, 3), (10, 9, 1, 6), 2, (4, 5), 1),
+    "one channel in dilated pieces": ((2, 150, 1), (67, 1, 1), 3, (9, 0), 2),
+    "groups in pieces": ((1, 70, 32), (66, 16, 4), 1, (1, 2), 1),
+    "groups in 3-D": ((2, 6, 5, 4, 4), (3, 2, 2, 2, 6), 2, (1, 2), 2),
     "idle taps": ((2, 2, 9, 4), (5, 5, 1, 4), 1, (4, 5), 2),
     "idle taps with a stride": ((2, 1, 3, 4), (5, 6, 4, 3), 2, (2, 3), 1),
     "groups": ((2, 6, 5, 12), (3, 3, 2, 18), 2, (1, 1), 1),
     "Winograd": ((2, 21, 18, 96), (3, 3, 96, 64), 1, (1, 1), 1),
     "Winograd in groups": ((2, 16, 15, 64), (3, 3, 4, 64), 1, (1, 1), 1),
     "Winograd on one axis": ((1, 200, 1, 96), (5, 1, 96, 96), 1, (0, 0), 1),
+    "Winograd in 3-D": ((1, 4, 12, 12, 32), (3, 3, 3, 32, 64), 1, (1, 1), 1),
     "Winograd in dilated pieces": ((2, 301, 96), (11, 96, 64), 1, (15, 14), 3),
     "Winograd on the phases of a stride": ((1, 2000, 64), (43, 64, 64), 4, (13, 9), 1),
 }
@@ -77,6 +82,38 @@ def test_values_and_gradients(name):
     assert_near(lowered.compile()(x, w), want[0])
 
 
+@pytest.mark.parametrize("name", ["narrow image", "groups in 3-D", "Winograd", "few outputs"])
+@pytest.mark.sampled(4)
+def test_large_inputs_go_by_bands(name, monkeypatch):
+    x, w = normal(CASES[name][0]), normal(CASES[name][1], 1)
+    x = np.concatenate([x, -x[:, 1:]], 1)
+    monkeypatch.setattr(methods, "MAX_SCRATCH", 0)
+    monkeypatch.setattr(methods, "BAND", x.nbytes // 2)
+    ours, plain = (jax.jit(partial(with_gradients, f)) for f in pair(*CASES[name]))
+    lowered = ours.lower(x, w)
+    assert "stablehlo.while" in lowered.as_text()
+    assert_near(lowered.compile()(x, w), plain(x, w))
+
+
+@pytest.mark.parametrize(
+    ("w_shape", "groups", "stride", "dilation"),
+    [
+        ((150, 1, 6), 1, 70, 1),
+        ((7, 2, 2, 4), 2, 3, 2),
+        ((4, 5, 1, 3), 3, 3, 1),
+        ((2, 3, 2), 1, 5, 7),
+    ],
+)
+@pytest.mark.sampled(2)
+def test_transposed_convolutions_with_long_strides(w_shape, groups, stride, dilation):
+    sizes = 2, *[4] * (len(w_shape) - 2)
+    ours, plain = pair((*sizes, groups * w_shape[-2]), w_shape, stride, (2, -1), dilation, True)
+    x, w = normal((*sizes, w_shape[-1])), normal(w_shape, 1)
+    want = jax.jit(partial(with_gradients, plain))(x, w)
+    assert_near(jax.jit(partial(with_gradients, ours))(x, w), want)
+    assert_near(jax.jit(partial(ours, prepared=True))(x, w), want[0])
+
+
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.sampled(2)
 def test_transposed_convolutions(seed):
@@ -106,7 +143,9 @@ def test_forward_mode_second_derivatives_and_batching(name):
 
 
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16])
-@pytest.mark.parametrize("name", ["patches", "depthwise", "groups", "wide image"])
+@pytest.mark.parametrize(
+    "name", ["patches", "depthwise", "groups", "wide image", "groups in pieces"]
+)
 @pytest.mark.sampled(2)
 def test_narrow_types(name, dtype):
     ours, plain = pair(*CASES[name])
@@ -131,3 +170,12 @@ def test_other_platforms_get_the_plain_operation(name, platform):
     ).mlir_module()
     assert text.count("stablehlo.convolution") == 3
     assert not any(op in text for op in ("stablehlo.slice", "dot_general", "optimization_barrier"))
+
+
+@pytest.mark.parametrize("name", ["groups in 3-D", "depthwise, dilated, with a multiplier"])
+def test_a_gpu_convolves_integers_as_a_matrix_product(name):
+    ours, plain = pair(*CASES[name])
+    x, w = ((normal(shape) * 60).astype(np.int8) for shape in CASES[name][:2])
+    text = jax.export.export(jax.jit(ours), platforms=["cuda"])(x, w).mlir_module()
+    assert "dot_general" in text and "stablehlo.convolution" not in text
+    assert_near(jax.jit(partial(patch_product, **plain.keywords))(x, w), plain(x, w), 0)

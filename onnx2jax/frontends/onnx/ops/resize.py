@@ -82,9 +82,11 @@ def resize(
         if change.after != change.before or region is not None or not _is_one(change.scale)
     ]
     is_image = x.ndim > 2 and all(change.axis > 1 for change, _ in steps)
+    # The last axes cost the most to gather, so they have their turn while the array is small.
+    shrinks = antialias and any(_stretch(change) > 1 for change, _ in steps if mode != "nearest")
+    is_image = is_image and not (shrinks and isinstance(x.shape[1], int) and x.shape[1] < 8)
     y = channels_last(y) if is_image else y
-    # The last axes go first, since they cost the most to gather and the array is still small.
-    for change, region in reversed(steps):
+    for change, region in steps if shrinks else reversed(steps):
         axis = change.axis - is_image
         if mode == "nearest":
             # Which side of a tie a position falls on depends on rounding. Exporters use float32.

@@ -19,7 +19,7 @@ from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.layout import channels_first, channels_last
 from onnx2jax.numerics.resize import LINEAR, cubic
 from onnx2jax.numerics.sampling import sample
-from onnx2jax.numerics.windows import spans
+from onnx2jax.numerics.windows import MAX_TAPS, Window, spans
 
 KERNELS = {"nearest": None, "linear": LINEAR, "cubic": cubic()}
 KERNELS |= {"bilinear": LINEAR, "bicubic": cubic()}  # Their names before opset 20.
@@ -109,6 +109,12 @@ def col2im(x: Array, image_shape: np.ndarray, block_shape: np.ndarray, **window:
     if x.ndim != 3 or x.shape[1] % area or x.shape[2] != count:
         raise ValueError(f"the input must have the shape [N, C * {area}, {count}]")
     leading, wide = (x.shape[0], x.shape[1] // area), widened(x)
+    at, rank = Window.of(block, **place_window(sizes, block, **window)), len(block)
+    if all(isinstance(n, int) and n > 0 for n in grid) and at.overlaps <= MAX_TAPS:
+        patches = wide.reshape(math.prod(leading), *grid, 1)
+        patches = jnp.moveaxis(patches, range(1, 1 + rank), range(1 + rank, 1 + 2 * rank))
+        y = at.leading_to(sizes).overlap_add(patches)
+        return y.reshape(*leading, *sizes).astype(x.dtype)
     slots = jnp.zeros((*leading, *sizes), wide.dtype).at[:, :, *places]
     y = slots.add(wide.reshape(*leading, *grid), mode="drop", wrap_negative_indices=False)
     return y.astype(x.dtype)

@@ -33,8 +33,10 @@ def compress(ctx: Context, x: Tensor, condition: Tensor, *, axis: int | None = N
     if condition.ndim != 1:
         raise ValueError("the condition must have one dimension")
     found, count = _true_positions(condition[: x.shape[axis]])
+    if ctx.node.bound is None:  # Then only what is kept need be read.
+        (found,) = ctx.trim(count, [found], [0])
     kept = np.take(x, found, axis) if is_static(x) else indexing.take(x, to_device(found), axis)
-    return ctx.trim(count, [kept], [axis])[0]
+    return kept if ctx.node.bound is None else ctx.trim(count, [kept], [axis])[0]
 
 
 @op("Unique", sized=[0, 1, 3])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
+from onnx2jax import Padded
 from tests.onnx_cases import Case, assert_case_gradients, assert_cases, assert_exports, run_case
 from tests.onnx_models import assert_close, assert_matches, normal, parse, run_onnxruntime
 
@@ -46,6 +47,13 @@ def test_gradients(x64):
     assert_case_gradients([roi_align("avg", 0), roi_align("max", 2), pool])
 
 
+def test_the_first_of_a_bin_s_equal_pixels_gets_the_gradient():
+    x, rois = np.ones((1, 1, 3, 3), np.float32), np.float32([[0, 1, 0, 2, 2], [0, 0, 2, 1, 2]])
+    case = Case("MaxRoiPool", [x, rois], {"pooled_shape": [1, 1]}, fixed=(1,))
+    model = onnx2jax.convert(case.model(21)[0])
+    assert jax.grad(lambda x: model(x).sum())(x).ravel().tolist() == [0, 1, 0, 0, 0, 0, 1, 0, 0]
+
+
 def test_symbolic_sizes():
     assert_exports(roi_align("avg", 0), {0: "b, 3, h, w", 1: "r, 4", 2: "r"})
 
@@ -71,6 +79,27 @@ def suppression(limit, score_threshold, centred=0, boxes=300):
 @pytest.mark.sampled(3)
 def test_non_max_suppression(case, stored):
     assert_matches(*case.model(11, stored), jit=False)
+
+
+@pytest.mark.long
+def test_suppression_along_a_chain_of_boxes():
+    """Each box overlaps only its neighbours, so its fate depends on all the better ones."""
+    left = np.arange(333, dtype=np.float32)[None, :, None] * np.float32([1, 0, 1, 0])
+    case = suppression(150, None)
+    inputs = [left + np.float32([0, 0, 3, 1]), -left[None, ..., 0], *case.inputs[2:]]
+    assert_matches(*case._replace(inputs=inputs).model(11, (2, 3)), jit=False)
+
+
+@pytest.mark.long
+def test_suppression_of_a_padded_number_of_boxes():
+    proto, feeds = suppression(200, 9).model(11, (2, 3, 4))
+    (want,) = run_onnxruntime(proto, feeds)
+    model = onnx2jax.convert(proto, max_sizes={"y0": 2000}, input_shapes=dict.fromkeys(feeds))
+    boxes, scores = feeds.values()
+    boxes = Padded(np.pad(boxes, [(0, 0), (0, 9), (0, 0)], constant_values=np.nan), {1: 300})
+    scores = Padded(np.pad(scores, [(0, 0), (0, 0), (0, 9)], constant_values=99), {2: 300})
+    rows, size = model(boxes, scores)
+    assert_close(rows[:size], want)
 
 
 def test_a_bound_lets_suppression_into_jit():

@@ -13,7 +13,7 @@ from tests.onnx_cases import (
     pick,
     run_case,
 )
-from tests.onnx_models import normal
+from tests.onnx_models import normal, run_onnxruntime
 
 DILATIONS_SINCE = {"MaxPool": 10, "AveragePool": 19, "LpPool": 18}
 
@@ -45,6 +45,30 @@ def random_pool(rng, op, opset):
 def test_random_pools(op, opset):
     rng = np.random.default_rng(opset)
     assert_cases([random_pool(rng, op, opset) for _ in range(10)], opset)
+
+
+def large_pools():
+    x = np.random.default_rng(0).integers(0, 40, (1, 2, 45, 30)).astype(np.float32)  # With ties.
+    windows = [
+        {"kernel_shape": [39, 9], "pads": [3, 4, 20, 0], "strides": [1, 3]},
+        {"kernel_shape": [13, 10], "dilations": [3, 2], "strides": [2, 6], "ceil_mode": 1},
+        {"kernel_shape": [11, 10], "strides": [11, 10]},
+    ]
+    return [Case(op, [x], w, n) for w in windows for op, n in [("MaxPool", 2), ("AveragePool", 1)]]
+
+
+@pytest.mark.long
+def test_large_windows():
+    assert_cases(large_pools())
+
+
+@pytest.mark.parametrize("case", large_pools()[:4:2])
+@pytest.mark.sampled(2)
+def test_the_gradient_of_a_large_window_goes_to_its_index(case):
+    proto, feeds = case.model(22)
+    model, (x,) = onnx2jax.convert(proto), feeds.values()
+    want = np.bincount(run_onnxruntime(proto, feeds)[1].ravel(), minlength=x.size)
+    np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: model(x)[0].sum()))(x).ravel(), want)
 
 
 def global_pools():

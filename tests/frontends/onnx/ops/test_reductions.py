@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.onnx_models import assert_matches, single_node
+from tests.onnx_models import assert_matches, normal, single_node
 from tests.random_nodes import assert_nodes_match, random_array, random_axes, random_shape
 
 KINDS = ["Sum", "Prod", "Max", "Min", "Mean", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
@@ -42,6 +42,12 @@ def test_searches_and_running_totals():
         else:
             nodes.append((op, [x], {"axis": axis, "keepdims": first, "select_last_index": second}))
     assert_nodes_match(nodes, 18)
+
+
+def test_running_totals_of_wide_rows():
+    x = normal(2, 5, 16)
+    flags = [{"exclusive": 1}, {"reverse": 1}]
+    assert_nodes_match([("CumSum", [x, np.array(i)], a) for i, a in enumerate(flags)], 18)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])

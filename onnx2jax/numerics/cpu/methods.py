@@ -1,0 +1,188 @@
+"""Chooses how a CPU computes a convolution, and the gradient for its weights."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from onnx2jax.numerics.cpu import depthwise, parts, unfolding, winograd
+from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, bundled
+from onnx2jax.numerics.plain_conv import plain_conv
+from onnx2jax.numerics.sharding import vary_together
+from onnx2jax.numerics.windows import MAX_TAPS, Window
+
+NARROW_IMAGE = 24
+"""XLA's kernel multiplies one row of results at a time, which is slow for fewer than these."""
+
+MAX_SCRATCH, BAND = 2**26, 2**24
+"""A method that would need more bytes than the first goes by bands of rows of about the second."""
+
+Forms = dict[tuple[Any, ...], Any]
+"""What has been made of a convolution's weights in advance, under the key of each method."""
+
+_BUNDLED = ()
+
+
+def forms(w: Array, window: Window, groups: int) -> Forms:
+    """All that `conv` may need of the weights, whatever the size of its input."""
+    if _is_depthwise(w, groups) or _piece(w, window, groups):
+        return {}
+    if _has_long_phases(w, window, groups):
+        return forms(*unfolding.unstrided_kernel(w, window), groups)
+    if len(window.shape) > 2:
+        return forms(*unfolding.planar_kernel(w, window), groups)
+    whole, count = bundled(w, groups)
+    made = winograd.forms(whole, winograd.choices(w, window, groups))
+    return made if count == groups else {_BUNDLED: whole, **made}
+
+
+def conv(x: Array, w: Array, window: Window, groups: int, forms: Forms) -> Array:
+    """The result has the type that the sums were made in."""
+    if piece := _piece(w, window, groups):
+        axis, length = piece
+        crop = parts.by_taps(x, window, axis)
+
+        def of_taps(start: Any, length: int) -> Array:
+            seen, own = crop(start, length)
+            return conv(seen, lax.dynamic_slice_in_dim(w, start, length, axis), own, groups, {})
+
+        return parts.summed(of_taps, window.shape[axis], length)
+    if _is_depthwise(w, groups):
+        return depthwise.conv(x, w, window)
+    if rows := _band(x, w, window, groups, forms):
+        crop = parts.by_rows(x, window)
+
+        def of_rows(start: Any, length: int) -> Array:
+            seen, own = crop(start, length)
+            return _at_once(seen, w, own, groups, forms)
+
+        return parts.joined(of_rows, window.positions(x)[0], rows, 1)
+    return _at_once(x, w, window, groups, forms)
+
+
+def kernel_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
+    """The transpose of `conv` in its weights. What that sums this joins, and the reverse."""
+    shape = (*window.shape, x.shape[-1] // groups, dy.shape[-1])
+    w = vary_together(jnp.zeros(shape, x.dtype), x)
+    if piece := _piece(w, window, groups, is_tangent=True):
+        axis, length = piece
+        crop = parts.by_taps(x, window, axis)
+
+        def of_taps(start: Any, length: int) -> Array:
+            seen, own = crop(start, length)
+            return kernel_gradient(seen, dy, own, groups)
+
+        return parts.joined(of_taps, window.shape[axis], length, axis)
+    if _is_depthwise(w, groups):
+        return depthwise.kernel_gradient(x, dy, window)
+
+    def transposed(x: Array, window: Window, dy: Array) -> Array:
+        product = partial(_at_once, x, window=window, groups=groups, forms={}, is_tangent=True)
+        y, pull_back = jax.vjp(product, w)
+        return pull_back(dy.astype(y.dtype))[0].astype(accumulator(w.dtype))
+
+    if rows := _band(x, w, window, groups, {}, is_tangent=True):
+        crop = parts.by_rows(x, window)
+
+        def of_rows(start: Any, length: int) -> Array:
+            return transposed(*crop(start, length), lax.dynamic_slice_in_dim(dy, start, length, 1))
+
+        return parts.summed(of_rows, dy.shape[1], rows)
+    return transposed(x, window, dy)
+
+
+def _piece(
+    w: Array, window: Window, groups: int, is_tangent: bool = False
+) -> tuple[int, int] | None:
+    """The axis along which to cut a window that is too large, and the length of a piece."""
+    taps = math.prod(window.shape)
+    has_wide_rows = len(window.shape) == 1 and w.shape[-2] >= MIN_GROUP // 2 and not is_tangent
+    suits_xla = (groups == 1 or has_wide_rows) and w.dtype.itemsize >= 4
+    suits_xla = suits_xla and not _is_depthwise(w, groups)
+    if taps <= MAX_TAPS or suits_xla or _is_tiling(window, groups):
+        return None
+    if _has_long_phases(w, window, groups) and not _is_depthwise(w, groups):
+        return None
+    axis, size = next((axis, size) for axis, size in enumerate(window.shape) if size > 1)
+    longest = max(MAX_TAPS // 2 * size // taps, 1)
+    return axis, next((n for n in range(longest, longest // 2, -1) if size % n == 0), longest)
+
+
+def _band(
+    x: Array, w: Array, window: Window, groups: int, forms: Forms, is_tangent: bool = False
+) -> int | None:
+    """How many rows of the result to compute at a time, if not all."""
+    rows, *others = window.positions(x)
+    batch, taps = (
+        1 if jax.export.is_symbolic_dim(x.shape[0]) else x.shape[0],
+        math.prod(window.shape),
+    )
+    row = batch * math.prod(others) * (taps * x.shape[-1] + w.shape[-1]) * x.dtype.itemsize
+    if rows * row <= MAX_SCRATCH or taps == 1 or _is_tiling(window, groups):
+        return None
+    if len(others) < 2 and _is_left_to_xla(x, w, window, groups, forms, is_tangent):
+        return None
+    tile = 4 if len(others) < 2 else 1  # Winograd's larger one.
+    length = math.ceil(rows / math.ceil(rows * row / BAND) / tile) * tile
+    return length if length < rows else None
+
+
+def _at_once(
+    x: Array, w: Array, window: Window, groups: int, forms: Forms, is_tangent: bool = False
+) -> Array:
+    """If `w` is a tangent, what counts is the speed of the transpose."""
+    if _is_tiling(window, groups):
+        return unfolding.tiled(x, w, window)
+    if _has_long_phases(w, window, groups):
+        x = unfolding.unstrided_input(x, window)
+        return _at_once(x, *unfolding.unstrided_kernel(w, window), groups, forms, is_tangent)
+    if len(window.shape) > 2:
+        planes = unfolding.planes(x, window, groups)
+        y = _at_once(planes, *unfolding.planar_kernel(w, window), groups, forms, is_tangent)
+        return y.reshape(x.shape[0], *window.positions(x), w.shape[-1])
+    if _is_left_to_xla(x, w, window, groups, forms, is_tangent):
+        return plain_conv(x, w, window, groups)
+    whole, count = bundled(w, groups)
+    if tiles := winograd.plan(x, w, window, groups, forms):
+        made = forms[tiles] if tiles in forms else winograd.kernel_at_points(whole, tiles)
+        return winograd.conv(x, made, count, window, tiles)
+    if _has_few_outputs(w, groups) and not _unfolds(x, window, groups, is_tangent):
+        return unfolding.multiplied_first(x, w, window)
+    return unfolding.unfolded(x, forms.get(_BUNDLED, whole), count, window)
+
+
+def _is_left_to_xla(
+    x: Array, w: Array, window: Window, groups: int, forms: Forms, is_tangent: bool
+) -> bool:
+    if winograd.plan(x, w, window, groups, forms):
+        return False
+    is_ours = _unfolds(x, window, groups, is_tangent) or _has_few_outputs(w, groups)
+    return math.prod(window.shape) > MAX_TAPS or not is_ours
+
+
+def _unfolds(x: Array, window: Window, groups: int, is_tangent: bool) -> bool:
+    has_long_rows = x.shape[-1] >= 8  # Shorter ones take longer to copy than to multiply.
+    xla_is_slow = groups > 1 or x.dtype.itemsize < 4 or (is_tangent and has_long_rows)
+    return xla_is_slow or max(window.shape) == 1 or window.positions(x)[-1] < NARROW_IMAGE
+
+
+def _has_few_outputs(w: Array, groups: int) -> bool:
+    return groups == 1 and w.shape[-1] <= 4 and w.size <= w.shape[-2] ** 2
+
+
+def _is_depthwise(w: Array, groups: int) -> bool:
+    return w.shape[-2] == 1 and (groups > 1 or w.shape[-1] == 1)
+
+
+def _is_tiling(window: Window, groups: int) -> bool:
+    return groups == 1 and window.is_tiling
+
+
+def _has_long_phases(w: Array, window: Window, groups: int) -> bool:
+    if groups > 1 or len(window.shape) != 1:
+        return False
+    (size,), (stride,), _, (dilation,) = window
+    return stride > 1 and dilation == 1 and size > 2 * stride and stride * w.shape[-2] >= MIN_GROUP

@@ -1,0 +1,65 @@
+"""Loops over parts of a convolution: some of its taps, or some rows of its result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from onnx2jax.numerics.sharding import vary_together
+from onnx2jax.numerics.windows import Window, pad
+
+Part = Callable[[Any, int], Array]
+"""Computes the part that has a start, which may be traced, and a length."""
+
+
+def summed(part: Part, total: int, length: int) -> Array:
+    """The sum of the parts that `total` divides into."""
+    trips, rest = divmod(total, length)
+    first = part(0, rest) if rest else _zeros_like(part, length)
+    return lax.fori_loop(0, trips, lambda i, y: y + part(rest + i * length, length), first)
+
+
+def joined(part: Part, total: int, length: int, axis: int) -> Array:
+    """The parts side by side. The last one overlaps its neighbour, so all have one shape."""
+
+    def fill(trip: Array, y: Array) -> Array:
+        start = jnp.minimum(trip * length, total - length)
+        return lax.dynamic_update_slice_in_dim(y, part(start, length), start, axis)
+
+    return lax.fori_loop(0, -(-total // length), fill, _zeros_like(part, length, {axis: total}))
+
+
+def by_taps(x: Array, window: Window, axis: int) -> Callable[[Any, int], tuple[Array, Window]]:
+    """For some taps along a spatial axis: what they read of `x`, and their own window."""
+    count, x = window.positions(x)[axis], pad(x, window.padding)
+    stride, dilation = window.strides[axis], window.dilations[axis]
+
+    def crop(start: Any, taps: int) -> tuple[Array, Window]:
+        shape = (*window.shape[:axis], taps, *window.shape[axis + 1 :])
+        own = window._replace(shape=shape, padding=((0, 0),) * len(shape))
+        length = (count - 1) * stride + own.spans[axis]
+        return lax.dynamic_slice_in_dim(x, start * dilation, length, 1 + axis), own
+
+    return crop
+
+
+def by_rows(x: Array, window: Window) -> Callable[[Any, int], tuple[Array, Window]]:
+    """For some places along the first spatial axis: what they read of `x`, and their window."""
+    first, *others = window.padding
+    x = pad(x, [first, *[(0, 0)] * len(others)])
+    own = window._replace(padding=((0, 0), *others))
+
+    def crop(start: Any, rows: int) -> tuple[Array, Window]:
+        length = (rows - 1) * window.strides[0] + window.spans[0]
+        return lax.dynamic_slice_in_dim(x, start * window.strides[0], length, 1), own
+
+    return crop
+
+
+def _zeros_like(part: Part, length: int, sizes: dict[int, int] | None = None) -> Array:
+    like = jax.make_jaxpr(lambda: part(0, length))()
+    (result,) = like.out_avals
+    shape = [(sizes or {}).get(axis, n) for axis, n in enumerate(result.shape)]
+    return vary_together(jnp.zeros(shape, result.dtype), like.consts)

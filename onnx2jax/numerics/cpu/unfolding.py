@@ -1,0 +1,65 @@
+"""Lays taps side by side as channels, which leaves a smaller window or just a matrix product."""
+
+import itertools
+import math
+from functools import reduce
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.numerics.cpu.products import grouped_product
+from onnx2jax.numerics.windows import Window, pad
+
+
+def unstrided_kernel(w: Array, window: Window) -> tuple[Array, Window]:
+    """For the same 1-D convolution with the phases of its stride as further channels."""
+    (size,), (stride,), _, _ = window
+    taps = math.ceil(size / stride)
+    w = jnp.pad(w, [(0, taps * stride - size), (0, 0), (0, 0)]).reshape(taps, -1, w.shape[-1])
+    return w, Window.of([taps], [1], [(0, 0)], [1])
+
+
+def unstrided_input(x: Array, window: Window) -> Array:
+    (size,), (stride,), ((low, _),), _ = window
+    length = (window.positions(x)[0] + math.ceil(size / stride) - 1) * stride
+    return pad(x, [(low, length - low - x.shape[1])]).reshape(x.shape[0], length // stride, -1)
+
+
+def planar_kernel(w: Array, window: Window) -> tuple[Array, Window]:
+    """For the same convolution with the taps along its first axis as further channels."""
+    w = lax.collapse(jnp.moveaxis(w, 0, -3), w.ndim - 3, w.ndim - 1)
+    return w, Window(window.shape[1:], window.strides[1:], window.padding[1:], window.dilations[1:])
+
+
+def planes(x: Array, window: Window, groups: int) -> Array:
+    """The input for that kernel. The places along the first axis join the batch."""
+    taps = window.along(0).taps(x)
+    x = jnp.concatenate([tap.reshape(*tap.shape[:-1], groups, -1) for tap in taps], -1)
+    return lax.collapse(lax.collapse(x, x.ndim - 2), 0, 2)
+
+
+def multiplied_first(x: Array, w: Array, window: Window) -> Array:
+    """With few outputs, it is cheaper to shift each tap's product than the input."""
+    products = x @ jnp.moveaxis(w, -2, 0).reshape(x.shape[-1], -1)
+    width = w.shape[-1]
+    parts = (tap[..., i * width : (i + 1) * width] for i, tap in enumerate(window.taps(products)))
+    return reduce(lax.add, parts)
+
+
+def unfolded(x: Array, w: Array, groups: int, window: Window) -> Array:
+    """Lays the taps side by side, for one matrix product in each group."""
+    taps = [tap.reshape(*tap.shape[:-1], groups, -1) for tap in window.taps(x)]
+    patches = jnp.concatenate(taps, -1)
+    y = grouped_product(lax.collapse(patches, 0, x.ndim - 1), lax.collapse(w, 0, w.ndim - 1))
+    return y.reshape(*patches.shape[:-2], w.shape[-1])
+
+
+def tiled(x: Array, w: Array, window: Window) -> Array:
+    """Windows that do not overlap are only a reshaping of `x`."""
+    counts, rank = window.positions(x), len(window.shape)
+    x = pad(x, window.padding)[:, *map(slice, np.multiply(counts, window.shape))]
+    x = x.reshape(x.shape[0], *itertools.chain(*zip(counts, window.shape, strict=True)), -1)
+    x = x.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
+    y = grouped_product(x.reshape(-1, 1, w.size // w.shape[-1]), lax.collapse(w, 0, w.ndim - 1))
+    return y.reshape(x.shape[0], *counts, w.shape[-1])
