@@ -49,7 +49,7 @@ def probabilities(logits: Array) -> Array:
     peak = lax.stop_gradient(jnp.max(logits, -1, keepdims=True, initial=-jnp.inf))
     weights = jnp.exp(logits - jnp.where(peak == -jnp.inf, 0, peak))
     totals = weights.sum(-1, keepdims=True)
-    return weights / jnp.where(totals == 0, 1, totals)
+    return weights * (1 / jnp.where(totals == 0, 1, totals))
 
 
 def mix(weights: Array, v: Array) -> Array:

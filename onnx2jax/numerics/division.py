@@ -60,7 +60,8 @@ def _is_moderate(divisor: Any) -> bool:
 _LOST, _BLURRED, _SUMMED, _EXACT = range(4)
 _APPROXIMATE = {lax.erf_p, lax.exp_p, lax.logistic_p, lax.tanh_p}
 _CONTINUOUS_NAMES = """
-    add broadcast_in_dim div max mul reduce_max reduce_sum reshape squeeze sub transpose
+    add broadcast_in_dim div max mul reduce_max reduce_sum reshape squeeze stop_gradient sub
+    transpose
 """
 _CONTINUOUS = {getattr(lax, f"{name}_p") for name in _CONTINUOUS_NAMES.split()}
 

@@ -30,11 +30,11 @@ from onnx2jax.numerics.jaxprs import (
 from onnx2jax.numerics.kernels import Kernel, dimension_numbers
 from onnx2jax.numerics.rows import bind_rows, operand_axes
 
-LONG = 512 * 1024
-"""The fewest scores of one head for which blocks pay."""
+LONG, LARGE = 2**19, 2**24
+"""With fewer scores for one head, or in all, blocks cost more time than their memory is worth."""
 LEAST_ROWS = 64
-CPU_BLOCK, DEVICE_BLOCK = 2**20, 2**26
-"""The scores in a block: what a CPU's cache holds, and what keeps an accelerator busy."""
+CPU_BLOCK, DEVICE_BLOCK = 2**23, 2**26
+"""The scores in a block: enough to keep the device busy."""
 
 Place = tuple[Any, int | None]
 """A value of the jaxpr, and its axis for the queries if it has one."""
@@ -143,7 +143,7 @@ def _weighed_axis(eqn: JaxprEqn) -> tuple[Var, int, int] | None:
     if axis is None or not isinstance(weights, Var) or shape[axis] < 2 * LEAST_ROWS:
         return None
     area = shape[axis] * weights.aval.shape[numbers[0][side][0]]  # type: ignore[attr-defined]
-    return (weights, axis, area) if area >= LONG else None
+    return (weights, axis, area) if area >= LONG and sizes[side] > LARGE else None
 
 
 def _attentions(code: Code) -> Iterator[tuple[JaxprEqn, Attention]]:

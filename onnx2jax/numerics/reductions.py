@@ -79,7 +79,7 @@ def mean(x: Array, axes: Sequence[int], keepdims: bool = False) -> Array:
 def softmax(x: Array, axis: int = -1) -> Array:
     """Unlike JAX's, it has no derivative of its own, so it can be replayed on a block of rows."""
     weights = jnp.exp(x - lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf))
-    return weights / weights.sum(axis, keepdims=True)
+    return weights * (1 / weights.sum(axis, keepdims=True))
 
 
 def log_softmax(x: Array, axis: int = -1) -> Array:
