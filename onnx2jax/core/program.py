@@ -97,7 +97,7 @@ class Program:
     def _advance(self, state: _State) -> _State | list[Value]:
         """Runs one stage. Gives the state for the next, or the graph's results."""
         task, weights, values, ambient, extents = state
-        arrays: list[Value] = [{} if _stays_outside(task, x) else x for x in values.values()]
+        arrays: list[Value] = [{} if _stays_outside(task, k, x) else x for k, x in values.items()]
         progress, results, after = self._stage(
             task._replace(keys=tuple(values)), weights, arrays, ambient, extents
         )
@@ -209,9 +209,9 @@ def _cause_for_exact_sizes(task: Task, progress: Any, after: Extents | None) -> 
     return None if is_valid else "a size is 0, or differs from another that it must equal"
 
 
-def _stays_outside(task: Task, x: Value) -> bool:
+def _stays_outside(task: Task, key: object, x: Value) -> bool:
     """In a loop, a list that passed through a stage would compile it for each of its lengths."""
-    return is_host_only(x) or (task.is_trip and isinstance(x, list))
+    return is_host_only(x) or (task.is_trip and isinstance(key, str) and isinstance(x, list))
 
 
 def _with_small_inputs_known(state: _State) -> _State:

@@ -17,7 +17,9 @@ from onnx2jax.frontends.tf.parsing import Parser
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
 from onnx2jax.frontends.tf.seeding import with_seeds_marked
+from onnx2jax.frontends.tf.sentinels import with_narrow_sentinels
 from onnx2jax.frontends.tf.simplifying import simplified
+from onnx2jax.frontends.tf.spans import with_widths
 from onnx2jax.frontends.tf.statistics import batch_statistics
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -62,7 +64,8 @@ def build(
     )
     # In a bare graph, the user may ask for any tensor.
     graph = simplified(graph, graph.producers if source.format == "graph_def" else ())
-    return with_seeds_marked(graph)
+    graph = with_narrow_sentinels(with_seeds_marked(graph))
+    return with_widths(graph, {op for _, op in replaced})
 
 
 def _chosen(signatures: Mapping[str, Message], signature: str | None) -> Message:

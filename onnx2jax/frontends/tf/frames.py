@@ -4,6 +4,7 @@ There a loop is a frame that values Enter and Exit, and a branch is whatever lie
 nodes and the Merge nodes that join their outputs again.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from onnx2jax.core.limits import check_nesting
 from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tf.backward_frames import by_order, without_stacks
 from onnx2jax.frontends.tf.operations import (
     ARGUMENT,
     Function,
@@ -30,6 +32,9 @@ _SWITCHES = ("Switch", "_SwitchN")
 _REFERENCE_WRITES = {"Assign", "AssignAdd", "AssignSub"} | {
     f"Scatter{form}{name}" for form in ("", "Nd") for name in ("Update", "Add", "Sub", "Min", "Max")
 }
+_EFFECTS = re.compile(
+    "^(Random|TruncatedNormal|Multinomial|Assign|(Resource)?Scatter(Nd)?[A-Z][a-z]{2,})"
+)
 # Two Merge nodes that share only such operations can be computed apart.
 _FREE = (*_SWITCHES, "Identity", "RefIdentity", "Const", "NoOp")
 
@@ -43,6 +48,7 @@ def structured(
             wanted = 2 if operation.op in _SWITCHES else 1
             if len(operation.inputs) < wanted:
                 raise ModelError(f"{operation} has too few inputs")
+    operations = without_stacks(operations, (*_PRIMITIVES, *_SWITCHES, "LoopCond"))
     if any(operation.op == "Enter" for operation in operations):
         operations = _with_loops(operations)
     return Function(arguments, _with_late_assignments(_with_branches(operations)), results)
@@ -149,7 +155,11 @@ def _with_branches(operations: Sequence[Operation], depth: int = 1) -> tuple[Ope
     merges = [o for o in operations if o.name in branching.choices and not branching.guards[o.name]]
     kept = {o.name: o for o in operations if not branching.guards[o.name] and o.op not in _SWITCHES}
     for group in branching.groups(merges):
-        kept |= {operation.name: operation for operation in branching.case(group, depth)}
+        for order, part in enumerate(by_order(group, branching.operations)):
+            if order and not branching.can_repeat(part):
+                kept |= {merge.name: Operation(merge.name, merge.op) for merge in part}
+            else:
+                kept |= {operation.name: operation for operation in branching.case(part, depth)}
     return tuple(ordered(list(kept.values())))
 
 
@@ -228,6 +238,11 @@ class _Branching:
             linked = sorted(reachable([first], links) & waiting.keys())
             alike = [name for name in linked if self.choices[name][0] == self.choices[first][0]]
             yield [waiting.pop(name) for name in alike]
+
+    def can_repeat(self, merges: Sequence[Operation]) -> bool:
+        """Whether the branches neither draw random numbers nor assign variables."""
+        regions = (self.region(*self.choices[merge.name]).values() for merge in merges)
+        return not any(_EFFECTS.search(o.op) for region in regions for o in region)
 
     def case(self, merges: Sequence[Operation], depth: int) -> list[Operation]:
         """A Case, and the operations that give its results the names of the Merge nodes."""

@@ -81,6 +81,9 @@ def _evaluate(scope: Scope, operation: Operation, args: list[Value], used: int) 
         raise ValueError(f"it would have {count:,} outputs")
     if replacement:
         return scope.add(name, op, args, count, **_attributes_for(replacement, attributes))
+    is_gradient = op == "OptionalGetValue" and any("_grad" in name for name in scope.running)
+    if is_gradient or op == "OptionalFromValue":
+        attributes = {**attributes, "branch": scope.branch}
     if rules.find(op):
         return scope.add(name, op, args, count, **attributes)
     results = scope.add(name, op, args, count) if count else []
@@ -143,7 +146,10 @@ def _branch(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[V
     attributes, is_if = operation.attributes, operation.op.endswith("If")
     names = ("then_branch", "else_branch")
     functions = [attributes.get(name) for name in names] if is_if else attributes["branches"]
-    scopes = [scope.subgraph(operation.name) for _ in functions]
+    scopes = [
+        dataclasses.replace(scope.subgraph(operation.name), branch=number)
+        for number in range(len(functions))
+    ]
     results = [_call(s, f, args[1:]) for s, f in zip(scopes, functions, strict=True)]
     written = [v for s in scopes for v, name in s.assigned.items() if name != scope.current(v)]
     written = list(dict.fromkeys(written))
@@ -246,7 +252,7 @@ HANDLERS: dict[str, Callable[[Scope, Operation, Sequence[Value]], list[Value]]] 
     **dict.fromkeys(["Const", "HostConst"], _constant),
     **dict.fromkeys(["Placeholder", "PlaceholderV2"], _placeholder),
     **dict.fromkeys(["Identity", "IdentityN", "PlaceholderWithDefault", "RefIdentity"], _identity),
-    **dict.fromkeys(["NoOp", "Assert", "DisableCopyOnRead"], lambda scope, operation, args: []),
+    **dict.fromkeys(["NoOp", "Assert", "ControlTrigger", "DisableCopyOnRead"], lambda *_: []),
     **dict.fromkeys(["PartitionedCall", "StatefulPartitionedCall"], _inline),
     **dict.fromkeys(["If", "StatelessIf", "Case", "StatelessCase"], _branch),
     **dict.fromkeys(["While", "StatelessWhile"], _loop),

@@ -4,9 +4,16 @@ from onnx2jax.frontends.tf.operations import Operation
 
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _BATCH_NORM = "y batch_mean batch_variance reserve_space_1 reserve_space_2"
+_BATCH_GRADS = "x_backprop scale_backprop offset_backprop"
 _TABLE = {
     "BlockLSTM BlockLSTMV2 LSTMBlockCell": "i cs f o ci co h",
     "BroadcastGradientArgs": "r0 r1",
+    "CombinedNonMaxSuppression": "nmsed_boxes nmsed_scores nmsed_classes valid_detections",
+    "FakeQuantWithMinMaxVarsGradient FakeQuantWithMinMaxVarsPerChannelGradient": (
+        "backprops_wrt_input backprop_wrt_min backprop_wrt_max"
+    ),
+    "FusedBatchNormGrad FusedBatchNormGradV2": f"{_BATCH_GRADS} reserve_space_3 reserve_space_4",
+    "FusedBatchNormGradV3": f"{_BATCH_GRADS} reserve_space_4 reserve_space_5",
     "Eig SelfAdjointEigV2": "e v",
     "FusedBatchNorm FusedBatchNormV2": _BATCH_NORM,
     "FusedBatchNormV3": f"{_BATCH_NORM} reserve_space_3",
@@ -22,6 +29,8 @@ _TABLE = {
     "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits": "loss backprop",
     "StatelessRandomGetKeyCounter": "key counter",
     "StatelessRandomGetKeyCounterAlg": "key counter alg",
+    "StringNGrams": "ngrams ngrams_splits",
+    "StringSplit StringSplitV2": "indices values shape",
     "Svd": "s u v",
     "Switch RefSwitch": "output_false output_true",
     "TensorArrayConcatV3": "value lengths",
@@ -29,6 +38,7 @@ _TABLE = {
     "TensorListConcat TensorListConcatV2": "tensor lengths",
     "TensorListPopBack": "output_handle tensor",
     "TopK TopKV2": "values indices",
+    "UnicodeDecode": "row_splits char_values",
     "Unique UniqueV2": "y idx",
     "UniqueWithCounts UniqueWithCountsV2": "y idx count",
 }
@@ -46,6 +56,8 @@ def output_count(operation: Operation) -> int:
         return int(operation.attributes.get(_COUNTED_BY[operation.op], 1))
     if operation.op in ("IdentityN", "ShapeN"):
         return len(operation.inputs)
+    if operation.op == "OptionalGetValue":
+        return len(operation.attributes.get("output_types", ()))
     if operation.op == "ConcatOffset":
         return len(operation.inputs) - 1
     if operation.op.startswith("FusedBatchNorm"):

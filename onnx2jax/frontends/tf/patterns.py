@@ -16,4 +16,5 @@ op.add_facts(
 op.add_facts("Select SelectV2", filled=["x", "y"])
 op.add_facts("StatelessWhile While", filled=["inputs"])
 
-op.add_facts("Bitcast", typed=True)
+# A quotient that is rounded to a whole number depends on how it was rounded before.
+op.add_facts("Bitcast FloorDiv TruncateDiv", typed=True)

@@ -83,6 +83,7 @@ class Scope:
     running: Mapping[str, Mapping[Ref, Value]] = field(default_factory=dict)
     # The nodes compute a gradient. They leave the model's names and weights as they would be.
     is_private: bool = False
+    branch: int = 0  # The number of the innermost branch around the nodes.
 
     def inlined(self, owner: str) -> Scope:
         return dataclasses.replace(self, prefix=f"{owner}/")

@@ -108,7 +108,7 @@ def test_padding_stays_out_of_a_custom_gradient(tmp_path):
 
 @pytest.mark.parametrize(
     ("op", "other"),
-    [("Round", "Identity"), ("Sign", "Softsign"), ("Mul", "Add")],
+    [("Round", "Identity"), ("Sign", "Softsign"), ("Floor", "Relu"), ("Mul", "Add")],
 )
 def test_an_override_may_name_an_operator(op, other):
     with tf.Graph().as_default() as graph, v1.Session() as session:

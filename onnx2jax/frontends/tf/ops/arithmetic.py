@@ -1,6 +1,7 @@
 """Arithmetic, comparisons, logic and casts: the elementwise operators that sizes are made with."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -10,6 +11,8 @@ from jax import Array, lax
 
 from onnx2jax.core.dtypes import STRING, X64_ADVICE, canonical, is_integer
 from onnx2jax.core.static import Tensor, cast, is_static, is_symbolic, namespace, to_device
+from onnx2jax.frontends.tf.ops.lists import Unwritten
+from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics import elementwise
 
@@ -32,8 +35,6 @@ BINARY = {
     "AddV2": "add",
     "Sub": "subtract",
     "Mul": "multiply",
-    "FloorDiv": "floor_divide",
-    "FloorMod": "mod",
     "Mod": "fmod",
     "TruncateMod": "fmod",
     "Greater": "greater",
@@ -64,7 +65,14 @@ for _operator, _name in BINARY.items():
 
 @folding("AddN", "AccumulateNV2")
 def add_n(*terms: Tensor) -> Tensor:
-    return functools.reduce(namespace(*terms).add, terms)
+    """Gradients also sum lists and optionals."""
+    given = [x for x in terms if x is not None and not isinstance(x, Unwritten)] or terms[:1]
+    if isinstance(given[0], Optional):
+        slots = itertools.zip_longest(*(x.slots for x in given))
+        return Optional(tuple(add_n(*contents) for contents in slots))
+    if any(isinstance(x, list) for x in given):
+        return [add_n(*items) for items in zip(*given, strict=True)]
+    return functools.reduce(namespace(*given).add, given)
 
 
 @folding("Abs")
@@ -77,18 +85,51 @@ def sign(x: Tensor) -> Tensor:
     xp = namespace(x)
     if x.dtype.kind != "c":
         return xp.sign(x)
-    nonzero = xp.where(x == 0, 1, x)  # Older versions of JAX give a complex sign no slope.
+    x = x if xp is np else lax.stop_gradient(x)  # TensorFlow gives a complex sign no slope either.
+    nonzero = xp.where(x == 0, 1, x)
     return xp.where(x == 0, 0, nonzero / xp.abs(nonzero))
 
 
 @folding("SquaredDifference")
 def squared_difference(x: Tensor, y: Tensor) -> Tensor:
-    return (x - y) * namespace(x, y).conj(x - y) if x.dtype.kind == "c" else (x - y) ** 2
+    if x.dtype.kind != "c":
+        return (x - y) ** 2
+    return (x - y) * (x - y).conj() if namespace(x, y) is np else _squared_modulus(x - y)
+
+
+@jax.custom_jvp
+def _squared_modulus(z: Array) -> Array:
+    return z * z.conj()
+
+
+# TensorFlow's gradient is the true one only for a real incoming gradient.
+_squared_modulus.defjvps(lambda dz, _, z: 2 * z.conj() * dz)
 
 
 @folding("Div", "RealDiv")
 def divide(x: Tensor, y: Tensor) -> Tensor:
     return truncate_divide(x, y) if is_integer(x) else x / y
+
+
+@folding("FloorDiv")
+def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """Floats round their quotient first, so `1 // 0.1` is 10 and not NumPy's 9."""
+    return x // y if is_integer(x) else namespace(x, y).floor(x / y)
+
+
+@folding("FloorMod")
+def floor_mod(x: Tensor, y: Tensor) -> Tensor:
+    if is_integer(x) or namespace(x, y) is np:
+        return x % y
+    return _float_mod(*jnp.broadcast_arrays(x, y))
+
+
+@jax.custom_jvp
+def _float_mod(x: Array, y: Array) -> Array:
+    return x % y
+
+
+_float_mod.defjvps(lambda dx, *_: dx, lambda dy, _, x, y: -dy * floor_divide(x, y))
 
 
 @folding("TruncateDiv")

@@ -15,6 +15,7 @@ from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.rule import Rule
 from onnx2jax.core.static import Value, from_dims, is_static, namespace, scalar, to_device
 from onnx2jax.frontends.tf.ops.lists import Unwritten
+from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics.jaxprs import Closure
 
@@ -48,31 +49,39 @@ def case(ctx: Context, index: Value, *, branches: Sequence[Graph]) -> tuple[Valu
 
 
 def _switch(ctx: Context, index: Value, branches: Sequence[Graph]) -> tuple[Value, ...]:
-    if not is_static(index) and any(isinstance(ctx.env[x], Unwritten) for x in ctx.node.reads):
-        shapes = {i: s for graph in branches for i, s in _element_shapes(ctx, graph, []).items()}
-        branches = [_filling(graph, shapes) for graph in branches]
+    has_blanks = any(isinstance(ctx.env[name], Unwritten | Optional) for name in ctx.node.reads)
+    has_blanks |= any(n.op.startswith("Optional") for graph in branches for n in graph.walk())
+    if has_blanks and not is_static(index):
+        types: dict[int, Any] = {}
+        for graph in branches:
+            for i, x in _result_types(ctx, graph, []).items():
+                types[i] = x.merged(types.get(i, x)) if isinstance(x, Optional) else x
+        branches = [_filling(graph, types) for graph in branches]
     return tuple(control.switch(ctx, index, branches))
 
 
-def _filling(graph: Graph, shapes: dict[int, Any]) -> Graph:
-    """The branch with zeros for the lists that only other branches write."""
+def _filling(graph: Graph, types: dict[int, Any]) -> Graph:
+    """The branch with zeros for the lists and optionals that only other branches write."""
     names = tuple(f"{name} (result {index})" for index, name in enumerate(graph.outputs))
-    rule = Rule(lambda *values: tuple(_filled(values, shapes)))
+    rule = Rule(lambda *values: tuple(_filled(values, types)), maybe_static=["values"])
     fill = Node("fill", "IdentityN", graph.outputs, names, rule=rule)
     return dataclasses.replace(graph, nodes=(*graph.nodes, fill), outputs=names)
 
 
-def _element_shapes(ctx: Context, graph: Graph, args: Sequence[Value]) -> dict[int, Any]:
-    """The shape of a row of each array that the subgraph returns, if it can be traced."""
+def _result_types(ctx: Context, graph: Graph, args: Sequence[Value]) -> dict[int, Any]:
+    """The type of each array and optional that the subgraph returns, if it can be traced."""
     traced = control.attempt(ctx, lambda ctx, xs: ctx.call(graph, *xs), to_device(list(args)))
     types = traced.result_types if isinstance(traced, Closure) else []
-    return {i: x.shape[1:] for i, x in enumerate(types) if isinstance(x, jax.core.ShapedArray)}
+    return {i: x for i, x in enumerate(types) if isinstance(x, jax.core.ShapedArray | Optional)}
 
 
-def _filled(values: Sequence[Value], shapes: dict[int, Any]) -> list[Value]:
-    return [
-        x.filled(shapes.get(i)) if isinstance(x, Unwritten) else x for i, x in enumerate(values)
-    ]
+def _filled(values: Sequence[Value], types: dict[int, Any]) -> list[Value]:
+    def filled(x: Value, like: Any) -> Value:
+        if isinstance(x, Unwritten):
+            return x.filled(like and like.shape[1:])
+        return x.merged(like.zeros()) if like and isinstance(x, Optional) else x
+
+    return [filled(x, types.get(i)) for i, x in enumerate(values)]
 
 
 @op("While", "StatelessWhile", maybe_static=["inputs"])
@@ -82,7 +91,7 @@ def while_(
     """If the values at `counters` alone end the loop, a bound and a step for each end `inputs`."""
     init, extra = list(inputs[: len(body.inputs)]), inputs[len(body.inputs) :]
     if any(isinstance(x, Unwritten) for x in init):
-        init = _filled(init, _element_shapes(ctx, body, init))
+        init = _filled(init, _result_types(ctx, body, init))
     ranges = list(zip([init[index] for index in counters], extra[::2], extra[1::2], strict=True))
     trips = _trip_count(ranges)
 

@@ -16,6 +16,8 @@ from onnx2jax.core.static import (
     symbolic_range,
     to_device,
 )
+from onnx2jax.frontends.tf.ops.lists import Unwritten
+from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.ops.shapes import broadcast_to
 from onnx2jax.frontends.tf.registry import op
 
@@ -32,6 +34,10 @@ def empty(shape: Tensor, *, dtype: np.dtype) -> Tensor:
 
 @op("ZerosLike", shape_only=True)
 def zeros_like(x: Tensor) -> Tensor:
+    if isinstance(x, list):
+        return list(map(zeros_like, x))
+    if isinstance(x, Unwritten | Optional):
+        return x.zeros() if isinstance(x, Optional) else x
     return fill(from_dims(x.shape), np.zeros((), x.dtype))
 
 

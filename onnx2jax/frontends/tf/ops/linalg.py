@@ -1,5 +1,6 @@
 """Matrix products, decompositions and solvers."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -81,8 +82,14 @@ def cholesky(x: Array) -> Array:
     return lax.linalg.cholesky(_from_lower_triangle(fixed) + (x - fixed))
 
 
+def _warn_about_freedom(op: str, what: str = "its vectors may differ in sign or phase") -> None:
+    warnings.warn(f"{op} has many right results: {what} from TensorFlow's", stacklevel=2)
+
+
 @op("SelfAdjointEigV2")
 def self_adjoint_eig(x: Array, *, compute_v: bool = True) -> tuple[Array, Array]:
+    if compute_v:
+        _warn_about_freedom("SelfAdjointEigV2")
     values, vectors = jnp.linalg.eigh(_from_lower_triangle(x))
     return values.astype(x.dtype), vectors if compute_v else jnp.zeros(0, x.dtype)
 
@@ -90,6 +97,7 @@ def self_adjoint_eig(x: Array, *, compute_v: bool = True) -> tuple[Array, Array]
 @op("Eig")
 def eig(x: Array, *, compute_v: bool = True) -> tuple[Array, Array]:
     """The values rise in magnitude."""
+    _warn_about_freedom("Eig", "its values may differ in order, and its vectors in phase,")
     values, *vectors = lax.linalg.eig(
         x,
         compute_left_eigenvectors=False,
@@ -120,6 +128,7 @@ def _qr_jvp(full_matrices: bool, primals: tuple[Array], tangents: tuple[Array]) 
 
 @op("Qr")
 def qr(x: Array, *, full_matrices: bool = False) -> tuple[Array, Array]:
+    _warn_about_freedom("Qr")
     return _qr(x, full_matrices)
 
 
@@ -130,6 +139,7 @@ def svd(
     if not compute_uv:
         nothing = jnp.zeros(0, x.dtype)
         return jnp.linalg.svdvals(x).astype(x.dtype), nothing, nothing
+    _warn_about_freedom("Svd")
     u, s, vh = jnp.linalg.svd(x, full_matrices=full_matrices)
     return s.astype(x.dtype), u, _adjoint(vh)
 

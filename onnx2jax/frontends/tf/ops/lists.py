@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
+from onnx2jax.core.dtypes import canonical, is_integer
 from onnx2jax.core.static import Value, from_dims, ints, is_static, is_symbolic, scalar, to_device
 from onnx2jax.frontends.tf.registry import op
 
@@ -184,19 +184,29 @@ def scatter(
     return _write(ctx, items, indices, tensor, grows)
 
 
-@op("TensorListPushBack")
-def push_back(items: Value, item: Array) -> Value:
+@op("TensorListPushBack", maybe_static=["items", "item"])
+def push_back(items: Value, item: Value) -> Value:
+    """Known integers stay known, since a loop's gradient pops the shapes that the loop pushed."""
+    if is_static(item) and is_integer(item):
+        if _length(items) == 0:
+            return item[None]
+        if is_static(items) and items.shape[1:] == item.shape:
+            return np.concatenate([items, item[None]])
+    items, item = to_device([items, item])
+    if not isinstance(item, Array):  # It is a list or an optional itself.
+        return [*(items if _length(items) else ()), item]
+    items = Unwritten(0, None, item.dtype) if _length(items) == 0 else items
     items = items.filled(item.shape) if isinstance(items, Unwritten) else items
     if isinstance(items, list) or items.shape[1:] != item.shape:
         return [*items, item]
     return jnp.concatenate([items, item[None]])
 
 
-@op("TensorListPopBack", maybe_static=["element_shape"])
+@op("TensorListPopBack", maybe_static=["items", "element_shape"])
 def pop_back(items: Value, element_shape: Value) -> tuple[Value, Array]:
     _check_index(np.asarray(0), _length(items))
     items = items if isinstance(items, list) else stack(items, element_shape)
-    return items[:-1], items[-1]
+    return items[:-1], items[-1] if isinstance(items, list) else items[-1, ...]
 
 
 @op("TensorListResize", static=["size"])

@@ -9,7 +9,15 @@ from jax import Array
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical, is_float
-from onnx2jax.core.static import Tensor, ints, namespace, namespace_for, scalar, to_device
+from onnx2jax.core.static import (
+    Tensor,
+    ints,
+    is_host_only,
+    namespace,
+    namespace_for,
+    scalar,
+    to_device,
+)
 from onnx2jax.frontends.tf.ops.arithmetic import divide
 from onnx2jax.frontends.tf.ops.gathering import check_policy, unwrapped
 from onnx2jax.frontends.tf.registry import op
@@ -48,7 +56,11 @@ def scatter_nd(
 
 
 @op("SparseToDense", static=["shape"])
-def sparse_to_dense(indices: Array, shape: Tensor, values: Array, default: Array) -> Array:
+def sparse_to_dense(indices: Array, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
+    if is_host_only(values):
+        texts = np.full(ints(shape), default, values.dtype)
+        texts[*np.reshape(indices, (-1, texts.ndim)).T] = values
+        return texts
     indices = jnp.atleast_1d(indices)
     values = jnp.broadcast_to(values, indices.shape[:1])
     return _scatter_nd(jnp.full(ints(shape), default), indices, values, "none")
@@ -113,8 +125,13 @@ def bincount(x: Array, size: Tensor, weights: Array) -> Array:
 def dense_bincount(x: Array, size: Tensor, weights: Array, *, binary_output: bool = False) -> Array:
     """A matrix is counted row by row. No weights at all stand for ones."""
     rows = (jnp.arange(x.shape[0])[:, None],) if x.ndim == 2 else ()
-    bins = jnp.zeros((*x.shape[: len(rows)], scalar(size)), weights.dtype).at[*rows, unwrapped(x)]
-    if binary_output:
+    shape = *x.shape[: len(rows)], scalar(size)
+    return counted(shape, (*rows, unwrapped(x)), weights, binary_output)
+
+
+def counted(shape: tuple, index: tuple[Array, ...], weights: Array, is_binary: bool) -> Array:
+    bins = jnp.zeros(shape, weights.dtype).at[index]
+    if is_binary:
         return bins.set(1, mode="drop")
     return bins.add(1 if weights.size == 0 else weights, mode="drop")
 

@@ -14,6 +14,7 @@ from onnx2jax.frontends.tf.ops.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.boxes import non_max_suppression
+from onnx2jax.numerics.detections import best_detections, soft_suppression
 
 
 def _true_places(mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,14 +110,36 @@ def suppress_and_score(
     *,
     pad_to_max_output_size: bool = False,
 ) -> tuple[Array, ...]:
-    if scalar(sigma) != 0:
-        raise ValueError("soft suppression is not supported; export with soft_nms_sigma=0")
     if pad_to_max_output_size:
         limit = ctx.read(limit, "needs the number of boxes to pad to")
-    kept, count = non_max_suppression(
-        boxes, scores, scalar(limit) if is_static(limit) else limit, overlap, least
-    )
-    results = [kept, jnp.where(jnp.arange(kept.shape[0]) < count, jnp.take(scores, kept), 0)]
+    most = scalar(limit) if is_static(limit) else limit
+    if scalar(sigma) > 0:
+        *results, count = soft_suppression(boxes, scores, most, least, scalar(sigma))
+    else:
+        kept, count = non_max_suppression(boxes, scores, most, overlap, least)
+        results = [kept, jnp.where(jnp.arange(kept.shape[0]) < count, jnp.take(scores, kept), 0)]
     if pad_to_max_output_size:
         return *(jnp.pad(x, (0, scalar(limit) - x.shape[0])) for x in results), count
     return *ctx.trim(count, results, [0, 0]), count
+
+
+@op("CombinedNonMaxSuppression", static=["per_class", "total"])
+def suppress_combined(
+    boxes: Array,
+    scores: Array,
+    per_class: Tensor,
+    total: Tensor,
+    overlap: Array,
+    least: Array,
+    *,
+    pad_per_class: bool = False,
+    clip_boxes: bool = True,
+) -> tuple[Array, ...]:
+    classes, size = scores.shape[-1], scalar(total)
+    if boxes.shape[2] not in (1, classes):
+        raise ValueError(f"it needs one box, or one for each of {classes} classes")
+    size = min(size, scalar(per_class) * classes) if pad_per_class else size
+    boxes, scores, labels, count = best_detections(
+        boxes, scores, scalar(per_class), size, overlap, least
+    )
+    return boxes.clip(0, 1) if clip_boxes else boxes, scores, labels.astype(scores.dtype), count

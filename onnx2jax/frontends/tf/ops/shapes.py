@@ -24,6 +24,7 @@ from onnx2jax.core.static import (
     unit_axes,
 )
 from onnx2jax.errors import printable
+from onnx2jax.frontends.tf.ops.overrides import with_warning
 from onnx2jax.frontends.tf.registry import op
 
 INT32 = np.dtype(np.int32)
@@ -54,9 +55,15 @@ def snapshot(x: Tensor) -> Tensor:
     return x
 
 
-@op("StopGradient", "PreventGradient", folds=True, elementwise=True)
+@op("StopGradient", folds=True, elementwise=True)
 def stop_gradient(x: Tensor) -> Tensor:
     return x if is_static(x) else lax.stop_gradient(x)
+
+
+@op("PreventGradient", folds=True, elementwise=True)
+def prevent_gradient(x: Tensor, *, message: str = "") -> Tensor:
+    text = f"a PreventGradient node gives the gradient zero, where TensorFlow raises. {message}"
+    return x if is_static(x) else lax.stop_gradient(with_warning(text, x))
 
 
 @op("CheckNumerics", "CheckNumericsV2")
@@ -121,13 +128,13 @@ def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
 @op("BroadcastArgs", folds=True)
 def broadcast_args(first: Tensor, second: Tensor) -> Tensor:
     if namespace(first, second) is np:
-        return cast(from_dims(jnp.broadcast_shapes(ints(first), ints(second))), _int_type(first))
+        return cast(from_dims(jnp.broadcast_shapes(ints(first), ints(second))), int_type(first))
     rank = max(len(first), len(second))
     first, second = (jnp.pad(s, (rank - len(s), 0), constant_values=1) for s in (first, second))
     return jnp.where(first == 1, second, first)
 
 
-def _int_type(x: Tensor) -> np.dtype:
+def int_type(x: Tensor) -> np.dtype:
     return INT32 if x.dtype == object else x.dtype
 
 

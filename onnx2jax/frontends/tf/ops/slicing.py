@@ -19,15 +19,15 @@ def slice_(ctx: Context, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     starts, sizes = items_of(ctx, 1), ints(size)
     if not len(starts) == len(sizes) == x.ndim:
         raise ValueError(f"it needs a beginning and a size for each of {x.ndim} axes")
-    if any(n == -1 and _is_traced(start) for start, n in zip(starts, sizes, strict=True)):
-        starts = _read(ctx, starts)
+    if any(n == -1 and is_traced(start) for start, n in zip(starts, sizes, strict=True)):
+        starts = read_items(ctx, starts)
     lengths = [
         whole - at if n == -1 else n for at, n, whole in zip(starts, sizes, x.shape, strict=True)
     ]
     for at, n, whole in zip(starts, lengths, x.shape, strict=True):
         if all(isinstance(v, int) for v in (at, n, whole)) and not 0 <= at <= at + n <= whole:
             raise ValueError(f"{n} entries from {at} on do not fit in an axis of {whole}")
-    if any(map(_is_traced, starts)):
+    if any(map(is_traced, starts)):
         # Unlike `dynamic_slice`, a gather does not move a window that sticks out.
         axes = tuple(range(x.ndim))
         return lax.gather(
@@ -37,91 +37,15 @@ def slice_(ctx: Context, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     return x[tuple(map(slice, starts, stops))] if is_static(x) else lax.slice(x, starts, stops)
 
 
-@op("StridedSlice", static=["strides"], maybe_static=["begin", "end"], folds=True)
-def strided_slice(
-    ctx: Context,
-    x: Tensor,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Tensor:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    index = _strided_index(ctx, x.shape, ints(strides), masks)
-    return x.at[index].get(mode="fill") if any(map(_is_traced, index)) else x[index]
-
-
-@op("TensorStridedSliceUpdate", static=["strides"], maybe_static=["begin", "end"])
-def strided_slice_update(
-    ctx: Context,
-    x: Array,
-    begin: Tensor,
-    end: Tensor,
-    strides: Tensor,
-    value: Array,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-) -> Array:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    return x.at[_strided_index(ctx, x.shape, ints(strides), masks)].set(value, mode="drop")
-
-
-def _strided_index(
-    ctx: Context, shape: Sequence[Any], strides: Sequence[int], masks: Sequence[int]
-) -> tuple[Any, ...]:
-    """The NumPy index that the node's bounds and masks spell. Only single indices stay traced."""
-    if 0 in strides:
-        raise ValueError("a stride is 0")
-
-    def entry(position: int, start: Any, stop: Any, stride: int) -> Any:
-        from_edge, to_edge, ellipsis, new_axis, shrink = (m >> position & 1 for m in masks)
-        if ellipsis or new_axis:
-            return ... if ellipsis else None
-        if shrink:
-            return start
-        return slice(None if from_edge else start, None if to_edge else stop, stride)
-
-    bounds = zip(items_of(ctx, 1), items_of(ctx, 2), strides, strict=True)
-    index = [entry(position, *bound) for position, bound in enumerate(bounds)]
-    ends = [end for s in index if isinstance(s, slice) for end in (s.start, s.stop)]
-    if any(map(_is_traced, ends)):
-        known = iter(_read(ctx, ends))
-        index = [
-            slice(next(known), next(known), s.step) if isinstance(s, slice) else s for s in index
-        ]
-    _check_single_indices(index, shape)
-    return tuple(index)
-
-
-def _check_single_indices(index: Sequence[Any], shape: Sequence[Any]) -> None:
-    """JAX would clamp an index that TensorFlow refuses."""
-    entries = [entry for entry in index if entry is not None]
-    axis = 0
-    for entry in entries:
-        size = shape[axis] if axis < len(shape) else None
-        if isinstance(entry, int) and isinstance(size, int) and not -size <= entry < size:
-            raise ValueError(f"the index {entry} is out of range for axis {axis}")
-        axis += len(shape) - len(entries) + 1 if entry is ... else 1
-
-
-def _is_traced(item: Any) -> bool:
+def is_traced(item: Any) -> bool:
     return isinstance(item, jax.Array)
 
 
-def _read(ctx: Context, items: Sequence[Any]) -> list[Any]:
+def read_items(ctx: Context, items: Sequence[Any]) -> list[Any]:
     """The items, with the value of each traced one."""
-    traced = jnp.stack(list(filter(_is_traced, items)))
+    traced = jnp.stack(list(filter(is_traced, items)))
     values = iter(ints(ctx.read(traced, "takes a slice whose size depends on data")))
-    return [next(values) if _is_traced(item) else item for item in items]
+    return [next(values) if is_traced(item) else item for item in items]
 
 
 @op("Pad", "PadV2", static=["paddings"], folds=True)

@@ -10,13 +10,23 @@ import pytest
 import onnx2jax.frontends.tf.ops
 from onnx2jax.frontends.tf.inlining import HANDLERS
 from onnx2jax.frontends.tf.registry import op
-from tests.frontends.tf.ops import test_maths, test_networks, test_random, test_tensors
+from tests.frontends.tf.ops import (
+    test_gradient_kernels,
+    test_maths,
+    test_networks,
+    test_random,
+    test_tensors,
+    test_text,
+)
 from tests.frontends.tf.ops.operator_cases import apply, implied_attributes, op_def, tf
 
-CASES = [*test_maths.CASES, *test_networks.CASES, *test_tensors.CASES]
-TESTED = {*(case.op for case in (*CASES, *test_random.CASES)), *test_random.KEY_OPERATORS}
+CASES = [*test_maths.CASES, *test_networks.CASES, *test_tensors.CASES, *test_gradient_kernels.CASES]
+TESTED = {
+    *(case.op for case in (*CASES, *test_random.CASES, *test_text.CASES)),
+    *test_random.KEY_OPERATORS,
+}
 
-STRUCTURAL_FAMILIES = {"control", "lists", "lookups"}
+STRUCTURAL_FAMILIES = {"control", "lists", "lookups", "optionals"}
 """Families that only whole graphs can test."""
 
 WITHOUT_EFFECT = {
@@ -48,7 +58,9 @@ WITHOUT_EFFECT = {
         f"TensorArrayV3.{name}": "a promise or a name, and no part of a result"
         for name in ["clear_after_read", "identical_element_shapes", "tensor_array_name"]
     },
-    "PreventGradient.message": "the gradient is zero, not an error",
+    "U": "follows from the inputs",
+    "OptionalGetValue.output_shapes": "follows from the inputs",
+    "UnicodeDecode.Tsplits": "the width of the integers changes no value",
 }
 
 

@@ -45,7 +45,9 @@ ELEMENTWISE = [
     case("Maximum", ODD, ODD[::-1]).but(gradient=None),
     *alike("Mul RealDiv", Z, complex_normal(3)),
     # TensorFlow's gradient forgets that the complex result is a squared magnitude.
-    case("SquaredDifference", Z, complex_normal(3)).but(gradient="differences"),
+    case("SquaredDifference", Z, complex_normal(3)),
+    *alike("FloorDiv FloorMod TruncateDiv", f32([1, 6, 0.5, -1]), f32([0.1, 0.2, 0.1, 0.1])),
+    case("FloorDiv", np.float16([1, 6, 0.5]), np.float16([0.1001, 0.2001, 0.1001])),
     *alike("Abs Neg Sign Square Invert PopulationCount", A),
     *alike("Abs Neg Sign Square Ceil Floor Rint Round", KINKS),
     *alike("Relu Relu6 LeakyRelu Elu Selu Sigmoid Tanh Softplus Softsign", KINKS),
@@ -62,7 +64,7 @@ ELEMENTWISE = [
     *alike("IsFinite IsInf IsNan", ODD),
     *alike("Angle ComplexAbs Conj Real Imag Exp", Z),
     # TensorFlow takes a complex sign to be as flat as a real one.
-    case("Sign", Z).but(gradient="differences"),
+    case("Sign", Z),
     case("Sign", np.complex64([0])),
     case("DivNoNan", X, f32([0, 2, -1])),
     case("MulNoNan", X, f32([0, 2, -1])),

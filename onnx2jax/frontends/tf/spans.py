@@ -1,0 +1,77 @@
+"""Finds the slices whose width does not depend on where they start, such as `x[t : t + 2]`."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from onnx2jax.core.dtypes import is_integer
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.rewriting import rewrite
+
+Polynomial = Mapping[tuple[str, ...], int]
+"""For each product of tensors, its coefficient."""
+
+_SLICES = ("StridedSlice", "StridedSliceGrad", "TensorStridedSliceUpdate")
+_SIGNS = {"Add": (1, 1), "AddV2": (1, 1), "Sub": (1, -1), "Neg": (-1,), "Identity": (1,)}
+_MAX_TERMS = 8
+
+
+def with_widths(graph: Graph, replaced: set[str]) -> Graph:
+    """Such a node gets its widths as an attribute, and their factors as further inputs."""
+    slices = set(_SLICES) - replaced
+    packs = {node.outputs[0]: node.inputs for node in graph.walk() if node.op == "Pack"}
+    if not any(node.op in slices and packs.keys() & node.inputs[1:3] for node in graph.walk()):
+        return graph
+    known = _polynomials(graph)
+
+    def change(node: Node) -> list[Node]:
+        if node.op not in slices or len(node.inputs) < 4:
+            return [node]
+        widths = {}
+        bounds = zip(packs.get(node.inputs[1], ()), packs.get(node.inputs[2], ()), strict=False)
+        for position, names in enumerate(bounds):
+            start, stop = (known.get(name, {(name,): 1}) for name in names)
+            width = _sum((-1, 1), [start, stop])
+            if start.keys() - width.keys() - {()}:
+                widths[position] = width
+        if not widths:
+            return [node]
+        factors = sorted({name for width in widths.values() for term in width for name in term})
+        listed = tuple(
+            (position, tuple((n, *map(factors.index, term)) for term, n in width.items()))
+            for position, width in widths.items()
+        )
+        attributes = {**node.attributes, "widths": listed}
+        return [dataclasses.replace(node, inputs=(*node.inputs, *factors), attributes=attributes)]
+
+    return rewrite(graph, change)
+
+
+def _polynomials(graph: Graph) -> dict[str, Polynomial]:
+    changing = {*graph.trainable, *graph.overridable}
+    known: dict[str, Polynomial] = {
+        name: {(): int(x)}
+        for name, x in graph.weights.items()
+        if x.ndim == 0 and is_integer(x) and name not in changing
+    }
+    for node in graph.walk():
+        operands = [known.get(name, {(name,): 1}) for name in node.inputs]
+        if node.op in _SIGNS and len(operands) == len(_SIGNS[node.op]):
+            result = _sum(_SIGNS[node.op], operands)
+        elif node.op == "Mul" and len(operands) == 2:
+            first, second = operands
+            shifted = [{tuple(sorted(a + b)): n for b, n in second.items()} for a in first]
+            result = _sum(tuple(first.values()), shifted)
+        else:
+            continue
+        is_small = all(len(term) < _MAX_TERMS and abs(n) < 2**63 for term, n in result.items())
+        if is_small and len(result) <= _MAX_TERMS:
+            known[node.outputs[0]] = result
+    return known
+
+
+def _sum(weights: tuple[int, ...], parts: Sequence[Polynomial]) -> Polynomial:
+    total: Counter[tuple[str, ...]] = Counter()
+    for weight, part in zip(weights, parts, strict=True):
+        total.update({term: weight * n for term, n in part.items()})
+    return {term: n for term, n in total.items() if n}
