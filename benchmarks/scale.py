@@ -30,8 +30,8 @@ def overhead(args):
 
     functions = {"ours": partial(model, x), "by hand": partial(by_hand, model.params, x)}
     report.agree("mlp", functions["ours"](), functions["by hand"](), 1e-5)
-    ours, direct = timing.medians(functions, args.seconds).values()
-    yield "MLP call, and the same in plain JAX", f"{ours * 1e6:.1f} us, {direct * 1e6:.1f} us"
+    ratio = report.paired_ratio(*functions.values(), args.seconds)
+    yield "MLP call, over the same in plain JAX", f"{ratio:.2f}"
 
 
 def start(name, cache):

@@ -17,6 +17,8 @@ from onnx2jax.errors import InputError, summary
 
 def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments under the names of the inputs, in the graph's order."""
+    if len(args) == len(graph.inputs) == 1 and not kwargs and hasattr(args[0], "shape"):
+        return {graph.inputs[0]: args[0]}  # A small network's call would notice the steps below.
     if args and isinstance(args[0], Mapping) and not _is_map_input(graph, args[0]):
         if len(args) > 1:
             raise InputError("a mapping of inputs must be the only positional argument")
@@ -156,7 +158,7 @@ def _converts_exactly(x: Value, spec: TensorSpec) -> bool:
 
 def _check_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
     declared = spec.shape
-    if declared is None:
+    if declared is None or shape == declared:
         return
     if len(shape) == len(declared):
         for size, wanted in zip(shape, declared, strict=True):

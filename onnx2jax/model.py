@@ -107,10 +107,11 @@ class Model(Function):
 
     def _results(self, feeds: Mapping[str, Any], rng: Array | None) -> Sequence[Value]:
         frozen = self._frozen.get(Settings.current())
-        replaces_weights = len(feeds) > len(self._graph.inputs)
+        replaces_weights = len(feeds) > len(self._blueprint.graph.inputs)
         if replaces_weights or not (frozen or self._platform()):
             return call(self._blueprint.program, self._weights, feeds, rng)
-        return (frozen or self.frozen())._results(feeds, rng)
+        frozen = frozen or self.frozen()
+        return call(frozen._program, frozen._weights, feeds, rng)
 
     def _platform(self) -> str | None:
         """That of the one device that holds all the weights, if they are worth preparing once."""

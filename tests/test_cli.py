@@ -191,3 +191,8 @@ def test_progress_shows_only_on_a_terminal(run, monkeypatch):
     assert "compiling" not in run("run digits.onnx x.npy")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert "compiling" in run("run digits.onnx x.npy")
+
+
+def test_max_dim_by_name_or_by_axis(run):
+    assert "[ 2." in run("run pair.onnx a.npy b.npy --max-dim N=16").replace("[2.", "[ 2.")
+    assert "above the bound of 1" in run("run pair.onnx a.npy b.npy --max-dim a:0=1", 2)

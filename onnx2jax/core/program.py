@@ -55,10 +55,11 @@ class Program:
 
     def __call__(self, weights: Any, values: Env, known: Env, rng: Any) -> list[Value]:
         """The graph's results. Stages are compiled for the shapes of `values`, and for `known`."""
-        graph, extents = self.graph, None
-        is_usual = self._is_plain and not known and len(values) == len(graph.inputs)
-        is_usual = is_usual and not any(isinstance(x, _UNUSUAL) for x in values.values())
-        if is_usual and (results := self._at_once(weights, [*values.values()])) is not None:
+        graph, extents, arrays = self.graph, None, [*values.values()]
+        is_usual = self._is_plain and not known and len(arrays) == len(graph.inputs)
+        for x in arrays:
+            is_usual = is_usual and not isinstance(x, _UNUSUAL)
+        if is_usual and (results := self._at_once(weights, arrays)) is not None:
             return results
         varying.check_max_dims(graph, values)
         if any(isinstance(x, Padded) for x in values.values()):

@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import onnx2jax
+from benchmarks.compiling import compilations
 from benchmarks.published import download
 from onnx2jax.cli import main
 from onnx2jax.tools.distance import relative_error
@@ -124,3 +125,19 @@ def test_minilm_is_exported_once_and_runs_without_onnx2jax(tmp_path, capsys):
     session = onnxruntime_session(path)
     for index, feeds in enumerate(batches):
         assert_agrees(np.load(tmp_path / f"y{index}.npy"), session.run(None, feeds))
+
+
+def test_whisper_generates_onnxruntimes_tokens_with_few_compilations():
+    path, prompt = download("whisper_decoder"), [50258, 50259, 50359, 50363]
+    sound = {"encoder_hidden_states": normal(1, 1500, 384)}
+    with compilations() as seconds:
+        got = onnx2jax.Decoder(onnx2jax.convert(path), 448).generate([prompt], 23, **sound)
+    assert len(seconds) <= 6  # Two are the model's; the others prepare weights and the cache.
+
+    session, ids = onnxruntime_session(path), list(prompt)
+    pasts = [x.name for x in session.get_inputs() if x.name.startswith("past")]
+    fresh = dict.fromkeys(pasts, np.zeros((1, 6, 0, 64), np.float32))
+    fresh |= {"use_cache_branch": np.array([False]), **sound}
+    for _ in range(23):
+        ids.append(session.run(["logits"], {"input_ids": [ids], **fresh})[0][0, -1].argmax())
+    assert got[0].tolist() == ids[len(prompt) :]
