@@ -17,6 +17,7 @@ from onnx2jax.frontends.onnx.ops.creation import trilu
 from onnx2jax.frontends.onnx.ops.sampling import grid_sample
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.normalization import root
+from onnx2jax.numerics.quantization import with_slope_of
 
 microsoft("GridSample")(grid_sample)
 microsoft("Trilu", maybe_static=["k"])(trilu)
@@ -30,8 +31,17 @@ def inverse(x: Array) -> Array:
 @microsoft("CDist")
 def distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
     check_choice("metric", metric, ("euclidean", "sqeuclidean"))
-    squares = jnp.square(a[:, None] - b).sum(-1)
+    exact = jnp.square(lax.stop_gradient(a[:, None] - b)).sum(-1)
+    squares = with_slope_of(_squares_by_product, exact, a, b)
     return root(squares, 2) if metric == "euclidean" else squares
+
+
+def _squares_by_product(a: Array, b: Array) -> Array:
+    """It cancels for near points, but its gradient does not keep the difference of each pair."""
+    origin = lax.stop_gradient(b[:1]).sum(0)
+    a, b = a - origin, b - origin
+    products = jnp.matmul(a, b.T, precision="highest")
+    return jnp.square(a).sum(1, keepdims=True) + jnp.square(b).sum(1) - 2 * products
 
 
 @microsoft("MurmurHash3", typed=True)

@@ -41,6 +41,13 @@ def test_the_distance_between_equal_points_is_zero_and_has_a_slope():
     assert total == 0 and not slope.any()
 
 
+def test_the_gradient_of_distances_keeps_no_differences():
+    a, b = normal(100, 64), normal(200, 64)
+    model = onnx2jax.convert(case("CDist", [a, b], {"metric": "euclidean"}).model(21)[0])
+    program = jax.jit(jax.grad(lambda a, b: model(a, b).sum())).lower(a, b).compile()
+    assert program.memory_analysis().temp_size_in_bytes < len(b) * a.nbytes / 4
+
+
 def test_hashes_of_strings():
     texts = np.array([["", "a", "ab", "abc"], ["abcd", "abcde", "b", "größer als 8"]], object)
     assert_matches(*hashed(texts, seed=3).model(21), jit=False)
