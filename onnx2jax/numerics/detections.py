@@ -34,13 +34,8 @@ def soft_suppression(
         shared = (jnp.minimum(high, high[best]) - jnp.maximum(low, low[best])).clip(0).prod(1)
         overlap = jnp.where(shared > 0, shared / (areas + areas[best] - shared), 0)
         scores *= jnp.exp(-0.5 / sigma * overlap**2)
-        return (
-            kept,
-            final,
-            count + 1,
-            scores,
-            waiting.at[best].set(False) & (scores > score_threshold),
-        )
+        waiting &= (jnp.arange(first.shape[0]) != best) & (scores > score_threshold)
+        return kept, final, count + 1, scores, waiting
 
     results = jnp.zeros(size, jnp.int32), jnp.zeros(size, first.dtype), jnp.zeros((), jnp.int32)
     if size != 0:

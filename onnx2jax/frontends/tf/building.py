@@ -11,13 +11,13 @@ from onnx2jax.core.registry import alias
 from onnx2jax.errors import InputError, ModelError, summary
 from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.frontends.tf import inlining, protos, tables, tensors, variables
+from onnx2jax.frontends.tf.counting import with_fixed_bins, with_narrow_sentinels
 from onnx2jax.frontends.tf.operations import Function, Operation, name_of, reachable, ref_of
 from onnx2jax.frontends.tf.outputs import BATCH_NORMS
 from onnx2jax.frontends.tf.parsing import Parser
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
 from onnx2jax.frontends.tf.seeding import with_seeds_marked
-from onnx2jax.frontends.tf.sentinels import with_narrow_sentinels
 from onnx2jax.frontends.tf.simplifying import simplified
 from onnx2jax.frontends.tf.spans import with_widths
 from onnx2jax.frontends.tf.statistics import batch_statistics
@@ -64,7 +64,7 @@ def build(
     )
     # In a bare graph, the user may ask for any tensor.
     graph = simplified(graph, graph.producers if source.format == "graph_def" else ())
-    graph = with_narrow_sentinels(with_seeds_marked(graph))
+    graph = with_fixed_bins(with_narrow_sentinels(with_seeds_marked(graph)))
     return with_widths(graph, {op for _, op in replaced})
 
 

@@ -81,7 +81,7 @@ def _evaluate(scope: Scope, operation: Operation, args: list[Value], used: int) 
         raise ValueError(f"it would have {count:,} outputs")
     if replacement:
         return scope.add(name, op, args, count, **_attributes_for(replacement, attributes))
-    is_gradient = op == "OptionalGetValue" and any("_grad" in name for name in scope.running)
+    is_gradient = op == "OptionalGetValue" and any("_grad" in x for x in (name, *scope.running))
     if is_gradient or op == "OptionalFromValue":
         attributes = {**attributes, "branch": scope.branch}
     if rules.find(op):
@@ -146,8 +146,8 @@ def _branch(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[V
     attributes, is_if = operation.attributes, operation.op.endswith("If")
     names = ("then_branch", "else_branch")
     functions = [attributes.get(name) for name in names] if is_if else attributes["branches"]
-    scopes = [
-        dataclasses.replace(scope.subgraph(operation.name), branch=number)
+    scopes = [  # An If's branches are numbered as those of the Case that freezing makes of it.
+        dataclasses.replace(scope.subgraph(operation.name), branch=number ^ is_if)
         for number in range(len(functions))
     ]
     results = [_call(s, f, args[1:]) for s, f in zip(scopes, functions, strict=True)]

@@ -12,6 +12,7 @@ from tests.frontends.tf.programs import (
     assert_close,
     assert_matches,
     normal,
+    operators,
     saved,
     tf,
     traced,
@@ -85,6 +86,7 @@ def test_a_stored_gradient_is_followed(body, tmp_path):
     assert_close(jax.jit(slopes)(model.params, X), tape.gradient(loss, [network.w, x]))
 
 
+@pytest.mark.long
 def test_second_order_and_forward_mode(tmp_path):
     network = Network(several_results)
     model, x = saved(tmp_path, network, X), tf.constant(X)
@@ -100,6 +102,7 @@ def test_second_order_and_forward_mode(tmp_path):
     assert_close(jax.vmap(slope)(X[None])[0], first)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error:.*exact size")
 def test_padding_stays_out_of_a_custom_gradient(tmp_path):
     saved(tmp_path, network := Network(nonlinear), X)
@@ -156,3 +159,9 @@ def test_a_gradient_without_rules_does_not_block_the_model(tmp_path):
     model = saved(tmp_path, Network(lambda self, x: odd(x)), X)
     with pytest.warns(UserWarning, match="no rule for tensorflow.RGBToHSV"):
         jax.grad(lambda x: model(x).sum())(X)
+
+
+def test_a_stored_swish_stays_plain_arithmetic(tmp_path):
+    model = saved(tmp_path, network := Network(lambda self, x: tf.nn.silu(x @ self.w)), X)
+    assert "CustomGradient" not in operators(model)
+    assert_matches(model, network, X)

@@ -8,6 +8,7 @@ import onnx2jax
 from tests.frontends.tf.programs import (
     assert_close,
     assert_matches,
+    frozen,
     normal,
     tf,
     traced,
@@ -62,7 +63,7 @@ def slow(*values):
     ("energy", "jit"),
     [
         (pairs, True),
-        (gathered, True),
+        slow(gathered, True),
         (branch, True),
         slow(counted_loop, True),
         slow(scan, True),
@@ -83,7 +84,14 @@ def test_derivatives_inside_the_graph(energy, jit):
     assert_close(got, [y, tf.convert_to_tensor(tape.gradient(y, x, tf.constant(X)))], 1e-3)
 
 
-@pytest.mark.parametrize("energy", [branch, branch_in_loop, scan])
+@pytest.mark.long
+def test_the_gradient_of_a_branch_in_a_frozen_graph():
+    function = traced(derivative(branch), X)
+    graph, outputs = frozen(function)
+    assert_close(jax.jit(onnx2jax.convert(graph, outputs=outputs))(X), function(X), 1e-4)
+
+
+@pytest.mark.parametrize("energy", [branch, branch_in_loop, slow(scan)])
 def test_version_1_beside_its_gradient_nodes(energy):
     with version_1_graph() as graph, v1.Session() as session:
         x, labels = v1.placeholder(tf.float32, X.shape), v1.placeholder(tf.float32, X.shape)

@@ -138,3 +138,19 @@ def test_a_mutable_table_comes_from_the_checkpoint(tmp_path):
     save(tmp_path / "b", module, lambda x: (table.insert(x[:1], [[1.0, 2]]), find(x))[1], spec)
     with pytest.raises(UnsupportedError, match="changes a table"):
         onnx2jax.convert(tmp_path / "b")
+
+
+@pytest.mark.long
+def test_keras_integer_lookups_fit_inside_jit(tmp_path):
+    import keras
+
+    x, settings = keras.Input([3], dtype="int64"), {"mask_token": 0, "num_oov_indices": 2}
+    modes = "int", "one_hot", "multi_hot", "count"
+    layers = [
+        keras.layers.IntegerLookup(vocabulary=[12, 36], output_mode=m, **settings) for m in modes
+    ]
+    network = keras.Model(x, [layer(x) for layer in layers])
+    network.export(str(tmp_path), verbose=False)
+    model, ids = onnx2jax.convert(tmp_path), np.array([[0, 36, 5], [12, 12, 4]])
+    assert not model.buffers
+    assert_close(jax.jit(model)(ids), network(ids))

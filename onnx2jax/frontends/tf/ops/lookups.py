@@ -30,7 +30,7 @@ def _holds_text(node: Node) -> bool:
     return STRING in (node.attributes["table"].keys.dtype, node.attributes["table"].values.dtype)
 
 
-@op("LookupTableFindV2", host=_holds_text, folds=True, buffers=["default"])
+@op("LookupTableFindV2", host=_holds_text, folds=True, maybe_static=["default"])
 def find(keys: Tensor, default: Tensor, *, table: Table) -> Tensor:
     # One more row stands for the keys that are not there, which gives an empty table a row too.
     values = np.concatenate([table.values, np.zeros_like(table.values, shape=_row_shape(table))])
@@ -39,6 +39,7 @@ def find(keys: Tensor, default: Tensor, *, table: Table) -> Tensor:
         rows: Tensor = np.array(found, np.int64).reshape(keys.shape)
     else:
         rows, values = positions(table.keys, keys), to_device(values)
+    default = default if is_static(keys) else to_device(default)
     is_known = (rows >= 0).reshape(rows.shape + (1,) * (values.ndim - 1))
     return namespace(keys).where(is_known, values[rows, ...], default)
 
