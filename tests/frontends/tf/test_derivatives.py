@@ -64,7 +64,7 @@ def slow(*values):
     [
         (pairs, True),
         slow(gathered, True),
-        (branch, True),
+        slow(branch, True),
         slow(counted_loop, True),
         slow(scan, True),
         slow(branch_in_loop, True),
@@ -123,7 +123,7 @@ def sliding(window, trips):
     "window",
     [
         lambda x, t: x[t : t + 2],
-        lambda x, t: x[t * (n := tf.shape(x)[0] // 3) : (t + 1) * n] * [[1.0], [2]],
+        slow(lambda x, t: x[t * (n := tf.shape(x)[0] // 3) : (t + 1) * n] * [[1.0], [2]]),
         slow(lambda x, t: x[None, ..., -t - 1 : -t - 4 : -2, :][0] * [[1.0], [2]]),
         slow(lambda x, t: tf.slice(x, [t, 0], [2, -1])),
     ],
@@ -133,6 +133,7 @@ def test_a_window_at_the_counter_fits_inside_jit(window):
     assert_matches(onnx2jax.convert(traced(program, X)), program, X)
 
 
+@pytest.mark.long
 def test_a_window_over_the_edge_is_exact_or_nan():
     program = sliding(lambda x, t: x[t : t + 5], 3)
     model = onnx2jax.convert(traced(program, X))
@@ -169,7 +170,12 @@ def split_and_joined(x):
 
 @pytest.mark.parametrize(
     ("program", "jit"),
-    [(prefixes, True), slow(positives, False), (sparsely_written, True), (split_and_joined, True)],
+    [
+        (prefixes, True),
+        slow(positives, False),
+        (sparsely_written, True),
+        slow(split_and_joined, True),
+    ],
 )
 def test_lists_whose_elements_differ_in_length(program, jit):
     function = traced(program, X)
