@@ -17,6 +17,9 @@ from onnx2jax.numerics.windows import MAX_TAPS, Window
 NARROW_IMAGE = 24
 """XLA's kernel multiplies one row of results at a time, which is slow for fewer than these."""
 
+FEW_CHANNELS = 8
+"""Fewer take longer to copy, pixel by pixel, than to multiply."""
+
 MAX_SCRATCH, BAND = 2**26, 2**24
 """A method that would need more bytes than the first goes by bands of rows of about the second."""
 
@@ -80,6 +83,13 @@ def kernel_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
         return depthwise.kernel_gradient(x, dy, window)
 
     def transposed(x: Array, window: Window, dy: Array) -> Array:
+        if (
+            groups == 1
+            and x.shape[-1] < FEW_CHANNELS
+            and not window.is_tiling
+            and math.prod(window.shape) <= MAX_TAPS
+        ):
+            return unfolding.kernel_gradient(x, dy, window)
         product = partial(_at_once, x, window=window, groups=groups, forms={}, is_tangent=True)
         y, pull_back = jax.vjp(product, w)
         return pull_back(dy.astype(y.dtype))[0].astype(accumulator(w.dtype))
@@ -99,9 +109,9 @@ def _piece(
 ) -> tuple[int, int] | None:
     """The axis along which to cut a window that is too large, and the length of a piece."""
     taps = math.prod(window.shape)
-    has_wide_rows = len(window.shape) == 1 and w.shape[-2] >= MIN_GROUP // 2 and not is_tangent
+    has_wide_rows = len(window.shape) == 1 and w.shape[-2] >= MIN_GROUP // 2
     suits_xla = (groups == 1 or has_wide_rows) and w.dtype.itemsize >= 4
-    suits_xla = suits_xla and not _is_depthwise(w, groups)
+    suits_xla = suits_xla and not is_tangent and not _is_depthwise(w, groups)
     if taps <= MAX_TAPS or suits_xla or _is_tiling(window, groups):
         return None
     if _has_long_phases(w, window, groups) and not _is_depthwise(w, groups):
@@ -164,8 +174,7 @@ def _is_left_to_xla(
 
 
 def _unfolds(x: Array, window: Window, groups: int, is_tangent: bool) -> bool:
-    has_long_rows = x.shape[-1] >= 8  # Shorter ones take longer to copy than to multiply.
-    xla_is_slow = groups > 1 or x.dtype.itemsize < 4 or (is_tangent and has_long_rows)
+    xla_is_slow = groups > 1 or x.dtype.itemsize < 4 or is_tangent
     return xla_is_slow or max(window.shape) == 1 or window.positions(x)[-1] < NARROW_IMAGE
 
 

@@ -4,11 +4,12 @@ import itertools
 import math
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.numerics.cpu.products import grouped_product
+from onnx2jax.numerics.cpu.products import accumulator, grouped_product
 from onnx2jax.numerics.windows import Window, pad
 
 
@@ -63,3 +64,13 @@ def tiled(x: Array, w: Array, window: Window) -> Array:
     x = x.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
     y = grouped_product(x.reshape(-1, 1, w.size // w.shape[-1]), lax.collapse(w, 0, w.ndim - 1))
     return y.reshape(x.shape[0], *counts, w.shape[-1])
+
+
+def kernel_gradient(x: Array, dy: Array, window: Window) -> Array:
+    """For so few channels that whole images are quicker to copy than pixels. It has one group."""
+    images = jnp.moveaxis(x, -1, 0)[..., None]
+    for axis in reversed(range(len(window.shape))):
+        images = jnp.concatenate(jax.vmap(window.along(axis).taps)(images))
+    rows, columns = lax.collapse(images, 1), lax.collapse(dy, 0, dy.ndim - 1)
+    sums = jnp.matmul(rows, columns, preferred_element_type=accumulator(x.dtype))
+    return sums.reshape(*window.shape, x.shape[-1], dy.shape[-1])
