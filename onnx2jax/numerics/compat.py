@@ -1,8 +1,12 @@
 """All that differs between the releases of JAX that are supported, or is about to."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import ClosedJaxpr, Primitive, Var
 from jax.interpreters import batching
 
@@ -28,3 +32,12 @@ def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
         return results, [0] * len(results)
 
     batching.fancy_primitive_batchers[primitive] = batch
+
+
+def firm_barrier(xs: Any) -> Any:
+    """An optimisation barrier that no CPU loop is fused across, which in jax 0.10 costs a copy."""
+    if jax.__version_info__ >= (0, 11):
+        return lax.optimization_barrier(xs)
+    # XLA drops barriers just before it fuses, which is too late for it to simplify this branch.
+    zeros = partial(jax.tree.map, jnp.zeros_like)
+    return lax.cond(lax.optimization_barrier(True), lax.optimization_barrier, zeros, xs)

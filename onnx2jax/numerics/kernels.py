@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
 
+from onnx2jax.numerics import compat
 from onnx2jax.numerics.expansion import define_by_expansion
 from onnx2jax.numerics.settings import Settings
 
@@ -85,9 +86,13 @@ define_by_expansion(kernel_p, _plain, _transformable)
 mlir.register_lowering(kernel_p, mlir.lower_fun(_on_cpu, multiple_results=True), platform="cpu")
 
 _BARRIER = Kernel("materialized", lambda xs: xs, cpu=lax.optimization_barrier)
+_FIRM_BARRIER = Kernel("materialized", lambda xs: xs, cpu=compat.firm_barrier)
 
 
-def materialized(x: Any) -> Any:
-    """Has a CPU compute `x` once. XLA would copy elementwise work into each loop that uses it."""
+def materialized(x: Any, firmly: bool = False) -> Any:
+    """Has a CPU compute `x` once. XLA would copy elementwise work into each loop that uses it.
+
+    Old releases of JAX obey only if asked `firmly`, which there costs a copy.
+    """
     leaves, structure = jax.tree.flatten(x)
-    return jax.tree.unflatten(structure, _BARRIER(leaves))
+    return jax.tree.unflatten(structure, (_FIRM_BARRIER if firmly else _BARRIER)(leaves))

@@ -31,7 +31,8 @@ def sample(
         indices, weights = zip(*corner, strict=True)
         values = x.at[indices].get(mode="fill", fill_value=0)
         terms.append(values if kernel is None else values * reduce(mul, weights)[..., None])
-    return materialized(sum(terms[1:], terms[0]))  # A transposition would scatter the reads.
+    # Within a transposition that follows, the channels would be read one by one.
+    return materialized(sum(terms[1:], terms[0]), firmly=True)
 
 
 def _taps(points: Array, size: Any, kernel: Kernel | None, padding: str) -> list[tuple[Array, Any]]:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from onnx2jax.numerics.kernels import materialized
 from onnx2jax.numerics.windows import Window, pad
 
 RUN = 4
@@ -24,12 +25,12 @@ def slide(combine: Callable[[Any, Any], Any], x: Any, fill: Any, window: Window)
     x = jax.tree.map(lambda x, fill: pad(x, window.padding, fill), x, fill)
     is_long = math.prod(window.shape) > 4 * RUN
     for axis in reversed(range(len(window.shape))):
-        x = lax.optimization_barrier(x) if is_long else x
+        x = materialized(x, firmly=True) if is_long else x
         x = _along(
             combine, x, 1 + axis, window.shape[axis], window.strides[axis], window.dilations[axis]
         )
     # XLA stores what is padded, and would read that out of order for a transposition that follows.
-    return lax.optimization_barrier(x) if is_long or any(map(any, window.padding)) else x
+    return materialized(x, firmly=is_long) if is_long or any(map(any, window.padding)) else x
 
 
 def _along(
@@ -43,7 +44,7 @@ def _along(
     runs, terms = size // RUN if size > 2 * RUN else 0, []
     if runs:
         step = math.gcd(stride, RUN * dilation)
-        shared = lax.optimization_barrier(_along(combine, x, axis, RUN, step, dilation))
+        shared = materialized(_along(combine, x, axis, RUN, step, dilation), firmly=True)
         whole = _along(combine, shared, axis, runs, stride // step, RUN * dilation // step)
         terms.append(cut(whole, 0, math.ceil(starts / stride), 1))
     terms += [cut(x, tap * dilation, starts, stride) for tap in range(runs * RUN, size)]
