@@ -16,7 +16,8 @@ LAYERS = {
     "core": ["errors", "numerics"],
     "passes": SHARED,
     "frontends.onnx": [*SHARED, "files", "frontends.source", "frontends.folder"],
-    "frontends.tf": [*SHARED, "frontends.source", "frontends.folder"],
+    "frontends.shared": SHARED,
+    "frontends.tf": [*SHARED, "frontends.source", "frontends.folder", "frontends.shared"],
 }
 # The only modules that may name a package that is not required, or an oracle.
 OPTIONAL = {

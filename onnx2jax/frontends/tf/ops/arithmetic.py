@@ -2,19 +2,35 @@
 
 import functools
 import itertools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import STRING, X64_ADVICE, canonical, is_integer
-from onnx2jax.core.static import Tensor, cast, is_static, is_symbolic, namespace, to_device
+from onnx2jax.core.dtypes import STRING
+from onnx2jax.core.static import Tensor, cast, namespace, to_device
+from onnx2jax.frontends.shared.arithmetic import (
+    abs_,
+    are_equal,
+    binary,
+    bitcast,
+    divide,
+    floor_divide,
+    floor_mod,
+    maximum,
+    minimum,
+    power,
+    right_shift,
+    select,
+    select_v2,
+    shift_count,
+    truncate_divide,
+    unary,
+)
 from onnx2jax.frontends.tf.ops.lists import Unwritten
 from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics import elementwise
 
 folding = functools.partial(op, folds=True, elementwise=True)
 
@@ -49,18 +65,10 @@ BINARY = {
 }
 
 
-def _unary(name: str) -> Callable[[Tensor], Tensor]:
-    return lambda x: getattr(namespace(x), name)(x)
-
-
-def _binary(name: str) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda x, y: getattr(namespace(x, y), name)(x, y)
-
-
 for _operator, _name in UNARY.items():
-    folding(_operator)(_unary(_name))
+    folding(_operator)(unary(_name))
 for _operator, _name in BINARY.items():
-    folding(_operator)(_binary(_name))
+    folding(_operator)(binary(_name))
 
 
 @folding("AddN", "AccumulateNV2")
@@ -75,9 +83,7 @@ def add_n(*terms: Tensor) -> Tensor:
     return functools.reduce(namespace(*given).add, given)
 
 
-@folding("Abs")
-def abs_(x: Tensor) -> Tensor:
-    return np.abs(x) if is_static(x) else elementwise.absolute(x)
+folding("Abs")(abs_)
 
 
 @folding("Sign")
@@ -106,66 +112,13 @@ def _squared_modulus(z: Array) -> Array:
 _squared_modulus.defjvps(lambda dz, _, z: 2 * z.conj() * dz)
 
 
-@folding("Div", "RealDiv")
-def divide(x: Tensor, y: Tensor) -> Tensor:
-    return truncate_divide(x, y) if is_integer(x) else x / y
-
-
-@folding("FloorDiv")
-def floor_divide(x: Tensor, y: Tensor) -> Tensor:
-    """Floats round their quotient first, so `1 // 0.1` is 10 and not NumPy's 9."""
-    return x // y if is_integer(x) else namespace(x, y).floor(x / y)
-
-
-@folding("FloorMod")
-def floor_mod(x: Tensor, y: Tensor) -> Tensor:
-    if is_integer(x) or namespace(x, y) is np:
-        return x % y
-    return _float_mod(*jnp.broadcast_arrays(x, y))
-
-
-@jax.custom_jvp
-def _float_mod(x: Array, y: Array) -> Array:
-    return x % y
-
-
-_float_mod.defjvps(lambda dx, *_: dx, lambda dy, _, x, y: -dy * floor_divide(x, y))
-
-
-@folding("TruncateDiv")
-def truncate_divide(x: Tensor, y: Tensor) -> Tensor:
-    xp = namespace(x, y)
-    if not is_integer(x):
-        return xp.trunc(x / y)
-    if is_symbolic(x) or is_symbolic(y):
-        return np.where((x < 0) == (y < 0), x // y, -(-x // y))
-    return (x - xp.fmod(x, y)) // y
-
-
-@folding("Pow", maybe_static=["y"])
-def power(x: Tensor, y: Tensor) -> Tensor:
-    if namespace(x, y) is np:
-        return np.power(x, y)
-    if is_static(y) and y.shape == () and y.item() in range(-8, 9) and not is_integer(x):
-        return lax.integer_pow(x, int(y.real))
-    if is_static(y) or is_integer(x) or x.dtype.kind == "c":
-        return x ** to_device(y)
-    # Where the base has no logarithm, TensorFlow gives the exponent no gradient.
-    return jnp.where(x > 0, jnp.where(x > 0, x, 1) ** y, x ** lax.stop_gradient(y))
-
-
-@folding("Maximum")
-def maximum(x: Tensor, y: Tensor) -> Tensor:
-    if is_symbolic(x) or is_symbolic(y):
-        return np.frompyfunc(jax.core.max_dim, 2, 1)(x, y)
-    return np.maximum(x, y) if namespace(x, y) is np else elementwise.maximum(x, y)
-
-
-@folding("Minimum")
-def minimum(x: Tensor, y: Tensor) -> Tensor:
-    if is_symbolic(x) or is_symbolic(y):
-        return np.frompyfunc(jax.core.min_dim, 2, 1)(x, y)
-    return np.minimum(x, y) if namespace(x, y) is np else elementwise.minimum(x, y)
+folding("Div", "RealDiv")(divide)
+folding("FloorDiv")(floor_divide)
+folding("FloorMod")(floor_mod)
+folding("TruncateDiv")(truncate_divide)
+folding("Pow", maybe_static=["y"])(power)
+folding("Maximum")(maximum)
+folding("Minimum")(minimum)
 
 
 @folding("ClipByValue")
@@ -178,10 +131,7 @@ def clip_by_value(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
 def equal(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
     if not incompatible_shape_error and not _can_broadcast(x, y):
         return np.False_
-    if is_symbolic(x) or is_symbolic(y):
-        # On symbols `==` says False when it cannot tell. These raise, and XLA decides.
-        return np.frompyfunc(lambda a, b: not (a < b or a > b), 2, 1)(x, y) == np.True_
-    return x == y
+    return are_equal(x, y)
 
 
 @folding("NotEqual")
@@ -198,29 +148,16 @@ def approximate_equal(x: Array, y: Array, *, tolerance: float = 1e-5) -> Array:
     return jnp.abs(x - y) < tolerance
 
 
-@op("Select", folds=True)
-def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """A vector of conditions chooses whole rows."""
-    return select_v2(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
-
-
-@folding("SelectV2")
-def select_v2(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return namespace(condition, x, y).where(condition, x, y)
+op("Select", folds=True)(select)
+folding("SelectV2")(select_v2)
 
 
 @folding("LeftShift")
 def left_shift(x: Tensor, y: Tensor) -> Tensor:
-    return x << _shift_count(y)
+    return x << shift_count(y)
 
 
-@folding("RightShift")
-def right_shift(x: Tensor, y: Tensor) -> Tensor:
-    return x >> _shift_count(y)
-
-
-def _shift_count(y: Tensor) -> Tensor:
-    return namespace(y).clip(y, 0, 8 * y.dtype.itemsize - 1)
+folding("RightShift")(right_shift)
 
 
 @op("PopulationCount", elementwise=True)
@@ -246,19 +183,4 @@ def _without_low_bits(x: Array, kept: int) -> Array:
     return x - jnp.where(jnp.isfinite(x), fixed - cut, 0)
 
 
-@op("Bitcast", folds=True)
-def bitcast(x: Tensor, *, type: np.dtype) -> Tensor:
-    if is_static(x):
-        flat = np.ascontiguousarray(x).reshape(-1).view(type)
-        if type.itemsize > x.dtype.itemsize:
-            return flat.reshape(x.shape[:-1])
-        parts = x.dtype.itemsize // type.itemsize
-        return flat.reshape(x.shape + (parts,) * (parts > 1))
-    if canonical(type) != type:
-        raise ValueError(f"the bits of a {type} do not fit in 32 bits; {X64_ADVICE}")
-    if x.dtype.kind == "c":
-        return bitcast(jnp.stack([x.real, x.imag], -1), type=type)
-    if type.kind == "c":
-        parts = bitcast(x, type=jnp.finfo(type).dtype)
-        return lax.complex(parts[..., 0], parts[..., 1])
-    return lax.bitcast_convert_type(x, type)
+op("Bitcast", folds=True)(bitcast)

@@ -1,24 +1,12 @@
 """Reading at indices. TensorFlow never counts an index from the end."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.static import Tensor, namespace, namespace_for, scalar, to_device
+from onnx2jax.core.static import Tensor, namespace
+from onnx2jax.frontends.shared.gathering import gather, one_hot, unwrapped
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics import indexing
-
-FIRST_AXIS = np.array(0)
-
-
-def unwrapped(indices: Array) -> Array:
-    """Moves negative indices past the end, where they are out of range for JAX too."""
-    indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
-    return jnp.where(indices < 0, jnp.iinfo(indices.dtype).max, indices)
 
 
 def check_policy(bad_indices_policy: str) -> None:
@@ -26,21 +14,7 @@ def check_policy(bad_indices_policy: str) -> None:
         raise ValueError(f"the policy '{bad_indices_policy}' is not DEFAULT, ERROR or IGNORE")
 
 
-@op("Gather", "GatherV2", static=["axis"], folds=True)
-def gather(x: Tensor, indices: Tensor, axis: Tensor = FIRST_AXIS, *, batch_dims: int = 0) -> Tensor:
-    along = normalize_axis_index(scalar(axis), x.ndim)
-    batch_dims += indices.ndim if batch_dims < 0 else 0
-    if not 0 <= batch_dims <= along or x.shape[:batch_dims] != indices.shape[:batch_dims]:
-        raise ValueError(f"the inputs do not share {batch_dims} batch axes before axis {along}")
-    shape = x.shape[:along] + indices.shape + x.shape[along + 1 :]
-    if batch_dims == 0 and namespace_for(shape, x, indices) is np:
-        if indices.min(initial=0) < 0:
-            raise ValueError(f"the index {indices.min()} is negative")
-        return np.take(x, indices, along)
-    take = partial(indexing.take, axis=along - batch_dims)
-    for _ in range(batch_dims):
-        take = jax.vmap(take)  # type: ignore[assignment]
-    return take(to_device(x), unwrapped(to_device(indices)))
+op("Gather", "GatherV2", static=["axis"], folds=True)(gather)
 
 
 @op("GatherNd")
@@ -52,12 +26,7 @@ def gather_nd(x: Array, indices: Array, *, bad_indices_policy: str = "") -> Arra
     return indexing.gather_nd(x, unwrapped(indices))
 
 
-@op("OneHot", static=["depth"])
-def one_hot(indices: Array, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
-    if not -1 <= axis <= indices.ndim:
-        raise ValueError(f"the axis {axis} is not between -1 and {indices.ndim}")
-    hot = indexing.one_hot(to_device(indices), scalar(depth), True, False, axis)
-    return namespace_for(hot.shape, on, off).where(hot, on, off)
+op("OneHot", static=["depth"])(one_hot)
 
 
 @op("ReverseSequence")

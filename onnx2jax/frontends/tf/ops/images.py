@@ -1,6 +1,5 @@
 """Resizing and cropping of images [N, H, W, C]."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,15 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.static import Tensor, ints, namespace
+from onnx2jax.core.static import Tensor, ints
+from onnx2jax.frontends.shared.images import (
+    resize_bilinear,
+    resize_nearest,
+    sample_points,
+)
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics.resize import cubic, interpolate, nearest
+from onnx2jax.numerics.resize import cubic, interpolate
 
 CUBIC_STEPS = 1024
 """TensorFlow looks cubic weights up in a table with this many entries between two pixels."""
 
-LONG_AXIS = 2**16
-"""Positions along a longer axis are left to XLA."""
 
 KERNELS = {
     "triangle": "linear",
@@ -26,38 +28,7 @@ KERNELS = {
 }
 
 
-def _axes(
-    x: Array, size: Tensor, align_corners: bool, dtype: type
-) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each spatial axis, with the result's positions and their spacing in `x`."""
-    for axis, old, new in zip((1, 2), x.shape[1:3], ints(size), strict=True):
-        if isinstance(new, int) and new <= 0:
-            raise ValueError(f"the size {list(ints(size))} is not positive")
-        known = isinstance(old, int) and isinstance(new, int) and new <= LONG_AXIS
-        xp, exact = (np, dtype) if known else (jnp, np.float32)
-        ends: Any = (old - 1, jax.core.max_dim(new - 1, 1)) if align_corners else (old, new)
-        span, steps = (xp.asarray(n).astype(exact) for n in ends)
-        yield axis, xp.arange(new, dtype=exact), span / steps
-
-
-def _coordinates(
-    x: Array, size: Tensor, align_corners: bool, half_pixel_centers: bool, dtype: type
-) -> Iterator[tuple[int, Tensor]]:
-    if align_corners and half_pixel_centers:
-        raise ValueError("align_corners and half_pixel_centers exclude each other")
-    centre = 0.5 * half_pixel_centers
-    for axis, positions, scale in _axes(x, size, align_corners, dtype):
-        yield axis, (positions + centre) * scale - centre
-
-
-@op("ResizeBilinear", static=["size"])
-def resize_bilinear(
-    x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
-) -> Array:
-    y = x.astype(np.float32)
-    for axis, coordinates in _coordinates(x, size, align_corners, half_pixel_centers, np.float64):
-        y = interpolate(y, axis, coordinates)
-    return y
+op("ResizeBilinear", static=["size"])(resize_bilinear)
 
 
 @op("ResizeBicubic", static=["size"])
@@ -65,23 +36,13 @@ def resize_bicubic(
     x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
     y, kernel = x.astype(np.float32), cubic(-0.5 if half_pixel_centers else -0.75)
-    for axis, coordinates in _coordinates(x, size, align_corners, half_pixel_centers, np.float32):
+    for axis, coordinates in sample_points(x, size, align_corners, half_pixel_centers, np.float32):
         rounded = (coordinates * CUBIC_STEPS).round() / CUBIC_STEPS
         y = interpolate(y, axis, rounded, kernel, exclude_outside=half_pixel_centers)
     return y
 
 
-@op("ResizeNearestNeighbor", static=["size"])
-def resize_nearest(
-    x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
-) -> Array:
-    """TensorFlow finds the pixels in float32, and its rounding decides the close calls."""
-    y = x
-    for axis, positions, scale in _axes(x, size, align_corners, np.float32):
-        coordinates = (positions + 0.5 * half_pixel_centers) * scale
-        below = namespace(coordinates).floor(coordinates)
-        y = nearest(y, axis, below + (align_corners & (coordinates - below >= 0.5)))
-    return y
+op("ResizeNearestNeighbor", static=["size"])(resize_nearest)
 
 
 @op("ResizeArea", static=["size"])

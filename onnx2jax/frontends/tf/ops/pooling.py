@@ -9,7 +9,7 @@ from jax import Array
 
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, ints
-from onnx2jax.frontends.tf.ops.reductions import INT64
+from onnx2jax.frontends.shared.reductions import INT64
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs, patches
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics.pool import argmax_pool, average_pool, lowest, max_pool

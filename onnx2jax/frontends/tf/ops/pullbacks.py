@@ -12,6 +12,7 @@ from jax import Array
 
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, from_dims, ints
+from onnx2jax.frontends.shared.shapes import mirror_pad, pairs
 from onnx2jax.frontends.tf.ops import (  # noqa: F401  Importing the rules registers them.
     convolution,
     images,
@@ -19,7 +20,6 @@ from onnx2jax.frontends.tf.ops import (  # noqa: F401  Importing the rules regis
     pooling,
     quantization,
 )
-from onnx2jax.frontends.tf.ops.slicing import mirror_pad, pairs
 from onnx2jax.frontends.tf.ops.windows import Layout
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics.normalization import batch_norm, moments

@@ -8,7 +8,7 @@ from jax import Array
 
 from onnx2jax.core.graph import Node
 from onnx2jax.core.static import Tensor, ints, namespace, scalar
-from onnx2jax.frontends.tf.ops.gathering import unwrapped
+from onnx2jax.frontends.shared.gathering import unwrapped
 from onnx2jax.frontends.tf.ops.scattering import counted
 from onnx2jax.frontends.tf.registry import op
 

@@ -14,7 +14,7 @@ from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.rule import Rule
 from onnx2jax.core.static import Tensor, ints, is_symbolic, scalar, to_device
 from onnx2jax.errors import printable
-from onnx2jax.frontends.tf.ops.reductions import INT64
+from onnx2jax.frontends.shared.reductions import INT64
 from onnx2jax.frontends.tf.registry import op
 
 FLOAT32, UINT64 = np.dtype(np.float32), np.dtype(np.uint64)

@@ -2,47 +2,37 @@
 
 from collections.abc import Collection
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.graph import Node
-from onnx2jax.core.static import Tensor, cast, is_static, namespace, scalar
-from onnx2jax.frontends.tf.ops.shapes import INT32
+from onnx2jax.core.static import Tensor, cast, namespace, scalar
+from onnx2jax.frontends.shared.selection import (
+    suppress_and_count,
+    suppress_and_score,
+    true_places,
+    unique,
+    where,
+)
+from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics import indexing
-from onnx2jax.numerics.boxes import non_max_suppression
-from onnx2jax.numerics.detections import best_detections, soft_suppression
+from onnx2jax.numerics.detections import best_detections
 
-
-def _true_places(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The coordinates of the true entries, padded if they are not known yet, and their number."""
-    if is_static(mask):
-        return np.argwhere(mask), mask.sum()
-    flat, count = indexing.true_positions(mask)
-    return jnp.stack(jnp.unravel_index(flat, mask.shape), 1), count
-
-
-@op("Where", sized=[0], folds=True)
-def where(ctx: Context, x: Tensor) -> Tensor:
-    places, count = _true_places(x != 0)
-    return ctx.trim(count, [places], [0])[0]
+op("Where", sized=[0], folds=True)(where)
 
 
 @op("ListDiff", sized=[0, 1], folds=True)
 def list_difference(
     ctx: Context, x: Tensor, y: Tensor, *, out_idx: np.dtype = INT32
 ) -> tuple[Tensor, ...]:
-    places, count = _true_places(~namespace(x, y).isin(x, y))
+    places, count = true_places(~namespace(x, y).isin(x, y))
     return tuple(ctx.trim(count, [x[places[:, 0]], cast(places[:, 0], out_idx)], [0, 0]))
 
 
-@op("Unique", sized=[0])
-def unique(ctx: Context, x: Array, *, out_idx: np.dtype = INT32) -> tuple[Array, ...]:
-    values, _, inverse, _, count = indexing.unique(x, 0, False, equal_nan=False)
-    return *ctx.trim(count, [values], [0]), inverse.astype(canonical(out_idx))
+op("Unique", sized=[0])(unique)
 
 
 @op("UniqueWithCounts", sized=[0, 2])
@@ -81,46 +71,10 @@ def _sized_unless_padded(node: Node, fixed: Collection[str]) -> range:
     return range(0 if node.attributes.get("pad_to_max_output_size") else len(node.outputs) - 1)
 
 
-@op("NonMaxSuppressionV4", sized=_sized_unless_padded, maybe_static=["limit"])
-def suppress_and_count(
-    ctx: Context,
-    boxes: Array,
-    scores: Array,
-    limit: Tensor,
-    overlap: Array,
-    least: Array,
-    *,
-    pad_to_max_output_size: bool = False,
-) -> tuple[Array, ...]:
-    kept, _, count = suppress_and_score(
-        ctx, boxes, scores, limit, overlap, least, pad_to_max_output_size=pad_to_max_output_size
-    )
-    return kept, count
-
-
-@op("NonMaxSuppressionV5", sized=_sized_unless_padded, maybe_static=["limit"], static=["sigma"])
-def suppress_and_score(
-    ctx: Context,
-    boxes: Array,
-    scores: Array,
-    limit: Tensor,
-    overlap: Array,
-    least: Array,
-    sigma: Tensor = 0.0,
-    *,
-    pad_to_max_output_size: bool = False,
-) -> tuple[Array, ...]:
-    if pad_to_max_output_size:
-        limit = ctx.read(limit, "needs the number of boxes to pad to")
-    most = scalar(limit) if is_static(limit) else limit
-    if scalar(sigma) > 0:
-        *results, count = soft_suppression(boxes, scores, most, least, scalar(sigma))
-    else:
-        kept, count = non_max_suppression(boxes, scores, most, overlap, least)
-        results = [kept, jnp.where(jnp.arange(kept.shape[0]) < count, jnp.take(scores, kept), 0)]
-    if pad_to_max_output_size:
-        return *(jnp.pad(x, (0, scalar(limit) - x.shape[0])) for x in results), count
-    return *ctx.trim(count, results, [0, 0]), count
+op("NonMaxSuppressionV4", sized=_sized_unless_padded, maybe_static=["limit"])(suppress_and_count)
+op("NonMaxSuppressionV5", sized=_sized_unless_padded, maybe_static=["limit"], static=["sigma"])(
+    suppress_and_score
+)
 
 
 @op("CombinedNonMaxSuppression", static=["per_class", "total"])

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from onnx2jax.frontends.tf.ops.slicing import pairs
+from onnx2jax.frontends.shared.shapes import pairs
 from onnx2jax.numerics.windows import same_padding
 
 CHANNELS_FIRST = ("NCHW", "NCDHW", "CHANNELS_FIRST")

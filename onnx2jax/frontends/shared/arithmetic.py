@@ -1,0 +1,120 @@
+"""Elementwise operators, also on static values and symbolic sizes."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.core.dtypes import X64_ADVICE, canonical, is_integer
+from onnx2jax.core.static import Tensor, is_static, is_symbolic, namespace, to_device
+from onnx2jax.numerics import elementwise
+
+
+def unary(name: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: getattr(namespace(x), name)(x)
+
+
+def binary(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, y: getattr(namespace(x, y), name)(x, y)
+
+
+def abs_(x: Tensor) -> Tensor:
+    return np.abs(x) if is_static(x) else elementwise.absolute(x)
+
+
+def divide(x: Tensor, y: Tensor) -> Tensor:
+    return truncate_divide(x, y) if is_integer(x) else x / y
+
+
+def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """Floats round their quotient first, so `1 // 0.1` is 10 and not NumPy's 9."""
+    return x // y if is_integer(x) else namespace(x, y).floor(x / y)
+
+
+def floor_mod(x: Tensor, y: Tensor) -> Tensor:
+    if is_integer(x) or namespace(x, y) is np:
+        return x % y
+    return _float_mod(*jnp.broadcast_arrays(x, y))
+
+
+@jax.custom_jvp
+def _float_mod(x: Array, y: Array) -> Array:
+    return x % y
+
+
+_float_mod.defjvps(lambda dx, *_: dx, lambda dy, _, x, y: -dy * floor_divide(x, y))
+
+
+def truncate_divide(x: Tensor, y: Tensor) -> Tensor:
+    xp = namespace(x, y)
+    if not is_integer(x):
+        return xp.trunc(x / y)
+    if is_symbolic(x) or is_symbolic(y):
+        return np.where((x < 0) == (y < 0), x // y, -(-x // y))
+    return (x - xp.fmod(x, y)) // y
+
+
+def power(x: Tensor, y: Tensor) -> Tensor:
+    if namespace(x, y) is np:
+        return np.power(x, y)
+    if is_static(y) and y.shape == () and y.item() in range(-8, 9) and not is_integer(x):
+        return lax.integer_pow(x, int(y.real))
+    if is_static(y) or is_integer(x) or x.dtype.kind == "c":
+        return x ** to_device(y)
+    # Where the base has no logarithm, TensorFlow gives the exponent no gradient.
+    return jnp.where(x > 0, jnp.where(x > 0, x, 1) ** y, x ** lax.stop_gradient(y))
+
+
+def maximum(x: Tensor, y: Tensor) -> Tensor:
+    if is_symbolic(x) or is_symbolic(y):
+        return np.frompyfunc(jax.core.max_dim, 2, 1)(x, y)
+    return np.maximum(x, y) if namespace(x, y) is np else elementwise.maximum(x, y)
+
+
+def minimum(x: Tensor, y: Tensor) -> Tensor:
+    if is_symbolic(x) or is_symbolic(y):
+        return np.frompyfunc(jax.core.min_dim, 2, 1)(x, y)
+    return np.minimum(x, y) if namespace(x, y) is np else elementwise.minimum(x, y)
+
+
+def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """A vector of conditions chooses whole rows."""
+    return select_v2(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
+
+
+def select_v2(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return namespace(condition, x, y).where(condition, x, y)
+
+
+def right_shift(x: Tensor, y: Tensor) -> Tensor:
+    return x >> shift_count(y)
+
+
+def shift_count(y: Tensor) -> Tensor:
+    return namespace(y).clip(y, 0, 8 * y.dtype.itemsize - 1)
+
+
+def bitcast(x: Tensor, *, type: np.dtype) -> Tensor:
+    if is_static(x):
+        flat = np.ascontiguousarray(x).reshape(-1).view(type)
+        if type.itemsize > x.dtype.itemsize:
+            return flat.reshape(x.shape[:-1])
+        parts = x.dtype.itemsize // type.itemsize
+        return flat.reshape(x.shape + (parts,) * (parts > 1))
+    if canonical(type) != type:
+        raise ValueError(f"the bits of a {type} do not fit in 32 bits; {X64_ADVICE}")
+    if x.dtype.kind == "c":
+        return bitcast(jnp.stack([x.real, x.imag], -1), type=type)
+    if type.kind == "c":
+        parts = bitcast(x, type=jnp.finfo(type).dtype)
+        return lax.complex(parts[..., 0], parts[..., 1])
+    return lax.bitcast_convert_type(x, type)
+
+
+def are_equal(x: Tensor, y: Tensor) -> Tensor:
+    if is_symbolic(x) or is_symbolic(y):
+        # On symbols `==` says False when it cannot tell. These raise, and XLA decides.
+        return np.frompyfunc(lambda a, b: not (a < b or a > b), 2, 1)(x, y) == np.True_
+    return x == y

@@ -1,0 +1,60 @@
+"""Resizing of images [N, H, W, C]."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnx2jax.core.static import Tensor, ints, namespace
+from onnx2jax.numerics.resize import interpolate, nearest
+
+LONG_AXIS = 2**16
+"""Positions along a longer axis are left to XLA."""
+
+
+def resized_axes(
+    x: Array, size: Tensor, align_corners: bool, dtype: type
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each spatial axis, with the result's positions and their spacing in `x`."""
+    for axis, old, new in zip((1, 2), x.shape[1:3], ints(size), strict=True):
+        if isinstance(new, int) and new <= 0:
+            raise ValueError(f"the size {list(ints(size))} is not positive")
+        known = isinstance(old, int) and isinstance(new, int) and new <= LONG_AXIS
+        xp, exact = (np, dtype) if known else (jnp, np.float32)
+        ends: Any = (old - 1, jax.core.max_dim(new - 1, 1)) if align_corners else (old, new)
+        span, steps = (xp.asarray(n).astype(exact) for n in ends)
+        yield axis, xp.arange(new, dtype=exact), span / steps
+
+
+def sample_points(
+    x: Array, size: Tensor, align_corners: bool, half_pixel_centers: bool, dtype: type
+) -> Iterator[tuple[int, Tensor]]:
+    if align_corners and half_pixel_centers:
+        raise ValueError("align_corners and half_pixel_centers exclude each other")
+    centre = 0.5 * half_pixel_centers
+    for axis, positions, scale in resized_axes(x, size, align_corners, dtype):
+        yield axis, (positions + centre) * scale - centre
+
+
+def resize_bilinear(
+    x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Array:
+    y = x.astype(np.float32)
+    for axis, coordinates in sample_points(x, size, align_corners, half_pixel_centers, np.float64):
+        y = interpolate(y, axis, coordinates)
+    return y
+
+
+def resize_nearest(
+    x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Array:
+    """TensorFlow finds the pixels in float32, and its rounding decides the close calls."""
+    y = x
+    for axis, positions, scale in resized_axes(x, size, align_corners, np.float32):
+        coordinates = (positions + 0.5 * half_pixel_centers) * scale
+        below = namespace(coordinates).floor(coordinates)
+        y = nearest(y, axis, below + (align_corners & (coordinates - below >= 0.5)))
+    return y

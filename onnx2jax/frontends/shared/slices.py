@@ -1,0 +1,157 @@
+"""Slices, of which some bounds are known and others traced."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import checkify
+
+from onnx2jax.core.context import Context
+from onnx2jax.core.static import (
+    Tensor,
+    ints,
+    is_static,
+    namespace,
+    scalar,
+    to_device,
+)
+
+
+def pack(ctx: Context, *values: Tensor, axis: int = 0) -> Tensor:
+    if namespace(*values) is not np and values[0].ndim == 0:
+        ctx.env[ctx.node.outputs[0], "items"] = [ctx.env[name] for name in ctx.node.inputs]
+    return namespace(*values).stack(values, axis)
+
+
+def items_of(ctx: Context, position: int) -> list[Any]:
+    """The items of the node's integer vector input: Python numbers where known, else JAX scalars.
+
+    TensorFlow packs the bounds of `x[1:3, i]` into vectors, which hides that 1 and 3 are known.
+    """
+    name = ctx.node.inputs[position]
+    vector = ctx.env[name]
+    if is_static(vector):
+        return list(ints(vector))
+    items: Any = ctx.env.get((name, "items"), vector)
+    return [scalar(x) if is_static(x) else x for x in items]
+
+
+def slice_(ctx: Context, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+    starts, sizes = items_of(ctx, 1), ints(size)
+    if not len(starts) == len(sizes) == x.ndim:
+        raise ValueError(f"it needs a beginning and a size for each of {x.ndim} axes")
+    if any(n == -1 and is_traced(start) for start, n in zip(starts, sizes, strict=True)):
+        starts = read_items(ctx, starts)
+    lengths = [
+        whole - at if n == -1 else n for at, n, whole in zip(starts, sizes, x.shape, strict=True)
+    ]
+    for at, n, whole in zip(starts, lengths, x.shape, strict=True):
+        if all(isinstance(v, int) for v in (at, n, whole)) and not 0 <= at <= at + n <= whole:
+            raise ValueError(f"{n} entries from {at} on do not fit in an axis of {whole}")
+    if any(map(is_traced, starts)):
+        # Unlike `dynamic_slice`, a gather does not move a window that sticks out.
+        axes = tuple(range(x.ndim))
+        return lax.gather(
+            x, begin, lax.GatherDimensionNumbers(axes, (), axes), lengths, mode="fill"
+        )
+    stops = [at + n for at, n in zip(starts, lengths, strict=True)]
+    return x[tuple(map(slice, starts, stops))] if is_static(x) else lax.slice(x, starts, stops)
+
+
+def is_traced(item: Any) -> bool:
+    return isinstance(item, jax.Array)
+
+
+def read_items(ctx: Context, items: Sequence[Any]) -> list[Any]:
+    """The items, with the value of each traced one."""
+    traced = jnp.stack(list(filter(is_traced, items)))
+    values = iter(ints(ctx.read(traced, "takes a slice whose size depends on data")))
+    return [next(values) if is_traced(item) else item for item in items]
+
+
+class Index(NamedTuple):
+    """A NumPy index, to apply after taking the `places` along some axes."""
+
+    entries: tuple[Any, ...]
+    places: Sequence[tuple[int, Array]]
+
+    def read(self, x: Tensor) -> Tensor:
+        for axis, places in self.places:
+            x = _along(to_device(x), axis, places).get(mode="fill")
+        if any(map(is_traced, self.entries)):
+            return to_device(x).at[self.entries].get(mode="fill")
+        return x[self.entries]
+
+    def write(self, x: Array, value: Array) -> Array:
+        if not self.places:
+            return x.at[self.entries].set(value, mode="drop")
+        at = _along(x, *self.places[0])
+        part = Index(self.entries, self.places[1:]).write(at.get(mode="clip"), value)
+        return at.set(part, mode="drop")
+
+
+def _along(x: Array, axis: int, places: Array) -> Any:
+    return x.at[(slice(None),) * axis + (places,)]
+
+
+def strided_index(
+    ctx: Context, shape: Sequence[Any], strides: Tensor, masks: Sequence[int], widths: dict
+) -> Index:
+    """What the node's bounds and masks spell. Single indices stay traced, and so may windows."""
+    if 0 in ints(strides):
+        raise ValueError("a stride is 0")
+
+    def entry(position: int, start: Any, stop: Any, stride: int) -> Any:
+        from_edge, to_edge, ellipsis, new_axis, shrink = (m >> position & 1 for m in masks)
+        if ellipsis or new_axis:
+            return ... if ellipsis else None
+        if shrink:
+            return start
+        return slice(None if from_edge else start, None if to_edge else stop, stride)
+
+    bounds = zip(items_of(ctx, 1), items_of(ctx, 2), ints(strides), strict=True)
+    index, places = [entry(position, *bound) for position, bound in enumerate(bounds)], []
+    for position, axis in _axes(index, len(shape)):
+        item, size = index[position], shape[axis]
+        if isinstance(item, int) and isinstance(size, int) and not -size <= item < size:
+            raise ValueError(
+                f"the index {item} is out of range for axis {axis}"
+            )  # JAX would clamp.
+        # Where values can be read, a window gets shorter at the edge, as it does in TensorFlow.
+        if isinstance(item, slice) and position in widths and not ctx.setup.can_read:
+            count = -(-widths[position] // item.step)
+            if is_traced(item.start) and is_traced(item.stop) and count > 0:
+                places.append((axis, _window(item, widths[position], count, size)))
+                index[position] = slice(None)
+
+    ends = [end for s in index if isinstance(s, slice) for end in (s.start, s.stop)]
+    if any(map(is_traced, ends)):
+        known = iter(read_items(ctx, ends))
+        index = [
+            slice(next(known), next(known), s.step) if isinstance(s, slice) else s for s in index
+        ]
+    return Index(tuple(index), places)
+
+
+def _axes(index: Sequence[Any], rank: int) -> Iterator[tuple[int, int]]:
+    """The position of each entry that selects along an axis, and that axis."""
+    axis, count = 0, sum(entry is not None for entry in index)
+    for position, entry in enumerate(index):
+        if entry is ...:
+            axis += rank - count + 1
+        elif entry is not None and axis < rank:
+            yield position, axis
+            axis += 1
+
+
+def _window(window: slice, width: Any, count: Any, size: Any) -> Array:
+    """The places in a window. Those that TensorFlow would leave out lie beyond the axis."""
+    start, stop = window.start, window.stop
+    places = jnp.where(start < 0, start + size, start) + window.step * jnp.arange(count)
+    is_plain = ((start < 0) == (stop < 0)) & (stop - start == width)
+    inside = is_plain & (places >= 0) & (places < size)
+    checkify.debug_check(inside.all(), "a slice of fixed width crosses the edge of its tensor")
+    return jnp.where(inside, places, size)
