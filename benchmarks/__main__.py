@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 SECTIONS = ["calls", "gradients", "keras", "loops", "scale", "streams"]
-OPTIONAL = ["converters", "generation", "operators"]
+OPTIONAL = ["converters", "generation", "gpu_programs", "operators", "tuning"]
 
 
 def main():
@@ -16,7 +16,7 @@ def main():
     parser.add_argument("-k", nargs="+", default=[""], help="only rows whose name has one of these")
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--offline", action="store_true", help="leave out the published models")
-    parser.add_argument("--models", nargs="+", type=Path, default=[], help="for generation")
+    parser.add_argument("--models", nargs="+", type=Path, default=[], help="language models")
     parser.add_argument("--seconds", type=float, default=2, help="to time each side of each row")
     args = parser.parse_args()
     if unknown := set(args.sections) - {*SECTIONS, *OPTIONAL}:

@@ -23,6 +23,7 @@ HUB = {
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
     "whisper_encoder": ("Xenova/whisper-tiny", "onnx/encoder_model.onnx"),
+    "whisper_encoder_int8": ("Xenova/whisper-tiny", "onnx/encoder_model_quantized.onnx"),
     "whisper_decoder": ("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx"),
 }
 WHEELS = {

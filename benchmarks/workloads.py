@@ -21,6 +21,17 @@ def tokens(*shape):
     return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
 
+def prompts(model, batch, length, head_size=64):
+    """The inputs of a language model whose cache is empty."""
+    ids = integers(5000, batch, length)
+    known = {"input_ids": ids, "attention_mask": ids * 0 + 1}
+    known["position_ids"] = ids * 0 + np.arange(length)
+    return {
+        x.name: known[x.name] if x.name in known else floats(batch, x.shape[1], 0, head_size)
+        for x in model.inputs
+    }
+
+
 @dataclass(frozen=True)
 class Workload:
     model: str  # A name from `published`, or a function of `networks`.

@@ -15,7 +15,8 @@ import onnx2jax
 
 VOICES, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 REVISION = "787e2bde51f316fdd6727dbe37b765f37c766413"
-PHONEMES = "həlˈoʊ wˈɜːld."  # noqa: RUF001 ("Hello world." in the phonetic alphabet)
+# "Good morning, and welcome." in the phonetic alphabet.
+PHONEMES = "ɡˈʊd mˈɔːɹnɪŋ, ænd wˈɛlkʌm."  # noqa: RUF001
 
 model = onnx2jax.convert(hf_hub_download(VOICES, VOICE, revision=REVISION))
 config = json.loads(Path(hf_hub_download(VOICES, f"{VOICE}.json", revision=REVISION)).read_bytes())

@@ -102,11 +102,11 @@ def test_speak_and_transcribe(run, tmp_path):
     run("speak.py")
     with wave.open(str(tmp_path / "speech.wav")) as file:
         rate, samples = file.getframerate(), np.frombuffer(file.readframes(-1), np.int16)
-    assert 0.5 < len(samples) / rate < 2
+    assert 1 < len(samples) / rate < 3
     # A voice, unlike noise, has most of its energy at low frequencies.
     power = abs(np.fft.rfft(samples)) ** 2
     assert samples.std() > 500 and power[: len(power) // 4].sum() > 0.8 * power.sum()
-    assert "hello" in run("transcribe.py").lower()
+    assert "morning" in run("transcribe.py").lower()
 
 
 @pytest.mark.download

@@ -83,7 +83,7 @@ def symbolic_range(start: Tensor, limit: Tensor, step: Tensor) -> jax.Array:
     """Counts between sizes of which some are symbolic, in the type of `step`."""
     if any(not is_symbolic(x) and scalar(x) % 1 for x in (start, limit, step)):
         raise ValueError("beside a symbolic size, its other inputs must be whole numbers")
-    counted = jnp.arange(*(ints(x)[0] for x in (start, limit, step)), dtype=np.int32)
+    counted = jnp.arange(ints(start)[0], ints(limit)[0], ints(step)[0], dtype=np.int32)
     return counted if is_symbolic(step) else counted.astype(canonical(step.dtype))
 
 

@@ -4,13 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from onnx2jax.numerics.settings import promotion
+from onnx2jax.numerics.expansion import binary_primitive
 from onnx2jax.numerics.sharding import vary_together
 
 
@@ -39,15 +37,6 @@ def _summed_to(x: Array, operand: Any) -> Array:
     return x.sum([a for a, n in enumerate(shape) if n != x.shape[a]], keepdims=True)
 
 
-def _primitive(name: str, function: Callable[[Array, Array], Array]) -> Primitive:
-    primitive, function = Primitive(name), promotion()(function)
-    primitive.def_impl(function)
-    primitive.def_abstract_eval(lambda a, b: jax.make_jaxpr(function)(a, b).out_avals[0])
-    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
-    batching.defbroadcasting(primitive)
-    return primitive
-
-
 def _transpose(operation: Callable[..., Array], cotangent: Any, a: Any, b: Any) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
@@ -56,7 +45,7 @@ def _transpose(operation: Callable[..., Array], cotangent: Any, a: Any, b: Any) 
     return [None, _summed_to(operation(a, cotangent), b)]
 
 
-_multiply_p = _primitive("absorbing_multiply", _multiply)
+_multiply_p = binary_primitive("absorbing_multiply", _multiply)
 ad.primitive_transposes[_multiply_p] = partial(_transpose, absorbing_multiply)
 ad.defjvp(
     _multiply_p,
@@ -64,7 +53,7 @@ ad.defjvp(
     lambda db, a, _: absorbing_multiply(a, db),
 )
 
-_divide_p = _primitive("absorbing_divide", _divide)
+_divide_p = binary_primitive("absorbing_divide", _divide)
 ad.primitive_transposes[_divide_p] = partial(_transpose, absorbing_divide)
 ad.defjvp2(
     _divide_p,

@@ -120,7 +120,8 @@ def _careful_rules(code: Code) -> Rules:
         return bind(eqn, *args)
 
     products = primitives.dot_general_p, primitives.conv_general_dilated_p, kernel_p
-    return {**dict.fromkeys(products, product), primitives.pow_p: _power}
+    rules: Rules = dict.fromkeys(products, product)
+    return {**rules, primitives.pow_p: _power}
 
 
 def _spread_risks(code: Code, risks: dict[Var, int]) -> None:

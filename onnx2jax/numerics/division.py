@@ -8,28 +8,46 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
+from jax.interpreters import ad, mlir
 
 from onnx2jax.numerics import compat
-from onnx2jax.numerics.expansion import jvp_of_some
+from onnx2jax.numerics.expansion import binary_primitive, jvp_of_some
 from onnx2jax.numerics.jaxprs import Closure, Code, Rules, bind, result_type
+from onnx2jax.numerics.settings import promotion
+from onnx2jax.numerics.sharding import vary_together
 
 
-@jax.custom_jvp
-def _true_divide(x: Array, divisor: Array) -> Array:
-    # XLA does so for a constant or broadcast divisor, and makes a / (b * c) of a / b / c. It leaves
-    # alone operands that seem to depend on each other.
+def _opaque_divide(x: Array, divisor: Array) -> Array:
+    # XLA takes the reciprocal of a constant or broadcast divisor, and makes a / (b * c) of
+    # a / b / c. It leaves alone operands that seem to depend on each other.
     is_nan = jnp.isnan(x)
     return jnp.where(is_nan, jnp.nan, x) / jnp.where(is_nan, jnp.nan, divisor)
 
 
-def _jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-    return _true_divide(*primals), jvp_of_some(lax.div, primals, moving)[1]
+@promotion()
+def _divide_on_cuda(x: Array, divisor: Array) -> Array:
+    """There a float32 quotient may be two units off in its last place.
+
+    None lies as near to a tie as the error of this float64 product, so that rounds rightly. LLVM
+    would narrow a float64 quotient again.
+    """
+    if x.dtype == jnp.float64:
+        return _opaque_divide(x, divisor)
+    with jax.enable_x64(True):
+        # Without the choice, XLA would skip the rounding between two such divisions.
+        a, b = (jnp.where(jnp.isnan(v), jnp.nan, v).astype(jnp.float64) for v in (x, divisor))
+        return (a * (jnp.ones((), jnp.float32).astype(jnp.float64) / b)).astype(x.dtype)
 
 
-_true_divide.defjvp(_jvp, symbolic_zeros=True)
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    return _true_divide_p.bind(*primals), jvp_of_some(lax.div, primals, moving)[1]
+
+
+_true_divide_p = binary_primitive("true_divide", _opaque_divide)
+mlir.register_lowering(_true_divide_p, mlir.lower_fun(_divide_on_cuda, False), platform="cuda")
+ad.primitive_jvps[_true_divide_p] = _jvp
 
 
 def exact_division(code: Code) -> Rules:
@@ -41,11 +59,11 @@ def exact_division(code: Code) -> Rules:
 
 
 def _divide(needs: dict[Var, int], eqn: JaxprEqn, x: Array, divisor: Array) -> Array:
-    a, b = (atom.val if isinstance(atom, Literal) else None for atom in eqn.invars)
-    is_spared = needs.get(eqn.outvars[0], _EXACT) <= _BLURRED and _is_moderate(b)
-    if is_spared or a == 1 or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
+    constant = eqn.invars[1].val if isinstance(eqn.invars[1], Literal) else None
+    is_spared = needs.get(eqn.outvars[0], _EXACT) <= _BLURRED and _is_moderate(constant)
+    if is_spared or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
         return bind(eqn, x, divisor)
-    return _true_divide(x, divisor)
+    return _true_divide_p.bind(*vary_together((x, divisor)))
 
 
 ALWAYS_EXACT: Rules = {primitives.div_p: partial(_divide, {})}

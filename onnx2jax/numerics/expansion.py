@@ -7,9 +7,10 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 
 from onnx2jax.numerics import compat
+from onnx2jax.numerics.settings import promotion
 
 Expansion = Callable[..., list[Array]]
 
@@ -45,6 +46,16 @@ def define_by_expansion(primitive: Primitive, run: Expansion, transformed: Expan
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose
     compat.define_batching(primitive, batch)
+
+
+def binary_primitive(name: str, function: Callable[[Array, Array], Array]) -> Primitive:
+    """An elementwise one that broadcasts, and has no derivatives yet."""
+    primitive, function = Primitive(name), promotion()(function)
+    primitive.def_impl(function)
+    primitive.def_abstract_eval(lambda a, b: jax.make_jaxpr(function)(a, b).out_avals[0])
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+    batching.defbroadcasting(primitive)
+    return primitive
 
 
 def jvp_of_some(function: Callable[..., Any], args: Sequence[Any], tangents: dict[int, Any]) -> Any:

@@ -21,7 +21,7 @@ ELEMENTWISE = """
     name ne neg nextafter not one_minus_square optimization_barrier or polygamma population_count
     pow pvary real reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
-    xor zeta
+    true_divide xor zeta
 """
 CALLS = (primitives.jit_p, primitives.closed_call_p)
 CONTROL = (primitives.cond_p, primitives.scan_p, primitives.while_p)

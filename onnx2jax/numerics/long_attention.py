@@ -62,6 +62,7 @@ def _in_blocks(
 ) -> list[Array]:
     """A gradient computes a block's scores again, so nothing grows with the length's square."""
     (result, axis), axes = attention.steps[-1][0], [axis for _, axis in attention.operands]
+    assert axis is not None
     length = result.aval.shape[axis]
     blocks = max(min(-(-attention.scores // block), length // LEAST_ROWS), 1)
     count = -(-length // blocks)
@@ -100,7 +101,7 @@ def with_attention_kernels(function: Closure, finish: Callable[..., Any]) -> Clo
     def inlined(body: Closure, *args: Array) -> Any:
         return body(*args, rules=rules)
 
-    rules = {
+    rules: dict[Any, Any] = {
         **dict.fromkeys(CALLS, partial(bind_through, inlined)),
         **dict.fromkeys(CONTROL, partial(bind_through, in_body)),
         lax.iota_p: _spread_iota,
@@ -162,13 +163,14 @@ def _attentions(code: Code) -> Iterator[tuple[JaxprEqn, Attention]]:
         # What is small and does not come from the scores is computed beforehand, as it is.
         scored: set[Var] = set()
         kept = []
-        for (var, axis), eqn, sources in steps:
+        for place, eqn, sources in steps:
+            var = place[0]
             if not scored.isdisjoint(variables(eqn.invars)) or (
                 dimension_numbers(eqn) and _size(var) >= area
             ):
                 scored.add(var)
             if var in scored or _size(var) >= area:
-                kept.append(((var, axis), eqn, sources))
+                kept.append((place, eqn, sources))
         eqns, made = {eqn for _, eqn, _ in kept}, {place for place, _, _ in kept}
         needs = [p for _, _, sources in kept for p in sources if isinstance(p[0], Var)]
         operands = [place for place in dict.fromkeys(needs) if place not in made]

@@ -50,7 +50,7 @@ def _choose(
 
 def _product(a: Array, b: Array, *, dtype: np.dtype, only_on_gpus: bool, **how: Any) -> list[Array]:
     """The sums stay wide. The gradient's products are narrow too."""
-    wide = partial(lax.dot_general, **how)
+    wide: Callable[..., Array] = partial(lax.dot_general, **how)
 
     def narrow(a: Array, b: Array) -> Array:
         factors = a.astype(dtype), b.astype(dtype)

@@ -45,7 +45,7 @@ class Packed:
         code = (words << (32 - self.bits * (index + 1))) >> (32 - self.bits)
         if self.values is None:
             return code.astype(jnp.float32)
-        return jnp.take(np.float32(self.values), code + len(self.values) // 2, mode="clip")
+        return jnp.take(np.array(self.values, "f4"), code + len(self.values) // 2, mode="clip")
 
     def decoded(self) -> Array:
         places = jnp.arange(32 // self.bits, dtype=jnp.int32)[:, None]

@@ -36,7 +36,7 @@ def operand_axes(eqn: JaxprEqn, axis: int) -> Sequence[int | None] | None:
         case "transpose":
             return [params["permutation"][axis]]
         case "reduce_max" | "reduce_sum" | "squeeze":
-            return [_others(shapes[0], params.get("axes", params.get("dimensions")))[axis]]
+            return [_others(shapes[0], params.get("axes", params.get("dimensions", ())))[axis]]
         case "broadcast_in_dim":
             places = zip(params["broadcast_dimensions"], shapes[0], strict=True)
             return [next((a for a, to in enumerate(places) if to == (axis, result[axis])), None)]

@@ -1,0 +1,88 @@
+"""Three networks as one would write them directly in JAX.
+
+Each takes `weight(*shape)`, which gives its next weight, and the input.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def with_weights(network, x):
+    """The network as a function of a list of weights and the input, and the types of that list."""
+    types = []
+
+    def record(*shape):
+        types.append(jax.ShapeDtypeStruct(shape, jnp.float32))
+        return jnp.zeros(shape)
+
+    def function(weights, x):
+        remaining = iter(weights)
+        return network(lambda *shape: next(remaining), x)
+
+    jax.eval_shape(lambda x: network(record, x), x)
+    return function, types
+
+
+def resnet50(weight, x):
+    def conv(x, features, size=1, stride=1):
+        kernel, padding = weight(size, size, x.shape[-1], features), [(size // 2,) * 2] * 2
+        layout = "NHWC", "HWIO", "NHWC"
+        y = lax.conv_general_dilated(x, kernel, [stride] * 2, padding, dimension_numbers=layout)
+        return y + weight(features)
+
+    x = jax.nn.relu(conv(x.transpose(0, 2, 3, 1), 64, 7, 2))
+    padding = (0, 0), (1, 1), (1, 1), (0, 0)
+    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+    for stage, blocks in enumerate([3, 4, 6, 3]):
+        for block in range(blocks):
+            stride = 2 if stage and not block else 1
+            y = jax.nn.relu(conv(jax.nn.relu(conv(x, 64 << stage)), 64 << stage, 3, stride))
+            x = jax.nn.relu(
+                conv(y, 256 << stage) + (x if block else conv(x, 256 << stage, 1, stride))
+            )
+    return x.mean((1, 2)) @ weight(2048, 1000) + weight(1000)
+
+
+def minilm(weight, feeds):
+    def dense(x, features):
+        return x @ weight(x.shape[-1], features) + weight(features)
+
+    def norm(x):
+        return jax.nn.standardize(x, epsilon=1e-12) * weight(384) + weight(384)
+
+    ids, allowed = feeds["input_ids"], feeds["attention_mask"][:, None, None] > 0
+    x = weight(30522, 384)[ids] + weight(2, 384)[feeds["token_type_ids"]]
+    x = norm(x + weight(512, 384)[: ids.shape[1]])
+    for _ in range(6):
+        q, k, v = (dense(x, 384).reshape(*ids.shape, 12, 32) for _ in range(3))
+        x = norm(
+            x + dense(jax.nn.dot_product_attention(q, k, v, mask=allowed).reshape(x.shape), 384)
+        )
+        x = norm(x + dense(jax.nn.gelu(dense(x, 1536), approximate=False), 384))
+    return x
+
+
+def smollm2(weight, feeds):
+    """The logits, and the keys and values for a cache."""
+
+    def norm(x):
+        return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight(576)
+
+    def rotated(x):
+        a, b = jnp.split(x, 2, -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+    ids, allowed = feeds["input_ids"], feeds["attention_mask"][:, None, None] > 0
+    angles = jnp.arange(ids.shape[1])[:, None, None] * 1e5 ** -(jnp.arange(32) / 32)
+    cos, sin, table, cache = jnp.cos(angles), jnp.sin(angles), weight(49152, 576), []
+    x = table[ids]
+    for _ in range(30):
+        h = norm(x)
+        q, k, v = ((h @ weight(576, 64 * n)).reshape(*ids.shape, n, 64) for n in (9, 3, 3))
+        cache += [k := rotated(k), v]
+        mixed = jax.nn.dot_product_attention(rotated(q), k, v, mask=allowed, is_causal=True)
+        x += mixed.reshape(x.shape) @ weight(576, 576)
+        h = norm(x)
+        x += (jax.nn.silu(h @ weight(576, 1536)) * (h @ weight(576, 1536))) @ weight(1536, 576)
+    return norm(x) @ table.T, *(part.swapaxes(1, 2) for part in cache)

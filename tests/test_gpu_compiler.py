@@ -1,0 +1,64 @@
+"""XLA's GPU compiler refuses some programs that lower well. This runs it for an H100.
+
+pip install "jax[cuda13]" && JAX_PLATFORMS=cpu pytest -m slow tests/test_gpu_compiler.py
+"""
+
+import importlib.util
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import onnx2jax
+from benchmarks import h100
+from benchmarks.published import download
+from tests.models.test_published import CONSTANTS, FEEDS, tokens
+from tests.onnx_models import normal, parse
+from tests.test_backend_suite import FAILURES, NOT_IN_JIT, passing, with_floats_traced
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.optimised,
+    pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs jax[cuda13]"),
+]
+
+PUBLISHED = FEEDS | {
+    "minilm_int8": tokens(2, 16),
+    "whisper_encoder": {"input_features": normal(1, 80, 3000)},
+    "whisper_encoder_int8": {"input_features": normal(1, 80, 3000)},
+}
+
+
+@pytest.mark.parametrize("case", passing(FAILURES, NOT_IN_JIT), ids=lambda case: case.name)
+def test_node_case(case, x64):
+    call, args = with_floats_traced(case)
+    assert_compiles(call, *args)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_model_and_its_gradient(name):
+    model, feeds = onnx2jax.convert(download(name), constants=CONSTANTS.get(name)), PUBLISHED[name]
+
+    def loss(params, floats, model):
+        return jnp.sum(jax.tree.leaves(model.apply(params, feeds | floats))[0] ** 2)
+
+    floats = {key: x for key, x in feeds.items() if x.dtype.kind == "f"}
+    assert_compiles(lambda model, feeds: model.frozen()(feeds), model, feeds)
+    assert_compiles(jax.grad(loss, (0, 1)), model.params, floats, model)
+
+
+def assert_compiles(function, *args):
+    assert h100.compiled(function, *args).out_tree == jax.tree.structure(
+        jax.eval_shape(function, *args)
+    )
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+def test_a_quotient_that_is_rounded_down_is_exact(kind):
+    """A GPU's float32 division may be 2 units off in the last place, but its float64 one is not."""
+    text = f"g ({kind}[8] x, {kind}[8] d) => (y) {{ q = Div(x, d)  y = Floor(q) }}"
+    x = np.ones(8, np.float32)
+    program = h100.compiled(onnx2jax.convert(parse(text)), x, x).as_text()
+    assert set(re.findall(r"(\w+)\[8\]\S* divide\(", program)) == {"f64"}
