@@ -62,6 +62,8 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
     known: Env = {}
     for name, x in feeds.items():
         spec = graph.spec(name)
+        if spec.shape and spec.shape[0] == 1 and getattr(x, "shape", ())[:1] != (1,):
+            _refuse_batch(graph, feeds)
         is_ready = type(x) is np.ndarray and x.dtype is spec.dtype and x.itemsize < 8
         if is_ready and spec.kind == "tensor" and name not in by_value:
             _check_shape(x.shape, spec)
@@ -78,6 +80,26 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
         else:
             values[name] = _own_copy(x, name)
     return values, known
+
+
+def _refuse_batch(graph: Graph, feeds: Mapping[str, Any]) -> None:
+    """Tells how to map a model that was exported for one example over several."""
+    shapes = {name: getattr(x, "shape", ()) for name, x in feeds.items()}
+    specs = {name: graph.spec(name) for name, shape in shapes.items() if shape}
+    single = [n for n, spec in specs.items() if spec.shape and _fits((1, *shapes[n][1:]), spec)]
+    larger = [name for name in single if not _fits(shapes[name], specs[name])]
+    if not larger:
+        return
+    mapped = {name for name in single if shapes[name][0] == shapes[larger[0]][0]}
+    names = {n: n if n.isidentifier() else f"x{i}" for i, n in enumerate(feeds)}
+    args = (("x" if len(feeds) == 1 else names[n]) + "[:, None]" * (n in mapped) for n in feeds)
+    axes = tuple(0 if name in mapped else None for name in feeds)
+    function = "jax.vmap(model)" if None not in axes else f"jax.vmap(model, in_axes={axes})"
+    raise InputError(
+        f"expected {specs[larger[0]]}, but got shape {shapes[larger[0]]}. The model was exported "
+        f"with a batch of 1. If its nodes allow more, convert it with input_shapes=. Or get one "
+        f"result for each example with: {function}({', '.join(args)})"
+    )
 
 
 def _as_padded(x: Padded, spec: TensorSpec) -> Padded:
@@ -156,15 +178,16 @@ def _converts_exactly(x: Value, spec: TensorSpec) -> bool:
     return fits(np.asarray(x), spec.dtype)
 
 
+def _fits(shape: tuple[int, ...], spec: TensorSpec) -> bool:
+    if spec.shape is None or shape == spec.shape:
+        return True
+    return len(shape) == len(spec.shape) and all(
+        type(wanted) is not int or size == wanted
+        for size, wanted in zip(shape, spec.shape, strict=True)
+    )
+
+
 def _check_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
-    declared = spec.shape
-    if declared is None or shape == declared:
-        return
-    if len(shape) == len(declared):
-        for size, wanted in zip(shape, declared, strict=True):
-            if type(wanted) is int and size != wanted:
-                break
-        else:
-            return
-    advice = f"use jax.vmap for a batch, or convert with input_shapes={{'{spec.name}': shape}}"
-    raise InputError(f"expected {spec}, but got shape {shape}; {advice}")
+    if not _fits(shape, spec):
+        advice = f"use jax.vmap for a batch, or convert with input_shapes={{'{spec.name}': shape}}"
+        raise InputError(f"expected {spec}, but got shape {shape}; {advice}")

@@ -1,8 +1,8 @@
 """What models that differ only in their weights share, compiled code included."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from onnx2jax.core.program import Program
 from onnx2jax.frontends.source import Source
 from onnx2jax.options import Options
 from onnx2jax.passes.twins import add_twins
+from onnx2jax.probing import Probe, probed
 
 Types = Mapping[str, jax.ShapeDtypeStruct]
 
@@ -58,5 +59,14 @@ class Blueprint:
         graph, setup = self.program.graph, self.program.setup
         if not self.options.optimise:
             return lambda weights, _: dict(weights), self.program
-        early, rest = freezing.split(graph, [*self.params, *self.buffers], setup)
+        early, rest = freezing.split(graph, self.weights, setup)
         return freezing.preparer(early, setup), Program(rest, setup, self.by_value, self.advice)
+
+    @cached_property
+    def probed(self) -> Callable[[Probe], "Blueprint"]:
+        """The latest ones are kept, and with them their compiled code."""
+        return lru_cache(64)(lambda probe: replace(self, graph=probed(self.graph, probe)))
+
+    @property
+    def weights(self) -> Types:
+        return {**self.params, **self.buffers}

@@ -16,6 +16,7 @@ from onnx2jax.decoding.wiring import wiring_of
 from onnx2jax.errors import InputError
 from onnx2jax.frozen import Frozen, check_key
 from onnx2jax.model import Model
+from onnx2jax.options import as_names
 
 LEAST_CAPACITY = 128
 """Below this many tokens, a step's time goes into the weights and not into the cache."""
@@ -52,18 +53,38 @@ class Decoder:
         prompt = self._inputs(np.zeros((batch, 1), np.int32), other_inputs)
         return cache._replace(cross=steps.first(self._network, *prompt)[1].cross)
 
-    def __call__(self, cache: Cache, ids: Any, /, **other_inputs: Any) -> tuple[Array, Cache]:
+    def __call__(
+        self,
+        cache: Cache,
+        ids: Any,
+        /,
+        *,
+        taps: Sequence[str] | None = None,
+        patches: Mapping[str, Any] | None = None,
+        **other_inputs: Any,
+    ) -> tuple[Any, ...]:
         """The logits for `ids[batch, tokens]`, and the cache with them.
 
         An `attention_mask` marks the ids that are only padding. Their logits are zeros.
+        `taps` and `patches` are as for `Model.run`. With `taps`, their values are a third result.
         """
         ids, valid, others = self._inputs(ids, other_inputs)
         if not isinstance(cache, Cache) or cache.length.shape != ids.shape[:1]:
             raise InputError(f"the first argument must be a cache for a batch of {len(ids)}")
         used = 0 if is_traced(cache.length) else int(np.max(np.asarray(cache.length)))
         self._check_room(used, ids.shape[1])
-        capacities = self._capacities(ids.shape[1], growth=4)
-        return steps.advance(self._network, cache, ids, valid, others, capacities)
+        capacities, names = self._capacities(ids.shape[1], growth=4), as_names("taps", taps) or []
+        if (
+            names
+            and valid is not None
+            and (is_traced(valid) or (valid[:, 1:] > valid[:, :-1]).any())
+        ):
+            raise InputError("with taps, the attention_mask must be concrete, and pad on the right")
+        # A tap's shape may depend on the capacity, which must then not depend on a traced value.
+        capacities = capacities[-1:] if names else capacities
+        network = self._network.probed(names, patches)
+        (logits, tapped), cache = steps.advance(network, cache, ids, valid, others, capacities)
+        return (logits, cache) if taps is None else (logits, cache, tapped)
 
     def generate(
         self,
@@ -74,13 +95,15 @@ class Decoder:
         stop: int | Sequence[int] | None = None,
         temperature: float = 0.0,
         rng: Array | None = None,
+        patches: Mapping[str, Any] | None = None,
         **other_inputs: Any,
     ) -> Array:
         """The `count` tokens that follow each row of `ids`, as `[batch, count]`.
 
         A row ends with its first `stop` token, and is filled with that. At a temperature of 0 the
         likeliest token is taken; otherwise they are drawn from `rng`. An `attention_mask` marks
-        the padding in prompts of different lengths.
+        the padding in prompts of different lengths. `patches` act on each row's prompt, and then
+        on each of its tokens.
         """
         ids, valid, others = self._inputs(ids, other_inputs)
         count, (batch, length) = _count("count", count, least=0), ids.shape
@@ -88,14 +111,13 @@ class Decoder:
         choice = generation.Choice(_stops(stop), *_sampling(temperature, rng))
         room = batch, min(max(1 << (length - 1).bit_length(), LEAST_PROMPT), self.max_length)
         valid = np.ones(ids.shape, bool) if valid is None else valid
-        state = generation.start(
-            self._network, resized(ids, room), resized(valid, room), others, choice
-        )
+        network = self._network.probed((), patches)
+        state = generation.start(network, resized(ids, room), resized(valid, room), others, choice)
         tokens = np.zeros((batch, self.max_length), np.int32)
         for capacity in self._capacities(room[1], growth=2):
-            state = generation.with_capacity(self._network.wiring, state, capacity)
+            state = generation.with_capacity(network.wiring, state, capacity)
             state, tokens = generation.proceed(
-                self._network, state, tokens, others, choice, count, capacity
+                network, state, tokens, others, choice, count, capacity
             )
             if capacity >= length + count or (not is_unreadable(state) and state.is_over(count)):
                 break

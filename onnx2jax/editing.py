@@ -1,7 +1,6 @@
 """Applies the options of `convert` that edit a graph."""
 
 import dataclasses
-import difflib
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -17,7 +16,7 @@ from onnx2jax.core.ordering import prune
 from onnx2jax.core.rewriting import rewrite
 from onnx2jax.core.rule import Rule
 from onnx2jax.core.weights import Role
-from onnx2jax.errors import InputError, ModelError
+from onnx2jax.errors import InputError, ModelError, nearest
 from onnx2jax.options import Trainable
 from onnx2jax.passes.branches import take_fixed_branches
 
@@ -31,7 +30,7 @@ def resolve(
     ]
     for name in found:
         if name not in among:
-            close = difflib.get_close_matches(str(name), list(among)[:10_000], 5, cutoff=0.3)
+            close = nearest(name, among)
             raise InputError(f"{option} cannot name '{name}'. The closest that it can are {close}")
     return found
 
@@ -44,13 +43,13 @@ def cut(
 ) -> Graph:
     """The part of the graph between `inputs` and `outputs`, with `constants` fixed."""
     whole, named = graph, [*(inputs or ()), *(outputs or ())]
-    if any(graph.aliases.get(name, name) not in _tensors(graph) for name in named):
+    if any(graph.aliases.get(name, name) not in tensors_of(graph) for name in named):
         # The name may be that of a tensor in the branch that the constants choose.
         given = _fixed(graph, constants, inputs or ())
         scalars = {n: x for n, x in graph.weights.items() if x.size == 1 or not is_float(x)}
         unchanging = scalars.keys() - graph.overridable - graph.trainable.keys()
         graph = take_fixed_branches(graph, {n: scalars[n] for n in unchanging} | given)
-    tensors = _tensors(graph)
+    tensors = tensors_of(graph)
     if outputs is not None:
         graph = graph.replace(outputs=tuple(resolve(graph, "outputs", outputs, tensors)))
     if not graph.outputs:
@@ -93,8 +92,10 @@ def check_complete(graph: Graph, source_inputs: Collection[str]) -> None:
         raise ModelError(f"{user} needs the tensor '{missing[0]}', which nothing produces")
 
 
-def _tensors(graph: Graph) -> Collection[str]:
-    return ChainMap(graph.producers, graph.weights, dict.fromkeys(graph.inputs))  # type: ignore[arg-type]
+def tensors_of(graph: Graph, weights: Iterable[str] = ()) -> Collection[str]:
+    """The names in the main graph, with those of the `weights` that were taken out of it."""
+    given = dict.fromkeys([*graph.inputs, *weights])
+    return ChainMap(graph.producers, graph.weights, given)  # type: ignore[arg-type]
 
 
 def _used(graph: Graph) -> set[str]:

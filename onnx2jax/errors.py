@@ -1,5 +1,8 @@
 """The errors that onnx2jax raises."""
 
+import difflib
+from collections.abc import Iterable
+
 
 def printable(text: object) -> str:
     """Escapes control characters, so that a name from a model cannot drive a terminal."""
@@ -36,3 +39,8 @@ class OperatorError(Onnx2JaxError):
 
 class DynamicShapeError(Onnx2JaxError):
     """A size depends on data that cannot be read, or exceeds the bound that was set for it."""
+
+
+def nearest(name: object, names: Iterable[str]) -> list[str]:
+    """The names that someone may have meant."""
+    return difflib.get_close_matches(str(name), list(names)[:10_000], 5, cutoff=0.3)

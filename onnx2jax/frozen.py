@@ -9,11 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax import arguments
+from onnx2jax import arguments, finding
+from onnx2jax.blueprint import Blueprint
+from onnx2jax.core.context import values_of
 from onnx2jax.core.graph import Graph, TensorSpec
+from onnx2jax.core.padded import Padded
 from onnx2jax.core.program import Program
-from onnx2jax.core.static import Value
+from onnx2jax.core.static import Value, is_unreadable
 from onnx2jax.errors import InputError
+from onnx2jax.options import as_names
+from onnx2jax.probing import probe_of
 
 
 class Function:
@@ -21,11 +26,16 @@ class Function:
 
     __slots__ = ()
 
+    _blueprint: Blueprint
+
     @property
     def _graph(self) -> Graph:
-        raise NotImplementedError
+        return self._blueprint.graph
 
-    def _results(self, feeds: Mapping[str, Any], rng: Array | None) -> Sequence[Value]:
+    def _prepared(
+        self, feeds: Mapping[str, Any], variant: Blueprint | None = None
+    ) -> tuple[Program, dict[str, Any]]:
+        """The program of the model, or of a variant with taps and patches, and its weights."""
         raise NotImplementedError
 
     @property
@@ -43,12 +53,36 @@ class Function:
 
         Returns an array, or a tuple of them for several outputs. Random operators draw from `rng`.
         """
-        return unwrapped(self._results(arguments.by_name(self._graph, args, kwargs), rng))
+        feeds = arguments.by_name(self._graph, args, kwargs)
+        return unwrapped(call(*self._prepared(feeds), feeds, rng))
 
-    def run(self, inputs: Mapping[str, Any], *, rng: Array | None = None) -> dict[str, Any]:
-        """Runs the model on a mapping of inputs, and returns its outputs by name."""
-        results = self._results(arguments.by_name(self._graph, (inputs,), {}), rng)
-        return dict(zip(self._graph.outputs, results, strict=True))
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        rng: Array | None = None,
+        taps: Sequence[str] | None = None,
+        patches: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Runs the model on a mapping of inputs, and returns its outputs by name.
+
+        Each tensor that `taps` names is one more entry. `patches` maps a tensor's name to a
+        function from its value to another, or to that other value.
+        """
+        blueprint, graph, taps = self._blueprint, self._graph, as_names("taps", taps) or []
+        feeds = arguments.by_name(graph, (inputs,), {})
+        if not taps and patches is None:
+            program, weights = self._prepared(feeds)
+        else:
+            can_pause = _is_exact_and_eager(blueprint, feeds)
+            probe, trees = probe_of(graph, blueprint.weights, taps, patches, can_pause)
+            program, weights = self._prepared(feeds, blueprint.probed(probe))
+            weights = weights | trees
+        return dict(zip([*graph.outputs, *taps], call(program, weights, feeds, rng), strict=True))
+
+    def find(self, glob: str) -> finding.Found:
+        """The `weights` and `tensors` whose own name, or whose node's name, matches a pattern."""
+        return finding.find(self._graph, self._blueprint.weights, glob)
 
 
 @jax.tree_util.register_dataclass
@@ -56,18 +90,34 @@ class Function:
 class Frozen(Function):
     """A pytree of prepared weights that is called like a model. Make one with `Model.frozen`."""
 
-    _program: Program = field(metadata={"static": True})
+    _blueprint: Blueprint = field(metadata={"static": True})
     _weights: dict[str, Any]
 
     @property
-    def _graph(self) -> Graph:
-        return self._program.graph
+    def _program(self) -> Program:
+        return self._blueprint.frozen[1]
 
-    def _results(self, feeds: Mapping[str, Any], rng: Array | None) -> Sequence[Value]:
+    def _prepared(
+        self, feeds: Mapping[str, Any], variant: Blueprint | None = None
+    ) -> tuple[Program, dict[str, Any]]:
         if len(feeds) > len(self._graph.inputs):
             name = list(feeds)[-1]
             raise InputError(f"a frozen model cannot replace its weight '{name}'; call the model")
-        return call(self._program, self._weights, feeds, rng)
+        if variant is None:
+            return self._program, self._weights
+        if not self._serves(variant):
+            raise InputError(
+                "freezing has merged a tapped or patched tensor into the weights; use the model's "
+                "own run, or with_params to change a weight"
+            )
+        program = variant.frozen[1]
+        return program, values_of(program.graph.captures, self._weights)  # type: ignore[arg-type,return-value]
+
+    def _serves(self, variant: Blueprint) -> bool:
+        """Whether the variant needs no other prepared weights."""
+        graph = variant.frozen[1].graph
+        patches = set(variant.graph.captures).difference(self._graph.captures)
+        return set(graph.captures) <= {*self._weights, *graph.weights, *patches}
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a frozen model cannot be stored; store the model, and freeze it again")
@@ -86,6 +136,14 @@ def call(program: Program, weights: Any, feeds: Mapping[str, Any], rng: Any) -> 
     if rng is not None:
         check_key(rng)
     return program(weights, *arguments.as_values(program.graph, program.by_value, feeds), rng)
+
+
+def _is_exact_and_eager(blueprint: Blueprint, feeds: Mapping[str, Any]) -> bool:
+    """Whether values between stages have their true sizes, and no caller compiles the call."""
+    options, values = blueprint.options, list(feeds.values())
+    is_padded = any(isinstance(x, Padded) for x in values)
+    pads = options.max_sizes or options.max_loop_iterations is not None
+    return not (is_padded or pads or is_unreadable(values))
 
 
 def unwrapped(outputs: Sequence[Value]) -> Any:

@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array
 
 from onnx2jax import arguments, storing
-from onnx2jax.blueprint import Blueprint
+from onnx2jax.blueprint import Blueprint, Types
 from onnx2jax.core.dtypes import STRING, canonical
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.static import Value, describe
-from onnx2jax.errors import InputError, printable
+from onnx2jax.core.graph import TensorSpec
+from onnx2jax.core.program import Program
+from onnx2jax.core.static import describe
+from onnx2jax.errors import InputError, nearest, printable
 from onnx2jax.frozen import Frozen, Function, call, unwrapped
 from onnx2jax.numerics.settings import Settings
 
@@ -53,11 +54,11 @@ class Model(Function):
         settings = Settings.current()
         if settings in self._frozen:
             return self._frozen[settings]
-        prepare, program = self._blueprint.frozen
+        prepare, _ = self._blueprint.frozen
         if not (platform := self._platform()):
-            return Frozen(program, prepare(self._weights, None))
+            return Frozen(self._blueprint, prepare(self._weights, None))
         with jax.core.eval_context():  # It is kept, so it runs now, even in the caller's jit.
-            frozen = Frozen(program, prepare(self._weights, platform))
+            frozen = Frozen(self._blueprint, prepare(self._weights, platform))
         return self._frozen.setdefault(settings, frozen)
 
     def apply(
@@ -72,7 +73,7 @@ class Model(Function):
         """Runs a graph that assigns its variables. Returns the outputs and the updated model."""
         graph, feeds = self._graph, arguments.by_name(self._graph, args, kwargs)
         if not graph.updates:
-            return unwrapped(self._results(feeds, rng)), self
+            return unwrapped(call(*self._prepared(feeds), feeds, rng)), self
         results = call(self._blueprint.updating, self._weights, feeds, rng)
         updates = dict(zip(graph.updates, results[len(graph.outputs) :], strict=True))
         model = Model(self._blueprint, self._weights | updates)
@@ -81,37 +82,42 @@ class Model(Function):
     def with_params(self, params: Mapping[str, Any]) -> Model:
         """A model with other trainable weights. It shares this one's compiled code."""
         blueprint = self._blueprint
-        if not isinstance(params, Mapping):
-            raise InputError(
-                f"params must be a dict like model.params, not {type(params).__name__}"
-            )
-        wanted = {n: blueprint.buffers[n] for n in blueprint.structure if n in params}
-        wanted |= blueprint.params
-        if params.keys() != wanted.keys():
-            missing = [name for name in wanted if name not in params]
-            unknown = [name for name in params if name not in wanted]
-            raise InputError(
-                f"params must have the keys of model.params: missing {missing[:5]}, unknown "
-                f"{unknown[:5]}. To change only some, pass model.params | changes"
-            )
-        checked = {name: _as_weight(name, params[name], like) for name, like in wanted.items()}
-        return Model(blueprint, self._weights | checked)
+        stored = blueprint.structure if isinstance(params, Mapping) else ()
+        wanted = {name: blueprint.buffers[name] for name in stored if name in params}
+        return self._with("params", params, wanted | blueprint.params)
+
+    def with_buffers(self, buffers: Mapping[str, Any]) -> Model:
+        """A model with other running statistics and tables. It shares this one's compiled code."""
+        return self._with("buffers", buffers, self._blueprint.buffers)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an ONNX source back with the current weights, and all else as it was."""
         storing.save(self._blueprint, self._weights, Path(path))
 
-    @property
-    def _graph(self) -> Graph:
-        return self._blueprint.graph
+    def _with(self, role: str, given: Mapping[str, Any], wanted: Types) -> Model:
+        if not isinstance(given, Mapping):
+            raise InputError(f"{role} must be a dict like model.{role}, not {type(given).__name__}")
+        if given.keys() != wanted.keys():
+            missing = [name for name in wanted if name not in given]
+            unknown = [name for name in given if name not in wanted]
+            close = f", which is close to {nearest(unknown[0], wanted)}" if unknown else ""
+            raise InputError(
+                f"{role} must have the keys of model.{role}: missing {missing[:5]}, unknown "
+                f"{unknown[:5]}{close}. To change only some, pass model.{role} | changes"
+            )
+        checked = {n: _as_weight(f"{role}['{n}']", given[n], like) for n, like in wanted.items()}
+        return Model(self._blueprint, self._weights | checked)
 
-    def _results(self, feeds: Mapping[str, Any], rng: Array | None) -> Sequence[Value]:
+    def _prepared(
+        self, feeds: Mapping[str, Any], variant: Blueprint | None = None
+    ) -> tuple[Program, dict[str, Any]]:
         frozen = self._frozen.get(Settings.current())
         replaces_weights = len(feeds) > len(self._blueprint.graph.inputs)
-        if replaces_weights or not (frozen or self._platform()):
-            return call(self._blueprint.program, self._weights, feeds, rng)
-        frozen = frozen or self.frozen()
-        return call(frozen._program, frozen._weights, feeds, rng)
+        if not replaces_weights and (frozen or self._platform()):
+            frozen = frozen or self.frozen()
+            if variant is None or frozen._serves(variant):
+                return frozen._prepared(feeds, variant)
+        return (variant or self._blueprint).program, self._weights
 
     def _platform(self) -> str | None:
         """That of the one device that holds all the weights, if they are worth preparing once."""
@@ -161,13 +167,14 @@ def parts_of(model: Model) -> tuple[Blueprint, dict[str, Any]]:
     return model._blueprint, model._weights
 
 
-def _as_weight(name: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:
+def _as_weight(label: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:
     if not isinstance(x, jax.Array):
         x = np.asarray(x)
-    if x.shape != like.shape or x.dtype == STRING or not jnp.issubdtype(x.dtype, jnp.number):
-        raise InputError(f"params['{name}'] must be {describe(like)}, but is {describe(x)}")
-    return (
-        x
-        if isinstance(x, jax.Array) and x.dtype == like.dtype
-        else jnp.array(x, canonical(like.dtype))
-    )
+    is_number = x.dtype != STRING and jnp.issubdtype(x.dtype, jnp.number)
+    if x.shape != like.shape or not (is_number or x.dtype == like.dtype):
+        raise InputError(f"{label} must be {describe(like)}, but is {describe(x)}")
+    if isinstance(x, jax.Array) and x.dtype == like.dtype:
+        return x
+    if not jnp.issubdtype(like.dtype, jnp.inexact):  # A cast must not round or wrap its values.
+        x = arguments.as_declared(x, TensorSpec(label, like.dtype, like.shape))
+    return jnp.array(x, canonical(like.dtype))

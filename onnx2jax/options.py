@@ -32,22 +32,25 @@ class Options:
     max_dims: Any = None
 
     def __post_init__(self) -> None:
-        self.outputs, self.inputs = _names("outputs", self.outputs), _names("inputs", self.inputs)
-        self.constants = _mapping("constants", self.constants)
-        self.input_shapes = _mapping("input_shapes", self.input_shapes)
+        self.outputs, self.inputs = (
+            as_names("outputs", self.outputs),
+            as_names("inputs", self.inputs),
+        )
+        self.constants = as_mapping("constants", self.constants)
+        self.input_shapes = as_mapping("input_shapes", self.input_shapes)
         if not callable(self.trainable):
-            self.trainable = _names("trainable", self.trainable)
+            self.trainable = as_names("trainable", self.trainable)
         if self.max_loop_iterations is not None:
             self.max_loop_iterations = _count("max_loop_iterations", self.max_loop_iterations)
-        sizes = _mapping("max_sizes", self.max_sizes)
+        sizes = as_mapping("max_sizes", self.max_sizes)
         self.max_sizes = {name: _count("max_sizes", size) for name, size in sizes.items()}
-        dims = _mapping("max_dims", self.max_dims)
+        dims = as_mapping("max_dims", self.max_dims)
         self.max_dims = {key: _count("max_dims", size) for key, size in dims.items()}
-        self.rules = dict(map(_rule, _mapping("rules", self.rules).items()))
+        self.rules = dict(map(_rule, as_mapping("rules", self.rules).items()))
         self.dtype = None if self.dtype is None else _narrow_float(self.dtype)
 
 
-def _names(option: str, names: Any) -> list[str] | None:
+def as_names(option: str, names: Any) -> list[str] | None:
     if names is None or isinstance(names, str):
         return None if names is None else [names]
     listed = list(names) if isinstance(names, Iterable) else [names]
@@ -56,7 +59,7 @@ def _names(option: str, names: Any) -> list[str] | None:
     return listed
 
 
-def _mapping(option: str, value: Any) -> dict[Any, Any]:
+def as_mapping(option: str, value: Any) -> dict[Any, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise InputError(f"{option} takes a dict, not {type(value).__name__}")
     return dict(value or {})

@@ -17,7 +17,7 @@ from onnx2jax.frontends.source import Source
 
 
 def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
-    types = {**blueprint.params, **blueprint.buffers}
+    types = blueprint.weights
     stored = {name: _as_stored(name, x, types[name]) for name, x in _on_host(weights).items()}
     source, homeless = with_weights(blueprint, stored)
     if homeless:

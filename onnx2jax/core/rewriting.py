@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
 from typing import Any
 
@@ -18,6 +18,36 @@ def rewrite(graph: Graph, change: Callable[[Node], Iterable[Node]]) -> Graph:
     inner = partial(rewrite, change=change)
     nodes = (new for node in graph.nodes for new in change(node.with_subgraphs(inner)))
     return graph.replace(nodes=tuple(nodes))
+
+
+def redirected(graph: Graph, names: Mapping[str, str]) -> Graph:
+    """Whatever read one of the tensors reads the other in its place."""
+
+    def moved(reads: Iterable[str]) -> tuple[str, ...]:
+        return tuple(names.get(name, name) for name in reads)
+
+    def change(node: Node) -> Node:
+        if names.keys().isdisjoint(node.reads):
+            return node
+        node = node.with_subgraphs(partial(redirected, names=names))
+        return dataclasses.replace(node, inputs=moved(node.inputs))
+
+    specs = {new: dataclasses.replace(graph.spec(old), name=new) for old, new in names.items()}
+    return graph.replace(
+        nodes=tuple(map(change, graph.nodes)),
+        outputs=moved(graph.outputs),
+        updates=dict(zip(graph.updates, moved(graph.updates.values()), strict=True)),
+        specs={**graph.specs, **specs},
+    )
+
+
+def internal(name: str, purpose: str) -> str:
+    """The name of a tensor that a rewrite adds, which users are not shown."""
+    return f"{name} (internal: {purpose})"
+
+
+def is_internal(name: str) -> bool:
+    return " (internal: " in name
 
 
 def rule_of(node: Node) -> Rule:

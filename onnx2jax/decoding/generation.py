@@ -47,7 +47,7 @@ class State(NamedTuple):
 @jax.jit
 @promotion()
 def start(network: Network, ids: Array, valid: Array, others: Arrays, choice: Choice) -> State:
-    logits, cache = lax.stop_gradient(steps.first(network, ids, valid, others))
+    (logits, _), cache = lax.stop_gradient(steps.first(network, ids, valid, others))
     last = jnp.where(valid, jnp.arange(ids.shape[1]), 0).max(1)
     token = choice.token(logits[jnp.arange(len(ids)), 0 if network.wiring.is_pruned else last], 0)
     return State(cache, token, jnp.int32(1), choice.is_stop(token))
@@ -90,7 +90,7 @@ def proceed(
 
     def step(carry: tuple[State, Array]) -> tuple[State, Array]:
         state, ids = carry[0], carry[0].token[:, None].astype(network.ids_type)
-        logits, cache = steps.advance(network, state.cache, ids, None, others, (capacity,))
+        (logits, _), cache = steps.advance(network, state.cache, ids, None, others, (capacity,))
         token = jnp.where(state.has_stopped, state.token, choice.token(logits[:, 0], state.made))
         state = State(cache, token, state.made + 1, choice.is_stop(token))
         return state, filled(state, carry[1])

@@ -6,7 +6,7 @@ does no harm to a cache that grows. A model with states is given its true number
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,8 +25,14 @@ from onnx2jax.errors import InputError
 from onnx2jax.frozen import Frozen
 from onnx2jax.numerics.bounded.sizes import Bound, Sum
 from onnx2jax.numerics.settings import promotion
+from onnx2jax.probing import probe_of
 
 Arrays = dict[str, Array]
+
+
+class Shown(NamedTuple):
+    logits: Array
+    taps: Arrays
 
 
 class Cache(NamedTuple):
@@ -42,6 +48,19 @@ class Cache(NamedTuple):
 class Network:
     model: Frozen
     wiring: Wiring = field(metadata={"static": True})
+    # If the model has taps or patches: the names of its own outputs, and those of the taps.
+    names: tuple[tuple[str, ...], tuple[str, ...]] | None = field(
+        default=None, metadata={"static": True}
+    )
+
+    def probed(self, taps: Sequence[str], patches: Any) -> "Network":
+        if not taps and patches is None:
+            return self
+        blueprint, graph = self.model._blueprint, self.model._graph
+        probe, trees = probe_of(graph, blueprint.weights, taps, patches, can_pause=False)
+        variant = blueprint.probed(probe)
+        model = Frozen(variant, self.model._prepared({}, variant)[1] | trees)
+        return Network(model, self.wiring, (graph.outputs, tuple(taps)))
 
     @property
     def ids_type(self) -> np.dtype:
@@ -63,16 +82,16 @@ def empty_cache(network: Network, batch: int, capacity: int) -> Cache:
 
 @jax.jit
 @promotion()
-def first(network: Network, ids: Array, valid: Array | None, others: Arrays) -> tuple[Array, Cache]:
+def first(network: Network, ids: Array, valid: Array | None, others: Arrays) -> tuple[Shown, Cache]:
     """The logits of a prompt, and a cache with just the room for it."""
     ids, count, spread = _compacted(network.wiring, ids, valid)
     row = partial(_row, network, ids.shape[1], None, {})
-    logits, presents = _by_row(row, len(ids), others)(ids, None if valid is None else count)
+    shown, presents = _by_row(row, len(ids), others)(ids, None if valid is None else count)
     past, cross = (
         {p.past: presents[p.past] for p in network.wiring.pairs if p.is_cross == c}
         for c in (False, True)
     )
-    return spread(logits), Cache(count, past, cross)
+    return spread(shown), Cache(count, past, cross)
 
 
 @partial(jax.jit, static_argnames="capacities")
@@ -84,22 +103,22 @@ def advance(
     valid: Array | None,
     others: Arrays,
     capacities: tuple[int, ...],
-) -> tuple[Array, Cache]:
+) -> tuple[Shown, Cache]:
     """The model sees the cache at the least of the `capacities` that has room for the ids."""
     wiring, (batch, length) = network.wiring, ids.shape
     if cache.cross is None:
-        logits, new = first(network, ids, valid, others)
-        return logits, new._replace(past=_written(wiring, cache, new.past))
+        shown, new = first(network, ids, valid, others)
+        return shown, new._replace(past=_written(wiring, cache, new.past))
     if wiring.is_stepwise and length > 1:
 
-        def one(cache: Cache, column: Any) -> tuple[Cache, Array]:
+        def one(cache: Cache, column: Any) -> tuple[Cache, Shown]:
             return advance(network, cache, *column, others, capacities)[::-1]
 
-        cache, logits = lax.scan(one, cache, jax.tree.map(lambda x: x.T[..., None], (ids, valid)))
-        return logits[:, :, 0].swapaxes(0, 1), cache
+        cache, shown = lax.scan(one, cache, jax.tree.map(lambda x: x.T[..., None], (ids, valid)))
+        return jax.tree.map(_joined, shown), cache
     ids, count, spread = _compacted(wiring, ids, valid)
 
-    def within(capacity: int) -> tuple[Array, Arrays]:
+    def within(capacity: int) -> tuple[Shown, Arrays]:
         past = {
             p.past: lax.slice_in_dim(cache.past[p.past], 0, capacity, axis=1 + p.axis)
             for p in wiring.growing
@@ -112,17 +131,22 @@ def advance(
         )
 
     index = jnp.sum(cache.length.max() + length > np.array(capacities[:-1], np.int32))
-    logits, new = lax.switch(index, [partial(within, capacity) for capacity in capacities])
-    return spread(logits), Cache(cache.length + count, _written(wiring, cache, new), cache.cross)
+    shown, new = lax.switch(index, [partial(within, capacity) for capacity in capacities])
+    return spread(shown), Cache(cache.length + count, _written(wiring, cache, new), cache.cross)
+
+
+def _joined(steps: Array) -> Array:
+    """Puts the steps in place of each one's axis for a single token, or else after the batch."""
+    return (steps[:, :, 0] if steps.shape[2:3] == (1,) else steps).swapaxes(0, 1)
 
 
 def _compacted(
     wiring: Wiring, ids: Array, valid: Array | None
-) -> tuple[Array, Array, Callable[[Array], Array]]:
+) -> tuple[Array, Array, Callable[[Shown], Shown]]:
     """The ids with their padding last, where a causal model ignores it; their number; and the
     function that moves logits back."""
     if valid is None:
-        return ids, jnp.full(len(ids), ids.shape[1], jnp.int32), lambda logits: logits
+        return ids, jnp.full(len(ids), ids.shape[1], jnp.int32), lambda shown: shown
     order = jnp.argsort(~valid, 1, stable=True)
 
     def spread(logits: Array) -> Array:
@@ -132,7 +156,7 @@ def _compacted(
         return jnp.where(valid[..., None], moved, 0)
 
     compact = jnp.take_along_axis(jnp.where(valid, ids, 0), order, 1)
-    return compact, valid.sum(1, jnp.int32), spread
+    return compact, valid.sum(1, jnp.int32), lambda x: Shown(spread(x.logits), x.taps)
 
 
 def _by_row(function: Callable[..., Any], batch: int, others: Arrays) -> Callable[..., Any]:
@@ -169,7 +193,7 @@ def _row(
     ids: Array,
     count: Array | None,
     others: Arrays,
-) -> tuple[Array, Arrays]:
+) -> tuple[Shown, Arrays]:
     """The logits, the new states, and what the first `count` ids add to the other tensors.
 
     With no `length` it is the first call.
@@ -180,7 +204,7 @@ def _row(
         past = {p.past: jnp.zeros(p.shape, canonical(p.dtype)) for p in wiring.pairs}
     values: Env = {**others, **past}  # type: ignore[dict-item]
     tokens: Any = room
-    if count is not None and room > 1 and (wiring.states or wiring.is_pruned):
+    if count is not None and room > 1 and (wiring.states or wiring.is_pruned or network.names):
         true = jnp.maximum(count, 1)  # type: ignore[assignment]
         extents, tokens = extents.adding(Bound(1, room, room), true)
         total = tokens
@@ -212,9 +236,8 @@ def _row(
 
     weights, bounded = network.model._weights, extents if extents.bounds else None
     results = program.run(program.graph, weights, values, known, Ambient(), bounded)
-    named = {
-        name: getattr(x, "array", x) for name, x in zip(program.graph.outputs, results, strict=True)
-    }
+    outputs, taps = network.names or (program.graph.outputs, ())
+    named = {n: getattr(x, "array", x) for n, x in zip([*outputs, *taps], results, strict=True)}
     if length is None:
         new = {p.past: named[p.present] for p in wiring.pairs}
     else:
@@ -227,4 +250,5 @@ def _row(
                 f"the cache '{pair.past}' grows, but has no free axis; input_shapes= can free one"
             )
         new[pair.past] = state if count is None else jnp.where(count > 0, state, past[pair.past])
-    return named[wiring.logits][0], new
+    tapped = {n: named[n][0] if named[n].shape[:1] == (1,) else named[n] for n in taps}
+    return Shown(named[wiring.logits][0], tapped), new

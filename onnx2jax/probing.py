@@ -1,0 +1,117 @@
+"""Taps, which read a tensor of the main graph, and patches, which replace one."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from onnx2jax.core.context import Context, Pause
+from onnx2jax.core.dtypes import narrow
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.ordering import prune
+from onnx2jax.core.rewriting import redirected
+from onnx2jax.core.rule import Rule
+from onnx2jax.core.static import Value, describe
+from onnx2jax.editing import resolve, tensors_of
+from onnx2jax.errors import InputError
+from onnx2jax.options import as_mapping, as_names
+
+
+class Probe(NamedTuple):
+    """Which tensors a call taps and patches."""
+
+    taps: tuple[str, ...]
+    patched: frozenset[str]
+    between_stages: bool  # Some patch runs there, on arrays of their true sizes.
+
+
+def probe_of(
+    graph: Graph, weights: Collection[str], taps: Any, patches: Any, can_pause: bool
+) -> tuple[Probe, dict[str, Any]]:
+    """The probe, and its patches as further weights of the `probed` graph.
+
+    JAX cannot see what a plain function closes over, and that may have changed since the last
+    call. So such a patch runs between stages if the call `can_pause`, and else is traced anew.
+    """
+    among, patches = tensors_of(graph, weights), as_mapping("patches", patches)
+    tapped = resolve(graph, "taps", as_names("taps", taps) or (), among)
+    names = resolve(graph, "patches", patches, among)
+
+    def as_pytree(patch: Any) -> Any:
+        if isinstance(patch, Partial):
+            return patch
+        if not callable(patch):
+            return Partial(_given, patch if isinstance(patch, jax.Array) else _as_array(patch))
+        return _Outside(patch) if can_pause else Partial(lambda x: patch(x))
+
+    trees = {_key(name): as_pytree(x) for name, x in zip(names, patches.values(), strict=True)}
+    pauses = any(isinstance(tree, _Outside) for tree in trees.values())
+    return Probe(tuple(tapped), frozenset(names), pauses), trees
+
+
+def probed(graph: Graph, probe: Probe) -> Graph:
+    """Its outputs end with the taps. One of a patched tensor sees the patch's result."""
+    renamed = {name: f"{name} (patched)" for name in sorted(probe.patched)}
+    graph = redirected(graph.replace(outputs=(*graph.outputs, *probe.taps)), renamed)
+    patches = (
+        Node(name, "Patch", (name, _key(name)), (new,), rule=_PATCH)
+        for name, new in renamed.items()
+    )
+    max_dims = {} if probe.between_stages else graph.max_dims
+    return prune(graph.replace(nodes=(*graph.nodes, *patches), max_dims=max_dims))
+
+
+def _key(name: str) -> str:
+    return f"{name} (patch)"
+
+
+def _as_array(value: Any) -> np.ndarray:
+    x = np.array(value)
+    if x.dtype.kind in "OSTU":
+        raise InputError(f"a patch is a function or an array of numbers, not {value!r}")
+    return narrow(x)
+
+
+def _given(value: Value, _: Value) -> Value:
+    return value
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True)
+class _Outside:
+    """A function that stays outside the stages, so that all such patches share compiled code."""
+
+    function: Callable[[Value], Value] | None
+
+    def __call__(self, x: Value) -> Value:
+        if self.function is None:
+            raise Pause("a patch runs between stages")
+        return self.function(x)
+
+    def tree_flatten(self) -> tuple[tuple[()], None]:
+        return (), None
+
+    @classmethod
+    def tree_unflatten(cls, *_: Any) -> "_Outside":
+        return cls(None)
+
+
+def _patch(ctx: Context, x: Value, patch: Callable[[Value], Value]) -> Value:
+    y = patch(x)
+    if not isinstance(x, jax.Array):
+        return y
+    if not isinstance(y, jax.Array | np.ndarray | np.generic | int | float | complex):
+        raise ValueError(f"it must return an array, not {type(y).__name__}")
+    y = jnp.asarray(y)
+    kinds = jnp.bool, jnp.integer, jnp.floating, jnp.complexfloating
+    new, old = ([jnp.issubdtype(a.dtype, kind) for kind in kinds].index(True) for a in (y, x))
+    if y.shape not in (x.shape, ()) or new > old:
+        raise ValueError(f"it must return {describe(x)} or a scalar, not {describe(y)}")
+    return jnp.broadcast_to(y.astype(x.dtype), x.shape)
+
+
+_PATCH = Rule(_patch, foreign=True, maybe_static=["patch"])
