@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 
-from onnx2jax import passes
+from onnx2jax import lora, passes
 from onnx2jax.core import analysis, freezing
 from onnx2jax.core.advice import Advice
 from onnx2jax.core.context import Setup
@@ -34,6 +34,9 @@ class Blueprint:
     source: Source
     options: Options
     advice: Advice = field(default_factory=Advice)
+    # With adapters, the fields above are those of the adapted graph.
+    base: "Blueprint | None" = None
+    adapters: tuple[lora.Adapter, ...] = ()
 
     @cached_property
     def updating(self) -> Program:
@@ -66,6 +69,24 @@ class Blueprint:
     def probed(self) -> Callable[[Probe], "Blueprint"]:
         """The latest ones are kept, and with them their compiled code."""
         return lru_cache(64)(lambda probe: replace(self, graph=probed(self.graph, probe)))
+
+    @cached_property
+    def adapted(self) -> Callable[[tuple[lora.Adapter, ...]], "Blueprint"]:
+        """Models with the same adapters get one pytree structure."""
+
+        @cache
+        def adapted(adapters: tuple[lora.Adapter, ...]) -> Blueprint:
+            return replace(
+                self,
+                graph=lora.adapted(self.graph, self.weights, adapters),
+                params=lora.types_of(adapters, self.weights),
+                buffers=self.weights,
+                structure=frozenset(),
+                base=self,
+                adapters=adapters,
+            )
+
+        return adapted
 
     @property
     def weights(self) -> Types:

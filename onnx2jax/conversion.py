@@ -23,6 +23,7 @@ from onnx2jax.core.weights import Role
 from onnx2jax.errors import InputError
 from onnx2jax.frontends import loading
 from onnx2jax.frontends.source import Source
+from onnx2jax.lora import Adapter
 from onnx2jax.model import Model, parts_of
 from onnx2jax.options import Options, Trainable
 
@@ -97,9 +98,22 @@ def restore(
     return _assemble(Source(format, data, tensors), Options(**options), loose)
 
 
+def restore_adapted(
+    base: Model, adapters: Sequence[tuple[Any, ...]], params: Mapping[str, np.ndarray]
+) -> Model:
+    """Unpickles a model with adapters. Pickles name this function too."""
+    blueprint, leaves = parts_of(base)
+    blueprint = blueprint.adapted(tuple(Adapter(*fields) for fields in adapters))
+    return Model(blueprint, leaves | jax.device_put({n: narrow(x) for n, x in params.items()}))
+
+
 def _reduce(model: Model) -> tuple[Any, ...]:
     # A pickle holds the source and the options, never our graph, so later releases can read it.
     blueprint, leaves = parts_of(model)
+    if blueprint.base:
+        base = Model(blueprint.base, {name: leaves[name] for name in blueprint.buffers})
+        adapters = list(map(tuple, blueprint.adapters))
+        return restore_adapted, (base, adapters, storing.on_host(model.params))
     source, loose = storing.with_weights(blueprint, leaves)
     options = dict(vars(blueprint.options))
     return restore, (source.format, source.data, dict(source.tensors), options, loose)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax import arguments, storing
+from onnx2jax import arguments, editing, lora, storing
 from onnx2jax.blueprint import Blueprint, Types
 from onnx2jax.core.dtypes import STRING, canonical
 from onnx2jax.core.graph import TensorSpec
 from onnx2jax.core.program import Program
 from onnx2jax.core.static import describe
 from onnx2jax.errors import InputError, nearest, printable
-from onnx2jax.frozen import Frozen, Function, call, unwrapped
+from onnx2jax.frozen import Frozen, Function, call, check_key, unwrapped
 from onnx2jax.numerics.settings import Settings
+from onnx2jax.options import as_names
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -89,6 +91,31 @@ class Model(Function):
     def with_buffers(self, buffers: Mapping[str, Any]) -> Model:
         """A model with other running statistics and tables. It shares this one's compiled code."""
         return self._with("buffers", buffers, self._blueprint.buffers)
+
+    def with_lora(
+        self,
+        weights: Sequence[str],
+        rank: int = 8,
+        rng: Array | None = None,
+        alpha: float | None = None,
+    ) -> Model:
+        """The same function, with a low-rank adapter on each matrix among `weights`.
+
+        Its `params` are the adapters alone: `<weight>.lora_A`, drawn from `rng`, and
+        `<weight>.lora_B`, which is zero. Their product is scaled by `alpha / rank`, by default 1.
+        """
+        base, earlier = self._blueprint.base or self._blueprint, self._blueprint.adapters
+        rng, alpha = jax.random.key(0) if rng is None else rng, rank if alpha is None else alpha
+        check_key(rng)
+        if not isinstance(rank, int | np.integer) or rank < 1 or not isinstance(alpha, Real):
+            raise InputError(f"rank must be 1 or more and alpha a number, not {rank!r}, {alpha!r}")
+        free = dict.fromkeys(base.weights)
+        for adapter in earlier:
+            del free[adapter.weight]
+        names = editing.resolve(base.graph, "with_lora", as_names("weights", weights) or (), free)
+        new = lora.adapters_for(base.graph, base.weights, base.params, names, int(rank), alpha)
+        blueprint = base.adapted((*earlier, *new))
+        return Model(blueprint, self._weights | lora.initial(new, blueprint.params, rng))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an ONNX source back with the current weights, and all else as it was."""

@@ -1,6 +1,7 @@
 """Puts a model's weights back into its source, to save or to pickle it."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax import lora
 from onnx2jax.blueprint import Blueprint
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.static import describe, is_traced
@@ -18,18 +20,27 @@ from onnx2jax.frontends.source import Source
 
 def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
     types = blueprint.weights
-    stored = {name: _as_stored(name, x, types[name]) for name, x in _on_host(weights).items()}
-    source, homeless = with_weights(blueprint, stored)
+    stored = {name: _as_stored(name, x, types[name]) for name, x in on_host(weights).items()}
+    source, homeless = with_weights(blueprint, lora.merged(blueprint.adapters, stored))
     if homeless:
         raise ModelError(f"the source has no place to store the weights {list(homeless)}")
-    frontend_of(source).write(source, path)
+    frontend = frontend_of(source)
+    if quantised := [adapter.weight for adapter in blueprint.adapters if not adapter.is_merged]:
+        if frontend.with_additions is None:
+            raise ModelError(
+                f"this format has no place for adapters beside the quantised weights "
+                f"{quantised[:5]}. Nothing was written; pickle the model, or store its params"
+            )
+        additions = partial(lora.additions, blueprint.adapters, stored)
+        source = frontend.with_additions(source, blueprint.options.rules, additions)
+    frontend.write(source, path)
 
 
 def with_weights(
     blueprint: Blueprint, weights: Mapping[str, Any]
 ) -> tuple[Source, dict[str, np.ndarray]]:
     """The source with the weights in it, and those weights that it has no place for."""
-    source, origins, arrays = blueprint.source, blueprint.graph.origins, _on_host(weights)
+    source, origins, arrays = blueprint.source, blueprint.graph.origins, on_host(weights)
     tensors = dict(source.tensors)
     for name in arrays.keys() & origins.keys():
         # The source keeps a weight that was narrowed. If unchanged, it keeps all its bits.
@@ -40,7 +51,7 @@ def with_weights(
     return Source(source.format, source.data, tensors), homeless
 
 
-def _on_host(weights: Mapping[str, Any]) -> dict[str, Any]:
+def on_host(weights: Mapping[str, Any]) -> dict[str, Any]:
     if is_traced(weights):
         raise InputError("a model cannot be stored while a JAX transformation traces it")
     return jax.device_get(dict(weights))

@@ -48,7 +48,7 @@ def _unchanged(x: Any) -> Any:
     return x
 
 
-IDENTITY = Rule(_unchanged, folds=True, elementwise=True)
+IDENTITY = Rule(_unchanged, folds=True, elementwise=True, kind="identity")
 
 
 def alias(name: str, source: str) -> Node:

@@ -4,12 +4,29 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Parameter = inspect.Parameter
 
-Kind = Literal["add", "multiply", "matmul", "periodic", "conv", "batch_norm"]
+Kind = Literal[
+    "add", "multiply", "matmul", "periodic", "conv", "batch_norm",
+    "identity", "transpose", "quantize", "dequantize",
+]  # fmt: skip
 """A "conv" takes `(x, w[M, ...], bias)`, and a "batch_norm" `(x, scale, bias, mean, variance)`."""
+
+
+class Dense(NamedTuple):
+    """How a node multiplies its first input by a matrix. After that it adds at most a bias."""
+
+    transposed: bool = False  # The matrix arrives as [outputs, inputs].
+    x_transposed: bool = False
+    scale: float = 1.0
+    matrix: int = 1  # This and the grids are positions among the node's inputs.
+    unpacked: tuple[int, int] | None = None  # [inputs, outputs], if the matrix has another shape.
+    # The scale and zero point of the first input and of the result, if those are codes.
+    x_grid: tuple[int, ...] = ()
+    y_grid: tuple[int, ...] = ()
+    gives_sums: bool = False  # Its inputs are codes, and later nodes apply their scales.
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +78,8 @@ class Rule:
     as_factor: Callable[..., Any] | None = None
     # What it computes, for the rewrites and analyses that look for a pattern.
     kind: Kind | None = None
+    # From the attributes, and the shape of its second input, to how it is a dense layer.
+    dense: Callable[[Mapping[str, Any], tuple[int, ...]], Dense | None] | None = None
     # From the attributes to the type that it converts its input to.
     casts_to: Callable[[Mapping[str, Any]], Any] | None = None
     # From its first input's value and the attributes to the subgraph whose results it gives.

@@ -20,7 +20,7 @@ Use = Literal["buffer", "learnt", "setting", "operand"]
 
 
 def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
-    used_as = _uses(graph)
+    used_as = uses_of(graph)
 
     def role(name: str, x: np.ndarray) -> Role:
         if name in graph.trainable or name in graph.updates:
@@ -65,7 +65,7 @@ def _fillings(graph: Graph, params: Collection[str]) -> list[str]:
     return [name for name, x in candidates.items() if (x == x.flat[0]).all()]
 
 
-def _uses(graph: Graph) -> dict[str, set[Use]]:
+def uses_of(graph: Graph) -> dict[str, set[Use]]:
     """How each weight is used, looking through the nodes that only reshape or cast it."""
     nodes = list(graph.walk())
     producers = {name: node for node in nodes for name in node.writes}

@@ -1,6 +1,6 @@
 """What a frontend offers, and a model as it was read, before it is interpreted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.core.graph import Graph
+from onnx2jax.core.sites import Addition
 from onnx2jax.errors import InputError
 
 
@@ -36,6 +37,10 @@ class Frontend:
     # whether the types of inner tensors are needed.
     build: Callable[[Source, str | None, Any, bool], Graph]
     write: Callable[[Source, Path], None]
+    # Adds nodes for products. It also takes the user's operators, and what finds the products.
+    with_additions: (
+        Callable[[Source, Any, Callable[[Graph], Iterable[Addition]]], Source] | None
+    ) = None
 
 
 def refuse_signature(signature: str | None) -> None:

@@ -36,6 +36,7 @@ class Scope:
     # A function's attributes, each with the scope in which it was written.
     arguments: Mapping[str, tuple[AttributeProto, Scope]] = field(default_factory=dict)
     depth: int = 0
+    in_function: bool = False
 
 
 def build(
@@ -48,6 +49,14 @@ def build(
         return separate_host_steps(with_scales_as_buffers(graph), model.graph)
     except (ValueError, TypeError, DecodeError) as error:  # A bad type code, name or nesting.
         raise ModelError(f"the model is malformed: {summary(error)}") from None
+
+
+def located(
+    model: ModelProto, source: Source, replaced: Collection[tuple[str, str]]
+) -> tuple[Graph, Mapping[str, tuple[GraphProto, str]]]:
+    """The graph, and where and under which name `model` defines each tensor outside functions."""
+    builder = _Builder(model, source.tensors, replaced)
+    return builder.main_graph(False), builder.defined_in
 
 
 class _Builder:
@@ -66,6 +75,7 @@ class _Builder:
         self.weights: dict[str, np.ndarray] = {}
         self.stored_as: dict[str, str] = {}  # From a key of the source to the weight's name.
         self.types: dict[str, TypeProto] | None = None
+        self.defined_in: dict[str, tuple[GraphProto, str]] = {}
         self.node_count = 0
 
     def main_graph(self, infer_types: bool) -> Graph:
@@ -92,10 +102,10 @@ class _Builder:
         return self.types
 
     def graph(self, proto: GraphProto, outer: Scope, prefix: str = "") -> Graph:
-        scope = Scope(
-            outer.names.new_child(), outer.opsets, prefix, outer.arguments, outer.depth + 1
-        )
+        scope = replace(outer, names=outer.names.new_child(), prefix=prefix, depth=outer.depth + 1)
         self.define(scope, _defined_names(proto))
+        if not scope.in_function:
+            self.defined_in |= {unique: (proto, n) for n, unique in scope.names.maps[0].items()}
         nodes = [
             *(node for t in proto.initializer for node in self.weight(scope.names[t.name], t)),
             *(
@@ -247,7 +257,7 @@ class _Builder:
         arguments = {a.name: (a, outer) for a in function.attribute_proto} | dict(given)
         opsets = {**outer.opsets, **opsets_of(function.opset_import)}
         prefix = f"{call.name or call.writes[0]}/"
-        scope = Scope(ChainMap(inputs), opsets, prefix, arguments, outer.depth + 1)
+        scope = Scope(ChainMap(inputs), opsets, prefix, arguments, outer.depth + 1, True)
         defined = (name for node in function.node for name in node.output if name)
         self.define(scope, defined, always_prefix=True)
         results = zip(call.outputs, function.output, strict=False)

@@ -1,6 +1,6 @@
 """ONNX models, as the rest of the package sees them."""
 
-from onnx2jax.frontends.onnx import building, reading, writing
+from onnx2jax.frontends.onnx import additions, building, reading, writing
 from onnx2jax.frontends.source import Frontend
 
 ONNX = Frontend(
@@ -10,4 +10,5 @@ ONNX = Frontend(
     read_object=reading.read_message,
     build=building.build,
     write=writing.write,
+    with_additions=additions.with_additions,
 )

@@ -1,6 +1,10 @@
 """States the facts by which rewrites and analyses know ONNX's operators."""
 
-from onnx2jax.frontends.onnx import ops as _  # noqa: F401  Importing the rules registers them.
+from collections.abc import Mapping
+from typing import Any
+
+from onnx2jax.core.rule import Dense
+from onnx2jax.frontends.onnx import ops  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.onnx.domains import microsoft, op
 
 op.add_facts("Add", kind="add")
@@ -9,6 +13,12 @@ op.add_facts("MatMul", kind="matmul")
 op.add_facts("Cos Sin", kind="periodic")
 op.add_facts("Conv", kind="conv")
 op.add_facts("BatchNormalization", kind="batch_norm")
+op.add_facts("Identity", kind="identity")
+op.add_facts("Transpose", kind="transpose")
+op.add_facts("DynamicQuantizeLinear", kind="quantize")
+for registry in (op, microsoft):
+    registry.add_facts("QuantizeLinear", kind="quantize")
+    registry.add_facts("DequantizeLinear", kind="dequantize")
 
 op.add_facts("Scatter ScatterElements ScatterND", filled=["x"])
 op.add_facts("GRU LSTM RNN", filled=["h", "c"])
@@ -26,3 +36,33 @@ op.add_facts(
 op.add_facts("Add Clip Concat Max Min Mul Sub", passes_codes=slice(None))
 op.add_facts("Pad", passes_codes=slice(0, 3, 2))
 op.add_facts("Where", passes_codes=slice(1, 3))
+
+
+def _gemm(attributes: Mapping[str, Any], _: Any) -> Dense | None:
+    if attributes.get("transBatchA") or attributes.get("transBatchB"):
+        return None
+    transposed = (bool(attributes.get(name)) for name in ("transB", "transA"))
+    return Dense(*transposed, scale=attributes.get("alpha", 1.0))  # type: ignore[misc]
+
+
+def _quantized_gemm(attributes: Mapping[str, Any], _: Any) -> Dense | None:
+    dense = _gemm(attributes, _)
+    return dense and dense._replace(matrix=3, x_grid=(1, 2), y_grid=(7, 8))
+
+
+def _blocked(attributes: Mapping[str, Any], _: Any) -> Dense:
+    shape = attributes["K"], attributes["N"]
+    return Dense(unpacked=shape if attributes.get("transB", 1) else shape[::-1])
+
+
+op.add_facts("Gemm MatMul", dense=_gemm)
+op.add_facts("MatMulInteger", dense=lambda *_: Dense(gives_sums=True))
+op.add_facts("QLinearMatMul", dense=lambda *_: Dense(matrix=3, x_grid=(1, 2), y_grid=(6, 7)))
+microsoft.add_facts("DynamicQuantizeMatMul FusedMatMul TransposeMatMul", dense=_gemm)
+microsoft.add_facts("MatMulIntegerToFloat", dense=lambda *_: Dense(x_grid=(2, 4)))
+microsoft.add_facts("QGemm", dense=_quantized_gemm)
+microsoft.add_facts("MatMulBnb4 MatMulNBits", dense=_blocked)
+microsoft.add_facts("MatMulBlockQuantizedFp8Weight", dense=lambda *_: Dense(transposed=True))
+microsoft.add_facts(
+    "MatMulBlockQuantizedFp4Weight", dense=lambda _, b: Dense(unpacked=(2 * b[-1], b[0]))
+)

@@ -1,12 +1,19 @@
 """States the facts by which rewrites and analyses know TensorFlow's operators."""
 
-from onnx2jax.frontends.tf import ops as _  # noqa: F401  Importing the rules registers them.
+from onnx2jax.core.rule import Dense
+from onnx2jax.frontends.tf import ops  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.tf.registry import op
 
 op.add_facts("Add AddN AddV2", kind="add")
 op.add_facts("Mul", kind="multiply")
 op.add_facts("MatMul", kind="matmul")
 op.add_facts("Cos Sin", kind="periodic")
+op.add_facts("Transpose", kind="transpose")
+op.add_facts("MatMul", dense=lambda a, _: Dense(a.get("transpose_b"), a.get("transpose_a")))
+op.add_facts(
+    "BatchMatMul BatchMatMulV2 BatchMatMulV3",
+    dense=lambda a, _: Dense(a.get("adj_y"), a.get("adj_x")),
+)
 
 op.add_facts(
     """InplaceAdd InplaceSub InplaceUpdate TensorScatterAdd TensorScatterMax TensorScatterMin

@@ -1,0 +1,76 @@
+"""Adds nodes to an ONNX source, for the products that go beside its quantised weights."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+
+from onnx2jax.core.graph import Graph
+from onnx2jax.core.sites import Addition, Site
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.onnx.building import located
+from onnx2jax.frontends.onnx.functions import opsets_of
+from onnx2jax.frontends.onnx.tensors import stored_tensors
+from onnx2jax.frontends.source import Source
+
+Places = Mapping[str, tuple[GraphProto, str]]
+
+LEAST_OPSET = 10
+"""For a model that has only the operators of other domains."""
+
+
+def with_additions(
+    source: Source, replaced: Any, find: Callable[[Graph], Iterable[Addition]]
+) -> Source:
+    model = ModelProto.FromString(source.data)
+    graph, places = located(model, source, replaced)
+    stored = stored_tensors(model)  # Kept alive, so that their ids stay theirs.
+    arrays = {id(place): source.tensors[str(index)] for index, place in enumerate(stored)}
+    taken = {name for _, name in places.values()}
+    for site, down, up in find(graph):
+        if not places.keys() >= {site.x.name, *site.x.grid, site.y.name, *site.y.grid}:
+            raise ModelError(
+                f"{site.node} is inside a function, where an adapter cannot be saved. Nothing was "
+                f"written; inline the source's functions first, with onnx.inliner"
+            )
+        prefix = f"{site.y.name}/lora"
+        while f"{prefix}/base" in taken:  # The source was tuned and saved before.
+            prefix += "_"
+        for label, x in (("down", down), ("up", up)):
+            kind = helper.np_dtype_to_tensor_dtype(site.dtype)
+            tensor = TensorProto(
+                name=f"{prefix}/{label}", dims=x.shape, data_type=kind, raw_data=b""
+            )
+            model.graph.initializer.append(tensor)
+            stored.append(model.graph.initializer[-1])
+            arrays[id(stored[-1])] = np.ascontiguousarray(x, site.dtype)
+        proto, y = places[site.y.name]
+        index = next(index for index, node in enumerate(proto.node) if y in node.output[:1])
+        proto.node[index].output[0] = f"{prefix}/base"
+        for offset, node in enumerate(_nodes(site, places, prefix), index + 1):
+            proto.node.insert(offset, node)
+    if "" not in opsets_of(model.opset_import):
+        model.opset_import.append(helper.make_opsetid("", LEAST_OPSET))
+    tensors = {str(index): arrays[id(place)] for index, place in enumerate(stored_tensors(model))}
+    return Source(source.format, model.SerializeToString(), tensors)
+
+
+def _nodes(site: Site, places: Places, prefix: str) -> list[NodeProto]:
+    nodes: list[NodeProto] = []
+
+    def add(op: str, *inputs: str, **attributes: Any) -> str:
+        name = f"{prefix}/{op}_{len(nodes)}"
+        nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
+        return name
+
+    x_grid, y_grid = ([places[name][1] for name in z.grid] for z in (site.x, site.y))
+    x, y = places[site.x.name][1], f"{prefix}/base"
+    x = add("DequantizeLinear", x, *x_grid) if x_grid else x
+    y = add("DequantizeLinear", y, *y_grid) if y_grid else y
+    x = add("Transpose", x, perm=[1, 0]) if site.dense.x_transposed else x
+    y = add("Add", y, add("MatMul", add("MatMul", x, f"{prefix}/down"), f"{prefix}/up"))
+    if y_grid:
+        add("QuantizeLinear", y, *y_grid)
+    nodes[-1].output[0] = places[site.y.name][1]
+    return nodes

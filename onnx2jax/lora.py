@@ -1,0 +1,216 @@
+"""Low-rank adapters: a weight acts as if `alpha / rank * B @ A` were added to it.
+
+A dense layer gets the two thin products beside it, so its matrix stays as it is stored. Any other
+use of a float weight, such as a convolution or a lookup, reads the sum.
+"""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.core.dtypes import is_float
+from onnx2jax.core.graph import Graph, Node
+from onnx2jax.core.ordering import prune
+from onnx2jax.core.rewriting import internal, redirected, rewrite
+from onnx2jax.core.rule import Rule
+from onnx2jax.core.sites import Addition, Site, Sites
+from onnx2jax.core.weights import uses_of
+from onnx2jax.errors import InputError
+from onnx2jax.finding import users_of
+from onnx2jax.numerics.quantization import Quantized, dequantize, exact, quantize
+
+Types = Mapping[str, jax.ShapeDtypeStruct]
+
+
+class Adapter(NamedTuple):
+    """Pickles hold these fields in order, so each keeps its meaning."""
+
+    weight: str
+    rank: int
+    scale: float
+    inputs: int
+    outputs: int
+    transposed: bool  # The weight is stored with the outputs first, like `B @ A`.
+    is_merged: bool  # The weight holds floats, so the sum can be stored in its place.
+
+    @property
+    def keys(self) -> tuple[str, str]:
+        return f"{self.weight}.lora_A", f"{self.weight}.lora_B"
+
+
+def adapters_for(
+    graph: Graph, types: Types, learnt: Collection[str], names: Sequence[str], rank: int, alpha: Any
+) -> list[Adapter]:
+    """One for each of the weights that is a matrix. `learnt` are known to be no mere tables."""
+    sites, used_as, adapters, reached = Sites(graph, types), uses_of(graph), [], set()
+    for name in dict.fromkeys(names):
+        x, found = types[name], [] if name in graph.updates else sites.of(name)
+        is_merged = is_float(x) and x.dtype.itemsize > 1 and "buffer" not in used_as[name]
+        is_matrix = is_merged and sum(size > 1 for size in x.shape) > 1
+        if found:
+            layout = *found[0].shape, found[0].transposed
+        elif is_matrix and (name in learnt or "learnt" in used_as[name]):
+            rows = min(
+                (math.prod(x.shape[:n]) for n in range(x.ndim)), key=lambda n: n + x.size / n
+            )
+            layout = x.size // rows, rows, True
+        else:
+            continue
+        adapters.append(Adapter(name, rank, alpha / rank, *layout, is_merged))
+        reached |= {node for site in found for node in (*site.chain, site.node)}
+
+    users, adapted = users_of(graph, types), {adapter.weight for adapter in adapters}
+    if not adapters:
+        raise InputError(
+            f"none of the weights {list(names[:5])} is a matrix that can be adapted. "
+            f"`onnx2jax inspect --params` lists the weights, and model.find selects some"
+        )
+    codes = (n for n in names if n not in adapted and types[n].ndim > 1 and not is_float(types[n]))
+    if missed := [name for name in codes if reached.isdisjoint(users[name])]:
+        warnings.warn(
+            f"the quantised weights {missed[:5]} get no adapter: no dense layer multiplies by them",
+            stacklevel=3,
+        )
+    return adapters
+
+
+def types_of(adapters: Sequence[Adapter], types: Types) -> dict[str, jax.ShapeDtypeStruct]:
+    """Adapters take small steps, which 16 bits would lose."""
+    is_wide = any(x.dtype == np.float64 for x in types.values())
+    return {
+        key: jax.ShapeDtypeStruct(shape, np.float64 if is_wide else np.float32)
+        for a in adapters
+        for key, shape in zip(a.keys, [(a.rank, a.inputs), (a.outputs, a.rank)], strict=True)
+    }
+
+
+def initial(adapters: Sequence[Adapter], types: Types, rng: Array) -> dict[str, Array]:
+    """`A` is uniform within `1 / sqrt(inputs)`, and `B` is zero."""
+    weights = {}
+    for index, adapter in enumerate(adapters):
+        a, b = (types[key] for key in adapter.keys)
+        limit, key = adapter.inputs**-0.5, jax.random.fold_in(rng, index)
+        drawn = jax.random.uniform(key, a.shape, a.dtype, -limit, limit)
+        weights.update(zip(adapter.keys, [drawn, jnp.zeros(b.shape, b.dtype)], strict=True))
+    return weights
+
+
+def adapted(graph: Graph, types: Types, adapters: Sequence[Adapter]) -> Graph:
+    sites = Sites(graph, types)
+    found = [(adapter, site) for adapter in adapters for site in sites.of(adapter.weight)]
+    # A site reads the weight through nodes of its own, since others are to see the sum.
+    reading = {site.node: (adapter, site) for adapter, site in found if adapter.is_merged}
+    writing = {site.y.name: (adapter, site) for adapter, site in found}
+
+    def change(node: Node) -> Iterator[Node]:
+        adapter, site = writing.get(node.writes[0], (None, None))
+        if node in reading:
+            *chain, node = _from_own_chain(*reading[node])
+            yield from chain
+        if not (adapter and site):
+            yield node
+            return
+        base = internal(site.y.name, "base")
+        yield dataclasses.replace(node, outputs=(base, *node.outputs[1:]))
+        yield _adapter_node(adapter, site, base)
+
+    merged = [adapter for adapter in adapters if adapter.is_merged]
+    sums = {adapter.weight: internal(adapter.weight, "sum") for adapter in merged}
+    graph = redirected(rewrite(graph, change), sums).replace(outputs=graph.outputs)
+    graph = redirected(graph, {internal(name, "stored"): name for name in sums})
+    adding = (
+        Node("", "Sum", (a.weight, *a.keys), (sums[a.weight],), {"adapter": a}, _SUM)
+        for a in merged
+    )
+    return prune(graph.replace(nodes=(*graph.nodes, *adding)))
+
+
+def merged(adapters: Sequence[Adapter], weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The base weights, with the adapters added to those that hold floats."""
+    own = {key for adapter in adapters for key in adapter.keys}
+    sums = {
+        a.weight: np.asarray(_sum(*(weights[key] for key in (a.weight, *a.keys)), adapter=a))
+        for a in adapters
+        if a.is_merged
+    }
+    return {name: x for name, x in weights.items() if name not in own} | sums
+
+
+def additions(
+    adapters: Sequence[Adapter], weights: Mapping[str, Any], graph: Graph
+) -> Iterator[Addition]:
+    """What the source's whole `graph` needs beside its quantised weights."""
+    sites = Sites(graph, {})
+    for adapter in (adapter for adapter in adapters if not adapter.is_merged):
+        for site in sites.of(adapter.weight):
+            a, b = (np.asarray(weights[key]) for key in adapter.keys)
+            down, up = _factors(a, b, site.transposed != adapter.transposed)
+            yield Addition(site, down, up * (adapter.scale * site.dense.scale))
+
+
+def _from_own_chain(adapter: Adapter, site: Site) -> Iterator[Node]:
+    name = internal(adapter.weight, "stored")
+    for step in site.chain:
+        inputs, name = (name, *step.inputs[1:]), internal(step.outputs[0], site.y.name)
+        yield dataclasses.replace(step, inputs=inputs, outputs=(name,))
+    inputs = tuple(name if i == site.dense.matrix else x for i, x in enumerate(site.node.inputs))
+    yield dataclasses.replace(site.node, inputs=inputs)
+
+
+def _adapter_node(adapter: Adapter, site: Site, base: str) -> Node:
+    grids = (name for grid in (site.x.grid, site.y.grid) for name in (*grid, "", "")[:2])
+    attributes = {
+        "scale": adapter.scale * site.dense.scale,
+        "flipped": site.transposed != adapter.transposed,
+        "x_transposed": bool(site.dense.x_transposed),
+    }
+    rule = _BESIDE_CODES if site.x.grid else _BESIDE
+    inputs = base, site.x.name, *adapter.keys, *grids
+    return Node(site.node.name, "Adapter", inputs, (site.y.name,), attributes, rule)
+
+
+def _factors(a: Any, b: Any, flipped: bool) -> tuple[Any, Any]:
+    """A tied weight may be used both ways round."""
+    return (b, a) if flipped else (a.T, b.T)
+
+
+def _beside(
+    y: Quantized,
+    x: Quantized,
+    a: Array,
+    b: Array,
+    x_scale: Array | None,
+    x_zero_point: Array | None,
+    y_scale: Array | None,
+    y_zero_point: Array | None,
+    *,
+    scale: float,
+    flipped: bool,
+    x_transposed: bool,
+) -> Quantized:
+    x = exact(x) if x_scale is None else dequantize(x, x_scale.reshape(()), x_zero_point)
+    down, up = _factors(a, b, flipped)
+    change = ((x.mT if x_transposed and x.ndim > 1 else x) @ down * scale) @ up
+    if y_scale is None:
+        return (exact(y) + change).astype(exact(y).dtype)
+    total = dequantize(y, y_scale, y_zero_point) + change
+    return quantize(total, y_scale, y_zero_point, exact(y).dtype)
+
+
+def _sum(w: Array, a: Array, b: Array, *, adapter: Adapter) -> Array:
+    change = jnp.matmul(b, a, precision=lax.Precision.HIGHEST) * adapter.scale
+    return (w + (change if adapter.transposed else change.T).reshape(w.shape)).astype(w.dtype)
+
+
+_SUM = Rule(_sum)
+_BESIDE = Rule(_beside, product=True, learnt=["a", "b"])
+_BESIDE_CODES = Rule(
+    _beside, codes=["x", "y"], typed=True, twin_at=lambda node: 1 if node.inputs[6] else None
+)
