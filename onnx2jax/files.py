@@ -1,19 +1,21 @@
-"""Writes a file whole or not at all, and no more readable than what it replaces."""
+"""Writes files whole or not at all, and no more readable than what they replace."""
 
 import errno
 import os
 import secrets
+import shutil
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from onnx2jax.errors import ModelError
 
 _CAUSES = {
     errno.ENOENT: "its folder does not exist",
+    errno.EEXIST: "a file is in the way of the folder",
     errno.ENOSPC: "the disk is full (no space left on the device)",
     errno.EACCES: "permission is denied; the folder may be read-only",
     errno.EROFS: "the folder is on a read-only file system",
@@ -26,20 +28,113 @@ def replacing(path: Path, like: Sequence[Path] = ()) -> Iterator[BinaryIO]:
 
     They get the permissions that `path` and the files that they are `like` have in common.
     """
-    draft = path.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        old = [file.stat() for file in (path, *like) if os.path.isfile(file)]
+    draft = _draft_in(path.parent)
+    with _explained(path):
         try:
-            with open(draft, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as stream:
+            with _creating(draft, (path, *like)) as stream:
                 yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            if old:
-                _share_permissions(draft, old)
             draft.replace(path)
         finally:
             with suppress(OSError):
                 draft.unlink()
+
+
+def write_together(
+    folder: Path, files: Mapping[str, Sequence[Any]], obsolete: Sequence[str]
+) -> None:
+    """Writes each file from its pieces, and removes the others that match an `obsolete` pattern.
+
+    At any moment, a reader finds either all the old files or all the new ones. If there are no old
+    ones, the files appear in the order given. The rest of the folder is left alone.
+    """
+    work, is_new = _draft_in(folder), not folder.exists()
+    with _explained(folder):
+        folder.mkdir(exist_ok=True)
+        matches = (path for x in obsolete for path in (folder / x).parent.glob(Path(x).name))
+        names = list(dict.fromkeys([*files, *(p.relative_to(folder).as_posix() for p in matches)]))
+        for name in names:
+            if not (folder / name).parent.resolve().is_relative_to(folder.resolve()):
+                raise ModelError(f"cannot write {folder / name}: a link leads out of the folder")
+        old = {name: folder / name for name in names if (folder / name).exists()}
+        try:
+            for name, pieces in files.items():
+                with _creating(_with_parents(work / "new" / name), old.values()) as stream:
+                    stream.writelines(pieces)
+            if old:
+                _switch(folder, work, names, old)
+            else:
+                _move(work / "new", folder, names)
+        except BaseException:
+            if is_new:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        finally:
+            if not (work / "current").is_symlink():  # Or else the folder's links still need it.
+                shutil.rmtree(work, ignore_errors=True)
+
+
+def _switch(folder: Path, work: Path, names: Sequence[str], old: Mapping[str, Path]) -> None:
+    """No rename replaces several files. So they briefly all lead through one link, which turns."""
+    current = work / "current"
+
+    def link(path: Path, target: Path) -> None:
+        (work / "link").unlink(missing_ok=True)
+        start = _with_parents(path).parent.resolve()
+        (work / "link").symlink_to(os.path.relpath(folder.resolve() / target, start))
+        (work / "link").replace(path)
+
+    try:
+        for name, path in old.items():
+            os.link(path.resolve(), _with_parents(work / "old" / name))
+        link(current, Path(work.name, "old"))
+    except OSError as error:
+        raise ModelError(
+            f"cannot replace the files in {folder} safely, since they cannot be linked "
+            f"({error.strerror}). Save to a new folder"
+        ) from error
+    linked = []
+    try:
+        for name in names:
+            linked.append(name)
+            link(folder / name, Path(work.name, current.name, name))
+        link(current, Path(work.name, "new"))
+    finally:
+        _move(current.resolve(), folder, linked)
+        current.unlink()
+
+
+def _move(source: Path, folder: Path, names: Sequence[str]) -> None:
+    for name in names:
+        if (source / name).exists():
+            (source / name).replace(_with_parents(folder / name))
+        else:
+            (folder / name).unlink(missing_ok=True)
+
+
+def _with_parents(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _draft_in(folder: Path) -> Path:
+    return folder / f".{secrets.token_hex(8)}.partial"
+
+
+@contextmanager
+def _creating(path: Path, like: Collection[Path]) -> Iterator[BinaryIO]:
+    old = [file.stat() for file in like if os.path.isfile(file)]
+    with open(path, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+    if old:
+        _share_permissions(path, old)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         cause = _CAUSES.get(error.errno or 0) or error.strerror or error
         raise ModelError(f"cannot write {path}: {cause}") from error

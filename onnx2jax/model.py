@@ -118,7 +118,7 @@ class Model(Function):
         return Model(blueprint, self._weights | lora.initial(new, blueprint.params, rng))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes an ONNX source back with the current weights, and all else as it was."""
+        """Writes the source back with the current weights, and all else as it was."""
         storing.save(self._blueprint, self._weights, Path(path))
 
     def _with(self, role: str, given: Mapping[str, Any], wanted: Types) -> Model:

@@ -17,12 +17,13 @@ LAYERS = {
     "passes": SHARED,
     "frontends.onnx": [*SHARED, "files", "frontends.source", "frontends.folder"],
     "frontends.shared": SHARED,
-    "frontends.tf": [*SHARED, "frontends.source", "frontends.folder", "frontends.shared"],
+    "frontends.tf": [*SHARED, "files", "frontends.source", "frontends.folder", "frontends.shared"],
 }
 # The only modules that may name a package that is not required, or an oracle.
 OPTIONAL = {
     "onnxruntime": ["tools.oracles"],
     "tensorflow": ["tools.oracles", "frontends.tf.live"],
+    "cramjam": ["frontends.tf.table"],
     "PIL": ["frontends.onnx.ops.image_decoding"],
 }
 REQUIRED = {"jax", "numpy", "onnx", "google", "ml_dtypes", "re2", "onnx2jax"}

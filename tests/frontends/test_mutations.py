@@ -143,4 +143,4 @@ def test_a_rewritten_index_passes_the_checksums(folder, tmp_path):
     model = shutil.copytree(folder / "originals/version1", tmp_path / "copy") / "saved_model.pb"
     index = model.parent / "variables/variables.index"
     index.write_bytes(table_bytes(read_table(index.read_bytes())))
-    np.testing.assert_array_equal(read_checkpoint(model, ["w"])["w"], np.ones((2, 3)))
+    np.testing.assert_array_equal(read_checkpoint(model).arrays["w"], np.ones((2, 3)))

@@ -1,5 +1,6 @@
 """The files of a SavedModel other than its checkpoint. A source keeps them among its tensors."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,6 +19,13 @@ FILE = "file:"
 UNREAD = "unread:"
 """Starts the key of the reason why a file was not read. That is an error once it is needed."""
 
+GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+KERAS_METADATA = "keras_metadata.pb"  # From this, tf_keras makes its layers again.
+
+
+def unread(name: str, reason: object) -> dict[str, np.ndarray]:
+    return {UNREAD + name: np.array(str(reason), STRING)}
+
 
 def declared(meta: Message) -> dict[Ref, str]:
     """The tensors that TensorFlow feeds with the path of an asset, and those paths."""
@@ -29,8 +37,9 @@ def declared(meta: Message) -> dict[Ref, str]:
 def read_all(saved: Message, model: Path) -> dict[str, np.ndarray]:
     """The assets beside the file `model`, whether or not a graph names them."""
     root, folder, files = model.parent, Folder(model), {}
-    found = (path for name in ("assets", "assets.extra") for path in (root / name).rglob("*"))
-    names = {path.relative_to(root).as_posix() for path in found if not path.is_dir()}
+    found = [path for name in ("assets", "assets.extra") for path in (root / name).rglob("*")]
+    found.append(root / KERAS_METADATA)
+    names = {path.relative_to(root).as_posix() for path in found if os.path.isfile(path)}
     names |= {name for meta in saved.meta_graphs for name in declared(meta).values()}
     for name in sorted(names):
         try:
@@ -39,7 +48,7 @@ def read_all(saved: Message, model: Path) -> dict[str, np.ndarray]:
             if not (root / name).is_dir():
                 files[FILE + name] = folder.read(name, "an asset")
         except (ModelError, OSError) as error:
-            files[UNREAD + name] = np.array(str(error), STRING)
+            files |= unread(name, error)
     return files
 
 

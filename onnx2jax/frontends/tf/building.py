@@ -122,7 +122,8 @@ def _whole_graph(scope: Scope, parser: Parser) -> Graph:
     }
     fed = {o.name: o for o in operations if _is_input(o) or o.name in defaults}
     for name, x in defaults.items():
-        scope.weight(name, x)
+        key = tensors.default_key(name)
+        scope.weight(name, store.arrays.get(key, x), key)
         if x.ndim and is_float(x):
             store.trainable[name] = False
     rest = tuple(operation for operation in operations if operation.name not in fed)

@@ -31,6 +31,12 @@ STARTED, UNSET = "_onnx2jax_started", "_onnx2jax_unset"
 SLOTS, HOLDERS, CAPTURES = "_onnx2jax_slots", "_onnx2jax_holders", "_onnx2jax_captures"
 """It notes the fields of a `Gradient` on its function."""
 
+VARIABLES = "_onnx2jax_variables"
+"""The collection of a live object's variables, in the object's own order."""
+
+WRITABLE = "_onnx2jax_writable"
+"""Tags a source that holds all of its model. Older pickles hold only what it takes to run it."""
+
 MAIN = ":main"
 """The holder of what a gradient captures from the main graph."""
 

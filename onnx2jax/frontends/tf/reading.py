@@ -1,7 +1,7 @@
 """Reads a GraphDef, a SavedModel or a live TensorFlow object into a `Source`.
 
 Its data is always a MetaGraphDef. Its tensors are the values of the constants, the variables and
-the tables, and the files of a SavedModel other than its checkpoint.
+the tables, and whatever else it takes to write a SavedModel again.
 """
 
 import re
@@ -15,14 +15,14 @@ from google.protobuf import message, text_format
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tf import assets, live, protos, saved_model, starting, tables, tensors
+from onnx2jax.frontends.tf.parsing import WRITABLE
 from onnx2jax.frontends.tf.protos import Message
 
-_FILE_NAMES = ("saved_model.pb", "saved_model.pbtxt")
 _TEXT_FIELD = re.compile(rb"^(node|meta_graphs)\s*:?\s*[{<]", re.MULTILINE)
 
 
 def saved_model_file(folder: Path) -> Path:
-    for name in _FILE_NAMES:
+    for name in assets.GRAPH_FILES:
         if (folder / name).is_file():
             return folder / name
     raise ModelError(
@@ -35,13 +35,17 @@ def read_bytes(data: bytes, path: Path | None) -> Source | None:
     graph = _parse("GraphDef", data, b"node")
     if graph and any(node.op for node in graph.node):
         return _from_graph(graph)
-    saved = _parse("SavedModel", data, b"meta_graphs")
+    saved = parse_saved_model(data)
     if saved and any(meta.graph_def.node for meta in saved.meta_graphs):
         meta, values = saved_model.serving_graph(saved, path)
         is_text = b"\0" not in data[:65536] and _TEXT_FIELD.search(data[:65536])
-        values[assets.FILE + _FILE_NAMES[bool(is_text)]] = np.frombuffer(data, np.uint8)
+        values[assets.FILE + assets.GRAPH_FILES[bool(is_text)]] = np.frombuffer(data, np.uint8)
         return _source("saved_model", meta, values)
     return None
+
+
+def parse_saved_model(data: bytes) -> Message:
+    return _parse("SavedModel", data, b"meta_graphs")
 
 
 def read_live(source: Any) -> Source | None:
@@ -73,6 +77,9 @@ def _parse(kind: str, data: bytes, main_field: bytes) -> Message | None:
 
 def _from_graph(graph: Message) -> Source:
     constants = tensors.take_constants(graph)
+    for node, key in tensors.defaults(graph):
+        if key in constants:
+            constants[tensors.default_key(node.name)] = constants[key]
     meta = protos.parse("MetaGraphDef")
     meta.graph_def.CopyFrom(graph)
     # A table that is filled only once holds what its initialiser says, whoever runs that.
@@ -84,5 +91,7 @@ def _from_graph(graph: Message) -> Source:
 
 
 def _source(format: str, meta: Message, arrays: Mapping[str, np.ndarray]) -> Source:
-    meta.DiscardUnknownFields()
+    if format != "graph_def":  # Only that is written again from its data, debugging notes and all.
+        meta.DiscardUnknownFields()
+    meta.meta_info_def.tags.append(WRITABLE)
     return Source(format, meta.SerializeToString(deterministic=True), arrays)

@@ -1,16 +1,25 @@
 """Reduces a SavedModel to what its signatures need, and finds their variables and tables."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from onnx2jax.core.dtypes import STRING
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.tf import assets, captures, inlining, protos, tables, tensors
-from onnx2jax.frontends.tf.checkpoint import read_checkpoint, region
+from onnx2jax.frontends.tf.checkpoint import INDEX, Checkpoint, read_checkpoint, sliced
 from onnx2jax.frontends.tf.operations import reachable, ref_of
-from onnx2jax.frontends.tf.parsing import OVERRIDE, SOURCE_NAME, TRAINABLE, Parser, needed_nodes
+from onnx2jax.frontends.tf.parsing import (
+    OVERRIDE,
+    SOURCE_NAME,
+    STARTED,
+    TRAINABLE,
+    Parser,
+    needed_nodes,
+)
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
 from onnx2jax.frontends.tf.starting import started
@@ -19,11 +28,30 @@ from onnx2jax.frontends.tf.variables import DECLARATIONS
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _CHECKPOINTED = (*DECLARATIONS, *(op for op in tables.DECLARATIONS if op.startswith("Mutable")))
 
+PLACE = "place:"
+"""Starts the key of the `target` and the `slices` of each variable in one tensor of a checkpoint.
+That tensor's key follows."""
+
+INIT_SIGNATURE, MAIN_OPS = "__saved_model_init_op", ("saved_model_main_op", "legacy_init_op")
+
+
+class _Place(NamedTuple):
+    """Where a variable, or one half of a table, is stored."""
+
+    node: str
+    target: str  # Its key in the source.
+    key: str  # Its key in the checkpoint.
+    slices: str
+
+
+def serving_meta(saved: Message) -> Message:
+    return max(saved.meta_graphs, key=_fitness_for_serving)
+
 
 def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str, np.ndarray]]:
     """The MetaGraphDef for serving, and its tensors and assets. `path` is saved_model.pb's."""
-    meta = max(saved.meta_graphs, key=_fitness_for_serving)
-    main_op = _main_op(meta)
+    meta = serving_meta(saved)
+    first = main_op(meta)
     for key in [key for key in meta.signature_def if key.startswith("__saved_model_")]:
         del meta.signature_def[key]
     if not meta.signature_def:
@@ -42,27 +70,62 @@ def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str,
             "the SavedModel has variables. Pass its folder, since a model in memory reads no files"
         )
     try:
-        files = assets.read_all(saved, path) if path else {}
+        files = assets.read_all(saved, path) if path else _files_left_out(saved)
         if not captures.captures_variables(meta):
-            used = needed | needed_nodes(graph, main_op)
+            used = needed | needed_nodes(graph, first)
             stateful = {name: node for name, node in stateful.items() if name in used}
-        values, nodes = _restore(meta, arrays, stateful, path) if stateful and path else ({}, {})
+        places = _saved_places(meta, arrays) if stateful and path else []
+        wanted = [place for place in places if place.node in stateful]
+        checkpoint = _checkpoint(path, bool(wanted), files) if path else Checkpoint()
+        values, nodes = _restore(meta, checkpoint.arrays, wanted, stateful)
         needed |= captures.annotate(meta, nodes)
     except (ValueError, TypeError, LookupError, DecodeError) as error:
         raise ModelError(f"the graph and its checkpoint disagree: {summary(error)}") from None
-    arrays = started(meta, arrays | values | files, main_op, needed)
+    arrays = started(meta, arrays | values | files, first, needed)
     reduced = _reduced(meta, needed)
     kept = {key for key, _ in tensors.constants(reduced.graph_def)}
     kept |= {k for name in needed for k in (tensors.variable_key(name), *tensors.table_keys(name))}
-    return reduced, {key: x for key, x in arrays.items() if key in kept} | files
+    arrays = {key: x for key, x in arrays.items() if key in kept}
+    held = {tensors.variable_key(n.name) for n in reduced.graph_def.node if STARTED not in n.attr}
+    places = [place for place in places if place.target in held and place.target in arrays]
+    return reduced, arrays | files | _without_places(checkpoint, places)
 
 
-def _main_op(meta: Message) -> list[str]:
+def main_op(meta: Message) -> list[str]:
     """The node that runs after the variables are restored, in any of its three spellings."""
-    names = [x.name for x in meta.signature_def["__saved_model_init_op"].outputs.values()]
-    for key in ("saved_model_main_op", "legacy_init_op"):
+    signature = meta.signature_def.get(INIT_SIGNATURE)
+    names = [x.name for x in signature.outputs.values()] if signature else []
+    for key in filter(meta.collection_def.__contains__, MAIN_OPS):
         names = names or meta.collection_def[key].node_list.value
     return [ref_of(name)[0] for name in names]
+
+
+def _files_left_out(saved: Message) -> dict[str, np.ndarray]:
+    has_files = any(m.HasField("saver_def") or assets.declared(m) for m in saved.meta_graphs)
+    reason = "a model in memory reads no files. Convert the folder of the SavedModel"
+    return assets.unread(INDEX, reason) if has_files else {}
+
+
+def _checkpoint(model: Path, is_needed: bool, files: dict[str, np.ndarray]) -> Checkpoint:
+    """If only saving needs it, `files` gets the reason why it cannot be read."""
+    try:
+        if is_needed or (model.parent / INDEX).exists():
+            return read_checkpoint(model)
+    except (ModelError, OSError) as error:
+        if is_needed:
+            raise
+        files |= assets.unread(INDEX, error)
+    return Checkpoint()
+
+
+def _without_places(checkpoint: Checkpoint, places: Sequence[_Place]) -> dict[str, np.ndarray]:
+    """The checkpoint for a source to keep. It names the variables, and holds the rest."""
+    parts: dict[str, list[tuple[str, str]]] = {}
+    for place in places:
+        parts.setdefault(PLACE + place.key, []).append((place.target, place.slices))
+        if not place.slices:
+            checkpoint.arrays.pop(place.key, None)
+    return checkpoint.as_tensors() | {key: np.array(x, STRING) for key, x in parts.items()}
 
 
 def _fitness_for_serving(meta: Message) -> tuple[bool, int]:
@@ -71,16 +134,17 @@ def _fitness_for_serving(meta: Message) -> tuple[bool, int]:
 
 
 def _restore(
-    meta: Message, arrays: Mapping[str, np.ndarray], stateful: Mapping[str, Message], path: Path
+    meta: Message,
+    stored: Mapping[str, np.ndarray],
+    places: Sequence[_Place],
+    stateful: Mapping[str, Message],
 ) -> tuple[dict[str, np.ndarray], dict[int, str]]:
     """The values of variables and tables, and the node of each object that is one of those.
 
     The variables' nodes are marked with their names and trainable flags.
     """
-    places = [place for place in _saved_places(meta, arrays) if place[0] in stateful]
     if not places:
         return {}, {}
-    stored = read_checkpoint(path, sorted({_OBJECT_GRAPH, *(place[2] for place in places)}))
     objects = _variable_objects(meta, stored)
     collection = meta.collection_def["trainable_variables"].bytes_list.value
     trainable = {ref_of(protos.parse("VariableDef", x).variable_name)[0] for x in collection}
@@ -89,11 +153,11 @@ def _restore(
     for name, target, key, slices in places:
         if key not in stored:
             raise ValueError(f"the checkpoint lacks '{key}'")
-        x, node = region(stored[key], _extents(slices)) if slices else stored[key], stateful[name]
+        x, node = sliced(stored[key], slices), stateful[name]
         values[target] = tensors.as_text(x.flat).reshape(x.shape) if x.dtype == object else x
         if node.op in DECLARATIONS:
             _check_declared(node, values[target])
-            own, flag = name, name in trainable
+            own, flag = node.attr[SOURCE_NAME].s.decode() or name, name in trainable
             if key in objects:
                 variable = meta.object_graph_def.nodes[objects[key]].variable
                 own, flag, nodes[objects[key]] = variable.name or name, variable.trainable, name
@@ -101,11 +165,8 @@ def _restore(
     return values, nodes
 
 
-def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> Iterator[tuple[str, ...]]:
-    """What the graph's own restore operation sets.
-
-    For each tensor: its node, its key in the source, and its key and slice in the checkpoint.
-    """
+def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> list[_Place]:
+    """What the graph's own restore operation sets. Of two places, the later one counts."""
     function = Parser(meta, arrays).part((), (), [ref_of(meta.saver_def.restore_op_name)[0]])
     scope = Scope(Store(arrays, {}, is_loading=True))
     inlining.run(scope, function, [])
@@ -118,17 +179,29 @@ def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> Iterator[t
     restored = [(v.node, tensors.variable_key(v.node), x) for v, x in scope.assigned.items()]
     for table, _, args in scope.store.table_writes:
         restored += zip([table.node] * 2, tensors.table_keys(table.node), args, strict=False)
+    places = []
     for owner, target, value in restored:
         if value in outputs:
             node, index = outputs[value]
             key, slices = (str(scope.store.weights[name].flat[index]) for name in node.inputs[1:])
-            yield owner, target, key, slices
+            places.append(_Place(owner, target, key, slices))
+    originals = _originals(meta.graph_def) if meta.HasField("object_graph_def") else {}
+    mirrored = [
+        _Place(originals[place.node], tensors.variable_key(originals[place.node]), *place[2:])
+        for place in places
+        if place.node in originals
+    ]
+    return mirrored + places
 
 
-def _extents(slices: str) -> list[tuple[int, int]]:
-    """Parses a partitioned variable's `10 4 5,5:-`: the whole shape, then each axis's extent."""
-    pairs = (part.replace("-", "0,-1").split(",") for part in slices.split()[-1].split(":"))
-    return [(int(start), int(length)) for start, length in pairs]
+def _originals(graph: Message) -> dict[str, str]:
+    """For a variable that is initialised as a copy, its original.
+
+    Keras 3 stores such a copy of each variable, and its functions read the original.
+    """
+    reads = {n.name: n.input[0] for n in graph.node if n.op == "ReadVariableOp"}
+    writes = (node.input[:2] for node in graph.node if node.op == "AssignVariableOp")
+    return {copy: reads[value] for copy, value in writes if value in reads}
 
 
 def _variable_objects(meta: Message, stored: Mapping[str, np.ndarray]) -> dict[str, int]:

@@ -1,6 +1,6 @@
-"""Decodes TensorFlow's types, shapes and tensors."""
+"""Decodes and encodes TensorFlow's types, shapes and tensors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from onnx2jax.core.dtypes import STRING
 from onnx2jax.core.limits import check_expansion, check_node_count, element_count
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.tf.protos import REFERENCE, TYPE_NAMES, Message
+from onnx2jax.frontends.tf.protos import REFERENCE, TYPE_NAMES, Message, new
 
 _RENAMED = {"FLOAT": "float32", "DOUBLE": "float64", "HALF": "float16"}
 _OPAQUE = ("INVALID", "RESOURCE", "VARIANT", "INT4", "UINT4", "INT2", "UINT2", "FLOAT4_E2M1FN")
@@ -17,6 +17,7 @@ _DTYPES = {
     for code, name in enumerate(TYPE_NAMES)
     if name not in _OPAQUE
 }
+_CODES = {dtype: code for code, dtype in reversed(_DTYPES.items())}  # The quantised ones lose.
 _VALUE_FIELDS = {
     "float32": "float_val",
     "float64": "double_val",
@@ -32,6 +33,14 @@ _VALUE_FIELDS = {
 def dtype_of(code: int) -> np.dtype | None:
     """`None` for a type that no array has, such as a resource."""
     return _DTYPES.get(code % REFERENCE)
+
+
+def code_of(x: np.ndarray) -> int:
+    return _CODES[STRING if x.dtype == object else x.dtype]
+
+
+def shape_message(shape: Iterable[int]) -> Message:
+    return new("TensorShapeProto", dim=[{"size": size} for size in shape])
 
 
 def shape_of(shape: Message) -> tuple[int | None, ...] | None:
@@ -82,6 +91,23 @@ def _listed_values(tensor: Message, dtype: np.dtype) -> np.ndarray:
     return np.array(values).astype(dtype) if dtype.itemsize < 4 else np.array(values, dtype)
 
 
+def encode(x: np.ndarray, code: int = 0) -> Message:
+    """`code` tells the quantised types from the integers that stand for them."""
+    tensor = new("TensorProto", dtype=code or code_of(x), tensor_shape=shape_message(x.shape))
+    if x.dtype == STRING:
+        tensor.string_val.extend(text.encode() for text in x.flat)
+    elif x.size > 1 and x.dtype.name in _VALUE_FIELDS and x.dtype.kind != "c" and _is_filled(x):
+        getattr(tensor, _VALUE_FIELDS[x.dtype.name]).append(x.flat[0].item())
+    else:
+        tensor.tensor_content = x.tobytes()
+    return tensor
+
+
+def _is_filled(x: np.ndarray) -> bool:
+    bits = x.view(f"u{x.itemsize}")
+    return bool((bits == bits.flat[0]).all())
+
+
 def constant_key(function: str, node: str) -> str:
     """Where a source's `tensors` hold the value of a Const node."""
     return f"constant:{function}:{node}"
@@ -91,9 +117,26 @@ def variable_key(node: str) -> str:
     return f"variable:{node}"
 
 
+def default_key(node: str) -> str:
+    """The default of a placeholder is tuned apart from the constant that it came from."""
+    return f"default:{node}"
+
+
+def defaults(graph: Message) -> Iterator[tuple[Message, str]]:
+    """Each placeholder with a default, and the key that this has if it is a constant."""
+    for node in graph.node:
+        if node.op == "PlaceholderWithDefault" and node.input:
+            yield node, constant_key("", node.input[0].removesuffix(":0"))
+
+
 def table_keys(node: str) -> tuple[str, str]:
     """Where a source's `tensors` hold the keys and the values of a lookup table."""
     return f"table:{node}:keys", f"table:{node}:values"
+
+
+def with_prefix(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Those of a source's `tensors` that are of one kind, under the rest of their keys."""
+    return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
 
 
 def take_constants(graph: Message) -> dict[str, np.ndarray]:
@@ -112,8 +155,16 @@ def take_constants(graph: Message) -> dict[str, np.ndarray]:
             ) from None
         if array is not None:
             arrays[key] = array
-        del node.attr["value"]
+            node.attr["dtype"].type = node.attr["value"].tensor.dtype
+            del node.attr["value"]
     return arrays
+
+
+def put_constants(graph: Message, arrays: Mapping[str, np.ndarray]) -> None:
+    """Gives Const nodes the values that `arrays` has for them."""
+    for key, node in constants(graph):
+        if key in arrays:
+            node.attr["value"].tensor.CopyFrom(encode(arrays[key], node.attr["dtype"].type))
 
 
 def _filled_size(tensor: Message) -> int:

@@ -73,6 +73,14 @@ def saved(folder, module, *examples):
     return onnx2jax.convert(folder)
 
 
+def save_version_1(session, folder, x, y, as_text=False, **options):
+    builder = v1.saved_model.Builder(str(folder))
+    signatures = {"serving_default": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
+    builder.add_meta_graph_and_variables(session, ["serve"], signatures, **options)
+    builder.save(as_text)
+    return folder
+
+
 def operators(model):
     return {node.op for node in model._graph.walk()}
 

@@ -9,17 +9,16 @@ import pytest
 
 import onnx2jax
 from onnx2jax.errors import ModelError, UnsupportedError
-from tests.frontends.tf.programs import assert_close, normal, tf, v1, version_1_graph
+from tests.frontends.tf.programs import (
+    assert_close,
+    normal,
+    save_version_1,
+    tf,
+    v1,
+    version_1_graph,
+)
 
 WORDS = np.array(["pear", "fig", "äpfel", ""])
-
-
-def save_version_1(session, folder, x, y, as_text=False, **options):
-    builder = v1.saved_model.Builder(str(folder))
-    signatures = {"serving_default": v1.saved_model.predict_signature_def({"x": x}, {"y": y})}
-    builder.add_meta_graph_and_variables(session, ["serve"], signatures, **options)
-    builder.save(as_text)
-    return folder
 
 
 def save(folder, module, function, spec):

@@ -112,7 +112,7 @@ def test_every_type_in_an_index_of_several_blocks(tmp_path):
         shape_and_slices=[""] * len(arrays),
         tensors=list(map(tf.constant, arrays.values())),
     )
-    got = read_checkpoint(tmp_path / "saved_model.pb", arrays)
+    got = read_checkpoint(tmp_path / "saved_model.pb").arrays
     for key, x in arrays.items():
         np.testing.assert_array_equal(got[key], x, strict=True)
 
