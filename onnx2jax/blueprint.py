@@ -44,8 +44,9 @@ class Blueprint:
         graph = add_twins(self.graph)
         graph = passes.optimised(graph) if self.options.optimise else graph
         fixed = analysis.fixed_tensors(graph, [*graph.weights, *self.by_value])
-        dtype = None if self.options.dtype is None else np.dtype(self.options.dtype)
-        setup = Setup(analysis.wanted_tensors(graph, fixed), dtype, self.options.optimise)
+        options, wanted = self.options, analysis.wanted_tensors(graph, fixed)
+        dtype = None if options.dtype in (None, "float64") else np.dtype(options.dtype)
+        setup = Setup(wanted, dtype, options.optimise, options.remat)
         return Program(graph, setup, self.by_value, self.advice)
 
     @cached_property

@@ -9,6 +9,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,6 +25,8 @@ from onnx2jax.tools import arrays, checking, exporting, inspection, oracles, sam
 
 OK, FOUND_A_PROBLEM, FAILED = 0, 1, 2
 
+_FLOATS = ["bfloat16", "float16", "float32", "float64"]
+
 Outcome = tuple[int, dict[str, Any], str]
 """An exit code, and the result as JSON data and as text."""
 
@@ -31,7 +34,8 @@ Outcome = tuple[int, dict[str, Any], str]
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        code, data, text = args.command(args)
+        with jax.enable_x64(True) if args.dtype == "float64" else nullcontext():
+            code, data, text = args.command(args)
     except Onnx2JaxError as error:
         print(f"onnx2jax: {error}", file=sys.stderr)
         code, data, text = FAILED, {"error": str(error)}, ""
@@ -193,7 +197,7 @@ def _add_conversion_flags(flag: Callable[..., Any]) -> None:
     flag("--max-dim", **pair(int), metavar="DIM=N", help="bound a dimension: length=512 or x:1=512")
     flag("--max-size", **pair(int), metavar="TENSOR=N", help="pad a size that depends on data")
     flag("--max-loop-iterations", type=int, metavar="N", help="pad the rows of open-ended loops")
-    flag("--dtype", choices=["bfloat16", "float16", "float32"], help="the type of products")
+    flag("--dtype", choices=_FLOATS, help="the type of products, or float64 for everything")
     flag("--signature", help="which signature of a SavedModel")
 
 

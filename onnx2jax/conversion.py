@@ -20,12 +20,14 @@ from onnx2jax.core.graph import Graph
 from onnx2jax.core.max_sizes import set_bounds
 from onnx2jax.core.validation import validate
 from onnx2jax.core.weights import Role
+from onnx2jax.core.widening import in_float64
 from onnx2jax.errors import InputError
 from onnx2jax.frontends import loading
 from onnx2jax.frontends.source import Source
 from onnx2jax.lora import Adapter
 from onnx2jax.model import Model, parts_of
 from onnx2jax.options import Options, Trainable
+from onnx2jax.placing import Shardings, placed
 
 _blueprints: WeakValueDictionary[Hashable, Blueprint] = WeakValueDictionary()
 """Two conversions of one network get one pytree structure, and so share what JAX compiles."""
@@ -46,6 +48,8 @@ def convert(
     signature: str | None = None,
     optimise: bool = True,
     max_dims: Mapping[str | tuple[str, int], int] | None = None,
+    remat: bool = False,
+    shardings: Shardings | None = None,
     **unknown: Any,
 ) -> Model:
     """Turns an ONNX or TensorFlow model into a JAX function.
@@ -61,11 +65,15 @@ def convert(
         max_loop_iterations: Pads the rows of loops that end at run time, to fit inside `jax.jit`.
         max_sizes: Pads the named tensors, whose size depends on data, to fit inside `jax.jit`.
         rules: Your own lowerings, as `{(domain, op): function(*inputs, **attributes)}`.
-        dtype: The float type for matrix products and convolutions, such as bfloat16.
+        dtype: The float type for matrix products and convolutions, such as bfloat16. With
+            float64, the whole model has that type.
         signature: Which signature of a SavedModel to convert.
         optimise: False gives the plain lowering, with no rewrite and no special kernel.
         max_dims: The largest size of a dimension, by its name or as `(input, axis)`. A few compiled
             programs then serve all its sizes.
+        remat: Gradients keep only what passes between blocks, and compute the rest again.
+        shardings: Where each weight goes: a function of its name and shape, or a dict from
+            patterns of names. Each gives a `jax.sharding.Sharding`.
     """
     if unknown:
         raise InputError(f"convert has no option {', '.join(unknown)}; see help(onnx2jax.convert)")
@@ -82,9 +90,10 @@ def convert(
         signature=signature,
         optimise=optimise,
         max_dims=max_dims,
+        remat=remat,
     )
     with loading.naming(source):
-        return _assemble(loading.read(source), options)
+        return _assemble(loading.read(source), options, shardings=shardings)
 
 
 def restore(
@@ -115,6 +124,8 @@ def _reduce(model: Model) -> tuple[Any, ...]:
         adapters = list(map(tuple, blueprint.adapters))
         return restore_adapted, (base, adapters, storing.on_host(model.params))
     source, loose = storing.with_weights(blueprint, leaves)
+    narrower = storing.stored_narrower(blueprint)
+    loose |= storing.on_host({name: leaves[name] for name in narrower})
     options = dict(vars(blueprint.options))
     return restore, (source.format, source.data, dict(source.tensors), options, loose)
 
@@ -149,17 +160,16 @@ def edited_graph(
 
 
 def _assemble(
-    source: Source, options: Options, loose: Mapping[str, np.ndarray] | None = None
+    source: Source,
+    options: Options,
+    loose: Mapping[str, np.ndarray] | None = None,
+    shardings: Shardings | None = None,
 ) -> Model:
     graph, roles = edited_graph(source, options, loose)
     validate(graph)
+    graph = in_float64(graph) if options.dtype == "float64" else graph
     _warn_about_float64(graph)
-    with jax.core.eval_context():  # Even under the caller's jit, the weights must be concrete.
-        leaves = {
-            name: jax.device_put(narrow(x), may_alias=True)
-            for name, x in graph.weights.items()
-            if roles[name] != "constant"
-        }
+    leaves = placed({n: x for n, x in graph.weights.items() if roles[n] != "constant"}, shardings)
 
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in leaves.items()}
     params = {name: x for name, x in types.items() if roles[name] == "param"}
@@ -172,7 +182,7 @@ def _assemble(
     key = object() if options.rules else (_fingerprint(source, options), structure, *types.items())
     if (blueprint := _blueprints.get(key)) is None:
         by_value = frozenset(analysis.shape_arithmetic(graph).intersection(graph.inputs))
-        graph = graph if options.dtype is None else positions.kept_wide(graph)
+        graph = graph if options.dtype in (None, "float64") else positions.kept_wide(graph)
         graph = graph.replace(weights={n: x for n, x in graph.weights.items() if n not in leaves})
         buffers = {name: x for name, x in types.items() if name not in params}
         blueprint = _blueprints[key] = Blueprint(
@@ -192,7 +202,12 @@ def _with_bounds(graph: Graph, options: Options) -> Graph:
 
 def _without_leaves(source: Source, graph: Graph, leaves: Mapping[str, jax.Array]) -> Source:
     """The source less the tensors that the model's weights hold in full."""
-    held = {graph.origins.get(n) for n, x in leaves.items() if x.dtype == graph.weights[n].dtype}
+    held = {
+        key
+        for name, key in graph.origins.items()
+        if name in leaves and key in source.tensors
+        if leaves[name].dtype == source.tensors[key].dtype
+    }
     tensors = {key: x for key, x in source.tensors.items() if key not in held}
     return Source(source.format, source.data, tensors)
 

@@ -30,6 +30,7 @@ class Options:
     signature: str | None = None
     optimise: bool = True
     max_dims: Any = None
+    remat: bool = False
 
     def __post_init__(self) -> None:
         self.outputs, self.inputs = (
@@ -47,7 +48,7 @@ class Options:
         dims = as_mapping("max_dims", self.max_dims)
         self.max_dims = {key: _count("max_dims", size) for key, size in dims.items()}
         self.rules = dict(map(_rule, as_mapping("rules", self.rules).items()))
-        self.dtype = None if self.dtype is None else _narrow_float(self.dtype)
+        self.dtype = None if self.dtype is None else _float_name(self.dtype)
 
 
 def as_names(option: str, names: Any) -> list[str] | None:
@@ -78,8 +79,8 @@ def _rule(item: tuple[Any, Any]) -> tuple[tuple[str, str], Callable[..., Any]]:
     return ("" if key[0] == "ai.onnx" else key[0], key[1]), function
 
 
-def _narrow_float(dtype: Any) -> str:
-    for choice in (jnp.bfloat16, jnp.float16, jnp.float32):
+def _float_name(dtype: Any) -> str:
+    for choice in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64):
         if dtype in (choice, np.dtype(choice), np.dtype(choice).name):
             return np.dtype(choice).name
-    raise InputError(f"dtype must be bfloat16, float16 or float32, not {dtype!r}")
+    raise InputError(f"dtype must be bfloat16, float16, float32 or float64, not {dtype!r}")

@@ -21,7 +21,10 @@ from onnx2jax.frontends.source import Source
 def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
     types = blueprint.weights
     stored = {name: _as_stored(name, x, types[name]) for name, x in on_host(weights).items()}
-    source, homeless = with_weights(blueprint, lora.merged(blueprint.adapters, stored))
+    merged = lora.merged(blueprint.adapters, stored)
+    for name, like in stored_narrower(blueprint).items():
+        _as_stored(name, merged[name], like)  # It must not overflow.
+    source, homeless = with_weights(blueprint, merged)
     if homeless:
         raise ModelError(f"the source has no place to store the weights {list(homeless)}")
     frontend = frontend_of(source)
@@ -49,6 +52,17 @@ def with_weights(
             tensors[origins[name]] = x if wide is None else x.astype(wide.dtype)
     homeless = {name: x for name, x in arrays.items() if name not in origins}
     return Source(source.format, source.data, tensors), homeless
+
+
+def stored_narrower(blueprint: Blueprint) -> dict[str, jax.ShapeDtypeStruct]:
+    """The source's types for the weights that have more digits than it has room for."""
+    tensors, origins = blueprint.source.tensors, blueprint.graph.origins
+    return {
+        name: jax.ShapeDtypeStruct(x.shape, stored.dtype)
+        for name, x in blueprint.weights.items()
+        if (stored := tensors.get(origins.get(name, ""))) is not None
+        if is_float(stored) and stored.dtype.itemsize < x.dtype.itemsize
+    }
 
 
 def on_host(weights: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,6 +65,7 @@ class Setup:
     wanted: Collection[str] = ()
     dtype: np.dtype | None = None
     optimise: bool = True
+    remat: bool = False
     # These two belong to one stage. With `sizes`, it is traced with symbols for bounded sizes.
     can_read: bool = True
     sizes: Sizes | None = None

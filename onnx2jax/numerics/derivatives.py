@@ -32,8 +32,11 @@ from onnx2jax.numerics.linear_choice import linear_choice
 from onnx2jax.numerics.settings import Settings
 
 
-def guarded(function: Closure, rules: Rules, *args: Any) -> Any:
-    """`function(*args, rules=rules)`, with such derivatives in every mode and to every order."""
+def guarded(function: Closure, rules: Rules, *args: Any, whole: Code | None = None) -> Any:
+    """`function(*args, rules=rules)`, with such derivatives in every mode and to every order.
+
+    The function may be a piece of the `whole`.
+    """
     code, count, settings = function.code, len(function.captured), Settings.current()
     floats = [i for i, atom in enumerate(code.outputs) if _is_inexact(atom.aval)]
 
@@ -42,7 +45,7 @@ def guarded(function: Closure, rules: Rules, *args: Any) -> Any:
         return list(map(jnp.asarray, jax.tree.leaves(results)))
 
     def linearize(moving: Sequence[int], captured: list[Any], args: list[Any]) -> Any:
-        leaves, careful = [*captured, *args], {**rules, **_careful_rules(code)}
+        leaves, careful = [*captured, *args], {**rules, **_careful_rules(whole or code)}
 
         def of_moving(*moved: Array) -> tuple[list[Array], list[Array]]:
             given = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))

@@ -1,0 +1,52 @@
+"""Moves a model's weights from its file to the devices."""
+
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from onnx2jax.core.dtypes import narrow
+from onnx2jax.errors import InputError, nearest, summary
+
+Shardings = Mapping[str, Sharding] | Callable[[str, tuple[int, ...]], Sharding | None]
+
+
+def placed(weights: Mapping[str, np.ndarray], shardings: Shardings | None) -> dict[str, jax.Array]:
+    """Each device gets only its own shard. A weight with no sharding is copied to all of them."""
+    chosen = {} if shardings is None else _chosen(weights, shardings)
+    meshes = (x.mesh for x in chosen.values() if isinstance(x, NamedSharding))
+    default = next((NamedSharding(mesh, PartitionSpec()) for mesh in meshes), None)
+
+    def place(name: str, x: np.ndarray) -> jax.Array:
+        if (sharding := chosen.get(name) or default) is None:
+            return jax.device_put(narrow(x), may_alias=True)
+        try:
+            sharding.shard_shape(x.shape)
+            return jax.make_array_from_callback(
+                x.shape, sharding, lambda part: narrow(x[*part, ...])
+            )
+        except (AttributeError, IndexError, ValueError) as error:
+            raise InputError(
+                f"the weight '{name}' of shape {x.shape} cannot have the sharding {sharding}: "
+                f"{summary(error)}"
+            ) from None
+
+    with jax.core.eval_context():  # Even under the caller's jit, the weights must be concrete.
+        return {name: place(name, x) for name, x in weights.items()}
+
+
+def _chosen(weights: Mapping[str, np.ndarray], shardings: Shardings) -> dict[str, Sharding | None]:
+    if callable(shardings):
+        return {name: shardings(name, x.shape) for name, x in weights.items()}
+    if not isinstance(shardings, Mapping):
+        raise InputError(f"shardings takes a dict or a function, not {type(shardings).__name__}")
+    chosen: dict[str, Sharding | None] = {}
+    for glob, sharding in shardings.items():
+        names = [name for name in weights if name == glob or fnmatchcase(name, str(glob))]
+        if not names:
+            close = nearest(glob, weights)
+            raise InputError(f"shardings names {glob!r}, but the closest weights are {close}")
+        chosen = dict.fromkeys(names, sharding) | chosen  # The first match holds.
+    return chosen
