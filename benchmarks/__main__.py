@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-SECTIONS = ["calls", "gradients", "keras", "loops", "scale", "streams"]
+SECTIONS = ["calls", "gradients", "keras", "litert", "loops", "scale", "streams"]
 OPTIONAL = ["converters", "generation", "gpu_programs", "operators", "tuning"]
 
 

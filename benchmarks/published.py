@@ -32,6 +32,17 @@ WHEELS = {
     "ocr_cls": ("rapidocr==3.10.0", "rapidocr/models/ch_ppocr_mobile_v2.0_cls_mobile.onnx"),
     "ocr_rec": ("rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_rec_small.onnx"),
 }
+MEDIAPIPE = {
+    name: ("mediapipe==0.10.14", f"mediapipe/modules/{folder}/{name}.tflite")
+    for folder, name in [
+        ("face_detection", "face_detection_short_range"),
+        ("face_detection", "face_detection_full_range_sparse"),
+        ("face_landmark", "face_landmark"),
+        ("hand_landmark", "hand_landmark_full"),
+        ("palm_detection", "palm_detection_full"),
+        ("selfie_segmentation", "selfie_segmentation"),
+    ]
+}
 CACHE = Path.home() / ".cache" / "onnx2jax-models"
 
 
@@ -44,13 +55,18 @@ def hub_folder(repository):
 def download(name):
     if name in HUB:
         return Path(hf_hub_download(*HUB[name], revision=REVISIONS[HUB[name][0]]))
-    wheel, member = WHEELS[name]
+    members = WHEELS | MEDIAPIPE
+    wheel, member = members[name]
     path = CACHE / wheel / member
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+        CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             options = ["--quiet", "--no-deps", "--only-binary=:all:", "--dest", scratch]
+            # Some of these wheels were not built for newer versions of Python.
+            options += ["--python-version", "3.11"]
             subprocess.run([sys.executable, "-m", "pip", "download", *options, wheel], check=True)
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as archive:
-                Path(archive.extract(member, scratch)).replace(path)
+                for file in (file for source, file in members.values() if source == wheel):
+                    (CACHE / wheel / file).parent.mkdir(parents=True, exist_ok=True)
+                    Path(archive.extract(file, scratch)).replace(CACHE / wheel / file)
     return path

@@ -18,12 +18,15 @@ LAYERS = {
     "frontends.onnx": [*SHARED, "files", "frontends.source", "frontends.folder"],
     "frontends.shared": SHARED,
     "frontends.tf": [*SHARED, "files", "frontends.source", "frontends.folder", "frontends.shared"],
+    "frontends.tflite": [*SHARED, "files", "frontends.source", "frontends.shared"],
 }
 # The only modules that may name a package that is not required, or an oracle.
 OPTIONAL = {
     "onnxruntime": ["tools.oracles"],
     "tensorflow": ["tools.oracles", "frontends.tf.live"],
     "cramjam": ["frontends.tf.table"],
+    "tflite": ["frontends.tflite.schema"],
+    "flatbuffers": ["frontends.tflite.extending"],
     "PIL": ["frontends.onnx.ops.image_decoding"],
 }
 REQUIRED = {"jax", "numpy", "onnx", "google", "ml_dtypes", "re2", "onnx2jax"}

@@ -12,8 +12,9 @@ from onnx2jax.frontends.onnx.frontend import ONNX
 from onnx2jax.frontends.source import Frontend, Source
 from onnx2jax.frontends.tf.frontend import TENSORFLOW
 from onnx2jax.frontends.tf.reading import saved_model_file
+from onnx2jax.frontends.tflite.frontend import TFLITE
 
-FRONTENDS = (ONNX, TENSORFLOW)
+FRONTENDS = (TFLITE, ONNX, TENSORFLOW)  # Only the first has a mark to know it by.
 
 _MAX_MESSAGE_BYTES = 2**31  # Protobuf's own limit.
 _HEAD_BYTES = 512
@@ -26,7 +27,6 @@ _KERAS = (
 # What people mistake for a model: where a mark stands in the file (None: early on), and what it is.
 _OTHER_FILES = [
     (0, LFS_MARK, LFS_POINTER),
-    (4, b"TFL3", "a TFLite file; convert its SavedModel, or export it with tf2onnx --tflite"),
     (4, b"ORTM", "an onnxruntime .ort file; convert the .onnx file that it was made from"),
     (0, b"\x89HDF", _KERAS),
     (30, b"metadata.json", _KERAS),
@@ -107,8 +107,8 @@ def _read_bytes(data: bytes, path: Path | None) -> Source:
         raise ModelError(str(error)) from None
     _refuse_other_files(data[:_HEAD_BYTES])
     raise ModelError(
-        f"these {len(data):,} bytes are no ONNX model or TensorFlow graph. The file may be "
-        f"truncated or corrupt; download or export it again"
+        f"these {len(data):,} bytes are no ONNX model, TensorFlow graph or TFLite file. They may "
+        f"be truncated or corrupt; download or export it again"
     )
 
 

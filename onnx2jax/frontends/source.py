@@ -19,8 +19,8 @@ class Source:
     Pickles hold these fields, so a frontend keeps reading every `format` and key it ever wrote.
     """
 
-    format: str  # "onnx", "graph_def", "saved_model" or "function"
-    data: bytes  # The format's own protobuf message, less the contents of `tensors`.
+    format: str  # "onnx", "graph_def", "saved_model", "function" or "tflite"
+    data: bytes  # The format's own message, less the contents of `tensors`.
     tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
@@ -45,4 +45,4 @@ class Frontend:
 
 def refuse_signature(signature: str | None) -> None:
     if signature is not None:
-        raise InputError("signature= applies only to a TensorFlow SavedModel")
+        raise InputError("signature= applies only to a TensorFlow SavedModel or a TFLite file")

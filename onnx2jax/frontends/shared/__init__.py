@@ -1,1 +1,1 @@
-"""The functions of the operators that TFLite took over from TensorFlow. Each registers them."""
+"""What the frontends for TensorFlow and TFLite have in common. Each registers its own rules."""

@@ -1,5 +1,6 @@
 """Elementwise operators, also on static values and symbolic sizes."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -16,6 +17,7 @@ def unary(name: str) -> Callable[[Tensor], Tensor]:
     return lambda x: getattr(namespace(x), name)(x)
 
 
+@functools.cache
 def binary(name: str) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda x, y: getattr(namespace(x, y), name)(x, y)
 

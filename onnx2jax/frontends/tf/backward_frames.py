@@ -6,7 +6,8 @@ the second loop is an error if an output needs it, and the first is left as it w
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from onnx2jax.frontends.tf.operations import Operation, reachable
+from onnx2jax.frontends.shared.reachability import reachable
+from onnx2jax.frontends.tf.operations import Operation
 
 _PUSHES, _POPS = ("StackPush", "StackPushV2"), ("StackPop", "StackPopV2")
 

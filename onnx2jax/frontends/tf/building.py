@@ -8,21 +8,22 @@ import numpy as np
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.core.registry import alias
-from onnx2jax.errors import InputError, ModelError, summary
+from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.shared.reachability import reachable
+from onnx2jax.frontends.shared.signatures import chosen_signature
+from onnx2jax.frontends.shared.simplifying import simplified
 from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.frontends.tf import inlining, protos, tables, tensors, variables
 from onnx2jax.frontends.tf.counting import with_fixed_bins, with_narrow_sentinels
-from onnx2jax.frontends.tf.operations import Function, Operation, name_of, reachable, ref_of
+from onnx2jax.frontends.tf.operations import Function, Operation, name_of, ref_of
 from onnx2jax.frontends.tf.outputs import BATCH_NORMS
 from onnx2jax.frontends.tf.parsing import Parser
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
 from onnx2jax.frontends.tf.seeding import with_seeds_marked
-from onnx2jax.frontends.tf.simplifying import simplified
 from onnx2jax.frontends.tf.spans import with_widths
 from onnx2jax.frontends.tf.statistics import batch_statistics
 
-DEFAULT_SIGNATURE = "serving_default"
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _STATE = (*variables.DECLARATIONS, *tables.DECLARATIONS)
 _SOURCES = (*_PLACEHOLDERS, "PlaceholderWithDefault", "Const", "HostConst", *_STATE)
@@ -43,7 +44,8 @@ def build(
         if source.format == "graph_def":
             graph = _whole_graph(scope, parser)
         else:
-            graph = _signature_graph(scope, parser, meta, _chosen(meta.signature_def, signature))
+            key = chosen_signature(meta.signature_def, signature)
+            graph = _signature_graph(scope, parser, meta, meta.signature_def[key])
     except (ValueError, TypeError) as error:
         raise ModelError(f"the graph is malformed: {summary(error)}") from None
     store = scope.store
@@ -66,15 +68,6 @@ def build(
     graph = simplified(graph, graph.producers if source.format == "graph_def" else ())
     graph = with_fixed_bins(with_narrow_sentinels(with_seeds_marked(graph)))
     return with_widths(graph, {op for _, op in replaced})
-
-
-def _chosen(signatures: Mapping[str, Message], signature: str | None) -> Message:
-    keys = sorted(signatures)
-    if signature is None:
-        signature = keys[0] if len(keys) == 1 else DEFAULT_SIGNATURE
-    if signature not in keys:
-        raise InputError(f"there is no signature '{signature}'; pass signature= one of {keys}")
-    return signatures[signature]
 
 
 def _signature_graph(scope: Scope, parser: Parser, meta: Message, signature: Message) -> Graph:

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnx2jax.core.dtypes import STRING
 from onnx2jax.errors import ModelError
+from onnx2jax.frontends.shared.signatures import DEFAULT_SIGNATURE
 from onnx2jax.frontends.tf import protos, saved_model, tables, tensors
-from onnx2jax.frontends.tf.building import DEFAULT_SIGNATURE
 from onnx2jax.frontends.tf.checkpoint import Checkpoint
 from onnx2jax.frontends.tf.parsing import SOURCE_NAME, TRAINABLE, VARIABLES
 from onnx2jax.frontends.tf.protos import Message

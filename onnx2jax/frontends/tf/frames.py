@@ -12,6 +12,7 @@ import numpy as np
 
 from onnx2jax.core.limits import check_nesting
 from onnx2jax.errors import ModelError
+from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf.backward_frames import by_order, without_stacks
 from onnx2jax.frontends.tf.operations import (
     ARGUMENT,
@@ -19,7 +20,6 @@ from onnx2jax.frontends.tf.operations import (
     Operation,
     Ref,
     ordered,
-    reachable,
 )
 
 Frame = tuple[str, ...]

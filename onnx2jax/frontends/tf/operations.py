@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -101,17 +101,6 @@ def ref_of(name: str) -> Ref:
 
 def name_of(ref: Ref) -> str:
     return ref[0] if ref[1] <= 0 else f"{ref[0]}:{ref[1]}"
-
-
-def reachable(roots: Iterable[str], needs: Mapping[str, Iterable[str]]) -> set[str]:
-    """Those of the keys of `needs` that the `roots` lead to."""
-    found, stack = set(), list(roots)
-    while stack:
-        name = stack.pop()
-        if name in needs and name not in found:
-            found.add(name)
-            stack += needs[name]
-    return found
 
 
 def ordered(operations: Sequence[Operation], late: Collection[str] = ()) -> list[Operation]:

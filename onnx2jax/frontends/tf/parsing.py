@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx2jax.core.limits import check_nesting
 from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf import tensors
 from onnx2jax.frontends.tf.frames import structured
 from onnx2jax.frontends.tf.operations import (
@@ -16,7 +17,6 @@ from onnx2jax.frontends.tf.operations import (
     Gradient,
     Operation,
     Ref,
-    reachable,
     ref_of,
 )
 from onnx2jax.frontends.tf.outputs import OUTPUT_NAMES

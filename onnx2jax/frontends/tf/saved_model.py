@@ -9,9 +9,10 @@ from google.protobuf.message import DecodeError
 
 from onnx2jax.core.dtypes import STRING
 from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf import assets, captures, inlining, protos, tables, tensors
 from onnx2jax.frontends.tf.checkpoint import INDEX, Checkpoint, read_checkpoint, sliced
-from onnx2jax.frontends.tf.operations import reachable, ref_of
+from onnx2jax.frontends.tf.operations import ref_of
 from onnx2jax.frontends.tf.parsing import (
     OVERRIDE,
     SOURCE_NAME,

@@ -1,12 +1,12 @@
 """Convolutions and their transposes."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 
 from jax import Array
 
 from onnx2jax.core.static import Tensor, ints
+from onnx2jax.frontends.shared.windows import grouped
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics.conv import Filter, convolve
@@ -18,7 +18,7 @@ Ints = tuple[int, ...]
 def _convolve(x: Array, filter: Filter, padding: str, explicit: Ints, layout: Layout) -> Array:
     x, (w, steps, rates) = layout.to_last(x), (filter.weights, filter.strides, filter.dilations)
     widths = padding_pairs(padding, x.shape[1:-1], w.shape[:-2], steps, rates, explicit, layout)
-    return layout.from_last(convolve(x, _grouped(filter, x.shape[-1]), widths))
+    return layout.from_last(convolve(x, grouped(filter, x.shape[-1]), widths))
 
 
 def _convolve_transposed(
@@ -36,18 +36,7 @@ def _convolve_transposed(
         if isinstance(unused, int) and not 0 <= unused < steps[axis]:
             raise ValueError(f"no convolution leads from the shape {list(shape)} to that input")
         crops.append((low, high - unused))
-    return layout.from_last(convolve(x, _grouped(filter, channels), crops))
-
-
-def _grouped(filter: Filter, channels: int) -> Filter:
-    """Only the input tells the number of groups."""
-    groups, rest = divmod(channels, filter.weights.shape[-2])
-    if rest:
-        raise ValueError(
-            f"a filter for {filter.weights.shape[-2]} channels does not fit {channels}"
-        )
-    is_same = groups == filter.groups
-    return filter if is_same else dataclasses.replace(filter, groups=groups, forms=None)
+    return layout.from_last(convolve(x, grouped(filter, channels), crops))
 
 
 def _register(name: str, transposed_name: str, default_format: str, depthwise: bool) -> None:

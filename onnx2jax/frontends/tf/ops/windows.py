@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from onnx2jax.frontends.shared.shapes import pairs
-from onnx2jax.numerics.windows import same_padding
+from onnx2jax.frontends.shared.windows import named_padding
 
 CHANNELS_FIRST = ("NCHW", "NCDHW", "CHANNELS_FIRST")
 CHANNELS_LAST = ("NHWC", "NDHWC", "CHANNELS_LAST")
@@ -58,13 +58,9 @@ def padding_pairs(
     layout: Layout | None = None,
 ) -> list[tuple[Any, Any]]:
     """The (low, high) padding of each spatial axis."""
-    if padding == "VALID":
-        return [(0, 0)] * len(sizes)
-    if padding == "SAME":
-        return list(same_padding(sizes, window, strides, dilations))
     if padding == "EXPLICIT" and layout:
         return list(layout.spatial(pairs(explicit), (0, 0)))
-    raise ValueError(f"the padding '{padding}' is not one that this operator knows")
+    return named_padding(padding, sizes, window, strides, dilations)
 
 
 def patches(

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.frontends.tf.operations import reachable
+from onnx2jax.frontends.shared.arithmetic import binary
+from onnx2jax.frontends.shared.reachability import reachable
 
 
 def simplified(graph: Graph, kept: Collection[str] = ()) -> Graph:
@@ -73,6 +74,10 @@ def _invariant_nodes(cond: Graph) -> tuple[list[Node], Graph]:
     return hoisted, cond.replace(nodes=tuple(rest))
 
 
+def _computes(node: Node, function: str) -> bool:
+    return node.rule is not None and node.rule.function is binary(function)
+
+
 def _counters(cond: Graph, body: Graph) -> list[tuple[int, str, str]]:
     """If the loop runs while counters are below fixed bounds: each one's index, bound and step."""
     counters, tests, seen = [], list(cond.outputs), set()
@@ -81,15 +86,15 @@ def _counters(cond: Graph, body: Graph) -> list[tuple[int, str, str]]:
         if test is None or len(test.inputs) != 2 or test in seen:
             return []
         seen.add(test)
-        if test.op == "LogicalAnd":
+        if _computes(test, "logical_and"):
             tests += test.inputs
             continue
         counter, bound = test.inputs
-        if test.op != "Less" or counter not in cond.inputs or bound not in cond.captures:
+        if not _computes(test, "less") or counter not in cond.inputs or bound not in cond.captures:
             return []
         index = cond.inputs.index(counter)
         update = body.producers.get(body.outputs[index])
-        if update is None or update.op not in ("Add", "AddV2") or len(update.inputs) != 2:
+        if update is None or not _computes(update, "add") or len(update.inputs) != 2:
             return []
         if update.inputs[0] != body.inputs[index] or update.inputs[1] not in body.captures:
             return []

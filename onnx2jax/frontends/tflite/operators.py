@@ -1,0 +1,104 @@
+"""Turns an operator that has a rule, or that the user must give one, into nodes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnx2jax.core.graph import Node
+from onnx2jax.core.rule import Rule
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tflite import ops as _  # noqa: F401  Importing the rules registers them.
+from onnx2jax.frontends.tflite import quantized, tensors
+from onnx2jax.frontends.tflite.ops.activations import FUSED
+from onnx2jax.frontends.tflite.registry import DOMAIN, custom, op
+from onnx2jax.frontends.tflite.schema import Operator
+from onnx2jax.frontends.tflite.scope import Scope
+
+_ACTIVATION = "fused_activation_function"
+_ON_CODES = ("BITCAST", "CAST")
+
+
+def add_operator(scope: Scope, operator: Operator) -> None:
+    """A fused activation becomes a node of its own."""
+    if not operator.outputs or -1 in operator.outputs:
+        raise ModelError(f"the operator {operator.op} lacks an output, or is not supported")
+    rule = (custom if operator.is_custom else op).find(operator.op)
+    attributes, activation = dict(operator.options), "NONE"
+    if rule and _ACTIVATION not in rule.attributes:
+        activation = attributes.pop(_ACTIVATION, "NONE")
+    on_codes = _works_on_codes(scope, operator, rule)
+    inputs = list(map(scope.read, operator.inputs)) if on_codes else _reals(scope, operator)
+
+    name, written = scope.name(operator.outputs[0]), list(operator.outputs)
+    if rule and (DOMAIN, operator.op) not in scope.store.replaced:
+        states = [i for i in operator.inputs if i != -1 and scope.tensors[i].is_variable]
+        attributes = _accepted(rule, attributes) | _implied(scope, operator, rule, states)
+        written += states if "states" in rule.attributes else []
+    rounded = [i for i in written if not on_codes and scope.quantization(i)]
+    results = [
+        scope.store.claim(f"{scope.name(i)} (unrounded)") if i in rounded else scope.define(i)
+        for i in written
+    ]
+    outputs = list(results)
+    if activation != "NONE":
+        outputs[0] = scope.store.claim(f"{name} (before {activation})")
+    node = Node(name, operator.op, tuple(inputs), tuple(outputs), attributes, rule, DOMAIN)
+    scope.nodes.append(node)
+    if activation != "NONE":
+        scope.add(
+            name,
+            activation if activation in FUSED else f"fused {activation}",
+            outputs[:1],
+            results[:1],
+        )
+    for index, result in zip(written, results, strict=True):
+        if index in rounded:
+            scope.bind(index, result, name)
+
+
+def _accepted(rule: Rule, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the options that only choose LiteRT's kernel, or repeat what tensors declare."""
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in rule.signature.parameters.values())
+    wanted = options.keys() - {"quantized_bias_type"} if takes_all else rule.attributes
+    return {key: x for key, x in options.items() if key in wanted}
+
+
+def _works_on_codes(scope: Scope, operator: Operator, rule: Rule | None) -> bool:
+    if rule and (rule.passes_codes or rule.shape_only or operator.op in _ON_CODES):
+        return rule.passes_codes is not None or not scope.quantization(operator.outputs[0])
+    return all(
+        "INT" in scope.tensors[i].type and not scope.quantization(i) for i in operator.outputs
+    )
+
+
+def _reals(scope: Scope, operator: Operator) -> list[str]:
+    indices = dict(enumerate(operator.inputs))
+    x, weights, bias = quantized.PRODUCTS.get(operator.op, (None,) * 3)
+    of_x, of_weights = (scope.quantization(indices.get(i, -1)) for i in (x, weights))  # type: ignore[arg-type]
+
+    def real(position: int, index: int) -> str:
+        if index != -1 and position == bias and of_x and of_weights:
+            return scope.dequantized(scope.read(index), quantized.of_bias(of_x, of_weights))
+        name = scope.real(index)
+        if position == x and of_weights and not of_x:
+            how = quantized.input_rounding(operator, scope.tensors)
+            return scope.derived(name, "rounded", "DYNAMIC_ROUNDING", name, **how)
+        return name
+
+    return [real(position, index) for position, index in indices.items()]
+
+
+def _implied(scope: Scope, operator: Operator, rule: Rule, states: Sequence[int]) -> dict[str, Any]:
+    """The attributes that a rule may ask for, which follow from the operator's tensors."""
+    found: dict[str, Any] = {}
+    if "dtype" in rule.attributes:
+        found["dtype"] = tensors.dtype_of(scope.tensors[operator.outputs[-1]])
+    if "states" in rule.attributes:
+        first, *others = [bool(scope.quantization(i)) for i in operator.inputs] or [False]
+        found["hybrid"] = any(others) and not first
+        found["states"] = tuple(
+            parameters
+            and quantized.attributes(parameters) | {"dtype": tensors.dtype_of(scope.tensors[i])}
+            for i in states
+            for parameters in [scope.quantization(i)]
+        )
+    return found

@@ -1,0 +1,68 @@
+"""Slices, and reading and writing at indices."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.core.context import Context
+from onnx2jax.core.static import Tensor, ints
+from onnx2jax.frontends.shared import gathering as shared
+from onnx2jax.frontends.shared.slices import slice_, strided_index
+from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.numerics import indexing
+
+reading = partial(op, passes_codes=slice(1))
+
+reading("SLICE", static=["size"], maybe_static=["begin"], folds=True)(slice_)
+op("ONE_HOT", static=["depth"])(shared.one_hot)
+op("SPARSE_TO_DENSE", static=["shape"])(shared.sparse_to_dense)
+op("SEGMENT_SUM", maybe_static=["ids"])(shared.sorted_segments("add"))
+for _name, _reduction in {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN": "min"}.items():
+    op(f"UNSORTED_SEGMENT_{_name}", static=["count"])(shared.unsorted_segments(_reduction))
+
+
+@reading("STRIDED_SLICE", static=["strides"], maybe_static=["begin", "end"], folds=True)
+def strided_slice(
+    ctx: Context, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: int
+) -> Tensor:
+    kinds = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
+    ordered = [masks.get(f"{kind}_mask", 0) for kind in kinds]
+    return strided_index(ctx, x.shape, strides, ordered, {}).read(x)
+
+
+@reading("GATHER", folds=True)
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Tensor:
+    return shared.gather(x, indices, np.asarray(axis), batch_dims=batch_dims)
+
+
+@reading("GATHER_ND")
+def gather_nd(x: Array, indices: Array) -> Array:
+    return indexing.gather_nd(x, shared.unwrapped(indices))
+
+
+@op("EMBEDDING_LOOKUP")
+def embedding_lookup(ids: Array, table: Array) -> Array:
+    return shared.gather(table, ids)
+
+
+@reading("REVERSE_SEQUENCE")
+def reverse_sequence(x: Array, lengths: Array, *, seq_dim: int, batch_dim: int) -> Array:
+    return indexing.reverse_sequence(x, lengths, seq_dim, batch_dim)
+
+
+@op("SCATTER_ND", static=["shape"])
+def scatter_nd(indices: Array, updates: Array, shape: Tensor) -> Array:
+    return shared.scatter_at(jnp.zeros(ints(shape), updates.dtype), indices, updates, "add")
+
+
+@op("DYNAMIC_UPDATE_SLICE", filled=["x"])
+def dynamic_update_slice(x: Array, update: Array, starts: Array) -> Array:
+    """A window that sticks out is moved inside."""
+    return lax.dynamic_update_slice(x, update, tuple(starts), allow_negative_indices=False)
+
+
+@op("SET_ROW", filled=["x"])
+def set_row(x: Array, row: Array, index: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(x, row, index, 0, allow_negative_indices=False)

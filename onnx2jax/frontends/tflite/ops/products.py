@@ -1,0 +1,49 @@
+"""Matrix products."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnx2jax.core.dtypes import is_integer
+from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.numerics.preparation import preparation
+
+
+@preparation
+def _columns(w: Array) -> Array:
+    """The file stores `[outputs, inputs]`, by which a CPU multiplies more slowly."""
+    return w.T
+
+
+@op("FULLY_CONNECTED", product=True, prepare={"w": _columns})
+def fully_connected(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    keep_num_dims: bool = False,
+    weights_format: str = "DEFAULT",
+) -> Array:
+    if weights_format != "DEFAULT":
+        raise ValueError(f"the weights' format {weights_format} is not supported")
+    w = _columns(w)
+    y = (x if keep_num_dims else x.reshape(math.prod(x.shape) // w.shape[0], w.shape[0])) @ w
+    return y if bias is None else y + bias
+
+
+@preparation
+def _right_factor(b: Array, *, adj_y: bool = False) -> Array:
+    return b.mT if adj_y else b
+
+
+@op("BATCH_MATMUL", product=True, prepare={"b": _right_factor})
+def batch_matmul(
+    a: Array, b: Array, *, adj_x: bool = False, adj_y: bool = False, dtype: np.dtype
+) -> Array:
+    """Integers without scales are summed in the result's type."""
+    wide = dtype if is_integer(a) else None
+    return jnp.matmul(
+        a.mT if adj_x else a, _right_factor(b, adj_y=adj_y), preferred_element_type=wide
+    )

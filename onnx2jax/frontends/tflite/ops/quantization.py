@@ -1,0 +1,72 @@
+"""Between the stored forms of tensors and their real numbers."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.core.dtypes import canonical
+from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.numerics import quantization
+from onnx2jax.numerics.fake_quantization import fake_quantize
+from onnx2jax.numerics.kernels import materialized
+from onnx2jax.numerics.quantization import Codes, Quantized, exact, straight_through
+
+
+def _along(values: Any, x: Array, axis: int) -> Array:
+    """One scale or zero point, or one for each index of an axis."""
+    values = jnp.asarray(np.asarray(values, np.float32))
+    if not values.ndim:
+        return values
+    axis = 0 if x.ndim == 1 else axis  # Older files give a bias the axis of its weights.
+    if not 0 <= axis < x.ndim or x.shape[axis] != len(values):
+        raise ValueError(f"its {len(values)} scales do not fit axis {axis}")
+    return values.reshape(-1, *[1] * (x.ndim - 1 - axis))
+
+
+@op("QUANTIZE", twin_at=1, typed=True)
+def quantize(
+    x: Array, *, scale: Any, zero_point: Any, quantized_dimension: int, dtype: np.dtype
+) -> Codes:
+    scale, zero_point = (_along(p, x, quantized_dimension) for p in (scale, zero_point))
+    return quantization.quantize(x.astype(np.float32), scale, zero_point, canonical(dtype))
+
+
+@op("DEQUANTIZE", codes=["x"], buffers=["x"])
+def dequantize(x: Quantized, *, scale: Any, zero_point: Any, quantized_dimension: int) -> Array:
+    scale, zero_point = (_along(p, exact(x), quantized_dimension) for p in (scale, zero_point))
+    return quantization.dequantize(x, scale, zero_point)
+
+
+def rounded(x: Array, *, dtype: np.dtype, **how: Any) -> Array:
+    """The nearest numbers that codes stand for."""
+    return dequantize(quantize(x, dtype=dtype, **how), **how)
+
+
+@op("DYNAMIC_ROUNDING")
+def dynamically_rounded(
+    x: Array, *, symmetric: bool, axes: tuple[int, ...], depth: int | None = None
+) -> Array:
+    """Rounds to 8 bits that span the range along `axes`, or that of each run of `depth` entries."""
+    rows = materialized(lax.stop_gradient(x))
+    rows = rows if depth in (None, x.shape[-1]) else rows.reshape(-1, depth)
+    low, high = rows.min(axes, keepdims=True, initial=0), rows.max(axes, keepdims=True, initial=0)
+    span = jnp.maximum(-low, high) / 127 if symmetric else (high - low) / 255
+    scale = jnp.where(span == 0, 1, span)
+    zero_point = 0 if symmetric else lax.round(-128 - low / scale)
+    codes = jnp.clip(lax.round(zero_point + rows * (1 / scale)), -128, 127)
+    return straight_through(((codes - zero_point) * scale).reshape(x.shape), x)
+
+
+@op("FAKE_QUANT", elementwise=True)
+def fake_quant(x: Array, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Array:
+    bounds = jnp.asarray([min, max], x.dtype)
+    return fake_quantize(x, *bounds, num_bits=num_bits, narrow_range=narrow_range)
+
+
+@op("DENSIFY", learnt=["values"])
+def densify(values: Array, *, places: np.ndarray, shape: tuple[int, ...]) -> Array:
+    zeros = jnp.zeros(math.prod(shape), values.dtype)
+    return zeros.at[places].set(values, unique_indices=True).reshape(shape)

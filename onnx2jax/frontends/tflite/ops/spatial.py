@@ -1,0 +1,63 @@
+"""Pooling, resizing, and the operators that trade space for depth or for batch entries."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+
+from onnx2jax.core.static import Tensor, ints
+from onnx2jax.frontends.shared.images import resize_bilinear, resize_nearest
+from onnx2jax.frontends.shared.shapes import pairs
+from onnx2jax.frontends.shared.windows import named_padding
+from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.numerics import blocks
+from onnx2jax.numerics.normalization import root
+from onnx2jax.numerics.pool import average_pool, max_pool
+
+
+def _pooling(pool: Callable[..., Array]) -> Callable[..., Array]:
+    def rule(
+        x: Array,
+        *,
+        padding: str,
+        filter_height: int,
+        filter_width: int,
+        stride_h: int,
+        stride_w: int,
+    ) -> Array:
+        window, strides = (filter_height, filter_width), (stride_h, stride_w)
+        widths = named_padding(padding, x.shape[1:3], window, strides, (1, 1))
+        return pool(x, window, strides=strides, padding=widths, dilations=(1, 1))
+
+    return rule
+
+
+def _l2_pool(x: Array, *window: Any, **how: Any) -> Array:
+    return root(average_pool(x * x, *window, **how), 2)
+
+
+op("MAX_POOL_2D")(_pooling(max_pool))
+op("AVERAGE_POOL_2D")(_pooling(average_pool))
+op("L2_POOL_2D")(_pooling(_l2_pool))
+op("RESIZE_BILINEAR", static=["size"])(resize_bilinear)
+op("RESIZE_NEAREST_NEIGHBOR", static=["size"], passes_codes=slice(1))(resize_nearest)
+
+
+@op("SPACE_TO_DEPTH", passes_codes=slice(1))
+def space_to_depth(x: Array, *, block_size: int) -> Array:
+    return blocks.space_to_depth(x, block_size)
+
+
+@op("DEPTH_TO_SPACE", passes_codes=slice(1))
+def depth_to_space(x: Array, *, block_size: int) -> Array:
+    return blocks.depth_to_space(x, block_size)
+
+
+@op("SPACE_TO_BATCH_ND", static=["block", "paddings"])
+def space_to_batch(x: Array, block: Tensor, paddings: Tensor) -> Array:
+    return blocks.space_to_batch(x, ints(block), pairs(paddings))
+
+
+@op("BATCH_TO_SPACE_ND", static=["block", "crops"], passes_codes=slice(1))
+def batch_to_space(x: Array, block: Tensor, crops: Tensor) -> Array:
+    return blocks.batch_to_space(x, ints(block), pairs(crops))

@@ -1,0 +1,63 @@
+"""What the quantisation of its tensors means for an operator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tflite.schema import Operator, Quantization, Tensor
+
+PRODUCTS = {
+    "BATCH_MATMUL": (0, 1, None),
+    "CONV_2D": (0, 1, 2),
+    "DEPTHWISE_CONV_2D": (0, 1, 2),
+    "FULLY_CONNECTED": (0, 1, 2),
+    "TRANSPOSE_CONV": (2, 1, 3),
+}
+"""Where each has its input, its weights and its bias."""
+
+
+def parameters(tensor: Tensor) -> Quantization | None:
+    """A float tensor may carry those that it would have as integers."""
+    found = tensor.quantization
+    if found is None or "INT" not in tensor.type:
+        return None
+    if found.has_details:
+        raise ModelError(
+            f"the tensor '{tensor.name}' is quantised in blocks or in a custom way, which is not "
+            f"supported. Quantise the model by channel"
+        )
+    if len(found.zero_point) not in (1, len(found.scale)):
+        raise ModelError(f"the tensor '{tensor.name}' lacks a zero point for each of its scales")
+    return found
+
+
+def attributes(found: Quantization) -> dict[str, Any]:
+    """Those of QUANTIZE and DEQUANTIZE nodes."""
+
+    def compact(x: np.ndarray) -> Any:
+        return x[0].item() if (x == x[0]).all() else x
+
+    scale, zero_point = compact(found.scale), compact(found.zero_point)
+    return {"scale": scale, "zero_point": zero_point, "quantized_dimension": found.axis}
+
+
+def of_bias(x: Quantization, weights: Quantization) -> Quantization:
+    """A bias is added to the integer sums, whatever it declares."""
+    with np.errstate(all="ignore"):
+        return Quantization(x.scale[0] * weights.scale, np.zeros(1, np.int64), 0, False)
+
+
+def input_rounding(operator: Operator, tensors: Sequence[Tensor]) -> dict[str, Any]:
+    """How LiteRT quantises, at each call, the float input of a product with integer weights."""
+    weights, options = tensors[operator.inputs[1]], operator.options
+    is_symmetric = not options.get("asymmetric_quantize_inputs")
+    if operator.op == "FULLY_CONNECTED":
+        depth = weights.shape[-1] if weights.shape else None
+        return {"symmetric": is_symmetric, "axes": (-1,), "depth": depth}
+    if operator.op == "BATCH_MATMUL":
+        return {"symmetric": is_symmetric, "axes": (-2 if options.get("adj_x") else -1,)}
+    assert weights.quantization
+    has_one_scale = len(set(weights.quantization.scale.tolist())) == 1
+    return {"symmetric": operator.op == "CONV_2D" and has_one_scale, "axes": (1, 2, 3)}

@@ -1,0 +1,149 @@
+"""One use of a subgraph: the values of its tensors, and the nodes that compute them.
+
+An operator on quantised tensors becomes the float operator between DEQUANTIZE and QUANTIZE nodes.
+The tensors themselves keep their names and types.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.core.graph import Node
+from onnx2jax.core.limits import check_nesting
+from onnx2jax.core.registry import alias
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tflite import quantized, state, tensors
+from onnx2jax.frontends.tflite.registry import DOMAIN, op
+from onnx2jax.frontends.tflite.schema import Quantization
+from onnx2jax.frontends.tflite.state import Handle
+from onnx2jax.frontends.tflite.store import Store
+
+Value = str | Handle
+
+
+class Scope:
+    def __init__(self, store: Store, index: Any, depth: int = 0) -> None:
+        check_nesting(depth)
+        if index not in range(len(store.file.subgraphs)):
+            raise ModelError(f"an operator calls the subgraph {index}, which the file lacks")
+        self.store, self.depth, self.subgraph = store, depth, store.file.subgraphs[index]
+        store.count_nodes(1 + len(self.subgraph.operators) + len(self.subgraph.tensors) // 4)
+        self.tensors = self.subgraph.tensors
+        self.nodes: list[Node] = []
+        self.values: dict[int, Value] = {}
+        self.names: dict[int, str] = {}
+        # The value of each variable, and for state the weight that it started from.
+        self.variables: dict[Handle, str] = {}
+        self.starts: dict[Handle | int, str] = {}
+        # Constants that are declared as float16, and held as float32.
+        self.widened: set[int] = set()
+        self._reals: dict[int, str] = {}
+
+    def inner(self, index: Any) -> "Scope":
+        scope = Scope(self.store, index, self.depth + 1)
+        scope.variables, scope.starts = dict(self.variables), self.starts
+        return scope
+
+    def add(
+        self, name: str, kind: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any
+    ) -> None:
+        """A node that the file does not list."""
+        node = Node(name, kind, tuple(inputs), tuple(outputs), attributes, op.find(kind), DOMAIN)
+        self.nodes.append(node)
+
+    def derived(self, name: str, label: str, kind: str, *inputs: str, **attributes: Any) -> str:
+        result = self.store.claim(f"{name} ({label})")
+        self.add(name, kind, inputs, [result], **attributes)
+        return result
+
+    def name(self, index: int) -> str:
+        if index not in self.names:
+            self.names[index] = self.store.claim(self.tensors[index].name)
+        return self.names[index]
+
+    def define(self, index: int) -> str:
+        """The name under which a node writes the tensor."""
+        is_new = index not in self.values
+        name = self.name(index) if is_new else self.store.claim(self.name(index))
+        self.values[index] = name
+        self._reals.pop(index, None)
+        self.widened.discard(index)
+        return name
+
+    def value(self, index: int) -> Value:
+        if index == -1:
+            return ""
+        if index not in self.values:
+            self.values[index] = self._stored(index)
+        return self.values[index]
+
+    def held(self, index: int) -> str:
+        """The tensor, which is float32 if it is `widened`."""
+        value = self.value(index)
+        if isinstance(value, Handle):
+            raise ModelError(f"the variable '{value.name}' is used where a tensor is needed")
+        return value
+
+    def read(self, index: int) -> str:
+        """The tensor in its own type."""
+        name = self.held(index)
+        if index in self.widened:
+            return self.derived(name, "float16", "CAST", name, dtype=np.dtype(np.float16))
+        return name
+
+    def quantization(self, index: int) -> Quantization | None:
+        return None if index == -1 else quantized.parameters(self.tensors[index])
+
+    def real(self, index: int) -> str:
+        """The numbers that the tensor stands for."""
+        if index not in self._reals:
+            name, parameters = self.read(index), self.quantization(index)
+            self._reals[index] = self.dequantized(name, parameters) if parameters else name
+        return self._reals[index]
+
+    def dequantized(self, name: str, parameters: Quantization) -> str:
+        return self.derived(name, "real", "DEQUANTIZE", name, **quantized.attributes(parameters))
+
+    def operand(self, index: int) -> Value:
+        """What passes between subgraphs: a handle, or real numbers."""
+        return value if isinstance(value := self.value(index), Handle) else self.real(index)
+
+    def bind(self, index: int, value: Value, node: str = "") -> None:
+        """Makes the tensor stand for an operand."""
+        if isinstance(value, str) and (parameters := self.quantization(index)):
+            name, dtype = self.define(index), tensors.dtype_of(self.tensors[index])
+            how: Mapping[str, Any] = quantized.attributes(parameters)
+            self.add(node or name, "QUANTIZE", [value], [name], dtype=dtype, **how)
+        else:
+            self.define(index)
+            self.values[index] = value
+
+    def assign(self, index: int, value: Value) -> None:
+        """Like `bind`, but a node writes the tensor, so that the user can cut the graph there."""
+        if isinstance(value, str) and not self.quantization(index):
+            self.nodes.append(alias(self.define(index), value))
+        else:
+            self.bind(index, value)
+
+    def _stored(self, index: int) -> str:
+        tensor, name, store = self.tensors[index], self.name(index), self.store
+        key = tensors.key_of(tensor)
+        if tensor.is_variable:
+            if self.depth:
+                raise ModelError(f"'{name}' is state inside a subgraph, which is not supported")
+            zeros = store.zeros(tensor)
+            key = state.key_of(name, int(zeros.flat[0]) if zeros.size else 0)
+            return self.starts.setdefault(index, store.weight(name, key, zeros))
+        if key not in store.stored:
+            tensors.dtype_of(tensor)
+            if 0 in tensor.shape:
+                store.weights[name] = store.zeros(tensor)
+            return name
+        weight = store.weight(name, key)
+        if tensor.type == "FLOAT16":
+            self.widened.add(index)
+        if not tensor.sparsity:
+            return weight
+        places = store.places(tensor, store.weights[weight].size)
+        return self.derived(name, "dense", "DENSIFY", weight, places=places, shape=tensor.shape)

@@ -1,0 +1,86 @@
+"""The types of tensors, and the bytes that constants are stored as."""
+
+import itertools
+from collections.abc import Iterator
+
+import ml_dtypes
+import numpy as np
+
+from onnx2jax.core.dtypes import STRING
+from onnx2jax.core.graph import TensorSpec
+from onnx2jax.core.limits import element_count
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tflite.schema import File, Tensor
+
+_PLAIN = """bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16
+uint32 uint64"""
+DTYPES: dict[str, np.dtype] = {name.upper(): np.dtype(name) for name in _PLAIN.split()} | {
+    "BFLOAT16": np.dtype(ml_dtypes.bfloat16),
+    "INT4": np.dtype(ml_dtypes.int4),
+    "STRING": STRING,
+}
+
+
+def dtype_of(tensor: Tensor) -> np.dtype:
+    if tensor.type not in DTYPES:
+        raise ModelError(f"the tensor '{tensor.name}' has the unsupported type {tensor.type}")
+    return DTYPES[tensor.type]
+
+
+def spec_of(name: str, tensor: Tensor) -> TensorSpec:
+    dims = tensor.signature
+    shape = None if dims is None else tuple(None if n < 0 else n for n in dims)
+    return TensorSpec(name, DTYPES.get(tensor.type), shape)
+
+
+def key_of(tensor: Tensor) -> str:
+    """A constant's key in `Source.tensors`. The converter lets all equal bytes share a buffer."""
+    return f"{tensor.buffer} {tensor.type} {'sparse' if tensor.sparsity else list(tensor.shape)}"
+
+
+def constants(file: File) -> Iterator[tuple[tuple[int, int], Tensor]]:
+    """The tensors that the file stores, each with the number of its subgraph and its own."""
+    for number, subgraph in enumerate(file.subgraphs):
+        for index, tensor in enumerate(subgraph.tensors):
+            if tensor.buffer and file.buffers[tensor.buffer].size and tensor.type in DTYPES:
+                yield (number, index), tensor
+
+
+def decode(tensor: Tensor, data: np.ndarray) -> np.ndarray:
+    """A sparse tensor gives only the values that it stores. float16 becomes float32."""
+    try:
+        count = element_count(tensor.shape)
+        if tensor.type == "STRING":
+            values = _strings(data)
+        elif tensor.type == "INT4":
+            nibbles = np.stack([data << 4, data], 1).view(np.int8) >> 4
+            values = nibbles.ravel()[: None if data.size > (count + 1) // 2 else count]
+        else:
+            values = data.view(np.uint8 if tensor.type == "BOOL" else dtype_of(tensor))
+        values = values.astype(np.float32 if tensor.type == "FLOAT16" else dtype_of(tensor))
+        return values if tensor.sparsity else values.reshape(tensor.shape)
+    except ValueError:
+        raise ModelError(
+            f"the {data.size:,} bytes of the tensor '{tensor.name}' are no "
+            f"{tensor.type.lower()}{list(tensor.shape[:33])}. The file is corrupt"
+        ) from None
+
+
+def encode(tensor: Tensor, x: np.ndarray) -> bytes:
+    if tensor.type == "STRING":
+        texts = [text.encode() for text in x.ravel().tolist()]
+        ends = itertools.accumulate(map(len, texts), initial=4 * (len(texts) + 2))
+        return np.array([len(texts), *ends], np.int32).tobytes() + b"".join(texts)
+    if tensor.type == "INT4":
+        nibbles = np.pad(x.ravel().astype(np.int8).view(np.uint8) & 15, (0, x.size % 2))
+        return (nibbles[::2] | nibbles[1::2] << 4).tobytes()
+    return x.astype(dtype_of(tensor), copy=False).tobytes()
+
+
+def _strings(data: np.ndarray) -> np.ndarray:
+    """Their number comes first, then where each starts, and where the last one ends."""
+    (count,) = np.frombuffer(data, np.uint32, 1).tolist()
+    edges = np.frombuffer(data, np.uint32, count + 1, 4).tolist()
+    if edges != sorted(edges) or edges[-1] > data.size:
+        raise ValueError("the strings overlap")
+    return np.array([data[a:b].tobytes().decode() for a, b in itertools.pairwise(edges)], STRING)
