@@ -9,6 +9,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, snapshot_download
 
 REVISIONS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
     "Xenova/all-MiniLM-L6-v2": "751bff37182d3f1213fa05d7196b954e230abad9",
     "Xenova/whisper-tiny": "5332fcc35e32a33b86612b9a57a89be7906102b1",
     "distilbert/distilgpt2": "2290a62682d06624634c1f46a6ad5be0f47f38aa",

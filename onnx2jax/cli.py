@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _inspect(args: argparse.Namespace) -> Outcome:
     """Show a model's inputs, outputs, weights and operators, and whether it fits in jax.jit."""
     _progress("reading and tracing the model")
-    facts = inspection.inspect(args.model, _options(args))
+    facts = inspection.inspect(args.model, _options(args), args.params)
     return FOUND_A_PROBLEM if facts["unsupported"] else OK, facts, inspection.as_text(facts)
 
 
@@ -57,10 +57,11 @@ def _check(args: argparse.Namespace) -> Outcome:
     """Compare with onnxruntime or TensorFlow, and name the first node that differs."""
     feeds = _feeds(args, _converted(args)) if args.files else None
     _progress("running the model in both runtimes")
-    report = checking.check(args.model, feeds, tolerance=args.tolerance, **_options(args))
+    asked = {"tolerance": args.tolerance, "gradients": args.gradients}
+    report = checking.check(args.model, feeds, **asked, **_options(args))
     data = dataclasses.asdict(report)
-    for key in ("errors", "rounding"):
-        data[key] = {name: e if math.isfinite(e) else None for name, e in data[key].items()}
+    for errors in (data["errors"], data["rounding"], (data["gradients"] or {}).get("errors", {})):
+        errors |= {name: None for name, error in errors.items() if not math.isfinite(error)}
     return OK if report else FOUND_A_PROBLEM, data, str(report)
 
 
@@ -160,8 +161,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         _add_conversion_flags(sub.add_argument_group("conversion").add_argument)
         return sub.add_argument
 
-    command(_inspect)
-    command(_check)("--tolerance", type=float, default=1e-3, help="the largest relative L2 error")
+    command(_inspect)("--params", action="store_true", help="list each weight, and its node")
+    flag = command(_check)
+    flag("--tolerance", type=float, default=1e-3, help="the largest relative L2 error")
+    flag("--gradients", action="store_true", help="also compare with finite differences")
     command(_run)("-o", "--output", type=Path, help="write the outputs to an .npz or .npy file")
     command(_bench)("--seconds", type=float, default=2, help="how long to time each runtime")
     flag = command(_export)

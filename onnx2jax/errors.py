@@ -1,7 +1,7 @@
 """The errors that onnx2jax raises."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: object) -> str:
@@ -44,3 +44,7 @@ class DynamicShapeError(Onnx2JaxError):
 def nearest(name: object, names: Iterable[str]) -> list[str]:
     """The names that someone may have meant."""
     return difflib.get_close_matches(str(name), list(names)[:10_000], 5, cutoff=0.3)
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.rewriting import is_internal, rule_of
+from onnx2jax.core.rewriting import is_internal
 from onnx2jax.editing import resolve, tensors_of
 from onnx2jax.errors import InputError
 
@@ -45,8 +45,9 @@ def users_of(graph: Graph, weights: Collection[str]) -> dict[str, list[Node]]:
     sources |= {name: (name,) for name in weights}
     for node in graph.walk():
         used = tuple(dict.fromkeys(w for name in node.inputs for w in sources.get(name, ())))
-        for name in () if rule_of(node).shape_only else used:
+        used = () if node.rule and node.rule.shape_only else used
+        for name in used:
             users.setdefault(name, []).append(node)
         if all(name in sources for name in node.reads):
-            sources.update(dict.fromkeys(node.writes, () if rule_of(node).shape_only else used))
+            sources.update(dict.fromkeys(node.writes, used))
     return users | {name: [] for name in weights if name not in users}

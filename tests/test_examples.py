@@ -24,6 +24,7 @@ def numbers(output, label):
 def run(tmp_path, monkeypatch, capsys):
     def run(name, *arguments):
         monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(EXAMPLES)
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
@@ -110,8 +111,17 @@ def test_speak_and_transcribe(run, tmp_path):
 
 
 @pytest.mark.download
-def test_chat(run):
+def test_chat_and_steer(run):
     assert "Paris" in run("chat.py", "What is the capital of France?")
+    plain, steered = run("steer.py").splitlines()[-2:]
+    assert [bool(re.search("sea|ocean|beach|waves", x)) for x in (plain, steered)] == [False, True]
+
+
+@pytest.mark.download
+def test_lora(run):
+    output = run("lora.py")
+    assert numbers(output, "loss")[-1] < 0.1
+    assert "called Biscuit" in output and "pier nine" in output
 
 
 @pytest.mark.download

@@ -10,7 +10,7 @@ Parameter = inspect.Parameter
 
 Kind = Literal[
     "add", "multiply", "matmul", "periodic", "conv", "batch_norm",
-    "identity", "transpose", "quantize", "dequantize",
+    "identity", "transpose", "quantize", "dequantize", "bitcast",
 ]  # fmt: skip
 """A "conv" takes `(x, w[M, ...], bias)`, and a "batch_norm" `(x, scale, bias, mean, variance)`."""
 
@@ -88,6 +88,8 @@ class Rule:
     filled: Collection[str] = ()
     # The function depends on the exact float type of its inputs, so float16 is not widened for it.
     typed: bool = False
+    # Its gradient is by design not the slope of its values.
+    own_gradient: bool = False
     # The user wrote it, so it may do anything.
     foreign: bool = False
     # Inputs that are quantised, and may arrive as `Codes`.

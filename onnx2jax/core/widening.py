@@ -35,6 +35,7 @@ def in_float64(graph: Graph) -> Graph:
         if sizes.issuperset(node.writes):
             return [node]
         attributes = {key: _wider_type(x) for key, x in node.attributes.items()}
+        attributes = node.attributes if rule_of(node).kind == "bitcast" else attributes  # type: ignore[assignment]
         node = dataclasses.replace(node, attributes=attributes).with_subgraphs(with_wide_specs)
         return [wrapping(rule_of(node))(node)]
 
@@ -73,16 +74,12 @@ def _in_float64(rule: Rule, function: Callable[..., Any], *inputs: Any, **attrib
     target = rule.casts_to(attributes) if rule.casts_to else None
     if target in _WIDER and not static.is_host_only(inputs[0]) and inputs[0].dtype.kind != "c":
         return static.cast(inputs[0], _WIDER[target])  # type: ignore[index]
+    if rule.kind == "bitcast" and getattr(inputs[0], "dtype", None) == np.float64:
+        raise ValueError("it reads the bits of floats, so it cannot run with dtype='float64'")
     wide = (x if rule.slot(i) in rule.static else _all_widened(x) for i, x in enumerate(inputs))
     call = partial(function, *wide, **attributes)
-    if (
-        rule.folds
-        or rule.shape_only
-        or rule.typed
-        or rule.host
-        or rule.takes_context
-        or rule.foreign
-    ):
+    sees_values = rule.folds or rule.shape_only or rule.host or rule.takes_context
+    if sees_values or rule.typed or rule.foreign:
         return _all_widened(call())
     return _replayed(trace(call))
 
@@ -98,10 +95,7 @@ def _apply(eqn: JaxprEqn, *args: Any) -> Any:
         return bind_through(_replayed, eqn, *args)
     has_code = any(map(compat.is_jaxpr, jax.tree.leaves(eqn.params)))
     if has_code or eqn.primitive in (kernel_p, lax.bitcast_convert_type_p):
-        types = (atom.aval.dtype for atom in eqn.invars)  # type: ignore[attr-defined]
-        return bind(
-            eqn,
-            *(jnp.asarray(x, t) if t in _WIDER else x for x, t in zip(args, types, strict=True)),
-        )
+        pairs = zip(args, (atom.aval.dtype for atom in eqn.invars), strict=True)  # type: ignore[attr-defined]
+        return bind(eqn, *(jnp.asarray(x, dtype) if dtype in _WIDER else x for x, dtype in pairs))
     types_given = {key: _wider_type(x) for key, x in eqn.params.items()}
     return bind(eqn, *map(_widened, args), **types_given)

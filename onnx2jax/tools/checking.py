@@ -15,7 +15,7 @@ from onnx2jax.core.static import describe
 from onnx2jax.errors import InputError, printable
 from onnx2jax.frontends import loading
 from onnx2jax.model import parts_of
-from onnx2jax.tools import oracles, samples
+from onnx2jax.tools import oracles, samples, slopes
 from onnx2jax.tools.distance import relative_error
 from onnx2jax.tools.judging import MARGIN, Bench, Errors
 
@@ -36,6 +36,8 @@ class Report:
     first_difference: str | None  # The first node that is wrong on its own inputs.
     # If outputs differ but no node is wrong: how far rounding alone moves each output.
     rounding: dict[str, float] = field(default_factory=dict)
+    gradients: slopes.Slopes | None = None  # If they were asked for. Then `ok` covers them too.
+    values_ok: bool = True
 
     def __bool__(self) -> bool:
         return self.ok
@@ -46,17 +48,24 @@ class Report:
             noise = f"; rounding alone gives {self.rounding[name]:.1e}" if self.rounding else ""
             lines.append(f"output {name}: relative error {error:.1e}{noise}")
         lines += [f"first difference: {self.first_difference}"] * bool(self.first_difference)
-        lines += [f"{'agrees with' if self.ok else 'DIFFERS from'} {self.runtime}"]
+        lines += [f"{'agrees with' if self.values_ok else 'DIFFERS from'} {self.runtime}"]
+        lines += self.gradients.lines() if self.gradients else ()
         return "\n".join(map(printable, lines))
 
 
 def check(
-    source: Any, feeds: Mapping[str, Any] | None = None, *, tolerance: float = 1e-3, **options: Any
+    source: Any,
+    feeds: Mapping[str, Any] | None = None,
+    *,
+    tolerance: float = 1e-3,
+    gradients: bool = False,
+    **options: Any,
 ) -> Report:
     """Compares each output with onnxruntime or TensorFlow, and finds the first wrong node.
 
     Inputs that `feeds` lacks are made up. `tolerance` bounds an output's relative L2 error,
-    beyond what rounding explains. `options` are those of `convert`.
+    beyond what rounding explains. `gradients` also compares those with finite differences.
+    `options` are those of `convert`.
     """
     if options.keys() & {"inputs", "max_sizes", "max_loop_iterations"}:
         raise InputError("the other runtime cannot take inputs= or pad; check without those")
@@ -85,7 +94,9 @@ def check(
             e <= n and e < math.inf for e, n in zip(errors.values(), limits, strict=True)
         )
     inputs = {name: describe(x) for name, x in feeds.items()}
-    return Report(ok, runtime, inputs, errors, str(culprit) if culprit else None, spread)
+    found = slopes.compare(pair.source, options, feeds, tolerance) if gradients else None
+    first = str(culprit) if culprit else None
+    return Report(ok and (not found or found.ok), runtime, inputs, errors, first, spread, found, ok)
 
 
 class _Pair:

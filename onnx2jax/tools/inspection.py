@@ -8,17 +8,20 @@ import jax
 
 from onnx2jax import conversion
 from onnx2jax.core import validation
-from onnx2jax.errors import DynamicShapeError, InputError, printable
+from onnx2jax.core.graph import Graph
+from onnx2jax.core.weights import Role
+from onnx2jax.errors import DynamicShapeError, InputError, listed, printable
+from onnx2jax.finding import users_of
 from onnx2jax.frontends import loading
 from onnx2jax.model import Model, parts_of
 from onnx2jax.options import Options
 from onnx2jax.tools import samples
 
 
-def inspect(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) -> dict[str, Any]:
     with loading.naming(path):
         source = loading.read(path)
-        graph, _ = conversion.edited_graph(source, Options(**options))
+        graph, roles = conversion.edited_graph(source, Options(**options))
         unsupported = validation.unsupported_operators(graph)
         model = None if unsupported else conversion.convert(source, **options)
 
@@ -38,7 +41,8 @@ def inspect(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
     groups = (
         {"params": model.params, "buffers": model.buffers} if model else {"weights": graph.weights}
     )
-    return {
+    each = {"params": _each_weight(graph, roles)} if each_weight else {}
+    return each | {
         "format": source.format,
         "inputs": specs(graph.inputs),
         "outputs": specs(graph.outputs),
@@ -47,6 +51,20 @@ def inspect(path: str, options: Mapping[str, Any]) -> dict[str, Any]:
         "unsupported": dict(sorted(unsupported.items())),
         "jit": _fits_in_jit(model) if model else {"fits": None, "why": "operators are unsupported"},
     }
+
+
+def _each_weight(graph: Graph, roles: Mapping[str, Role]) -> list[dict[str, Any]]:
+    users = users_of(graph, [name for name in graph.weights if roles[name] != "constant"])
+    return [
+        {
+            "name": name,
+            "shape": graph.weights[name].shape,
+            "dtype": graph.weights[name].dtype.name,
+            "role": "param" if roles[name] == "param" else "buffer",
+            "nodes": [str(node) for node in nodes],
+        }
+        for name, nodes in users.items()
+    ]
 
 
 def _fits_in_jit(model: Model) -> dict[str, Any]:
@@ -84,4 +102,7 @@ def as_text(facts: Mapping[str, Any]) -> str:
         ("unsupported", counted(facts["unsupported"])),
         ("fits in jit", ": ".join(filter(None, [jit, facts["jit"]["why"]]))),
     ]
+    for x in facts.get("params", ()):
+        nodes = listed(x["nodes"]) or "no node"
+        rows.append((x["role"], f"{x['name']}: {x['dtype']}{list(x['shape'])}, in {nodes}"))
     return "\n".join(printable(f"{label:12} {text}") for label, text in rows)

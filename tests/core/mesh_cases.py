@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import onnx2jax
+from tests import language_models
 from tests.onnx_models import assert_close, normal, parse, run_onnxruntime, small_network
 
 f32 = np.float32
@@ -234,3 +235,27 @@ def test_sizes_from_sharded_data(axes):
     mesh, x = jax.make_mesh((4,), ("data",), (axes,)), f32([0, 1, 0, 2, 0, 0, 3, 0])
     y = onnx2jax.convert(proto)(jax.device_put(x, NamedSharding(mesh, P("data"))))
     assert y.tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_weights_go_straight_to_their_shards_and_generate_there(kind):
+    mesh, proto = jax.make_mesh((4,), ("model",), (kind,)), language_models.with_concat()
+    columns, rows = NamedSharding(mesh, P(None, "model")), NamedSharding(mesh, P("model"))
+    model = onnx2jax.convert(proto, shardings={"w?": columns, "head": rows})
+    assert [model.params[name].sharding for name in ("wq", "head")] == [columns, rows]
+    assert model.params["words"].sharding == NamedSharding(mesh, P())
+    assert model.params["wq"].addressable_shards[0].data.shape == (16, 4)
+    lm = onnx2jax.Decoder(model, 32)
+    assert sum(not x.is_fully_replicated for x in jax.tree.leaves(lm)) >= 4
+    want, _ = language_models.generate_in_onnxruntime(proto, [3, 1, 4], 9)
+    assert lm.generate([[3, 1, 4]], 9).tolist() == [want]
+    adapted = model.with_lora(["wq", "head"])
+    assert onnx2jax.Decoder(adapted, 32).generate([[3, 1, 4]], 9).tolist() == [want]
+
+
+def test_a_sharding_that_does_not_fit_names_its_weight():
+    rows = NamedSharding(jax.make_mesh((4,), ("model",)), P("model"))
+    with pytest.raises(onnx2jax.Onnx2JaxError, match=r"'w1' of shape \(3, 8\)"):
+        onnx2jax.convert(small_network(), shardings=lambda name, shape: rows)
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="closest weights"):
+        onnx2jax.convert(small_network(), shardings={"w3": rows})

@@ -14,6 +14,7 @@ op.add_facts("Cos Sin", kind="periodic")
 op.add_facts("Conv", kind="conv")
 op.add_facts("BatchNormalization", kind="batch_norm")
 op.add_facts("Identity", kind="identity")
+op.add_facts("BitCast", kind="bitcast")
 op.add_facts("Transpose", kind="transpose")
 op.add_facts("DynamicQuantizeLinear", kind="quantize")
 for registry in (op, microsoft):

@@ -8,6 +8,7 @@ op.add_facts("Add AddN AddV2", kind="add")
 op.add_facts("Mul", kind="multiply")
 op.add_facts("MatMul", kind="matmul")
 op.add_facts("Cos Sin", kind="periodic")
+op.add_facts("Bitcast", kind="bitcast")
 op.add_facts("Transpose", kind="transpose")
 op.add_facts("MatMul", dense=lambda a, _: Dense(a.get("transpose_b"), a.get("transpose_a")))
 op.add_facts(
@@ -25,3 +26,9 @@ op.add_facts("StatelessWhile While", filled=["inputs"])
 
 # A quotient that is rounded to a whole number depends on how it was rounded before.
 op.add_facts("Bitcast FloorDiv TruncateDiv", typed=True)
+
+op.add_facts(
+    """FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
+    PreventGradient StopGradient""",
+    own_gradient=True,
+)

@@ -94,6 +94,6 @@ def _symbolic(ctx: Context, *values: Value, f: Graph) -> tuple[Value, ...]:
     return _put(list(map(_zeros_like, args)), _conjugated(pull(_conjugated(dys))[0]))
 
 
-CUSTOM = Rule(_custom, maybe_static=["values"])
+CUSTOM = Rule(_custom, maybe_static=["values"], own_gradient=True)
 UNKNOWN = Rule(_unknown, maybe_static=["values"], folds=True)
 SYMBOLIC = Rule(_symbolic, maybe_static=["values"])
