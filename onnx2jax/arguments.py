@@ -1,5 +1,6 @@
 """Matches the arguments of a call to a model's inputs, and gives each its declared type."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,13 +13,15 @@ from onnx2jax.core.dtypes import STRING, canonical, fits, is_float, is_integer, 
 from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.core.padded import Padded
 from onnx2jax.core.static import SMALL, Value, is_host_only, is_traced
-from onnx2jax.errors import InputError, summary
+from onnx2jax.errors import InputError, printable, summary
 
 
 def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments under the names of the inputs, in the graph's order."""
     if len(args) == len(graph.inputs) == 1 and not kwargs and hasattr(args[0], "shape"):
         return {graph.inputs[0]: args[0]}  # A small network's call would notice the steps below.
+    if graph.authors_order and len(args) > 1:
+        _warn_about_order(graph, len(args))
     if args and isinstance(args[0], Mapping) and not _is_map_input(graph, args[0]):
         if len(args) > 1:
             raise InputError("a mapping of inputs must be the only positional argument")
@@ -49,6 +52,17 @@ def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
         raise wrong(f"missing input {', '.join(map(repr, missing))}")
     overrides = {name: x for name, x in given.items() if name not in accepted}
     return {name: given.get(name) for name in graph.inputs} | overrides
+
+
+def _warn_about_order(graph: Graph, count: int) -> None:
+    ours = list(graph.inputs[:count])
+    theirs = [name for name in graph.authors_order if name in graph.inputs][:count]
+    if ours != theirs:
+        message = (
+            f"inputs by position are taken in the order {ours}, but the model was written for "
+            f"{theirs}. Pass them by name, or choose their order with convert(..., inputs=[...])"
+        )
+        warnings.warn(printable(message), stacklevel=4)
 
 
 def _is_map_input(graph: Graph, first: Mapping[Any, Any]) -> bool:

@@ -50,6 +50,7 @@ def convert(
     max_dims: Mapping[str | tuple[str, int], int] | None = None,
     remat: bool = False,
     shardings: Shardings | None = None,
+    training: bool = False,
     **unknown: Any,
 ) -> Model:
     """Turns an ONNX or TensorFlow model into a JAX function.
@@ -74,6 +75,8 @@ def convert(
         remat: Gradients keep only what passes between blocks, and compute the rest again.
         shardings: Where each weight goes: a function of its name and shape, or a dict from
             patterns of names. Each gives a `jax.sharding.Sharding`.
+        training: Calls a Keras model as in training. Dropout then draws from `rng=`, and `step`
+            updates the batch statistics.
     """
     if unknown:
         raise InputError(f"convert has no option {', '.join(unknown)}; see help(onnx2jax.convert)")
@@ -93,7 +96,7 @@ def convert(
         remat=remat,
     )
     with loading.naming(source):
-        return _assemble(loading.read(source), options, shardings=shardings)
+        return _assemble(loading.read(source, training), options, shardings=shardings)
 
 
 def restore(

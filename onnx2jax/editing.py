@@ -131,6 +131,7 @@ def _with_inputs(graph: Graph, inputs: Sequence[str]) -> Graph:
 
     return graph.replace(
         inputs=tuple(inputs),
+        authors_order=(),
         nodes=tuple(map(without_inputs, graph.nodes)),
         weights={name: x for name, x in graph.weights.items() if name not in inputs},
         overridable=graph.overridable - set(inputs),

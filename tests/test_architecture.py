@@ -10,15 +10,16 @@ from tests.processes import ROOT
 
 PACKAGE = ROOT / "onnx2jax"
 SHARED = ["errors", "core", "numerics"]
+READERS = ["frontends.source", "frontends.folder", "frontends.expressions"]
 # What each layer may import from the package, besides itself.
 LAYERS = {
     "numerics": [],
     "core": ["errors", "numerics"],
     "passes": SHARED,
-    "frontends.onnx": [*SHARED, "files", "frontends.source", "frontends.folder"],
+    "frontends.onnx": [*SHARED, "files", *READERS],
     "frontends.shared": SHARED,
-    "frontends.tf": [*SHARED, "files", "frontends.source", "frontends.folder", "frontends.shared"],
     "frontends.tflite": [*SHARED, "files", "frontends.source", "frontends.shared"],
+    "frontends.tf": [*SHARED, "files", *READERS, "frontends.shared"],
 }
 # The only modules that may name a package that is not required, or an oracle.
 OPTIONAL = {
@@ -27,6 +28,7 @@ OPTIONAL = {
     "cramjam": ["frontends.tf.table"],
     "tflite": ["frontends.tflite.schema"],
     "flatbuffers": ["frontends.tflite.extending"],
+    "keras": ["frontends.tf.keras_files"],
     "PIL": ["frontends.onnx.ops.image_decoding"],
 }
 REQUIRED = {"jax", "numpy", "onnx", "google", "ml_dtypes", "re2", "onnx2jax"}

@@ -119,6 +119,8 @@ class Graph:
     origins: Mapping[str, str] = field(default_factory=dict)
     # If dropped branches alone used some inputs: all the inputs that a call may give, in order.
     accepted: tuple[str, ...] = ()
+    # The inputs as the model's author passed them, if the format gave them another order.
+    authors_order: tuple[str, ...] = ()
     # For an input, the largest size of each axis that `max_dims=` bounds.
     max_dims: Mapping[str, Mapping[int, int]] = field(default_factory=dict)
     # Other spellings of tensor names that users may write.

@@ -1,7 +1,7 @@
 """Finds out what a source is, and hands it to its frontend."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from onnx2jax.errors import InputError, ModelError, printable
 from onnx2jax.frontends.folder import LFS_MARK, LFS_POINTER
 from onnx2jax.frontends.onnx.frontend import ONNX
 from onnx2jax.frontends.source import Frontend, Source
-from onnx2jax.frontends.tf.frontend import TENSORFLOW
+from onnx2jax.frontends.tf.frontend import KERAS_IN_TRAINING, TENSORFLOW
 from onnx2jax.frontends.tf.reading import saved_model_file
 from onnx2jax.frontends.tflite.frontend import TFLITE
 
@@ -20,9 +20,7 @@ _MAX_MESSAGE_BYTES = 2**31  # Protobuf's own limit.
 _HEAD_BYTES = 512
 
 _PYTORCH = "a PyTorch file; load it in PyTorch and export it with torch.onnx.export"
-_KERAS = (
-    "a Keras file; load it in Keras, and convert the model or the folder from model.export(path)"
-)
+_KERAS = "a Keras file; load it in Keras, and convert the model or its export"
 
 # What people mistake for a model: where a mark stands in the file (None: early on), and what it is.
 _OTHER_FILES = [
@@ -42,22 +40,23 @@ _OTHER_FILES = [
 ]
 
 
-def read(source: Any) -> Source:
+def read(source: Any, training: bool = False) -> Source:
+    frontends = (KERAS_IN_TRAINING,) if training else FRONTENDS
     if isinstance(source, Source):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read_bytes(bytes(source), None)
+        return _read_bytes(bytes(source), None, frontends)
     path = path_of(source)
     try:
         if hasattr(source, "read"):
             if not isinstance(source.read(0), bytes):
                 raise InputError("the file is open as text; open it with mode 'rb'")
-            return _read_bytes(source.read(), path)
+            return _read_bytes(source.read(), path, frontends)
         if path is not None:
-            return _read_file(saved_model_file(path) if path.is_dir() else path)
+            return _read_file(saved_model_file(path) if path.is_dir() else path, frontends)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or 'it'}: {error.strerror}") from error
-    for frontend in FRONTENDS:
+    for frontend in frontends:
         if loaded := frontend.read_object(source):
             return loaded
     advice = "; export it with torch.onnx.export" if hasattr(source, "state_dict") else ""
@@ -87,19 +86,19 @@ def path_of(source: Any) -> Path | None:
     return Path(name) if isinstance(name, str | os.PathLike) else None
 
 
-def _read_file(path: Path) -> Source:
+def _read_file(path: Path, frontends: Sequence[Frontend]) -> Source:
     if "\0" in str(path) or path.is_char_device() or path.is_block_device():
         raise ModelError("this path is not that of a file")
     with path.open("rb") as stream:
         if path.stat().st_size < _MAX_MESSAGE_BYTES:
-            return _read_bytes(stream.read(), path)
+            return _read_bytes(stream.read(), path, frontends)
         _refuse_other_files(stream.read(_HEAD_BYTES))
     raise ModelError("a model's own file is under 2 GiB. If this is its data, pass the model")
 
 
-def _read_bytes(data: bytes, path: Path | None) -> Source:
+def _read_bytes(data: bytes, path: Path | None, frontends: Sequence[Frontend]) -> Source:
     try:
-        for frontend in FRONTENDS:
+        for frontend in frontends:
             if loaded := frontend.read_bytes(data, path):
                 return loaded
     except SyntaxError as error:  # The suffix or the first line promised a text format.

@@ -17,6 +17,7 @@ from onnx2jax.frontends import loading
 from onnx2jax.frontends.onnx import writing
 from onnx2jax.frontends.onnx.functions import subgraphs_of
 from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.tf import keras_files, live
 
 Oracle = Callable[[Mapping[str, Any]], dict[str, Any]]
 _Runner = Callable[[dict[str, Any]], Sequence[Any]]
@@ -128,7 +129,24 @@ def _tensorflow(
         raise ValueError("it needs a file; write a SavedModel, and pass its folder")
     if source.format == "graph_def":
         return _frozen_graph(tf, path, outputs)
+    if source.format == "function":
+        return _keras_file(tf, path, source, outputs)
     return _saved_model(tf, path, signature, outputs)
+
+
+def _keras_file(tf: Any, path: Path, source: Source, outputs: Sequence[str]) -> _Runner:
+    network = keras_files.load(path.read_bytes())
+    whole = loading.frontend_of(source).build(source, None, {}, False)
+    if hidden := [name for name in outputs if name not in whole.outputs]:
+        raise ValueError(f"Keras returns only the model's outputs, not {hidden}")
+    function = tf.function(live.flat_call(network, training=False))
+
+    def run(feeds: Mapping[str, Any]) -> list[Any]:
+        results = function(*(tf.constant(feeds[name]) for name in whole.inputs))
+        given = [x for x in tf.nest.flatten(results) if x is not None]
+        return [given[whole.outputs.index(name)].numpy() for name in outputs]
+
+    return run
 
 
 def _frozen_graph(tf: Any, path: Path, outputs: Sequence[str]) -> _Runner:

@@ -30,8 +30,6 @@ def archive(member):
         (archive("model/data.pkl"), "torch.onnx.export"),
         (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "torch.onnx.export"),
         (b"\x1c\0\0\0TFL3" + bytes(20), "TFLite"),
-        (archive("metadata.json"), r"Keras.*export"),
-        (b"\x89HDF\r\n\x1a\n" + bytes(20), r"Keras.*export"),
         (gzip.compress(WHOLE), "unpack"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -15,6 +15,7 @@ from onnx2jax.frontends.shared.simplifying import simplified
 from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.frontends.tf import inlining, protos, tables, tensors, variables
 from onnx2jax.frontends.tf.counting import with_fixed_bins, with_narrow_sentinels
+from onnx2jax.frontends.tf.input_order import authors_order
 from onnx2jax.frontends.tf.operations import Function, Operation, name_of, ref_of
 from onnx2jax.frontends.tf.outputs import BATCH_NORMS
 from onnx2jax.frontends.tf.parsing import Parser
@@ -100,7 +101,10 @@ def _signature_graph(scope: Scope, parser: Parser, meta: Message, signature: Mes
         for name, info in (outputs | inputs).items()
         for spelling in (info.name, name_of(ref_of(info.name)))
     }
-    return Graph((), tuple(inputs), tuple(outputs), specs=specs, aliases=aliases)
+    order = authors_order(parser.graph, function, dict(zip(fed, inputs, strict=True)))
+    return Graph(
+        (), tuple(inputs), tuple(outputs), specs=specs, aliases=aliases, authors_order=order
+    )
 
 
 def _whole_graph(scope: Scope, parser: Parser) -> Graph:

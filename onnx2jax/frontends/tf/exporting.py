@@ -17,6 +17,7 @@ from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Store
 
 _STRING = protos.TYPE_NAMES.index("STRING")
+_COLOCATION = "_class"
 
 
 class _Builder:
@@ -108,10 +109,13 @@ def _name_as_in_source(builder: _Builder, variables: Sequence[Message]) -> None:
     names: dict[str, str] = {}
     for node in variables:
         name = builder.name(node.attr[SOURCE_NAME].s.decode())
-        names |= {node.name: name, f"^{node.name}": f"^{name}"}
+        names |= {mark + node.name: mark + name for mark in ("", "^", "loc:@")}
         node.name, node.attr["shared_name"].s = name, name.encode()
     for node in builder.graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]
+        if _COLOCATION in node.attr:
+            places = node.attr[_COLOCATION].list.s
+            places[:] = [names.get(text, text).encode() for text in map(bytes.decode, places)]
 
 
 def _add_saver(meta: Message, builder: _Builder, variables: Sequence[Message]) -> None:

@@ -1,7 +1,7 @@
 """Takes the graph and the variables out of TensorFlow objects in memory."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,6 +54,18 @@ def traced(source: Any, training: bool = False) -> tuple[Message, dict[str, np.n
     return None
 
 
+def flat_call(model: Any, training: bool) -> Callable[..., Any]:
+    """A Keras model as a function of its inputs, however those are nested."""
+    nest = sys.modules["tensorflow"].nest
+
+    def call(*inputs: Any) -> Any:
+        is_sequential = any(c.__name__ == "Sequential" for c in type(model).__mro__)
+        structure = inputs[0] if is_sequential and len(inputs) == 1 else model.input
+        return model(nest.pack_sequence_as(structure, inputs), training=training)
+
+    return call
+
+
 def _keras_function(tf: Any, model: Any, training: bool) -> tuple[Any, list[_Variable]]:
     """One call of the model as a concrete function, and the model's variables."""
     is_keras_2 = tf and isinstance(model, tf.Module)
@@ -61,14 +73,9 @@ def _keras_function(tf: Any, model: Any, training: bool) -> tuple[Any, list[_Var
         raise InputError("this Keras model is not TensorFlow's; convert what model.export writes")
     if not getattr(model, "inputs", None):
         raise InputError(f"this Keras model does not declare its inputs, so {_TRACE_IT}")
-
-    def call(*inputs: Any) -> Any:
-        is_sequential = any(c.__name__ == "Sequential" for c in type(model).__mro__)
-        structure = inputs[0] if is_sequential and len(inputs) == 1 else model.input
-        return model(tf.nest.pack_sequence_as(structure, inputs), training=training)
-
     specs = [tf.TensorSpec(x.shape, x.dtype, x.name) for x in model.inputs]
-    function = tf.function(call, autograph=False).get_concrete_function(*specs)
+    call = tf.function(flat_call(model, training), autograph=False)
+    function = call.get_concrete_function(*specs)
     trainable = set(map(id, model.trainable_variables))
     return function, [_Variable(v, _name_of(v), id(v) in trainable) for v in model.variables]
 

@@ -12,9 +12,18 @@ from typing import Any
 import numpy as np
 from google.protobuf import message, text_format
 
-from onnx2jax.errors import ModelError, summary
+from onnx2jax.errors import InputError, ModelError, summary
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tf import assets, live, protos, saved_model, starting, tables, tensors
+from onnx2jax.frontends.tf import (
+    assets,
+    keras_files,
+    live,
+    protos,
+    saved_model,
+    starting,
+    tables,
+    tensors,
+)
 from onnx2jax.frontends.tf.parsing import WRITABLE
 from onnx2jax.frontends.tf.protos import Message
 
@@ -32,6 +41,10 @@ def saved_model_file(folder: Path) -> Path:
 
 def read_bytes(data: bytes, path: Path | None) -> Source | None:
     """The model in `data`, or `None` if it is not TensorFlow's. `path` locates its variables."""
+    if (network := keras_files.load(data)) is not None:
+        if loaded := read_live(network):
+            return loaded
+        raise ModelError(f"this Keras file holds a {type(network).__name__}, which is no model")
     graph = _parse("GraphDef", data, b"node")
     if graph and any(node.op for node in graph.node):
         return _from_graph(graph)
@@ -55,6 +68,17 @@ def read_live(source: Any) -> Source | None:
     if function := live.traced(source):
         return _source("function", *function)
     return None
+
+
+def read_for_training(source: Any, path: Path | None = None) -> Source:
+    """A Keras model, in memory or as the bytes of its file, as it is called in training."""
+    network = keras_files.load(source) if isinstance(source, bytes) else source
+    if live.is_keras(network) and (function := live.traced(network, training=True)):
+        return _source("function", *function)
+    raise InputError(
+        "training=True needs a Keras model or its .keras or .h5 file. Any other source was traced "
+        "already, and stays in the mode that it had then"
+    )
 
 
 def _parse(kind: str, data: bytes, main_field: bytes) -> Message | None:

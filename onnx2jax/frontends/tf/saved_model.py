@@ -64,6 +64,8 @@ def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str,
     for signature in meta.signature_def.values():
         fed = {ref_of(info.name) for info in signature.inputs.values()}
         needed |= needed_nodes(graph, (ref_of(x.name)[0] for x in signature.outputs.values()), fed)
+        # The graph does not need these, but their order is that of the author's inputs.
+        needed |= {n.name for n in graph.node if n.op == "Placeholder" and (n.name, 0) in fed}
     arrays = tensors.take_constants(graph)
     stateful = {node.name: node for node in graph.node if node.op in _CHECKPOINTED}
     if path is None and not needed.isdisjoint(stateful):
@@ -88,8 +90,9 @@ def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str,
     kept |= {k for name in needed for k in (tensors.variable_key(name), *tensors.table_keys(name))}
     arrays = {key: x for key, x in arrays.items() if key in kept}
     held = {tensors.variable_key(n.name) for n in reduced.graph_def.node if STARTED not in n.attr}
-    places = [place for place in places if place.target in held and place.target in arrays]
-    return reduced, arrays | files | _without_places(checkpoint, places)
+    own = [place for place in places if place.target in held and place.target in arrays]
+    own += _copies(meta, checkpoint.arrays, places, own)
+    return reduced, arrays | files | _without_places(checkpoint, own)
 
 
 def main_op(meta: Message) -> list[str]:
@@ -186,7 +189,7 @@ def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> list[_Plac
             node, index = outputs[value]
             key, slices = (str(scope.store.weights[name].flat[index]) for name in node.inputs[1:])
             places.append(_Place(owner, target, key, slices))
-    originals = _originals(meta.graph_def) if meta.HasField("object_graph_def") else {}
+    originals = _originals(meta)
     mirrored = [
         _Place(originals[place.node], tensors.variable_key(originals[place.node]), *place[2:])
         for place in places
@@ -195,14 +198,34 @@ def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> list[_Plac
     return mirrored + places
 
 
-def _originals(graph: Message) -> dict[str, str]:
+def _originals(meta: Message) -> dict[str, str]:
     """For a variable that is initialised as a copy, its original.
 
     Keras 3 stores such a copy of each variable, and its functions read the original.
     """
-    reads = {n.name: n.input[0] for n in graph.node if n.op == "ReadVariableOp"}
-    writes = (node.input[:2] for node in graph.node if node.op == "AssignVariableOp")
-    return {copy: reads[value] for copy, value in writes if value in reads}
+    nodes = meta.graph_def.node if meta.HasField("object_graph_def") else []
+    reads = {n.name: n.input[0] for n in nodes if n.op == "ReadVariableOp" and n.input}
+    writes = (n.input for n in nodes if n.op == "AssignVariableOp" and len(n.input) > 1)
+    return {copy: reads[value] for copy, value, *_ in writes if value in reads}
+
+
+def _copies(
+    meta: Message, stored: Mapping[str, np.ndarray], places: Sequence[_Place], own: Sequence[_Place]
+) -> list[_Place]:
+    """More places for `own` variables, where Keras 3 stored both a copy and its original.
+
+    Only its name and value tie a copy to the original that is stored.
+    """
+    originals = _originals(meta)
+    keys = {p.key for p in places if p.node in originals} - {place.key for place in own}
+    objects = _variable_objects(meta, stored) if keys and own else {}
+    names = {key: meta.object_graph_def.nodes[i].variable.name for key, i in objects.items()}
+    copies = []
+    for key in sorted(keys & names.keys() & stored.keys()):
+        alike = [p for p in own if names.get(p.key) == names[key]]
+        alike = [p for p in alike if np.array_equal(stored[p.key], stored[key])]
+        copies += [alike[0]._replace(key=key)] if len(alike) == 1 else []
+    return copies
 
 
 def _variable_objects(meta: Message, stored: Mapping[str, np.ndarray]) -> dict[str, int]:

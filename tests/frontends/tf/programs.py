@@ -81,6 +81,22 @@ def save_version_1(session, folder, x, y, as_text=False, **options):
     return folder
 
 
+def tuned(model):
+    return model.with_params({name: x * 0.5 + 0.25 for name, x in model.params.items()})
+
+
+def served(folder, *args, signature="serving_default", **kwargs):
+    loaded = tf.saved_model.load(str(folder))
+    inputs = {key: tf.constant(x) for key, x in kwargs.items()}
+    return loaded.signatures[signature](*map(tf.constant, args), **inputs)
+
+
+def in_session(graph, outputs, x):
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(graph, name="")
+        return session.run(outputs, {"x:0": x})
+
+
 def operators(model):
     return {node.op for node in model._graph.walk()}
 

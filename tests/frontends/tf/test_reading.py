@@ -139,6 +139,32 @@ def test_live_functions_keep_their_order():
         onnx2jax.convert(tf.function(lambda x: x))
 
 
+def test_a_function_that_was_differentiated_keeps_its_outputs():
+    function = traced(lambda x: {"y": tf.sin(x) * tf.cos(x), "z": None}, X)
+    assert_matches(onnx2jax.convert(function), lambda x: function(x)["y"], X)
+    assert len(function.outputs) > 1
+    assert_close(onnx2jax.convert(function)(X), np.sin(X) * np.cos(X))
+
+
+def test_tables_of_a_live_function():
+    start = tf.lookup.KeyValueTensorInitializer
+    words = tf.lookup.StaticHashTable(start(["fig", "äpfel"], np.array([4, 2])), -1)
+    counted = tf.lookup.StaticHashTable(start([1, 2, 3], [0.0, 0.0, 0.0]), 0.0)
+    rows = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, [0.0, 9])
+    rows.insert(np.array([4, 2]), normal(2, 2))
+
+    def find(ids):
+        found = tf.cond(ids[0] > 0, lambda: rows.lookup(ids), lambda: -rows.lookup(ids))
+        return found * tf.cast(counted.size(), tf.float32)
+
+    ids, text = np.array([2, 3, 4]), np.array(["äpfel", "", "fig"])
+    assert_close(jax.jit(onnx2jax.convert(traced(find, ids)))(ids), find(ids))
+    function = traced(lambda text: tf.function(find)(words.lookup(text)), tf.constant(text))
+    assert_close(onnx2jax.convert(function)(text), function(tf.constant(text)))
+    with pytest.raises(UnsupportedError, match="changes a table"):
+        onnx2jax.convert(traced(lambda x: (rows.insert(x[:1], [[1.0, 2]]), find(x))[1], ids))
+
+
 def test_own_rules_get_the_attributes_that_they_name():
     graph = graph_def(lambda x: tf.nn.leaky_relu(x, 0.5))
     for rule in (lambda x, alpha: x * alpha, lambda x, **given: x * given["alpha"]):
@@ -222,3 +248,15 @@ def test_declared_fields_are_tensorflows():
     for name in protos.MESSAGES:
         ours = fields(protos.parse(name).DESCRIPTOR)
         assert any(ours <= fields(m) for m in theirs.values() if m.name == name), name
+
+    # A graph that is read or written as text keeps only the declared fields.
+    stack, seen, left_out = [protos.parse("GraphDef").DESCRIPTOR], set(), set()
+    while stack:
+        if (message := stack.pop()) not in seen:
+            seen.add(message)
+            stack += [field.message_type for field in message.fields if field.message_type]
+            if not message.GetOptions().map_entry:
+                alike = (fields(m) for m in theirs.values() if m.name == message.name)
+                left_out |= next(x - fields(message) for x in alike if x >= fields(message))
+    hints = {"experimental_type", "experimental_full_type"}
+    assert {name for name, *_ in left_out} == {"debug_info", "experimental_debug_info", *hints}

@@ -2,16 +2,19 @@
 
 import pickle
 import shutil
+import sys
 
+import jax
 import numpy as np
 import pytest
 
 import onnx2jax
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.tf.checkpoint import read_checkpoint
-from onnx2jax.frontends.tf.checksum import crc32c
+from onnx2jax.frontends.tf.checksum import crc32c, masked_crc
+from onnx2jax.frontends.tf.table import varint_bytes, varints
 from tests.frontends.test_loading import LFS_POINTER
-from tests.frontends.tf.programs import Affine, assert_close, normal, saved, tf, traced
+from tests.frontends.tf.programs import Affine, assert_close, normal, saved, tf, traced, v1
 
 X = normal(4, 3)
 INDEX, SHARD = "variables/variables.index", "variables/variables.data-00000-of-00001"
@@ -66,7 +69,26 @@ def test_signatures_are_chosen_by_key_and_sorted(tmp_path):
     assert not onnx2jax.convert(tmp_path, signature="one").params
     model = onnx2jax.convert(tmp_path, signature="pair")
     assert [x.name for x in model.inputs] == ["a", "z"]
-    assert_close(model(X, X * 3), (X * 2, module(X * 3), X * 4))
+    with pytest.warns(UserWarning, match=r"order \['a', 'z'\].*written for \['z', 'a'\]"):
+        assert_close(model(X, X * 3), (X * 2, module(X * 3), X * 4))
+
+
+@pytest.mark.filterwarnings("error:inputs by position")
+@pytest.mark.parametrize("version", [1, 2])
+def test_only_an_order_that_is_in_doubt_warns(tmp_path, version):
+    if version == 2:
+        tf.saved_model.save(tf.Module(), tmp_path, traced(lambda a, x, t: a + x - t, X, X, X))
+    else:
+        with tf.Graph().as_default(), v1.Session() as session:
+            a, x, t = (v1.placeholder(tf.float32) for _ in range(3))
+            inputs = {"a": a, "x": x, "t": t}
+            v1.saved_model.simple_save(session, str(tmp_path), inputs, {"y": a + x - t})
+    model = onnx2jax.convert(tmp_path)
+    with pytest.warns(UserWarning, match=r"written for \['a', 'x', 't'\]"):
+        assert_close(jax.jit(model.apply)(model.params, X, X, 2 * X), 2 * X)
+    assert_close(model(X, x=2 * X, t=X), 2 * X)
+    assert_close(onnx2jax.convert(tmp_path, inputs=["a", "t", "x"])(X, X, 2 * X), 2 * X)
+    assert_close(onnx2jax.convert(tmp_path, constants={"t": X})(X, 2 * X), 2 * X)
 
 
 def test_clashing_names_nested_functions_and_constants(tmp_path):
@@ -115,6 +137,36 @@ def test_every_type_in_an_index_of_several_blocks(tmp_path):
     got = read_checkpoint(tmp_path / "saved_model.pb").arrays
     for key, x in arrays.items():
         np.testing.assert_array_equal(got[key], x, strict=True)
+
+
+def compress(index, damage=lambda block: block):
+    """Compresses the one block of entries, and gives the block that locates it its new size."""
+    snappy, data = pytest.importorskip("cramjam").snappy, index.read_bytes()
+    (filters, *_), _ = varints(data, len(data) - 48, 4)
+    entries = damage(bytes(snappy.compress_raw(data[: filters - 5])))
+    handle, restarts = varint_bytes(0, len(entries)), bytes(4) + (1).to_bytes(4, "little")
+    blocks = [entries + b"\1", restarts + b"\0", bytes([0, 1, len(handle), 255]) + handle]
+    blocks[2] += restarts + b"\0"
+    body = b"".join(block + masked_crc(block).to_bytes(4, "little") for block in blocks)
+    footer = varint_bytes(len(entries) + 5, 8, len(entries) + 18, len(blocks[2]) - 1)
+    index.write_bytes(body + footer.ljust(40, b"\0") + data[-8:])
+
+
+def test_a_compressed_index(folder, monkeypatch):
+    compress(folder / INDEX)
+    assert_close(
+        onnx2jax.convert(folder)(X), tf.saved_model.load(folder).signatures["serving_default"](x=X)
+    )
+    monkeypatch.setitem(sys.modules, "cramjam", None)
+    with pytest.raises(ModelError, match=r"pip install 'onnx2jax\[snappy\]'"):
+        onnx2jax.convert(folder)
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[:-3], lambda x: varint_bytes(2**32 - 1) + x])
+def test_a_compressed_block_that_is_damaged(folder, damage):
+    compress(folder / INDEX, damage)
+    with pytest.raises(ModelError, match="corrupt: a block of its index"):
+        onnx2jax.convert(folder)
 
 
 @pytest.mark.parametrize("size", [0, 1, 4, 9, 64, 2**16, 2**16 + 4, 3 * 2**16 + 7])

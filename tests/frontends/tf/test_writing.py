@@ -16,10 +16,13 @@ from tests.frontends.tf.programs import (
     Affine,
     assert_close,
     frozen,
+    in_session,
     normal,
     save_version_1,
+    served,
     tf,
     traced,
+    tuned,
     v1,
     version_1_graph,
 )
@@ -27,19 +30,9 @@ from tests.frontends.tf.programs import (
 X = normal(4, 3)
 
 
-def tuned(model):
-    return model.with_params({name: x * 0.5 + 0.25 for name, x in model.params.items()})
-
-
 def another_model():
     module = Affine()
     return tuned(onnx2jax.convert(traced(module.__call__, X)))
-
-
-def served(folder, *args, signature="serving_default", **kwargs):
-    loaded = tf.saved_model.load(str(folder))
-    inputs = {key: tf.constant(x) for key, x in kwargs.items()}
-    return loaded.signatures[signature](*map(tf.constant, args), **inputs)
 
 
 def contents(folder):
@@ -145,12 +138,6 @@ def test_a_step_is_saved(tmp_path):
     assert_close([np.array(7), np.array(2)], served(tmp_path, 4.0))
 
 
-def in_session(graph, outputs):
-    with tf.Graph().as_default(), v1.Session() as session:
-        tf.import_graph_def(graph, name="")
-        return session.run(outputs, {"x:0": X})
-
-
 @pytest.mark.parametrize(("first", "second"), [("pb", "pb"), ("pb", "pbtxt"), ("pbtxt", "pb")])
 def test_a_frozen_graph(tmp_path, first, second):
     from google.protobuf import text_format
@@ -169,7 +156,7 @@ def test_a_frozen_graph(tmp_path, first, second):
     pickle.loads(pickle.dumps(model)).save(tmp_path / f"tuned.{second}")
     data, written = (tmp_path / f"tuned.{second}").read_bytes(), v1.GraphDef()
     text_format.Parse(data, written) if second == "pbtxt" else written.ParseFromString(data)
-    assert_close([model(X), np.array(2)], in_session(written, outputs))
+    assert_close([model(X), np.array(2)], in_session(written, outputs, X))
     assert [(n.name, n.device) for n in written.node] == [(n.name, n.device) for n in graph.node]
 
 
@@ -180,7 +167,7 @@ def test_the_default_of_a_placeholder_is_saved(tmp_path):
     model = tuned(onnx2jax.convert(graph, trainable=["scale"]))
     model.save(tmp_path / "graph.pb")
     written = v1.GraphDef.FromString((tmp_path / "graph.pb").read_bytes())
-    assert_close(X * [0.75, 1.25, 1.75], in_session(written, "y:0"))
+    assert_close(X * [0.75, 1.25, 1.75], in_session(written, "y:0", X))
 
 
 def test_a_live_function_becomes_a_saved_model(tmp_path):

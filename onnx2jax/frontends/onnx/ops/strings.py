@@ -12,6 +12,7 @@ from jax import Array
 from onnx2jax.core.dtypes import STRING
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.core.static import Tensor, namespace
+from onnx2jax.frontends import expressions
 from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.numerics.lookup import row_positions
@@ -27,18 +28,6 @@ def _padded(rows: Sequence[list[str]], shape: tuple[int, ...], fill: str) -> np.
     width = max(map(len, rows), default=0)
     table = [row + [fill] * (width - len(row)) for row in rows]
     return np.array(table, STRING).reshape(*shape, width)
-
-
-def _compiled(pattern: str, longest_match: bool = False) -> Any:
-    import re2  # Few models need it, so the others do not wait for it to load.
-
-    options = re2.Options()
-    options.log_errors, options.longest_match = False, longest_match
-    try:
-        return re2.compile(pattern, options)
-    except re2.error as error:
-        cause = error.args[0].decode(errors="replace")
-        raise ValueError(f"the regular expression {pattern!r} is not valid RE2: {cause}") from None
 
 
 def _spans(pattern: Any, text: str, shortest: int = 0) -> Iterator[tuple[int, int]]:
@@ -68,7 +57,7 @@ def string_split(
 
 @op("RegexFullMatch", since=20, host=True)
 def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
-    match = _compiled(pattern).fullmatch
+    match = expressions.compiled(pattern).fullmatch
     return np.array([match(text) is not None for text in _texts(x)], bool).reshape(x.shape)
 
 
@@ -117,7 +106,9 @@ def tokenizer(
     if mincharnum < 1:
         raise ValueError("mincharnum must be positive")
 
-    patterns = [_compiled(pattern, longest_match=True) for pattern in separators or [tokenexp]]
+    patterns = [
+        expressions.compiled(pattern, longest_match=True) for pattern in separators or [tokenexp]
+    ]
 
     def between(separator: Any, text: str) -> Iterator[str]:
         start = 0

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from onnx2jax.core.dtypes import STRING
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.core.static import ints
+from onnx2jax.frontends import expressions
 from onnx2jax.frontends.tf import hashing
 from onnx2jax.frontends.tf.ops.random import FLOAT32
 from onnx2jax.frontends.tf.registry import op
@@ -86,17 +87,9 @@ def reduce_join(
     return np.expand_dims(y, joined) if keep_dims else y
 
 
-def _compiled(pattern: str) -> Any:
-    import re2  # Few models need it, so the others do not wait for it to load.
-
-    options = re2.Options()
-    options.log_errors = False
-    return re2.compile(pattern, options)
-
-
 @on_host("StaticRegexFullMatch")
 def matches_fixed(x: Texts, *, pattern: str) -> np.ndarray:
-    match = _compiled(pattern).fullmatch
+    match = expressions.compiled(pattern).fullmatch
     return _each(lambda text: match(text) is not None, bool, x)
 
 
@@ -107,7 +100,7 @@ def matches(x: Texts, pattern: Texts) -> np.ndarray:
 
 @on_host("StaticRegexReplace")
 def replace_fixed(x: Texts, *, pattern: str, rewrite: str, replace_global: bool = True) -> Texts:
-    compiled = _compiled(pattern)
+    compiled = expressions.compiled(pattern)
 
     def rewritten(match: Any) -> str:
         return re.sub(r"\\(.)", lambda m: m[1] if m[1] == "\\" else match[int(m[1])] or "", rewrite)
