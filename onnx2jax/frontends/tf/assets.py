@@ -39,17 +39,22 @@ def read_all(saved: Message, model: Path) -> dict[str, np.ndarray]:
     root, folder, files = model.parent, Folder(model), {}
     found = [path for name in ("assets", "assets.extra") for path in (root / name).rglob("*")]
     found.append(root / KERAS_METADATA)
-    names = {path.relative_to(root).as_posix() for path in found if os.path.isfile(path)}
+    names = {path.relative_to(root).as_posix() for path in found if _has_content(path)}
     names |= {name for meta in saved.meta_graphs for name in declared(meta).values()}
     for name in sorted(names):
         try:
             if ".." in Path(name).parts:
                 raise ModelError(f"the asset '{name}' is outside the model's folder of assets")
-            if not (root / name).is_dir():
+            if _has_content(root / name) or not (root / name).is_dir():
                 files[FILE + name] = folder.read(name, "an asset")
         except (ModelError, OSError) as error:
             files |= unread(name, error)
     return files
+
+
+def _has_content(path: Path) -> bool:
+    """A link to a folder counts, since what lies behind it is not found on its own."""
+    return os.path.isfile(path) or (os.path.isdir(path) and os.path.islink(path))
 
 
 def text_of(name: str, files: Mapping[str, np.ndarray]) -> str:

@@ -18,7 +18,7 @@ from onnx2jax.frontends.tf.checksum import masked_crc
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.table import read_table, table_bytes, varint_bytes, varints
 
-INDEX = "variables/variables.index"
+INDEX, SHARDS = "variables/variables.index", "variables/variables.data-?????-of-?????"
 _ARRAY, _ENTRY = "checkpoint:", "entry:"
 
 

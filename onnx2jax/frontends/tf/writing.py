@@ -11,14 +11,14 @@ from onnx2jax.errors import InputError, ModelError
 from onnx2jax.files import replacing, write_together
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tf import assets, exporting, protos, reading, saved_model, tensors
-from onnx2jax.frontends.tf.checkpoint import Checkpoint, sliced
+from onnx2jax.frontends.tf.checkpoint import INDEX, SHARDS, Checkpoint, sliced
 from onnx2jax.frontends.tf.parsing import STARTED, UNSET, WRITABLE
 from onnx2jax.frontends.tf.protos import Message
 
 _MAX_BYTES = 2**31 - 1
 _FILE_SUFFIXES = (".pb", ".pbtxt", ".onnx", ".keras", ".h5", ".tflite")
 # What would be false if it stayed behind from the model that is replaced.
-_REPLACED = (*assets.GRAPH_FILES, assets.KERAS_METADATA, "fingerprint.pb", "variables/variables.*")
+_REPLACED = (*assets.GRAPH_FILES, assets.KERAS_METADATA, "fingerprint.pb", INDEX, SHARDS)
 
 
 def write(source: Source, path: Path) -> None:

@@ -193,6 +193,9 @@ def test_what_cannot_be_saved_is_refused(folder, tmp_path):
         model.save(folder / "assets/words.txt")
     with pytest.raises(ModelError, match="does not exist"):
         model.save(tmp_path / "no/folder")
+    (folder / "assets/zone").symlink_to(folder / "variables")
+    with pytest.raises(ModelError, match="cannot be saved without 'assets/zone'"):
+        onnx2jax.convert(folder).save(tmp_path / "copy")
     (folder / "assets/words.txt").unlink()
     with pytest.raises(ModelError, match=r"cannot be saved without 'assets/words\.txt'"):
         onnx2jax.convert(folder).save(tmp_path / "copy")
@@ -200,7 +203,7 @@ def test_what_cannot_be_saved_is_refused(folder, tmp_path):
 
 
 def test_only_the_old_models_files_are_replaced(folder):
-    (folder / "notes.md").write_text("mine")
+    (folder / "variables/variables.index.old").write_text("mine")
     (folder / "variables/variables.data-00001-of-00002").write_text("stale")
     (folder / "saved_model.pb").chmod(0o600)
     model = another_model()
@@ -210,11 +213,12 @@ def test_only_the_old_models_files_are_replaced(folder):
         "variables/variables.data-00000-of-00001",
         "variables/variables.index",
     ]
-    assert sorted(contents(folder)) == ["assets/words.txt", "notes.md", *ours]
+    assert sorted(contents(folder)) == ["assets/words.txt", *ours, f"{ours[-1]}.old"]
     assert {(folder / name).lstat().st_mode for name in ours} == {0o100600}
     assert_close(model(X), served(folder, X))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_save_that_is_cut_short_leaves_one_whole_model(
     original, tmp_path, monkeypatch, is_killed
