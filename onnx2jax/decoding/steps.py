@@ -25,6 +25,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.frozen import Frozen
 from onnx2jax.numerics.bounded.sizes import Bound, Sum
 from onnx2jax.numerics.settings import promotion
+from onnx2jax.numerics.sharding import replicated
 from onnx2jax.probing import probe_of
 
 Arrays = dict[str, Array]
@@ -237,7 +238,8 @@ def _row(
     weights, bounded = network.model._weights, extents if extents.bounds else None
     results = program.run(program.graph, weights, values, known, Ambient(), bounded)
     outputs, taps = network.names or (program.graph.outputs, ())
-    named = {n: getattr(x, "array", x) for n, x in zip([*outputs, *taps], results, strict=True)}
+    arrays = (replicated(getattr(x, "array", x)) for x in results)
+    named = dict(zip([*outputs, *taps], arrays, strict=True))
     if length is None:
         new = {p.past: named[p.present] for p in wiring.pairs}
     else:

@@ -19,3 +19,11 @@ def vary_together(carry: Any, *others: Any) -> Any:
 
 def _varying(x: Any) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
+
+
+def replicated(x: Any) -> Any:
+    """On a mesh with explicit axes, an array whose type is not sharded."""
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.Array) else None
+    if sharding is None or not any(sharding.spec):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.sharding.PartitionSpec()))
