@@ -64,7 +64,7 @@ def _write_graph(graph: Message, arrays: Mapping[str, np.ndarray], path: Path) -
         node.attr.pop(STARTED, None)
         node.attr.pop(UNSET, None)
     is_text = path.suffix.lower() == ".pbtxt"
-    data = text_format.MessageToBytes(graph) if is_text else _serialised(graph)
+    data = text_format.MessageToString(graph).encode() if is_text else _serialised(graph)
     with replacing(path) as stream:
         stream.write(data)
 

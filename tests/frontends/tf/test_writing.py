@@ -12,6 +12,7 @@ import pytest
 import onnx2jax
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.tf.checkpoint import read_checkpoint
+from tests.frontends.tf.graph_texts import node
 from tests.frontends.tf.programs import (
     Affine,
     assert_close,
@@ -168,6 +169,12 @@ def test_the_default_of_a_placeholder_is_saved(tmp_path):
     model.save(tmp_path / "graph.pb")
     written = v1.GraphDef.FromString((tmp_path / "graph.pb").read_bytes())
     assert_close(X * [0.75, 1.25, 1.75], in_session(written, "y:0", X))
+
+
+def test_names_of_any_script_survive_as_text(tmp_path):
+    text = node("x", "Placeholder") + node("größe", "Sin", "x")
+    onnx2jax.convert(text.encode()).save(tmp_path / "graph.pbtxt")
+    assert_close(onnx2jax.convert(tmp_path / "graph.pbtxt").run({"x": X})["größe"], np.sin(X))
 
 
 def test_a_live_function_becomes_a_saved_model(tmp_path):
