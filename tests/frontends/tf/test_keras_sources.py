@@ -66,6 +66,7 @@ def test_three_steps_of_training_are_those_of_keras(any_keras):
     assert len(model.buffers) == 2
 
 
+@pytest.mark.long
 def test_dropout_in_training_follows_rng(any_keras):
     x = any_keras.Input([400])
     network = any_keras.Model(x, [any_keras.layers.Dropout(0.25)(x) for _ in range(2)])

@@ -106,6 +106,7 @@ def test_constants_of_a_saved_model_can_be_tuned(tmp_path):
     assert_close(model(X), served(tmp_path, X))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("resource", "as_text"), [(True, False), (False, True)])
 def test_version_1_with_partitions_and_a_main_op(tmp_path, resource, as_text):
     with version_1_graph(), v1.Session() as session:
@@ -139,6 +140,7 @@ def test_a_step_is_saved(tmp_path):
     assert_close([np.array(7), np.array(2)], served(tmp_path, 4.0))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("first", "second"), [("pb", "pb"), ("pb", "pbtxt"), ("pbtxt", "pb")])
 def test_a_frozen_graph(tmp_path, first, second):
     from google.protobuf import text_format
