@@ -23,6 +23,7 @@ LAYERS = {
 }
 # The only modules that may name a package that is not required, or an oracle.
 OPTIONAL = {
+    "ai_edge_litert": ["tools.litert"],
     "onnxruntime": ["tools.oracles"],
     "tensorflow": ["tools.oracles", "frontends.tf.live"],
     "cramjam": ["frontends.tf.table"],

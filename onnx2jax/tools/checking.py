@@ -61,7 +61,7 @@ def check(
     gradients: bool = False,
     **options: Any,
 ) -> Report:
-    """Compares each output with onnxruntime or TensorFlow, and finds the first wrong node.
+    """Compares each output with onnxruntime, TensorFlow or LiteRT, and finds the first wrong node.
 
     Inputs that `feeds` lacks are made up. `tolerance` bounds an output's relative L2 error,
     beyond what rounding explains. `gradients` also compares those with finite differences.
@@ -116,7 +116,7 @@ class _Pair:
             (self.graph if name in self.graph.inputs else self.whole).spec(name)
             for name in self.whole.inputs
         ]
-        self.visible = self.runtime.visible_tensors(self.source)
+        self.visible = self.runtime.visible_tensors(self.source, options.get("signature"))
         random = (node for node in self.graph.nodes if node.operator in _RANDOM)
         self.draws = [node.writes[0] for node in random if node.writes[0] in self.visible]
 
@@ -150,7 +150,7 @@ def _judged(pair: _Pair, feeds: dict[str, Any], tolerance: float) -> tuple[Node 
     names = [name for name in pair.graph.producers if name in pair.visible]
     theirs = pair.theirs(names)(feeds) if names else {}
     bench = Bench(pair.model, feeds, {name: theirs[name] for name in pair.draws})
-    culprit, errors = bench.first_fault(theirs, pair.runtime.run_node, tolerance, pair.whole)
+    culprit, errors = bench.first_fault(theirs, pair.runtime, tolerance, pair.whole)
     if culprit is None:
         return None, bench.spread(errors)
     if rule_of(culprit).chooses and pair.runtime.opened and culprit.writes[0] in pair.visible:

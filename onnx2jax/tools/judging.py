@@ -1,7 +1,7 @@
 """Tells a wrong node from rounding, by running a model's nodes one at a time."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -19,9 +19,9 @@ from onnx2jax.core.static import SMALL, Value, is_host_only
 from onnx2jax.core.tracer import evaluate, interpret
 from onnx2jax.model import Model, parts_of
 from onnx2jax.tools.distance import relative_error
+from onnx2jax.tools.oracles import Runtime
 
 Errors = dict[str, float]
-NodeOracle = Callable[[Node, Sequence[Any]], list[np.ndarray] | None]
 
 MARGIN = 8
 """Rounding errors may be this many times the effect of random ones of the same size."""
@@ -41,7 +41,7 @@ class Bench:
         self._rng = np.random.default_rng(0)
 
     def first_fault(
-        self, theirs: Mapping[str, Any], run_node: NodeOracle, tolerance: float, standard: Graph
+        self, theirs: Mapping[str, Any], runtime: Runtime, tolerance: float, standard: Graph
     ) -> tuple[Node | None, Errors]:
         """The first node that differs on equal inputs, and the errors of the tensors before it.
 
@@ -51,7 +51,7 @@ class Bench:
         for node in self._nodes:
             got = self._run(node, env)
             want = {name: theirs[name] for name in node.writes if name in theirs}
-            if not want and (results := run_node(node, [env.get(name) for name in node.inputs])):
+            if not want and (results := runtime.run_node(node, list(map(env.get, node.inputs)))):
                 want = {name: x for name, x in zip(node.outputs, results, strict=False) if name}
             for name, x in want.items():
                 errors[name] = relative_error(got[name], x)
@@ -60,6 +60,8 @@ class Bench:
                 rule = standard.producers.get(name, node).rule
                 # One operation is rounded once, however much it cancels. A branch can be opened.
                 is_strict = rule and (rule.chooses or (rule.elementwise and rule.folds))
+                if runtime.approximates and rule and rule.twin_at and _is_a_step_off(got[name], x):
+                    continue
                 if errors[name] > limit and not is_strict:
                     limit += self._slack(node, env, got, name)
                 if errors[name] > limit:
@@ -89,10 +91,18 @@ class Bench:
         return MARGIN * change if np.isfinite(change) else 0
 
     def _jittered(self, x: Value, size: float) -> Value:
+        if size and isinstance(x, np.ndarray) and x.dtype.kind in "iu":
+            return self._stepped(x, size)
         if not (size and _epsilon(x)):
             return x
         size = max(size, _epsilon(x))  # Less would be rounded away.
         return np.asarray(x * (1 + size * self._rng.standard_normal(x.shape)), x.dtype)
+
+    def _stepped(self, codes: np.ndarray, size: float) -> np.ndarray:
+        """Moves as many codes by one step as give that relative error."""
+        share, limits = size**2 * np.mean(np.square(codes, dtype=float)), np.iinfo(codes.dtype)
+        steps = self._rng.choice([-1, 1], codes.shape) * (self._rng.random(codes.shape) < share)
+        return np.asarray(np.clip(codes + steps, limits.min, limits.max), codes.dtype)
 
     def _run(self, node: Node, env: Any) -> dict[str, Value]:
         program, rule = self._program(node), rule_of(node)
@@ -135,6 +145,10 @@ class Bench:
                 Graph((node,), node.reads, node.writes), setup, (), Advice()
             )
         return self._programs[key]
+
+
+def _is_a_step_off(got: np.ndarray, want: np.ndarray) -> bool:
+    return got.shape == want.shape and np.allclose(np.int64(got), want, rtol=0, atol=1)
 
 
 def _epsilon(x: Value) -> float:

@@ -18,6 +18,7 @@ from onnx2jax.frontends.onnx import writing
 from onnx2jax.frontends.onnx.functions import subgraphs_of
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tf import keras_files, live
+from onnx2jax.tools import litert
 
 Oracle = Callable[[Mapping[str, Any]], dict[str, Any]]
 _Runner = Callable[[dict[str, Any]], Sequence[Any]]
@@ -28,10 +29,12 @@ class Runtime(NamedTuple):
 
     load: Callable[..., _Runner]
     # The inner tensors that it can return, and else what it computes for one node on its own.
-    visible_tensors: Callable[[Source], set[str]] = lambda source: set()
+    visible_tensors: Callable[[Source, str | None], set[str]] = lambda source, signature: set()
     run_node: Callable[[Node, Sequence[Any]], list[np.ndarray] | None] = lambda node, inputs: None
     # The model with a choice replaced by the branch that a condition takes, to look inside it.
     opened: Callable[[Source, Node, bool], Any] | None = None
+    # Its integer kernels approximate, so that a right code may be a step away from theirs.
+    approximates: bool = False
 
 
 def runtime_of(source: Source) -> Runtime:
@@ -99,7 +102,7 @@ def _ask_for_exact_products(graph: onnx.GraphProto) -> None:
             _ask_for_exact_products(subgraph)
 
 
-def _main_tensors(source: Source) -> set[str]:
+def _main_tensors(source: Source, _: str | None) -> set[str]:
     """Those outside functions and subgraphs."""
     return {x for node in onnx.ModelProto.FromString(source.data).graph.node for x in node.output}
 
@@ -201,6 +204,7 @@ def _tensorflow_node(node: Node, inputs: Sequence[Any]) -> list[np.ndarray] | No
 
 
 _RUNTIMES = {
+    "ai_edge_litert": Runtime(litert.load, litert.visible_tensors, approximates=True),
     "onnxruntime": Runtime(_onnxruntime, visible_tensors=_main_tensors, opened=_with_branch),
     "tensorflow": Runtime(_tensorflow, run_node=_tensorflow_node),
 }

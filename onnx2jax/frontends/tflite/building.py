@@ -10,13 +10,14 @@ from onnx2jax.frontends.shared.signatures import chosen_signature
 from onnx2jax.frontends.shared.simplifying import simplified
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tflite import lowering, reading, schema, tensors
-from onnx2jax.frontends.tflite.schema import File, Signature
+from onnx2jax.frontends.tflite.schema import Signature
 from onnx2jax.frontends.tflite.scope import Scope
 from onnx2jax.frontends.tflite.store import Store
 
 
 class Built(NamedTuple):
     graph: Graph
+    signature: str | None
     # Where the file has the graph's tensors: a subgraph, and their indices in it.
     subgraph: int
     indices: Mapping[str, int]
@@ -29,7 +30,11 @@ def build(source: Source, signature: str | None, replaced: Collection, _: bool) 
 
 def built(source: Source, signature: str | None, replaced: Collection = ()) -> Built:
     file = schema.parse(reading.blanked_file(source))
-    entry, store = _entry(file, signature), Store(file, source.tensors, replaced)
+    if signature is not None and not file.signatures:
+        raise InputError("this file has no signatures; leave out signature=")
+    signature = chosen_signature(file.signatures, signature) if file.signatures else None
+    entry = Signature(0, {}, {}) if signature is None else file.signatures[signature]
+    store = Store(file, source.tensors, replaced)
     scope = Scope(store, entry.subgraph)
     inputs = _keyed(store, scope.subgraph.inputs, entry.inputs)
     outputs = _keyed(store, scope.subgraph.outputs, entry.outputs)
@@ -66,15 +71,7 @@ def built(source: Source, signature: str | None, replaced: Collection = ()) -> B
     )
     present = {*fed, *graph.producers, *graph.weights}
     graph = graph.replace(aliases={x: name for x, name in spellings.items() if x not in present})
-    return Built(simplified(graph, own), entry.subgraph, indices)
-
-
-def _entry(file: File, signature: str | None) -> Signature:
-    if file.signatures:
-        return file.signatures[chosen_signature(file.signatures, signature)]
-    if signature is not None:
-        raise InputError("this file has no signatures; leave out signature=")
-    return Signature(0, {}, {})
+    return Built(simplified(graph, own), signature, entry.subgraph, indices)
 
 
 def _keyed(store: Store, indices: Sequence[int], keys: Mapping[str, int]) -> list[tuple[str, int]]:

@@ -56,7 +56,7 @@ def dynamically_rounded(
     span = jnp.maximum(-low, high) / 127 if symmetric else (high - low) / 255
     scale = jnp.where(span == 0, 1, span)
     zero_point = 0 if symmetric else lax.round(-128 - low / scale)
-    codes = jnp.clip(lax.round(zero_point + rows * (1 / scale)), -128, 127)
+    codes = jnp.clip(lax.round(rows * (1 / scale)) + zero_point, -128, 127)
     return straight_through(((codes - zero_point) * scale).reshape(x.shape), x)
 
 

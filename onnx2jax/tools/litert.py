@@ -1,0 +1,62 @@
+"""Runs a TFLite file in LiteRT, to compare with."""
+
+import importlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.tflite import building, reading, schema, writing
+
+
+def load(
+    _: Any, __: Any, source: Source, outputs: Sequence[str], signature: str | None, tuned: bool
+) -> Callable[[Mapping[str, Any]], list[Any]]:
+    """Only XNNPACK runs MediaPipe's operators, and it keeps no inner tensors."""
+    litert = importlib.import_module("ai_edge_litert.interpreter")
+    data, built = writing.file_bytes(source), building.built(source, signature)
+    is_fast = tuned or _has_custom_operators(source)
+    if hidden := [
+        n for n in outputs if n not in (built.graph.outputs if is_fast else built.indices)
+    ]:
+        raise ValueError(f"it does not keep the tensors {hidden}")
+    kernels = "AUTO" if is_fast else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+
+    def interpreter() -> Any:
+        return litert.Interpreter(
+            model_content=data,
+            num_threads=os.cpu_count() if tuned else 1,
+            experimental_op_resolver_type=litert.OpResolverType[kernels],
+            experimental_preserve_all_tensors=not is_fast,
+        )
+
+    kept = interpreter()
+
+    def run(feeds: Mapping[str, Any]) -> list[Any]:
+        current = kept if tuned else interpreter()  # A call may change the state of one.
+        if current.get_signature_list():
+            current.get_signature_runner(built.signature)(**feeds)
+        else:
+            _invoke(current, {built.indices[name]: x for name, x in feeds.items()})
+        return [current.get_tensor(built.indices[name], built.subgraph) for name in outputs]
+
+    return run
+
+
+def visible_tensors(source: Source, signature: str | None) -> set[str]:
+    built = building.built(source, signature)
+    return set(built.graph.outputs if _has_custom_operators(source) else built.indices)
+
+
+def _invoke(interpreter: Any, feeds: Mapping[int, Any]) -> None:
+    for index, x in feeds.items():
+        interpreter.resize_tensor_input(index, x.shape)
+    interpreter.allocate_tensors()
+    for index, x in feeds.items():
+        interpreter.set_tensor(index, x)
+    interpreter.invoke()
+
+
+def _has_custom_operators(source: Source) -> bool:
+    subgraphs = schema.parse(reading.blanked_file(source)).subgraphs
+    return any(operator.is_custom for graph in subgraphs for operator in graph.operators)
