@@ -107,7 +107,7 @@ def adapted(graph: Graph, types: Types, adapters: Sequence[Adapter]) -> Graph:
     found = [(adapter, site) for adapter in adapters for site in sites.of(adapter.weight)]
     # A site reads the weight through nodes of its own, since others are to see the sum.
     reading = {site.node: (adapter, site) for adapter, site in found if adapter.is_merged}
-    writing = {site.y.name: (adapter, site) for adapter, site in found}
+    writing = {_changed(site): (adapter, site) for adapter, site in found}
 
     def change(node: Node) -> Iterator[Node]:
         adapter, site = writing.get(node.writes[0], (None, None))
@@ -117,7 +117,7 @@ def adapted(graph: Graph, types: Types, adapters: Sequence[Adapter]) -> Graph:
         if not (adapter and site):
             yield node
             return
-        base = internal(site.y.name, "base")
+        base = internal(_changed(site), "base")
         yield dataclasses.replace(node, outputs=(base, *node.outputs[1:]))
         yield _adapter_node(adapter, site, base)
 
@@ -155,6 +155,15 @@ def additions(
             yield Addition(site, down, up * (adapter.scale * site.dense.scale))
 
 
+def _changed(site: Site) -> str:
+    """The tensor that gets the adapter's product.
+
+    XLA fuses the scaling of integer sums with a bias. A term between those two would change the
+    last digit even if it is zero, and later quantisations would magnify that.
+    """
+    return site.sums[0] if site.sums else site.y.name
+
+
 def _from_own_chain(adapter: Adapter, site: Site) -> Iterator[Node]:
     name = internal(adapter.weight, "stored")
     for step in site.chain:
@@ -172,8 +181,8 @@ def _adapter_node(adapter: Adapter, site: Site, base: str) -> Node:
         "x_transposed": bool(site.dense.x_transposed),
     }
     rule = _BESIDE_CODES if site.x.grid else _BESIDE
-    inputs = base, site.x.name, *adapter.keys, *grids
-    return Node(site.node.name, "Adapter", inputs, (site.y.name,), attributes, rule)
+    inputs = base, site.x.name, *adapter.keys, *grids, site.sums[1] if site.sums else ""
+    return Node(site.node.name, "Adapter", inputs, (_changed(site),), attributes, rule)
 
 
 def _factors(a: Any, b: Any, flipped: bool) -> tuple[Any, Any]:
@@ -190,6 +199,7 @@ def _beside(
     x_zero_point: Array | None,
     y_scale: Array | None,
     y_zero_point: Array | None,
+    unit: Array | None,
     *,
     scale: float,
     flipped: bool,
@@ -198,6 +208,8 @@ def _beside(
     x = exact(x) if x_scale is None else dequantize(x, x_scale.reshape(()), x_zero_point)
     down, up = _factors(a, b, flipped)
     change = ((x.mT if x_transposed and x.ndim > 1 else x) @ down * scale) @ up
+    if unit is not None:
+        change /= jnp.where(unit == 0, 1, unit)
     if y_scale is None:
         return (exact(y) + change).astype(exact(y).dtype)
     total = dequantize(y, y_scale, y_zero_point) + change

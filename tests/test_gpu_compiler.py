@@ -56,9 +56,10 @@ def assert_compiles(function, *args):
 
 
 @pytest.mark.parametrize("kind", ["float", "float16"])
-def test_a_quotient_that_is_rounded_down_is_exact(kind):
+@pytest.mark.parametrize("quotient", ["Div(x, d)", "Reciprocal(d)"])
+def test_a_quotient_that_is_rounded_down_is_exact(kind, quotient):
     """A GPU's float32 division may be 2 units off in the last place, but its float64 one is not."""
-    text = f"g ({kind}[8] x, {kind}[8] d) => (y) {{ q = Div(x, d)  y = Floor(q) }}"
+    text = f"g ({kind}[8] x, {kind}[8] d) => (y) {{ q = {quotient}  y = Floor(q) }}"
     x = np.ones(8, np.float32)
     program = h100.compiled(onnx2jax.convert(parse(text)), x, x).as_text()
     assert set(re.findall(r"(\w+)\[8\]\S* divide\(", program)) == {"f64"}

@@ -33,6 +33,7 @@ class Site:
     shape: tuple[int, int]  # [inputs, outputs]
     transposed: bool  # The weight is stored as [outputs, inputs].
     dtype: np.dtype  # That of the floats.
+    sums: tuple[str, str] | None  # If `y` is a product of integer sums and their scale, those two.
 
 
 class Addition(NamedTuple):
@@ -93,7 +94,7 @@ class Sites:
             Operand(name, tuple(filter(None, (node.inputs[i] for i in grid if node.inputs[i:]))))
             for name, grid in [(node.inputs[0], dense.x_grid), (node.outputs[0], dense.y_grid)]
         )
-        path = [*chain, node]
+        path, sums = [*chain, node], None
         if dense.gives_sums:
             source, cast = self._producers.get(x.name), self._only_user(y.name)
             scaling = self._only_user(cast.outputs[0]) if cast and _float_cast(cast) else None
@@ -102,15 +103,14 @@ class Sites:
             if (kind_of(source), kind_of(scaling)) != ("quantize", "multiply"):
                 return
             x, y, path = Operand(source.inputs[0]), Operand(scaling.outputs[0]), [*path, cast]
+            sums = cast.outputs[0], scaling.inputs[scaling.inputs[0] == cast.outputs[0]]
         given = (self._types.get(name) for step in path for name in step.inputs)
         floats = [w.dtype for w in given if w is not None and is_float(w) and w.dtype.itemsize > 1]
         casts = list(filter(None, map(_float_cast, path)))
         if len(shape) == 2 and (casts or floats):
-            dtype, stored = (
-                np.dtype([*floats[:1], *casts][-1]),
-                transposed != bool(dense.transposed),
-            )
-            yield Site(node, dense, chain, x, y, (shape[0], shape[1]), stored, dtype)
+            dtype = np.dtype(casts[-1] if casts else floats[0])
+            stored = transposed != bool(dense.transposed)
+            yield Site(node, dense, chain, x, y, (shape[0], shape[1]), stored, dtype, sums)
 
     def _only_user(self, name: str) -> Node | None:
         return self._users[name][0] if len(self._users[name]) == 1 else None

@@ -55,7 +55,7 @@ def exact_division(code: Code) -> Rules:
     needs: dict[Var, int] = {}
     _spread_needs(code, [_EXACT] * len(code.outputs), needs)
 
-    return {primitives.div_p: partial(_divide, needs)}
+    return {primitives.div_p: partial(_divide, needs), lax.integer_pow_p: _integer_power}
 
 
 def _divide(needs: dict[Var, int], eqn: JaxprEqn, x: Array, divisor: Array) -> Array:
@@ -66,7 +66,14 @@ def _divide(needs: dict[Var, int], eqn: JaxprEqn, x: Array, divisor: Array) -> A
     return _true_divide_p.bind(*vary_together((x, divisor)))
 
 
-ALWAYS_EXACT: Rules = {primitives.div_p: partial(_divide, {})}
+def _integer_power(eqn: JaxprEqn, x: Array) -> Array:
+    """A reciprocal is a division too."""
+    if eqn.params["y"] != -1 or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
+        return bind(eqn, x)
+    return _true_divide_p.bind(*vary_together((jnp.ones_like(x), x)))
+
+
+ALWAYS_EXACT: Rules = {primitives.div_p: partial(_divide, {}), lax.integer_pow_p: _integer_power}
 
 
 def _is_moderate(divisor: Any) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter
 import jax
 import numpy as np
 import onnx
+import optax
 import pytest
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
@@ -116,3 +117,30 @@ def test_resnet18_after_static_quantisation(resnet18, form, product):
     gradient = jax.grad(lambda x: model(x)[0, 0])(x)
     assert np.corrcoef(gradient.ravel(), float_gradient.ravel())[0, 1] > 0.8
     assert 0.8 < np.linalg.norm(gradient) / np.linalg.norm(float_gradient) < 1.25
+
+
+@pytest.mark.download
+def test_lora_on_8_bit_minilm_is_saved_for_onnxruntime(tmp_path):
+    base = onnx2jax.convert(download("minilm_int8"))
+    model = base.with_lora(base.find("*layer.[45]/*MatMul*").weights, rank=4)
+    assert len(model.params) == 24
+    before = np.asarray(base(TOKENS))
+    np.testing.assert_array_equal(model(TOKENS), before)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(params, model):
+        return ((model.apply(params, TOKENS) - before[::-1].mean(1, keepdims=True)) ** 2).mean()
+
+    optimizer, losses = optax.adam(1e-2), []
+    state = optimizer.init(model.params)
+    for _ in range(12):
+        value, gradient = loss(model.params, model)
+        changes, state = optimizer.update(gradient, state)
+        model = model.with_params(optax.apply_updates(model.params, changes))
+        losses.append(value)
+    assert losses[-1] < losses[0] / 2
+    model.save(tmp_path / "tuned.onnx")
+    (saved,) = run_onnxruntime(tmp_path / "tuned.onnx", TOKENS)
+    # Rounding to 8 bits is chaotic, so even the base differs between the runtimes.
+    assert relative_error(model(TOKENS), saved) < 0.1 * relative_error(before, saved)
