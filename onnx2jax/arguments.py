@@ -98,7 +98,7 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
 
 def _refuse_batch(graph: Graph, feeds: Mapping[str, Any]) -> None:
     """Tells how to map a model that was exported for one example over several."""
-    shapes = {name: getattr(x, "shape", ()) for name, x in feeds.items()}
+    shapes: dict[str, Any] = {name: getattr(x, "shape", ()) for name, x in feeds.items()}
     specs = {name: graph.spec(name) for name, shape in shapes.items() if shape}
     single = [n for n, spec in specs.items() if spec.shape and _fits((1, *shapes[n][1:]), spec)]
     larger = [name for name in single if not _fits(shapes[name], specs[name])]

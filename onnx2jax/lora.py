@@ -93,7 +93,7 @@ def types_of(adapters: Sequence[Adapter], types: Types) -> dict[str, jax.ShapeDt
 
 def initial(adapters: Sequence[Adapter], types: Types, rng: Array) -> dict[str, Array]:
     """`A` is uniform within `1 / sqrt(inputs)`, and `B` is zero."""
-    weights = {}
+    weights: dict[str, Array] = {}
     for index, adapter in enumerate(adapters):
         a, b = (types[key] for key in adapter.keys)
         limit, key = adapter.inputs**-0.5, jax.random.fold_in(rng, index)

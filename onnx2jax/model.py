@@ -86,7 +86,7 @@ class Model(Function):
         blueprint = self._blueprint
         stored = blueprint.structure if isinstance(params, Mapping) else ()
         wanted = {name: blueprint.buffers[name] for name in stored if name in params}
-        return self._with("params", params, wanted | blueprint.params)
+        return self._with("params", params, {**wanted, **blueprint.params})
 
     def with_buffers(self, buffers: Mapping[str, Any]) -> Model:
         """A model with other running statistics and tables. It shares this one's compiled code."""

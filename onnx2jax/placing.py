@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,9 +26,7 @@ def placed(weights: Mapping[str, np.ndarray], shardings: Shardings | None) -> di
             return jax.device_put(narrow(x), may_alias=True)
         try:
             sharding.shard_shape(x.shape)
-            return jax.make_array_from_callback(
-                x.shape, sharding, lambda part: narrow(x[*part, ...])
-            )
+            return jax.make_array_from_callback(x.shape, sharding, partial(_shard, x))
         except (AttributeError, IndexError, ValueError) as error:
             raise InputError(
                 f"the weight '{name}' of shape {x.shape} cannot have the sharding {sharding}: "
@@ -35,6 +35,10 @@ def placed(weights: Mapping[str, np.ndarray], shardings: Shardings | None) -> di
 
     with jax.core.eval_context():  # Even under the caller's jit, the weights must be concrete.
         return {name: place(name, x) for name, x in weights.items()}
+
+
+def _shard(x: np.ndarray, place: Any) -> np.ndarray:
+    return narrow(np.asarray(x[place]))
 
 
 def _chosen(weights: Mapping[str, np.ndarray], shardings: Shardings) -> dict[str, Sharding | None]:

@@ -118,5 +118,6 @@ class Sites:
 
 def _float_cast(node: Node) -> Any:
     dtype = node.rule.casts_to(node.attributes) if node.rule and node.rule.casts_to else None
-    is_wide = dtype is not None and dtype.kind != "T" and dtype.itemsize > 1
-    return dtype.type if is_wide and jnp.issubdtype(dtype, jnp.floating) else None  # type: ignore[union-attr]
+    if dtype is None or dtype.kind == "T" or dtype.itemsize == 1:
+        return None
+    return dtype.type if jnp.issubdtype(dtype, jnp.floating) else None

@@ -21,8 +21,10 @@ from onnx2jax.numerics import compat
 from onnx2jax.numerics.jaxprs import CALLS, Closure, bind, bind_through, trace
 from onnx2jax.numerics.kernels import kernel_p
 
-_WIDER = {np.dtype(x): np.dtype(np.float64) for x in (jnp.bfloat16, np.float16, np.float32)}
-_WIDER[np.dtype(np.complex64)] = np.dtype(np.complex128)
+_WIDER: dict[Any, np.dtype] = {
+    **{np.dtype(x): np.dtype(np.float64) for x in (jnp.bfloat16, np.float16, np.float32)},
+    np.dtype(np.complex64): np.dtype(np.complex128),
+}
 
 
 def in_float64(graph: Graph) -> Graph:
@@ -73,7 +75,7 @@ def _in_float64(rule: Rule, function: Callable[..., Any], *inputs: Any, **attrib
     _check_x64()
     target = rule.casts_to(attributes) if rule.casts_to else None
     if target in _WIDER and not static.is_host_only(inputs[0]) and inputs[0].dtype.kind != "c":
-        return static.cast(inputs[0], _WIDER[target])  # type: ignore[index]
+        return static.cast(inputs[0], _WIDER[target])
     if rule.kind == "bitcast" and getattr(inputs[0], "dtype", None) == np.float64:
         raise ValueError("it reads the bits of floats, so it cannot run with dtype='float64'")
     wide = (x if rule.slot(i) in rule.static else _all_widened(x) for i, x in enumerate(inputs))

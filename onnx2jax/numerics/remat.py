@@ -23,7 +23,9 @@ def rematerialised(function: Closure, run: Callable[..., Any], *args: Any) -> An
     env = {**code.known, **dict(zip(code.captured, function.captured, strict=True))}
     env |= zip(code.inputs, jax.tree.leaves(args), strict=True)
     for piece in _pieces(code):
-        call = partial(run, Closure([env[var] for var in piece.captured], piece))
+        call: Callable[..., Any] = partial(
+            run, Closure([env[var] for var in piece.captured], piece)
+        )
         call = call if any(eqn.effects for eqn in piece.eqns) else jax.checkpoint(call)
         env |= zip(piece.outputs, call(*(env[var] for var in piece.inputs)), strict=True)
     results = [env[x] if isinstance(x, Var) else jax.numpy.asarray(x.val) for x in code.outputs]
@@ -32,7 +34,9 @@ def rematerialised(function: Closure, run: Callable[..., Any], *args: Any) -> An
 
 def _pieces(code: Code) -> Iterator[Code]:
     """Work on weights and constants alone is done by each piece that needs it."""
-    data, steps, rest = set(code.inputs), [], []
+    data = set(code.inputs)
+    steps: list[JaxprEqn] = []
+    rest: list[JaxprEqn] = []
     for eqn in code.eqns:
         is_step = eqn.effects or not data.isdisjoint(variables(eqn.invars))
         (steps if is_step else rest).append(eqn)

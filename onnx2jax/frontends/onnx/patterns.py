@@ -42,8 +42,8 @@ op.add_facts("Where", passes_codes=slice(1, 3))
 def _gemm(attributes: Mapping[str, Any], _: Any) -> Dense | None:
     if attributes.get("transBatchA") or attributes.get("transBatchB"):
         return None
-    transposed = (bool(attributes.get(name)) for name in ("transB", "transA"))
-    return Dense(*transposed, scale=attributes.get("alpha", 1.0))  # type: ignore[misc]
+    get = attributes.get
+    return Dense(bool(get("transB")), bool(get("transA")), get("alpha", 1.0))
 
 
 def _quantized_gemm(attributes: Mapping[str, Any], _: Any) -> Dense | None:
