@@ -19,7 +19,7 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.ordering import prune
 from onnx2jax.core.rewriting import internal, redirected, rewrite
-from onnx2jax.core.rule import Rule
+from onnx2jax.core.rule import Dense, Rule
 from onnx2jax.core.sites import Addition, Site, Sites
 from onnx2jax.core.weights import uses_of
 from onnx2jax.errors import InputError
@@ -178,7 +178,7 @@ def _adapter_node(adapter: Adapter, site: Site, base: str) -> Node:
     attributes = {
         "scale": adapter.scale * site.dense.scale,
         "flipped": site.transposed != adapter.transposed,
-        "x_transposed": bool(site.dense.x_transposed),
+        "dense": site.dense,
     }
     rule = _BESIDE_CODES if site.x.grid else _BESIDE
     inputs = base, site.x.name, *adapter.keys, *grids, site.sums[1] if site.sums else ""
@@ -203,11 +203,12 @@ def _beside(
     *,
     scale: float,
     flipped: bool,
-    x_transposed: bool,
+    dense: Dense,
 ) -> Quantized:
     x = exact(x) if x_scale is None else dequantize(x, x_scale.reshape(()), x_zero_point)
     down, up = _factors(a, b, flipped)
-    change = ((x.mT if x_transposed and x.ndim > 1 else x) @ down * scale) @ up
+    x = x.reshape(-1, len(down)) if dense.flattens else x
+    change = ((x.mT if dense.x_transposed and x.ndim > 1 else x) @ down * scale) @ up
     if unit is not None:
         change /= jnp.where(unit == 0, 1, unit)
     if y_scale is None:

@@ -26,6 +26,7 @@ class Dense(NamedTuple):
     # The scale and zero point of the first input and of the result, if those are codes.
     x_grid: tuple[int, ...] = ()
     y_grid: tuple[int, ...] = ()
+    flattens: bool = False  # The first input is reshaped to rows of the matrix's depth.
     gives_sums: bool = False  # Its inputs are codes, and later nodes apply their scales.
 
 
@@ -88,6 +89,8 @@ class Rule:
     filled: Collection[str] = ()
     # The function depends on the exact float type of its inputs, so float16 is not widened for it.
     typed: bool = False
+    # From the attributes to how many tokens a cache among its inputs holds, if it slides.
+    window: Callable[[Mapping[str, Any]], int | None] | None = None
     # Its gradient is by design not the slope of its values.
     own_gradient: bool = False
     # The user wrote it, so it may do anything.

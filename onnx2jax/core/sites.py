@@ -107,8 +107,8 @@ class Sites:
         given = (self._types.get(name) for step in path for name in step.inputs)
         floats = [w.dtype for w in given if w is not None and is_float(w) and w.dtype.itemsize > 1]
         casts = list(filter(None, map(_float_cast, path)))
-        if len(shape) == 2 and (casts or floats):
-            dtype = np.dtype(casts[-1] if casts else floats[0])
+        if len(shape) == 2 and (casts or floats or "dequantize" in map(kind_of, chain)):
+            dtype = np.dtype(casts[-1] if casts else floats[0] if floats else np.float32)
             stored = transposed != bool(dense.transposed)
             yield Site(node, dense, chain, x, y, (shape[0], shape[1]), stored, dtype, sums)
 

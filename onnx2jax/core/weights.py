@@ -74,9 +74,8 @@ def uses_of(graph: Graph) -> dict[str, set[Use]]:
     def is_bias(node: Node) -> bool:
         """Whether the node adds to a product that has one output feature."""
         before = [producers[name] for name in node.inputs if name in producers]
-        weights = [
-            graph.weights.get(p.inputs[-1]) for p in before if kind_of(p) == "matmul" and p.inputs
-        ]
+        factors = (name for p in before if kind_of(p) == "matmul" for name in p.inputs[1:])
+        weights = map(graph.weights.get, factors)
         return kind_of(node) == "add" and any(
             w is not None and w.shape[-1:] == (1,) for w in weights
         )

@@ -120,8 +120,9 @@ def least_shape(spec: TensorSpec) -> tuple[int, ...]:
 
 def _windows(model: Frozen) -> dict[str, int]:
     """How many tokens each sliding cache holds. Only the node that reads it says so."""
-    nodes = (node for node in model._graph.walk() if node.attributes.get("sliding_window_cache"))
-    return {name: n.attributes.get("local_window_size", 0) for n in nodes for name in n.inputs}
+    nodes = (node for node in model._graph.walk() if node.rule and node.rule.window)
+    sizes = ((node, node.rule.window(node.attributes)) for node in nodes)  # type: ignore[misc,union-attr]
+    return {name: size for node, size in sizes if size is not None for name in node.inputs}
 
 
 def _with_window(spec: TensorSpec, window: int) -> TensorSpec:

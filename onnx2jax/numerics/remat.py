@@ -23,11 +23,9 @@ def rematerialised(function: Closure, run: Callable[..., Any], *args: Any) -> An
     env = {**code.known, **dict(zip(code.captured, function.captured, strict=True))}
     env |= zip(code.inputs, jax.tree.leaves(args), strict=True)
     for piece in _pieces(code):
-        call: Callable[..., Any] = partial(
-            run, Closure([env[var] for var in piece.captured], piece)
-        )
-        call = call if any(eqn.effects for eqn in piece.eqns) else jax.checkpoint(call)
-        env |= zip(piece.outputs, call(*(env[var] for var in piece.inputs)), strict=True)
+        call = partial(run, Closure([env[var] for var in piece.captured], piece))
+        kept = call if any(eqn.effects for eqn in piece.eqns) else jax.checkpoint(call)
+        env |= zip(piece.outputs, kept(*(env[var] for var in piece.inputs)), strict=True)
     results = [env[x] if isinstance(x, Var) else jax.numpy.asarray(x.val) for x in code.outputs]
     return jax.tree.unflatten(code.structure, results)
 

@@ -28,6 +28,10 @@ op.add_facts("Where", filled=["x", "y"])
 
 op.add_facts("BitCast CastLike DynamicScale RandomUniformLike", typed=True)
 microsoft.add_facts("GroupQueryAttention MultiHeadAttention", product=True)
+microsoft.add_facts(
+    "GroupQueryAttention",
+    window=lambda a: a.get("local_window_size", 0) if a.get("sliding_window_cache") else None,
+)
 
 op.add_facts(
     """DepthToSpace Expand Flatten Gather GatherElements GatherND Identity MaxPool ReduceMax

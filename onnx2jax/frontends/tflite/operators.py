@@ -6,7 +6,7 @@ from typing import Any
 from onnx2jax.core.graph import Node
 from onnx2jax.core.rule import Rule
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.tflite import ops as _  # noqa: F401  Importing the rules registers them.
+from onnx2jax.frontends.tflite import patterns as _  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.tflite import quantized, tensors
 from onnx2jax.frontends.tflite.ops.activations import FUSED
 from onnx2jax.frontends.tflite.registry import DOMAIN, custom, op

@@ -68,6 +68,7 @@ def _gather(padder: Padder, eqn: JaxprEqn, x: Array, indices: Array) -> Array:
 @rule("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
 def _scatter(padder: Padder, eqn: JaxprEqn, x: Array, indices: Array, updates: Array) -> Array:
     (shape, grid, written), numbers = shapes_of(eqn.invars), eqn.params["dimension_numbers"]
+    x, indices, updates = map(jnp.asarray, (x, indices, updates))  # A literal may be a bool.
     single = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
     spanned = dict(
         zip((a for a in range(x.ndim) if a not in single), numbers.update_window_dims, strict=True)

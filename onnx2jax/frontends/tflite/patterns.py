@@ -1,0 +1,14 @@
+"""States the facts by which rewrites and analyses know TFLite's operators."""
+
+from onnx2jax.core.rule import Dense
+from onnx2jax.frontends.tflite import ops  # noqa: F401  Importing the rules registers them.
+from onnx2jax.frontends.tflite.registry import op
+
+op.add_facts("BITCAST", kind="bitcast")
+op.add_facts("DEQUANTIZE", kind="dequantize")
+op.add_facts("TRANSPOSE", kind="transpose")
+
+op.add_facts("BATCH_MATMUL", dense=lambda a, _: Dense(bool(a.get("adj_y")), bool(a.get("adj_x"))))
+op.add_facts("FULLY_CONNECTED", dense=lambda a, _: Dense(True, flattens=not a.get("keep_num_dims")))
+
+op.add_facts("DYNAMIC_ROUNDING FAKE_QUANT", own_gradient=True)
