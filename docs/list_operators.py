@@ -7,6 +7,8 @@ from pathlib import Path
 from onnx2jax.core.registry import Registry
 from onnx2jax.frontends.onnx import domains
 from onnx2jax.frontends.tf import inlining, registry
+from onnx2jax.frontends.tflite import lowering
+from onnx2jax.frontends.tflite import registry as lite
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- list_operators.py writes everything below this line. -->\n"
@@ -35,6 +37,8 @@ def paragraphs() -> Iterator[str]:
         opset = f", to opset {domains.REVIEWED[domain]}" if domain in domains.REVIEWED else ""
         yield from section(f"{domain or 'ai.onnx'}{opset}", rules, [] if domain else ["Constant"])
     yield from section("TensorFlow", registry.op, inlining.HANDLERS)
+    yield from section("TFLite", lite.op, lowering.HANDLERS)
+    yield from section("TFLite, custom", lite.custom)
 
 
 def fresh_page() -> str:

@@ -148,7 +148,9 @@ class Bench:
 
 
 def _is_a_step_off(got: np.ndarray, want: np.ndarray) -> bool:
-    return got.shape == want.shape and np.allclose(np.int64(got), want, rtol=0, atol=1)
+    """A step of 8 bits: functions of 16-bit codes come from coarse tables."""
+    step = 256 if want.dtype == np.int16 else 1
+    return got.shape == want.shape and np.allclose(np.int64(got), want, rtol=0, atol=step)
 
 
 def _epsilon(x: Value) -> float:

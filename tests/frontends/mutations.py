@@ -15,8 +15,10 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+import flatbuffers
 import numpy as np
 import onnx
+from ai_edge_litert import schema_py_generated as litert_schema
 from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor
 
@@ -207,6 +209,47 @@ def table_bytes(table, rng=None):
     return entries + index + footer + (0xDB4775248B80FB57).to_bytes(8, "little")
 
 
+def with_other_tables(data, rng):
+    """The bytes of a well-formed TFLite file with some fields changed."""
+    model = litert_schema.ModelT.InitFromPackedBuf(bytearray(data))
+
+    def places(table):
+        for name, value in vars(table).items():
+            yield (type(table), name), table
+            for item in value if isinstance(value, list) else [value]:
+                yield from places(item) if hasattr(item, "Pack") else ()
+
+    def other(value):
+        if isinstance(value, np.ndarray | list) and len(value):
+            items, index = list(value), rng.randrange(len(value))
+            items[index : index + (rng.random() < 0.8)] = [other(items[index])][: rng.randrange(5)]
+            return [x.item() if isinstance(x, np.generic) else x for x in items]
+        if isinstance(value, bytes):
+            return rng.choice([*TEXTS, b"\xff", None])
+        if isinstance(value, float | np.floating):
+            return rng.choice(FLOATS)
+        if isinstance(value, int | np.integer):
+            return rng.choice([rng.choice(INTEGERS), rng.randrange(210), int(value) + 1])
+        return rng.choice([None, value])
+
+    owners, result = defaultdict(list), data
+    for kind, table in places(model):
+        owners[kind].append(table)
+    # The fields that wire the graph matter most.
+    wiring = ("OperatorT", "OperatorCodeT", "SubGraphT", "TensorT", "WhileOptionsT")
+    kinds = [kind for kind in owners for _ in range(4 if kind[0].__name__ in wiring else 1)]
+    for kind in rng.choices(kinds, k=rng.choice([1, 2, 3, 5])):
+        table, name = rng.choice(owners[kind]), kind[1]
+        old, builder = getattr(table, name), flatbuffers.Builder()
+        setattr(table, name, other(old))
+        try:
+            builder.Finish(model.Pack(builder), b"TFL3")
+            result = bytes(builder.Output())
+        except Exception:  # The field cannot hold that.
+            setattr(table, name, old)
+    return result
+
+
 def damage(model, rng):
     """Changes one of the files of a model, and tells how."""
     files = sorted(file for file in model.parent.rglob("*") if file.is_file())
@@ -219,6 +262,9 @@ def damage(model, rng):
         is_onnx = model.suffix == ".onnx"
         message = onnx.ModelProto.FromString(data) if is_onnx else protos.parse(kind, data)
         model.write_bytes(with_other_fields(message, rng))
+        return "fields"
+    if model.suffix == ".tflite" and action < 0.6:
+        model.write_bytes(with_other_tables(model.read_bytes(), rng))
         return "fields"
     file = rng.choice(files)
     file.write_bytes(with_other_bytes(file.read_bytes(), rng))

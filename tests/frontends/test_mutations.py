@@ -15,6 +15,9 @@ from tests.frontends.onnx.test_building import FUNCTIONS
 from tests.frontends.tf import test_control, test_frames
 from tests.frontends.tf.programs import Affine, frozen, tf, traced, v1, version_1_graph
 from tests.frontends.tf.test_variables import Stateful
+from tests.frontends.tflite import test_control as tflite_control
+from tests.frontends.tflite import test_handmade
+from tests.frontends.tflite.files import from_function, one_operator, packed
 from tests.onnx_models import normal, parse, small_network
 from tests.processes import ROOT, start_python
 
@@ -113,6 +116,22 @@ def write_tensorflow_models(place):
         v1.saved_model.simple_save(session, str(place("version1")), {"x": x, "n": n}, {"y": y})
 
 
+def write_tflite_models(place):
+    def layers(x):
+        x = tf.nn.relu6(tf.nn.conv2d(x, normal(3, 3, 2, 4), 2, "SAME") + normal(4))
+        return tf.nn.softmax(tf.reshape(tf.nn.max_pool2d(x, 2, 1, "VALID"), [1, -1]) @ normal(4, 3))
+
+    x, image, counter = normal(4, 3), normal(1, 4, 4, 2), tflite_control.Counter()
+    for name, data in {
+        "int8": from_function(layers, image, mode="int8"),
+        "loops": from_function(tflite_control.nested, x, np.int32(2), mode="float16"),
+        "variables": from_function(counter, x[0], owner=counter),
+        "sparse": packed(test_handmade.sparse_layer(blocked=True)[0]),
+        "lstm": packed(one_operator(*test_handmade.LAYERS["hybrid LSTM"])[0]),
+    }.items():
+        (place(f"tflite_{name}") / "model.tflite").write_bytes(data)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     def place(name):
@@ -122,6 +141,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mutations")
     write_onnx_models(place)
     write_tensorflow_models(place)
+    write_tflite_models(place)
     return folder
 
 

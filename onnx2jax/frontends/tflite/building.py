@@ -40,7 +40,8 @@ def built(source: Source, signature: str | None, replaced: Collection = ()) -> B
     outputs = _keyed(store, scope.subgraph.outputs, entry.outputs)
     scope.names = {index: key for key, index in inputs if key}
     # The main graph's tensors come first in the choice of names.
-    own = {scope.name(index): index for index in range(len(scope.tensors))}
+    kept = (i for i, tensor in enumerate(scope.tensors) if tensor.type != "RESOURCE")
+    own = {scope.name(index): index for index in kept}
     fed = tuple(scope.define(index) for index in dict(map(reversed, inputs)))  # type: ignore[arg-type, var-annotated]
     lowering.run(scope)
 

@@ -128,8 +128,8 @@ def assert_matches(data, *args, jit=True, tolerance=1e-5, **options):
     return model
 
 
-def node_by_node(data, *args):
-    """For each operator's result, its name, ours and LiteRT's, both from LiteRT's operands."""
+def assert_nodes_match(data, *args):
+    """Compares the operators' results, given LiteRT's own operands. Returns the types of those."""
     interpreter = Interpreter(model_content=data, experimental_preserve_all_tensors=True, **PLAIN)
     interpreter.allocate_tensors()
     graph = unpacked(data).subgraphs[0]
@@ -152,5 +152,5 @@ def node_by_node(data, *args):
         want = named(i for operator in operators for i in operator.outputs)
         free = dict.fromkeys(feeds)
         model = onnx2jax.convert(data, inputs=list(feeds), outputs=list(want), input_shapes=free)
-        got = jax.tree.leaves(model(*feeds.values()))
-        yield from zip(want, map(np.asarray, got), want.values(), strict=True)
+        assert_close(model(*feeds.values()), list(want.values()), 1e-4)
+    return [x.dtype for x in named(group_of).values()]

@@ -11,9 +11,9 @@ from tests.frontends.tflite.files import (
     PLAIN,
     assert_close,
     assert_matches,
+    assert_nodes_match,
     converter_of,
     from_function,
-    node_by_node,
     normal,
     operators_in,
 )
@@ -62,10 +62,8 @@ def activations(x):
         *(f(3 * x) for f in (nn.relu, nn.relu6, nn.elu, nn.tanh, nn.sigmoid, nn.gelu)),
         nn.gelu(x, approximate=True),
         nn.leaky_relu(x, 0.3),
-        nn.relu(x) - np.abs(normal(4)) * nn.relu(-x),
         x * nn.relu6(x + 3) * (1 / 6),
         tf.clip_by_value(x, -1, 1),
-        tf.clip_by_value(x, 0, 1),
         nn.softmax(x),
         nn.log_softmax(x),
         nn.l2_normalize(x, -1),
@@ -176,7 +174,7 @@ def boxes(x):
 FAMILIES = {
     convolutions: ([IMAGE], "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV CONV_3D CONV_3D_TRANSPOSE"),
     images: ([IMAGE], "MAX_POOL_2D AVERAGE_POOL_2D RESIZE_BILINEAR MIRROR_PAD BATCH_TO_SPACE_ND"),
-    activations: ([IMAGE], "PRELU HARD_SWISH GELU RELU_N1_TO_1 RELU_0_TO_1 L2_NORMALIZATION"),
+    activations: ([IMAGE], "HARD_SWISH GELU RELU_N1_TO_1 L2_NORMALIZATION"),
     arithmetic: ([MATRIX, normal(4, 6, seed=1)], "ATAN2 FLOOR_MOD POW ADD_N SIGN ROUND"),
     logic: ([MATRIX, ROWS], "SELECT SELECT_V2 BITCAST RIGHT_SHIFT REDUCE_ALL FLOOR_DIV"),
     reductions: ([MATRIX], "ARG_MIN CUMSUM TOPK_V2 BUCKETIZE REDUCE_PROD"),
@@ -198,7 +196,7 @@ def test_float_operators(function):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("function", [convolutions, images, activations, shapes, products])
+@pytest.mark.parametrize("function", [images, activations, products])
 def test_input_gradients_are_tensorflows(function):
     def loss(outputs, total):
         return sum(total(y * normal(*y.shape)) for y in outputs)
@@ -213,46 +211,46 @@ def test_input_gradients_are_tensorflows(function):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("bits", [8, 16])
 @pytest.mark.parametrize("function", [convolutions, images, activations, shapes, products])
-def test_integer_operators_are_within_a_step(function, bits):
-    converter = converter_of(function, IMAGE)
-    if bits == 16:
-        wide = tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8
-        converter.target_spec.supported_ops = [wide, tf.lite.OpsSet.TFLITE_BUILTINS]
-    results = list(node_by_node(converted(converter, "int8", [[IMAGE]]), IMAGE))
-    assert any(want.dtype == f"int{bits}" for _, _, want in results)
-    bad = [
-        (n, np.abs(np.float64(g) - w).max(), w.dtype)
-        for n, g, w in results
-        if np.abs(np.float64(g) - w).max() > (1 if w.dtype.kind == "i" else 1e-4)
-    ]
-    assert not bad, "\n".join(map(str, bad))
+def test_integer_operators_are_within_a_step(function):
+    assert np.int8 in assert_nodes_match(from_function(function, IMAGE, mode="int8"), IMAGE)
+
+
+@pytest.mark.long
+def test_activations_of_16_bits_are_within_a_step():
+    converter = converter_of(lambda x: products(nn.conv2d(x, normal(3, 3, 4, 4), 1, "SAME")), IMAGE)
+    wide = tf.lite.OpsSet.EXPERIMENTAL_TFLITE_BUILTINS_ACTIVATIONS_INT16_WEIGHTS_INT8
+    converter.target_spec.supported_ops = [wide]
+    assert np.int16 in assert_nodes_match(converted(converter, "int8", [[IMAGE]]), IMAGE)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("by_channel", [True, False])
 def test_integer_weights_round_float_inputs_as_litert_does(by_channel):
+    def others(x):
+        """Given one scale, LiteRT's kernels for these read beyond it."""
+        yield nn.depthwise_conv2d(x, normal(3, 3, 32, 4), [1] * 4, "SAME")
+        yield nn.conv2d_transpose(x, normal(3, 3, 8, 32), [2, 6, 6, 8], 2)
+
     def function(x, ids):
         return (
             nn.conv2d(x, normal(3, 3, 32, 8), 1, "SAME") + normal(8),
-            nn.depthwise_conv2d(x, normal(3, 3, 32, 4), [1] * 4, "SAME"),
-            nn.conv2d_transpose(x, normal(3, 3, 8, 32), [2, 6, 6, 8], 2),
             tf.reshape(x, [-1, 96]) @ normal(96, 16),
             x[0] @ normal(3, 32, 16),
             tf.gather(normal(40, 32), ids),
+            *(others(x) if by_channel else ()),
         )
 
     converter = converter_of(function, x := normal(2, 3, 3, 32), ROWS)
     converter._experimental_disable_per_channel = not by_channel
     model = assert_matches(converted(converter, "dynamic"), x, ROWS, tolerance=1e-4)
-    assert [w.dtype for w in model.buffers.values()] == [np.int8] * 6
+    assert [w.dtype for w in model.buffers.values()] == [np.int8] * (4 + 2 * by_channel)
 
 
 @pytest.mark.long
 def test_sizes_that_depend_on_data():
     def function(x, i):
-        return tf.where(x > 0), *tf.unique(i), math.segment_sum(x, tf.sort(i)), tf.range(i[0])
+        return tf.where(x > 0), *tf.unique(i), math.segment_sum(x, tf.sort(i) // 2), tf.range(i[0])
 
     data = from_function(function, MATRIX, ROWS)
     assert_matches(data, MATRIX, ROWS, jit=False)

@@ -53,6 +53,8 @@ CASES = {
         [unsigned(1, scale=0.06, zero_point=40)],
         schema.ConcatenationOptionsT(-1),
     ),
+    "PReLU": ("PRELU", [Fed(normal(2, 3, 4)), normal(1, 4)], [FLOATS]),
+    "ReLU up to 1": ("RELU_0_TO_1", [Fed(normal(20))], [FLOATS]),
     "cast of codes": ("CAST", [Fed(unsigned(5))], [FLOATS]),
     "stale multiplier": (
         "DEPTHWISE_CONV_2D",
