@@ -41,7 +41,7 @@ def dense():
 
 def network(x):
     image = tf.reshape(tf.nn.relu6(x @ normal(4, 16) + normal(16)), [2, 2, 2, 4])
-    image = tf.nn.conv2d(image, normal(2, 2, 4, 8) / 4, 1, "SAME")
+    image = tf.nn.conv2d(image, normal(3, 3, 4, 8) / 4, 1, "SAME")
     return tf.tanh(tf.reduce_mean(image, [1, 2]) @ normal(8, 3) / 4)
 
 
