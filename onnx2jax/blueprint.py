@@ -1,11 +1,10 @@
 """What models that differ only in their weights share, compiled code included."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
-import jax
 import numpy as np
 
 from onnx2jax import lora, passes
@@ -16,11 +15,10 @@ from onnx2jax.core.graph import Graph
 from onnx2jax.core.ordering import prune
 from onnx2jax.core.program import Program
 from onnx2jax.frontends.source import Source
+from onnx2jax.lora import Types
 from onnx2jax.options import Options
 from onnx2jax.passes.twins import add_twins
 from onnx2jax.probing import Probe, probed
-
-Types = Mapping[str, jax.ShapeDtypeStruct]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +28,7 @@ class Blueprint:
     params: Types
     buffers: Types
     structure: frozenset[str]  # The buffers that stored params may hold.
+    learnt: frozenset[str]  # The params, and what would be among them but for `trainable=`.
     # With the weights, these two make the model again. The source lacks what the weights hold.
     source: Source
     options: Options
@@ -41,7 +40,7 @@ class Blueprint:
     @cached_property
     def updating(self) -> Program:
         """Also gives the next values of the weights that the graph assigns."""
-        graph = add_twins(self.graph)
+        graph = add_twins(prune(self.graph) if self.base else self.graph)
         graph = passes.optimised(graph) if self.options.optimise else graph
         fixed = analysis.fixed_tensors(graph, [*graph.weights, *self.by_value])
         options, wanted = self.options, analysis.wanted_tensors(graph, fixed)

@@ -172,7 +172,7 @@ def _assemble(
     validate(graph)
     graph = in_float64(graph) if options.dtype == "float64" else graph
     _warn_about_float64(graph)
-    leaves = placed({n: x for n, x in graph.weights.items() if roles[n] != "constant"}, shardings)
+    leaves = placed(graph, [name for name in graph.weights if roles[name] != "constant"], shardings)
 
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in leaves.items()}
     params = {name: x for name, x in types.items() if roles[name] == "param"}
@@ -188,8 +188,16 @@ def _assemble(
         graph = graph if options.dtype in (None, "float64") else positions.kept_wide(graph)
         graph = graph.replace(weights={n: x for n, x in graph.weights.items() if n not in leaves})
         buffers = {name: x for name, x in types.items() if name not in params}
+        learnt = frozenset(name for name in types if roles[name] in ("param", "fixed"))
         blueprint = _blueprints[key] = Blueprint(
-            _with_bounds(graph, options), by_value, params, buffers, structure, source, options
+            _with_bounds(graph, options),
+            by_value,
+            params,
+            buffers,
+            structure,
+            learnt,
+            source,
+            options,
         )
     blueprint.advice.forget()
     return Model(blueprint, leaves)

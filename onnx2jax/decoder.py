@@ -48,6 +48,8 @@ class Decoder:
         """
         batch = _count("batch", batch, least=1)
         cache = steps.empty_cache(self._network, batch, self.max_length)
+        if unknown := [name for name in other_inputs if name not in self._network.wiring.others]:
+            raise InputError(f"cache takes batch= and the model's other inputs, not {unknown}")
         if cache.cross is not None or not other_inputs:
             return cache
         prompt = self._inputs(np.zeros((batch, 1), np.int32), other_inputs)

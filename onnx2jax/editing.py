@@ -223,6 +223,6 @@ def with_trainable(
     else:
         chosen = set(resolve(graph, "trainable", trainable, floats))
     return {
-        name: "param" if name in chosen else "buffer" if role == "param" else role
+        name: "param" if name in chosen else "fixed" if role == "param" else role
         for name, role in roles.items()
     }

@@ -38,6 +38,10 @@ class Function:
         """The program of the model, or of a variant with taps and patches, and its weights."""
         raise NotImplementedError
 
+    def _probed(self, taps: Any, patches: Any, can_pause: bool) -> tuple[Blueprint, dict[str, Any]]:
+        probe, trees = probe_of(self._graph, self._blueprint.weights, taps, patches, can_pause)
+        return self._blueprint.probed(probe), trees
+
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The `name`, `dtype` and `shape` of each input."""
@@ -74,9 +78,8 @@ class Function:
         if not taps and patches is None:
             program, weights = self._prepared(feeds)
         else:
-            can_pause = _is_exact_and_eager(blueprint, feeds)
-            probe, trees = probe_of(graph, blueprint.weights, taps, patches, can_pause)
-            program, weights = self._prepared(feeds, blueprint.probed(probe))
+            variant, trees = self._probed(taps, patches, _is_exact_and_eager(blueprint, feeds))
+            program, weights = self._prepared(feeds, variant)
             weights = weights | trees
         return dict(zip([*graph.outputs, *taps], call(program, weights, feeds, rng), strict=True))
 
@@ -107,8 +110,8 @@ class Frozen(Function):
             return self._program, self._weights
         if not self._serves(variant):
             raise InputError(
-                "freezing has merged a tapped or patched tensor into the weights; use the model's "
-                "own run, or with_params to change a weight"
+                "freezing has merged a tapped or patched tensor into the weights. Change a weight "
+                "with with_params before making a frozen model or a Decoder, or use model.run"
             )
         program = variant.frozen[1]
         return program, values_of(program.graph.captures, self._weights)  # type: ignore[arg-type,return-value]

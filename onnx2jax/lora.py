@@ -9,12 +9,14 @@ import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.core.analysis import kind_of
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.ordering import prune
@@ -22,7 +24,7 @@ from onnx2jax.core.rewriting import internal, redirected, rewrite
 from onnx2jax.core.rule import Dense, Rule
 from onnx2jax.core.sites import Addition, Site, Sites
 from onnx2jax.core.weights import uses_of
-from onnx2jax.errors import InputError
+from onnx2jax.errors import InputError, ModelError
 from onnx2jax.finding import users_of
 from onnx2jax.numerics.quantization import Quantized, dequantize, exact, quantize
 
@@ -48,37 +50,48 @@ class Adapter(NamedTuple):
 def adapters_for(
     graph: Graph, types: Types, learnt: Collection[str], names: Sequence[str], rank: int, alpha: Any
 ) -> list[Adapter]:
-    """One for each of the weights that is a matrix. `learnt` are known to be no mere tables."""
-    sites, used_as, adapters, reached = Sites(graph, types), uses_of(graph), [], set()
-    for name in dict.fromkeys(names):
-        x, found = types[name], [] if name in graph.updates else sites.of(name)
+    """One for each of the weights that is a matrix. `learnt` are no masks, scales or the like."""
+    sites, used_as, users = Sites(graph, types), uses_of(graph), users_of(graph, types)
+    adapters, reached = [], set()
+    for name in dict.fromkeys(name for name in names if name not in graph.updates):
+        x, found = types[name], sites.of(name)
         is_merged = is_float(x) and x.dtype.itemsize > 1 and "buffer" not in used_as[name]
-        is_matrix = is_merged and sum(size > 1 for size in x.shape) > 1
         if found:
             layout = *found[0].shape, found[0].transposed
-        elif is_matrix and (name in learnt or "learnt" in used_as[name]):
-            rows = min(
-                (math.prod(x.shape[:n]) for n in range(x.ndim)), key=lambda n: n + x.size / n
-            )
+        elif is_merged and _is_matrix(x) and name in learnt:
+            rows = _rows(x.shape, users[name])
             layout = x.size // rows, rows, True
         else:
             continue
         adapters.append(Adapter(name, rank, alpha / rank, *layout, is_merged))
-        reached |= {node for site in found for node in (*site.chain, site.node)}
-
-    users, adapted = users_of(graph, types), {adapter.weight for adapter in adapters}
+        own = {node for site in found for node in (*site.chain, site.node)}
+        reached |= set(users[name]) if is_merged else own
     if not adapters:
         raise InputError(
             f"none of the weights {list(names[:5])} is a matrix that can be adapted. "
             f"`onnx2jax inspect --params` lists the weights, and model.find selects some"
         )
-    codes = (n for n in names if n not in adapted and types[n].ndim > 1 and not is_float(types[n]))
-    if missed := [name for name in codes if reached.isdisjoint(users[name])]:
+    matrices = (name for name in names if _is_matrix(types[name]))
+    wanted = (name for name in matrices if name in learnt or not is_float(types[name]))
+    if missed := [n for n in wanted if n in graph.updates or not reached.issuperset(users[n])]:
         warnings.warn(
-            f"the quantised weights {missed[:5]} get no adapter: no dense layer multiplies by them",
+            f"the weights {missed[:5]} get no adapter where the graph assigns them, or uses their "
+            f"quantised codes outside a dense layer",
             stacklevel=3,
         )
     return adapters
+
+
+def _is_matrix(x: jax.ShapeDtypeStruct) -> bool:
+    return sum(size > 1 for size in x.shape) > 1
+
+
+def _rows(shape: tuple[int, ...], users: Sequence[Node]) -> int:
+    """A kernel's output channels if they are known, or else what gives the smallest adapter."""
+    if "conv" in map(kind_of, users):
+        return shape[0]
+    splits = (math.prod(shape[:axis]) for axis in range(len(shape)))
+    return min(splits, key=lambda rows: rows + math.prod(shape) // rows)
 
 
 def types_of(adapters: Sequence[Adapter], types: Types) -> dict[str, jax.ShapeDtypeStruct]:
@@ -94,9 +107,9 @@ def types_of(adapters: Sequence[Adapter], types: Types) -> dict[str, jax.ShapeDt
 def initial(adapters: Sequence[Adapter], types: Types, rng: Array) -> dict[str, Array]:
     """`A` is uniform within `1 / sqrt(inputs)`, and `B` is zero."""
     weights: dict[str, Array] = {}
-    for index, adapter in enumerate(adapters):
+    for adapter in adapters:
         a, b = (types[key] for key in adapter.keys)
-        limit, key = adapter.inputs**-0.5, jax.random.fold_in(rng, index)
+        limit, key = adapter.inputs**-0.5, jax.random.fold_in(rng, crc32(adapter.weight.encode()))
         drawn = jax.random.uniform(key, a.shape, a.dtype, -limit, limit)
         weights.update(zip(adapter.keys, [drawn, jnp.zeros(b.shape, b.dtype)], strict=True))
     return weights
@@ -121,15 +134,18 @@ def adapted(graph: Graph, types: Types, adapters: Sequence[Adapter]) -> Graph:
         yield dataclasses.replace(node, outputs=(base, *node.outputs[1:]))
         yield _adapter_node(adapter, site, base)
 
-    merged = [adapter for adapter in adapters if adapter.is_merged]
-    sums = {adapter.weight: internal(adapter.weight, "sum") for adapter in merged}
-    graph = redirected(rewrite(graph, change), sums).replace(outputs=graph.outputs)
-    graph = redirected(graph, {internal(name, "stored"): name for name in sums})
+    floats = [adapter for adapter in adapters if adapter.is_merged]
+    sums = {adapter.weight: internal(adapter.weight, "sum") for adapter in floats}
+    changed = redirected(rewrite(graph, change), sums)
+    changed = redirected(changed, {internal(name, "stored"): name for name in sums})
     adding = (
-        Node("", "Sum", (a.weight, *a.keys), (sums[a.weight],), {"adapter": a}, _SUM)
-        for a in merged
+        Node("", "Adapter", (a.weight, *a.keys), (sums[a.weight],), {"adapter": a}, _SUM)
+        for a in floats
     )
-    return prune(graph.replace(nodes=(*graph.nodes, *adding)))
+    # Tensors that no site reads any more stay, for taps.
+    kept = *graph.outputs, *graph.producers
+    changed = changed.replace(nodes=(*changed.nodes, *adding), outputs=kept)
+    return prune(changed).replace(outputs=graph.outputs)
 
 
 def merged(adapters: Sequence[Adapter], weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,12 +160,18 @@ def merged(adapters: Sequence[Adapter], weights: Mapping[str, Any]) -> dict[str,
 
 
 def additions(
-    adapters: Sequence[Adapter], weights: Mapping[str, Any], graph: Graph
+    adapters: Sequence[Adapter], weights: Mapping[str, Any], tuned: Graph, whole: Graph
 ) -> Iterator[Addition]:
-    """What the source's whole `graph` needs beside its quantised weights."""
-    sites = Sites(graph, {})
+    """What the source's graph needs beside its quantised weights. The options may have cut it."""
+    sites, used = Sites(whole, {}), Sites(tuned, weights)
     for adapter in (adapter for adapter in adapters if not adapter.is_merged):
-        for site in sites.of(adapter.weight):
+        found = {site.y.name: site for site in sites.of(adapter.weight)}
+        if lost := [site.node for site in used.of(adapter.weight) if site.y.name not in found]:
+            raise ModelError(
+                f"the whole source has no place for the adapter beside {lost[0]}, since other "
+                f"nodes use its sums. Nothing was written; pickle the model, or store its params"
+            )
+        for site in found.values():
             a, b = (np.asarray(weights[key]) for key in adapter.keys)
             down, up = _factors(a, b, site.transposed != adapter.transposed)
             yield Addition(site, down, up * (adapter.scale * site.dense.scale))

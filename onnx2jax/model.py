@@ -14,13 +14,14 @@ import numpy as np
 from jax import Array
 
 from onnx2jax import arguments, editing, lora, storing
-from onnx2jax.blueprint import Blueprint, Types
+from onnx2jax.blueprint import Blueprint
 from onnx2jax.core.dtypes import STRING, canonical
 from onnx2jax.core.graph import TensorSpec
 from onnx2jax.core.program import Program
 from onnx2jax.core.static import describe
 from onnx2jax.errors import InputError, nearest, printable
 from onnx2jax.frozen import Frozen, Function, call, check_key, unwrapped
+from onnx2jax.lora import Types
 from onnx2jax.numerics.settings import Settings
 from onnx2jax.options import as_names
 
@@ -112,8 +113,10 @@ class Model(Function):
         free = dict.fromkeys(base.weights)
         for adapter in earlier:
             del free[adapter.weight]
-        names = editing.resolve(base.graph, "with_lora", as_names("weights", weights) or (), free)
-        new = lora.adapters_for(base.graph, base.weights, base.params, names, int(rank), alpha)
+        own = {key for adapter in earlier for key in adapter.keys}  # `find` gives these too.
+        asked = [name for name in as_names("weights", weights) or () if name not in own]
+        names = editing.resolve(base.graph, "with_lora", asked, free)
+        new = lora.adapters_for(base.graph, base.weights, base.learnt, names, int(rank), alpha)
         blueprint = base.adapted((*earlier, *new))
         return Model(blueprint, self._weights | lora.initial(new, blueprint.params, rng))
 

@@ -1,7 +1,6 @@
 """Moves a model's weights from its file to the devices."""
 
-from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,14 +9,17 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from onnx2jax.core.dtypes import narrow
+from onnx2jax.core.graph import Graph
 from onnx2jax.errors import InputError, nearest, summary
+from onnx2jax.finding import find
 
 Shardings = Mapping[str, Sharding] | Callable[[str, tuple[int, ...]], Sharding | None]
 
 
-def placed(weights: Mapping[str, np.ndarray], shardings: Shardings | None) -> dict[str, jax.Array]:
+def placed(graph: Graph, names: Sequence[str], shardings: Shardings | None) -> dict[str, jax.Array]:
     """Each device gets only its own shard. A weight with no sharding is copied to all of them."""
-    chosen = {} if shardings is None else _chosen(weights, shardings)
+    weights = {name: graph.weights[name] for name in names}
+    chosen = {} if shardings is None else _chosen(graph, weights, shardings)
     meshes = (x.mesh for x in chosen.values() if isinstance(x, NamedSharding))
     default = next((NamedSharding(mesh, PartitionSpec()) for mesh in meshes), None)
 
@@ -41,14 +43,16 @@ def _shard(x: np.ndarray, place: Any) -> np.ndarray:
     return narrow(np.asarray(x[place]))
 
 
-def _chosen(weights: Mapping[str, np.ndarray], shardings: Shardings) -> dict[str, Sharding | None]:
+def _chosen(
+    graph: Graph, weights: Mapping[str, np.ndarray], shardings: Shardings
+) -> dict[str, Sharding | None]:
     if callable(shardings):
         return {name: shardings(name, x.shape) for name, x in weights.items()}
     if not isinstance(shardings, Mapping):
         raise InputError(f"shardings takes a dict or a function, not {type(shardings).__name__}")
     chosen: dict[str, Sharding | None] = {}
     for glob, sharding in shardings.items():
-        names = [name for name in weights if name == glob or fnmatchcase(name, str(glob))]
+        names = find(graph, weights, glob).weights
         if not names:
             close = nearest(glob, weights)
             raise InputError(f"shardings names {glob!r}, but the closest weights are {close}")

@@ -1,5 +1,6 @@
 """Taps, which read a tensor of the main graph, and patches, which replace one."""
 
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from onnx2jax.core.context import Context, Pause
+from onnx2jax.core.context import Context, Pause, unrounded
 from onnx2jax.core.dtypes import narrow
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.ordering import prune
-from onnx2jax.core.rewriting import redirected
+from onnx2jax.core.padded import Padded
+from onnx2jax.core.rewriting import internal, redirected
 from onnx2jax.core.rule import Rule
 from onnx2jax.core.static import Value, describe
 from onnx2jax.editing import resolve, tensors_of
 from onnx2jax.errors import InputError
 from onnx2jax.options import as_mapping, as_names
+from onnx2jax.passes.twins import twinned
 
 
 class Probe(NamedTuple):
@@ -45,7 +48,10 @@ def probe_of(
         if isinstance(patch, Partial):
             return patch
         if not callable(patch):
-            return Partial(_given, patch if isinstance(patch, jax.Array) else _as_array(patch))
+            value = patch if isinstance(patch, jax.Array | Padded) else _as_array(patch)
+            # A value has the true sizes, which `max_dims=` would hide.
+            patch = Partial(_given, value)
+            return _Outside(patch) if can_pause and graph.max_dims else patch
         return _Outside(patch) if can_pause else Partial(lambda x: patch(x))
 
     trees = {_key(name): as_pytree(x) for name, x in zip(names, patches.values(), strict=True)}
@@ -55,7 +61,9 @@ def probe_of(
 
 def probed(graph: Graph, probe: Probe) -> Graph:
     """Its outputs end with the taps. One of a patched tensor sees the patch's result."""
-    renamed = {name: f"{name} (patched)" for name in sorted(probe.patched)}
+    if probe.patched and (codes := sorted(probe.patched & twinned(graph))):
+        warnings.warn(f"no gradient passes a patch of the quantised codes {codes}", stacklevel=5)
+    renamed = {name: internal(name, "patched") for name in sorted(probe.patched)}
     graph = redirected(graph.replace(outputs=(*graph.outputs, *probe.taps)), renamed)
     patches = (
         Node(name, "Patch", (name, _key(name)), (new,), rule=_PATCH)
@@ -66,7 +74,7 @@ def probed(graph: Graph, probe: Probe) -> Graph:
 
 
 def _key(name: str) -> str:
-    return f"{name} (patch)"
+    return internal(name, "patch")
 
 
 def _as_array(value: Any) -> np.ndarray:
@@ -76,8 +84,11 @@ def _as_array(value: Any) -> np.ndarray:
     return narrow(x)
 
 
-def _given(value: Value, _: Value) -> Value:
-    return value
+def _given(value: Value, x: Value) -> Value:
+    """It may have the room of a padded input, as a tap gives it."""
+    is_padded = isinstance(value, Padded) or any(map(jax.export.is_symbolic_dim, jnp.shape(x)))
+    array = getattr(value, "array", value)
+    return jax.lax.slice(array, [0] * x.ndim, x.shape) if is_padded and array.ndim else array
 
 
 @jax.tree_util.register_pytree_node_class
@@ -101,7 +112,8 @@ class _Outside:
 
 
 def _patch(ctx: Context, x: Value, patch: Callable[[Value], Value]) -> Value:
-    y = patch(x)
+    (name, _), (result,) = ctx.node.inputs, ctx.node.outputs
+    y = patch(ctx.env.get(unrounded(name), x))
     if not isinstance(x, jax.Array):
         return y
     if not isinstance(y, jax.Array | np.ndarray | np.generic | int | float | complex):
@@ -111,7 +123,10 @@ def _patch(ctx: Context, x: Value, patch: Callable[[Value], Value]) -> Value:
     new, old = ([jnp.issubdtype(a.dtype, kind) for kind in kinds].index(True) for a in (y, x))
     if y.shape not in (x.shape, ()) or new > old:
         raise ValueError(f"it must return {describe(x)} or a scalar, not {describe(y)}")
-    return jnp.broadcast_to(y.astype(x.dtype), x.shape)
+    y = jnp.broadcast_to(y, x.shape)
+    if unrounded(name) in ctx.env:
+        ctx.env[unrounded(result)] = y.astype(np.float32)
+    return y.astype(x.dtype)
 
 
 _PATCH = Rule(_patch, foreign=True, maybe_static=["patch"])

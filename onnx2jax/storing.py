@@ -34,7 +34,8 @@ def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
                 f"this format has no place for adapters beside the quantised weights "
                 f"{quantised[:5]}. Nothing was written; pickle the model, or store its params"
             )
-        additions = partial(lora.additions, blueprint.adapters, stored)
+        tuned = (blueprint.base or blueprint).graph
+        additions = partial(lora.additions, blueprint.adapters, stored, tuned)
         source = frontend.with_additions(source, blueprint.options.rules, additions)
     frontend.write(source, path)
 

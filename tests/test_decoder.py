@@ -3,6 +3,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
@@ -181,3 +182,14 @@ def test_whisper():
     assert lm.generate([prompt], 23, **given).tolist() == [
         generate_in_onnxruntime(path, prompt, 23, **given)[0]
     ]
+
+
+@pytest.mark.long
+def test_an_input_with_no_batch_axis_is_shared_even_if_its_size_is_the_batchs():
+    proto, size = language_models.with_concat(), language_models.VOCABULARY
+    plain = Decoder(onnx2jax.convert(proto), 4)
+    proto.graph.node[-1].output[0] = "plain"
+    proto.graph.node.append(onnx.helper.make_node("Add", ["plain", "bias"], ["logits"]))
+    proto.graph.input.append(onnx.helper.make_tensor_value_info("bias", 1, [size]))
+    lm, ids, bias = Decoder(onnx2jax.convert(proto), 4), np.arange(size)[:, None], normal(size)
+    assert_close(lm(lm.cache(size), ids, bias=bias)[0], plain(plain.cache(size), ids)[0] + bias)

@@ -48,6 +48,15 @@ def test_sizes_are_still_rounded_as_in_float32(x64):
     assert_close(onnx2jax.convert(proto, dtype="float64")(x), np.float64(want), 0)
 
 
+def test_a_float_that_decides_a_size_is_wide_where_it_is_data(x64):
+    text = """g (float[n] x) => (float[n] y, float[m] z) {
+        n = Shape(x) f = Cast<to = 1>(n) root = Sqrt(f) k = Cast<to = 7>(root)
+        z = Expand(one, k) y = Div(x, root)
+    }"""
+    model = onnx2jax.convert(parse(text, one=np.float32(1)), dtype="float64")
+    assert_close(model(np.ones(7)), [np.full(7, 7**-0.5), np.ones(2)], 1e-15)
+
+
 def test_a_pickle_keeps_all_digits_and_a_file_keeps_its_type(x64, tmp_path):
     model = onnx2jax.convert(small_network(), dtype=np.float64)
     model = model.with_params({name: x / 3 for name, x in model.params.items()})

@@ -37,6 +37,12 @@ LAYERS = {
         {"w": weight_codes(N, K), "c": scales(N, size=0.004)},
         1,
     ),
+    "batched and transposed": (
+        """u = Unsqueeze(x, first) t = Transpose<perm = [0, 2, 1]>(u) d = DequantizeLinear(w, ws)
+        p = com.microsoft.FusedMatMul<transA = 1>(t, d) y = Squeeze(p, first)""",
+        {**INT8, "first": np.int64([0])},
+        1,
+    ),
     "integer sums": (
         f"""{DYNAMIC} i = MatMulInteger(q, w, qz, wz) f = Cast<to = 1>(i)
         both = Mul(qs, ws) y = Mul(f, both)""",
@@ -136,7 +142,9 @@ def test_tied_tables_and_kernels_are_adapted_wherever_they_are_used(tmp_path):
     )
     start, adapted = tuned(onnx2jax.convert(proto))
     feeds = {"ids": np.int64([[1, 8, 0, 3, 3]])}
-    assert len(adapted.params) == 4
+    assert [x.shape for x in adapted.params.values()] == [(3, 6), (9, 3), (3, 5), (4, 3)]
+    assert len(tuned(onnx2jax.convert(proto, trainable=[]))[1].params) == 4
+    assert adapted.run(feeds, taps=["turned"])["turned"].shape == (6, 9)
     assert_close(start(feeds), run_onnxruntime(proto, feeds), 1e-4)
     assert_saves(adapted, feeds, tmp_path)
 
@@ -207,3 +215,22 @@ def test_codes_that_no_dense_layer_reads_are_named():
     model = onnx2jax.convert(parse(text, table=weight_codes(20, K), ws=GRIDS["ws"], **FLOATS))
     with pytest.warns(UserWarning, match="'table'.* get no adapter"):
         model.with_lora(model.find("*").weights)
+
+
+def test_a_tied_table_of_codes_says_that_its_lookup_is_not_adapted():
+    text = f"""g (int64[n] i) => (float[n, {K}] y) {{
+        d = DequantizeLinear(w, ws) rows = Gather(d, i) t = Transpose(d) y = MatMul(rows, t)
+    }}"""
+    with pytest.warns(UserWarning, match="'w'.* get no adapter where"):
+        onnx2jax.convert(parse(text, **INT8)).with_lora(["w"])
+
+
+def test_sums_that_an_adapter_cannot_follow_are_refused(tmp_path):
+    start = f"{DYNAMIC} i = MatMulInteger(q, w, qz, wz) f = Cast<to = 1>(i)"
+    text = f"g (float[n, {K}] x) => (y) {{ {start} h = Mul(f, qs) y = Mul(h, ws) }}"
+    with pytest.raises(Onnx2JaxError, match="none of the weights"):
+        onnx2jax.convert(parse(text, **INT8)).with_lora(["w"])
+    text = f"g (float[n, {K}] x) => (y, g) {{ {start} m = Mul(qs, ws) y = Mul(f, m) g = Neg(f) }}"
+    cut = onnx2jax.convert(parse(text, **INT8), outputs=["y"]).with_lora(["w"])
+    with pytest.raises(Onnx2JaxError, match="no place for the adapter"):
+        cut.save(tmp_path / "m.onnx")

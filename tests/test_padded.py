@@ -290,3 +290,14 @@ def test_a_size_that_was_cast_to_float_still_counts_positions():
         got = [model(normal(n)) for n in (20, 23)]
     assert seen == []
     assert_close(got, [run_onnxruntime(proto, {"x": normal(n)}) for n in (20, 23)])
+
+
+def test_a_plain_gradient_with_max_sizes():
+    text = """g (float[5] x) => (float y) {
+        c = Greater(x, zero) kept = Compress(x, c) e = Exp(kept) y = ReduceSum<keepdims = 0>(e)
+    }"""
+    model = onnx2jax.convert(parse(text, zero=np.float32(0)), max_sizes={"kept": 3})
+    gradient, x = jax.grad(lambda x: model(x)[0]), np.float32([1, -1, 2, -2, -3])
+    assert_close(gradient(x), np.exp(x) * (x > 0))
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="above its bound"):
+        gradient(abs(x))

@@ -204,3 +204,35 @@ def test_a_larger_batch_is_told_the_line_that_maps_it():
     with pytest.raises(Onnx2JaxError, match="a batch of 1") as error:
         names["model"](X, X[0])
     assert_close(eval(str(error.value).rpartition(": ")[2], names), (X + X[0])[:, None])
+
+
+def test_a_padded_tap_serves_as_a_patch():
+    model = onnx2jax.convert(small_network())
+
+    @jax.jit
+    def swapped(n):
+        other = model.run({"x": Padded(2 * X, {0: n})}, taps=["hidden"])["hidden"]
+        return model.run({"x": Padded(X, {0: n})}, patches={"hidden": other})["y"]
+
+    assert_close(swapped(3).trim(), model(2 * X[:3]))
+
+
+@pytest.mark.parametrize("patch", [lambda h: h, Partial(jnp.positive)])
+def test_a_patch_keeps_what_overflows_float16_only_between_nodes(patch):
+    proto = parse("g (float16[1] x) => (float16[1] y) { h = Mul(x, x) y = Sqrt(h) }")
+    assert onnx2jax.convert(proto).run({"x": [300.0]}, patches={"h": patch})["y"] == 300
+
+
+def test_a_patch_of_codes_warns_that_it_blocks_gradients():
+    text = "g (float[3] x) => (float[3] y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
+    model = onnx2jax.convert(parse(text, s=np.float32(0.5)))
+    with pytest.warns(UserWarning, match="no gradient passes"):
+        assert model.run({"x": X[0]}, patches={"q": 3})["y"].tolist() == [1.5] * 3
+
+
+def test_a_decoder_refuses_a_patch_of_its_cache():
+    lm = Decoder(onnx2jax.convert(language_models.with_concat()), 8)
+    with pytest.raises(Onnx2JaxError, match="old tokens again"):
+        lm.generate([[1]], 2, patches={"present.0.key": jnp.negative})
+    with pytest.raises(Onnx2JaxError, match="batch_size"):
+        lm.cache(batch_size=4)

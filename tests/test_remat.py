@@ -37,12 +37,21 @@ def loop(condition='""'):
     return parse(f"g ({kind} x) => ({kind} y) {{ {text} }}", trips=np.int64(5), **weights(1))
 
 
+def branch():
+    kind, blocks = f"float[n, {WIDTH}]", f"{block('x', 'h', 0)} {block('h', 't', 1)}"
+    text = f"""s = ReduceMax<keepdims = 0>(x) c = Greater(s, zero)
+        y = If(c) <then_branch = a () => ({kind} t) {{ {blocks} }},
+                   else_branch = b () => ({kind} e) {{ e = Neg(x) }}>"""
+    return parse(f"g ({kind} x) => ({kind} y) {{ {text} }}", zero=np.float32(0), **weights(2))
+
+
 def loss(params, x, model):
     y = model.apply(params, x)
     return (getattr(y, "array", y) ** 2).mean()
 
 
-@pytest.mark.parametrize("build", [stack, loop])
+@pytest.mark.parametrize("build", [stack, loop, branch])
+@pytest.mark.sampled(3)
 def test_values_and_gradients_are_the_same_and_nothing_wide_is_kept(build, capsys):
     results, kept = [], []
     for remat in (False, True):

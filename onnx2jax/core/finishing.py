@@ -23,9 +23,10 @@ def finished(setup: Setup, function: Closure, *args: Any) -> Any:
         return guarded(function, rules, *args)
 
     def of_piece(piece: Closure, *inputs: Any) -> Any:
-        return guarded(piece, {**rules, lax.scan_p: of_loop}, *inputs, whole=function.code)
+        return guarded(piece, {**rules, **inner}, *inputs, whole=function.code)
 
-    of_loop = partial(bind_through, lambda body, *inputs: rematerialised(body, of_piece, *inputs))
+    of_body = partial(bind_through, lambda body, *inputs: rematerialised(body, of_piece, *inputs))
+    inner: Rules = dict.fromkeys([lax.cond_p, lax.scan_p], of_body)
     return rematerialised(function, of_piece, *args)
 
 

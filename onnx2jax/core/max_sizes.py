@@ -14,7 +14,7 @@ from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node, TensorSpec
 from onnx2jax.core.registry import alias
 from onnx2jax.core.rewriting import rewrite
-from onnx2jax.core.static import is_abstract
+from onnx2jax.core.static import is_abstract, is_traced
 from onnx2jax.errors import DynamicShapeError, InputError, printable
 from onnx2jax.numerics.bounded.layout import cut_to
 from onnx2jax.numerics.bounded.sizes import Bound, Sizes
@@ -71,10 +71,12 @@ def jit_with_checks(stage: Callable[..., Any]) -> Callable[..., Any]:
         # An inner `checkify` would hide errors from the caller's.
         if any(map(is_abstract, jax.tree.leaves(args))):
             return unchecked(task, *args)
-        error, result = checked(task, *args)
+        # JAX cannot linearise a checked function, so a gradient's values come from the other.
+        is_moving = is_traced(args)
+        error, result = checked(task, *(lax.stop_gradient(args) if is_moving else args))
         if not any(map(is_abstract, jax.tree.leaves(error))) and (message := error.get()):
             raise DynamicShapeError(message.removesuffix(" (`check` failed)"))
-        return result
+        return unchecked(task, *args) if is_moving else result
 
     return call
 

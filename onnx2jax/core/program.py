@@ -10,7 +10,7 @@ import numpy as np
 from onnx2jax.core import max_sizes, static, varying
 from onnx2jax.core.advice import Advice
 from onnx2jax.core.bounded_stages import Refusal
-from onnx2jax.core.context import Ambient, Context, Env, Setup
+from onnx2jax.core.context import Ambient, Context, Env, Setup, values_of
 from onnx2jax.core.dtypes import STRING, narrow
 from onnx2jax.core.extents import Extents
 from onnx2jax.core.graph import Graph, Node
@@ -137,7 +137,7 @@ class Program:
                     task.graph, [as_result(sizes.as_output(x)) for x in outputs], sizes
                 )
             for node in progress.host_nodes:
-                values |= {name: as_result(env[name]) for name in node.writes}
+                values |= {key: as_result(x) for key, x in values_of(node.writes, env).items()}
                 sizes = varying.with_padded_rows(node, values, sizes) if extents else sizes
         sizes, read = sizes.bounding(read)
         task = task._replace(waiting=progress.waiting, known=progress.known + packed(read))

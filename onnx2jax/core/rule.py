@@ -12,7 +12,8 @@ Kind = Literal[
     "add", "multiply", "matmul", "periodic", "conv", "batch_norm",
     "identity", "transpose", "quantize", "dequantize", "bitcast",
 ]  # fmt: skip
-"""A "conv" takes `(x, w[M, ...], bias)`, and a "batch_norm" `(x, scale, bias, mean, variance)`."""
+"""A "conv" takes `(x, w[M, ...], bias)`. A "batch_norm" takes `(x, scale, bias, mean, variance)`
+and `epsilon`, `spatial` and `training_mode`. A "transpose" has `perm` as an input or attribute."""
 
 
 class Dense(NamedTuple):

@@ -104,6 +104,8 @@ class Sites:
                 return
             x, y, path = Operand(source.inputs[0]), Operand(scaling.outputs[0]), [*path, cast]
             sums = cast.outputs[0], scaling.inputs[scaling.inputs[0] == cast.outputs[0]]
+            if self._has_more_scales(sums[1], y.name):
+                return
         given = (self._types.get(name) for step in path for name in step.inputs)
         floats = [w.dtype for w in given if w is not None and is_float(w) and w.dtype.itemsize > 1]
         casts = list(filter(None, map(_float_cast, path)))
@@ -111,6 +113,12 @@ class Sites:
             dtype = np.dtype(casts[-1] if casts else floats[0] if floats else np.float32)
             stored = transposed != bool(dense.transposed)
             yield Site(node, dense, chain, x, y, (shape[0], shape[1]), stored, dtype, sums)
+
+    def _has_more_scales(self, scale: str, scaled: str) -> bool:
+        """Whether the scales of the two factors are applied one after the other."""
+        before, after = self._producers.get(scale), self._only_user(scaled)
+        is_product = before is not None and kind_of(before) == "multiply"
+        return not is_product and after is not None and kind_of(after) == "multiply"
 
     def _only_user(self, name: str) -> Node | None:
         return self._users[name][0] if len(self._users[name]) == 1 else None

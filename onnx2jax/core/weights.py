@@ -13,8 +13,9 @@ from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.positions import is_mask, rotary_weights
 from onnx2jax.core.static import SMALL
 
-Role = Literal["param", "buffer", "structure", "constant"]
-"""A "structure" is a buffer that was a param in format version 1, so stored params may hold it."""
+Role = Literal["param", "fixed", "buffer", "structure", "constant"]
+"""Two more are buffers. A "fixed" weight would be a param but for `trainable=`. A "structure" was
+one in format version 1, so stored params may hold it."""
 
 Use = Literal["buffer", "learnt", "setting", "operand"]
 

@@ -1,7 +1,7 @@
 """Makes float64 of every float in a graph, for `dtype="float64"`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from onnx2jax.core import analysis, static
 from onnx2jax.core.dtypes import X64_ADVICE, canonical
 from onnx2jax.core.graph import Graph, Node, TensorSpec
-from onnx2jax.core.rewriting import Wrapping, rewrite, rule_of
+from onnx2jax.core.rewriting import Wrapping, internal, rewrite, rule_of
 from onnx2jax.core.rule import Rule
 from onnx2jax.errors import InputError
 from onnx2jax.numerics import compat
@@ -33,13 +33,26 @@ def in_float64(graph: Graph) -> Graph:
     sizes = analysis.shape_arithmetic(graph)
     wrapping = cache(lambda rule: Wrapping(partial(_in_float64, rule)))
 
-    def change(node: Node) -> list[Node]:
-        if sizes.issuperset(node.writes):
-            return [node]
-        attributes = {key: _wider_type(x) for key, x in node.attributes.items()}
-        attributes = node.attributes if rule_of(node).kind == "bitcast" else attributes  # type: ignore[assignment]
-        node = dataclasses.replace(node, attributes=attributes).with_subgraphs(with_wide_specs)
-        return [wrapping(rule_of(node))(node)]
+    narrow = {n: internal(n, "narrow") for node in graph.walk() for n in node.writes if n in sizes}
+
+    def change(node: Node) -> Iterator[Node]:
+        rule = rule_of(node)
+        if not narrow.keys().isdisjoint(node.writes):
+            inputs, outputs = (
+                tuple(narrow.get(n, n) for n in x) for x in (node.inputs, node.outputs)
+            )
+            yield dataclasses.replace(node, inputs=inputs, outputs=outputs)
+        counts = rule.casts_to and rule.casts_to(node.attributes) not in _WIDER
+        inputs = tuple(
+            narrow.get(name, name) if counts or rule.slot(i) in rule.static else name
+            for i, name in enumerate(node.inputs)
+        )
+        attributes = {
+            key: x if rule.kind == "bitcast" else _wider_type(x)
+            for key, x in node.attributes.items()
+        }
+        node = dataclasses.replace(node, inputs=inputs, attributes=attributes)
+        yield wrapping(rule)(node.with_subgraphs(with_wide_specs))
 
     def with_wide_specs(graph: Graph) -> Graph:
         specs = {n: x if n in sizes else _wider_type(x) for n, x in graph.specs.items()}
@@ -74,6 +87,8 @@ def _all_widened(values: Any) -> Any:
 def _in_float64(rule: Rule, function: Callable[..., Any], *inputs: Any, **attributes: Any) -> Any:
     _check_x64()
     target = rule.casts_to(attributes) if rule.casts_to else None
+    if target is not None and target not in _WIDER:
+        return function(*inputs, **attributes)
     if target in _WIDER and not static.is_host_only(inputs[0]) and inputs[0].dtype.kind != "c":
         return static.cast(inputs[0], _WIDER[target])
     if rule.kind == "bitcast" and getattr(inputs[0], "dtype", None) == np.float64:

@@ -26,7 +26,7 @@ from onnx2jax.frozen import Frozen
 from onnx2jax.numerics.bounded.sizes import Bound, Sum
 from onnx2jax.numerics.settings import promotion
 from onnx2jax.numerics.sharding import replicated
-from onnx2jax.probing import probe_of
+from onnx2jax.options import as_mapping
 
 Arrays = dict[str, Array]
 
@@ -57,11 +57,15 @@ class Network:
     def probed(self, taps: Sequence[str], patches: Any) -> "Network":
         if not taps and patches is None:
             return self
-        blueprint, graph = self.model._blueprint, self.model._graph
-        probe, trees = probe_of(graph, blueprint.weights, taps, patches, can_pause=False)
-        variant = blueprint.probed(probe)
+        cached = {name for pair in self.wiring.pairs for name in (pair.past, pair.present)}
+        if names := sorted(cached.intersection(as_mapping("patches", patches))):
+            raise InputError(
+                f"a patch of the cache '{names[0]}' would act on old tokens again in each step; "
+                f"patch the new keys or values, before they join it"
+            )
+        variant, trees = self.model._probed(taps, patches, can_pause=False)
         model = Frozen(variant, self.model._prepared({}, variant)[1] | trees)
-        return Network(model, self.wiring, (graph.outputs, tuple(taps)))
+        return Network(model, self.wiring, (self.model._graph.outputs, tuple(taps)))
 
     @property
     def ids_type(self) -> np.dtype:
@@ -87,7 +91,9 @@ def first(network: Network, ids: Array, valid: Array | None, others: Arrays) -> 
     """The logits of a prompt, and a cache with just the room for it."""
     ids, count, spread = _compacted(network.wiring, ids, valid)
     row = partial(_row, network, ids.shape[1], None, {})
-    shown, presents = _by_row(row, len(ids), others)(ids, None if valid is None else count)
+    shown, presents = _by_row(row, network.wiring, len(ids), others)(
+        ids, None if valid is None else count
+    )
     past, cross = (
         {p.past: presents[p.past] for p in network.wiring.pairs if p.is_cross == c}
         for c in (False, True)
@@ -124,7 +130,7 @@ def advance(
             p.past: lax.slice_in_dim(cache.past[p.past], 0, capacity, axis=1 + p.axis)
             for p in wiring.growing
         }
-        return _by_row(partial(_row, network, capacity), batch, others)(
+        return _by_row(partial(_row, network, capacity), wiring, batch, others)(
             cache.length,
             cache.past | past | (cache.cross or {}),
             ids,
@@ -160,9 +166,12 @@ def _compacted(
     return compact, valid.sum(1, jnp.int32), lambda x: Shown(spread(x.logits), x.taps)
 
 
-def _by_row(function: Callable[..., Any], batch: int, others: Arrays) -> Callable[..., Any]:
+def _by_row(
+    function: Callable[..., Any], wiring: Wiring, batch: int, others: Arrays
+) -> Callable[..., Any]:
     """Maps `function(*args, others)`. Those `others` that have no batch axis serve all rows."""
     own = {name: x[:, None] for name, x in others.items() if x.shape[:1] == (batch,)}
+    own = {name: x for name, x in own.items() if name not in wiring.shared}
 
     def of_row(args: Any, own: Arrays) -> Any:
         return function(*args, others | own)

@@ -48,6 +48,7 @@ class Wiring:
     pairs: tuple[Pair, ...]
     supplied: tuple[TensorSpec, ...]
     others: tuple[str, ...]
+    shared: frozenset[str]  # Those of the others whose first axis is declared not to be the batch.
     # With a cache, the model takes one token at a time.
     is_stepwise: bool
     # It gives the logits of the last token alone.
@@ -104,6 +105,7 @@ def wiring_of(model: Frozen) -> Wiring:
         pairs=tuple(map(pair, pasts)),
         supplied=supplied,
         others=tuple(name for name in inputs if name not in taken),
+        shared=frozenset(name for name, spec in inputs.items() if _lacks_batch(spec, batch)),
         # Older exports of the branch for a cache have no causal mask.
         is_stepwise=length == 1 or "use_cache_branch" in inputs,
         is_pruned=length != 1 and (logits.shape or ())[1:2] == (1,),
@@ -116,6 +118,13 @@ def _layer(name: str) -> str:
 
 def least_shape(spec: TensorSpec) -> tuple[int, ...]:
     return tuple(dim if isinstance(dim, int) else 1 for dim in spec.shape or ())
+
+
+def _lacks_batch(spec: TensorSpec, batch: Any) -> bool:
+    first = spec.shape[0] if spec.shape else None
+    if isinstance(first, str):
+        return isinstance(batch, str) and first != batch and "batch" not in first.lower()
+    return first is not None and first > 1
 
 
 def _windows(model: Frozen) -> dict[str, int]:

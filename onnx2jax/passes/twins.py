@@ -20,8 +20,15 @@ _WITH_TANGENT = Rule(straight_through, elementwise=True, typed=True)
 _PAIR = Rule(lambda exact, twin: (Codes(exact, twin),))
 
 
-def add_twins(graph: Graph) -> Graph:
+def twinned(graph: Graph) -> set[str]:
+    """The tensors that get a twin."""
     twins: dict[str, str] = {}
+    add_twins(graph, twins)
+    return set(twins)
+
+
+def add_twins(graph: Graph, found: dict[str, str] | None = None) -> Graph:
+    twins = {} if found is None else found
 
     def change(node: Node) -> list[Node]:
         rule = rule_of(node)

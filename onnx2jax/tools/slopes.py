@@ -29,6 +29,8 @@ class Slopes:
     first_difference: str | None
     # For each input, param or output with a gradient of zero, the nodes that are the cause.
     blocked: dict[str, list[str]]
+    # Nodes whose gradient is by design not their slope. What follows them cannot be compared.
+    uncompared: list[str]
 
     def lines(self) -> Iterable[str]:
         for name, error in self.errors.items():
@@ -40,7 +42,10 @@ class Slopes:
             yield f"zero gradient for {listed(names)}" + f": blocked by {cause}" * bool(cause)
         if self.first_difference:
             yield f"first difference in gradients: {self.first_difference}"
-        yield f"gradients {'agree with' if self.ok else 'DIFFER from'} finite differences"
+        if self.uncompared:
+            yield f"not compared past {listed(self.uncompared)}: its gradient is not its slope"
+        else:
+            yield f"gradients {'agree with' if self.ok else 'DIFFER from'} finite differences"
 
 
 @jax.enable_x64(True)
@@ -62,6 +67,7 @@ def compare(source: Any, options: Mapping[str, Any], feeds: Arrays, tolerance: f
     outputs, pull = jax.vjp(partial(run, ()), point)
     weights = {n: rng.normal(size=y.shape) * np.isfinite(y) / _size(y) for n, y in outputs.items()}
     (gradient,) = pull(weights)
+    direction |= _balanced({name: direction[name] for name in model.params}, gradient)
 
     def error(names: Sequence[str], step: float) -> float:
         change = _difference(partial(run, ()), point, {n: direction[n] for n in names}, step)
@@ -75,23 +81,32 @@ def compare(source: Any, options: Mapping[str, Any], feeds: Arrays, tolerance: f
         errors[label], steps[label] = min((error(names, step), step) for step in STEPS)
 
     everything = partial(run, list(graph.producers))
-    culprit = None
+    designed: dict[str, None] = {}
     for label in (label for label in groups if errors[label] > tolerance):
         moved = {name: direction[name] for name in groups[label]}
         got = _tangents(everything, point, moved)
         want = _difference(everything, point, moved, steps[label])
         wrong = {name for name in want if relative_error(got[name], want[name]) > tolerance}
-        culprit = next((node for node in graph.nodes if wrong.intersection(node.writes)), None)
-        if culprit is None or not _is_by_design(graph, culprit):
-            return Slopes(False, errors, str(culprit) if culprit else None, {})
+        sources = [node for node in graph.nodes if wrong.intersection(node.writes)]
+        sources = [node for node in sources if wrong.isdisjoint(node.reads)]
+        faults = [str(node) for node in sources if not _is_by_design(graph, node)]
+        if faults or not sources:
+            return Slopes(False, errors, next(iter(faults), None), {}, [])
+        designed |= dict.fromkeys(map(str, sources))
 
     zero = [name for name, g in gradient.items() if not np.any(g)]
     flat = _difference(partial(run, ()), point, direction, STEPS[0])
-    still = [name for name in graph.outputs if not np.any(flat.get(name, 0)) and not culprit]
+    still = [name for name in graph.outputs if not np.any(flat.get(name, 0)) and not designed]
     tangents = _tangents(everything, point, direction) if zero or still else {}
     blocked = _causes(graph, zero, still, tangents)
-    note = f"{culprit}, whose gradient is by design not its slope" if culprit else None
-    return Slopes(True, errors, note, blocked)
+    return Slopes(True, errors, None, blocked, list(designed))
+
+
+def _balanced(way: Arrays, gradient: Arrays) -> Arrays:
+    """Shorter steps for the weights that matter most, or those would hide a fault in the others."""
+    effects = {name: float(np.linalg.norm(np.ravel(gradient[name] * way[name]))) for name in way}
+    least = min(filter(None, effects.values()), default=0)
+    return {n: way[n] * max(least / x, 1e-4) for n, x in effects.items() if 0 < x < math.inf}
 
 
 def _floats(model: Model, feeds: Arrays, taps: Sequence[str], point: Arrays) -> Arrays:

@@ -258,4 +258,4 @@ def test_a_sharding_that_does_not_fit_names_its_weight():
     with pytest.raises(onnx2jax.Onnx2JaxError, match=r"'w1' of shape \(3, 8\)"):
         onnx2jax.convert(small_network(), shardings=lambda name, shape: rows)
     with pytest.raises(onnx2jax.Onnx2JaxError, match="closest weights"):
-        onnx2jax.convert(small_network(), shardings={"w3": rows})
+        onnx2jax.convert(small_network(), shardings={"w3*": rows})

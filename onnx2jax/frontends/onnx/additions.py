@@ -50,6 +50,7 @@ def with_additions(
         proto.node[index].output[0] = f"{prefix}/base"
         for offset, node in enumerate(_nodes(site, places, prefix), index + 1):
             proto.node.insert(offset, node)
+    model.ir_version = max(model.ir_version, 4)  # Before that, initializers had to be inputs too.
     if "" not in opsets_of(model.opset_import):
         model.opset_import.append(helper.make_opsetid("", LEAST_OPSET))
     tensors = {str(index): arrays[id(place)] for index, place in enumerate(stored_tensors(model))}
@@ -68,8 +69,11 @@ def _nodes(site: Site, places: Places, prefix: str) -> list[NodeProto]:
     x, y = places[site.x.name][1], f"{prefix}/base"
     x = add("DequantizeLinear", x, *x_grid) if x_grid else x
     y = add("DequantizeLinear", y, *y_grid) if y_grid else y
-    x = add("Transpose", x, perm=[1, 0]) if site.dense.x_transposed else x
-    y = add("Add", y, add("MatMul", add("MatMul", x, f"{prefix}/down"), f"{prefix}/up"))
+    if site.dense.x_transposed and site.node.domain:  # There it may have a batch.
+        x = add("FusedMatMul", x, f"{prefix}/down", transA=1, domain=site.node.domain)
+    else:
+        x = add("MatMul", add("Transpose", x) if site.dense.x_transposed else x, f"{prefix}/down")
+    y = add("Add", y, add("MatMul", x, f"{prefix}/up"))
     if y_grid:
         add("QuantizeLinear", y, *y_grid)
     nodes[-1].output[0] = places[site.y.name][1]
