@@ -48,11 +48,13 @@ class Bench:
         The `standard` graph has none of the user's rules, and tells what each operator is.
         """
         env, errors = dict(self._given), {}
+        firsts: dict[str, Node] = {}  # Of the nodes that one operator became, which share a name.
         for node in self._nodes:
             got = self._run(node, env)
             want = {name: theirs[name] for name in node.writes if name in theirs}
             if not want and (results := runtime.run_node(node, list(map(env.get, node.inputs)))):
                 want = {name: x for name, x in zip(node.outputs, results, strict=False) if name}
+            first = firsts.pop(node.name, node) if want else firsts.setdefault(node.name, node)
             for name, x in want.items():
                 errors[name] = relative_error(got[name], x)
                 # Many nodes may add to an output's error, so each gets a part of the tolerance.
@@ -65,7 +67,7 @@ class Bench:
                 if errors[name] > limit and not is_strict:
                     limit += self._slack(node, env, got, name)
                 if errors[name] > limit:
-                    return node, errors
+                    return first if node.name else node, errors
             env |= got | {name: _like(x, got[name]) for name, x in want.items()}
         return None, errors
 
