@@ -9,7 +9,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.frontends.shared.signatures import chosen_signature
 from onnx2jax.frontends.shared.simplifying import simplified
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tflite import lowering, reading, schema, tensors
+from onnx2jax.frontends.tflite import calls, lowering, reading, schema, tensors
 from onnx2jax.frontends.tflite.schema import Signature
 from onnx2jax.frontends.tflite.scope import Scope
 from onnx2jax.frontends.tflite.store import Store
@@ -34,6 +34,7 @@ def built(source: Source, signature: str | None, replaced: Collection = ()) -> B
         raise InputError("this file has no signatures; leave out signature=")
     signature = chosen_signature(file.signatures, signature) if file.signatures else None
     entry = Signature(0, {}, {}) if signature is None else file.signatures[signature]
+    calls.check_size(file, entry.subgraph)
     store = Store(file, source.tensors, replaced)
     scope = Scope(store, entry.subgraph)
     inputs = _keyed(store, scope.subgraph.inputs, entry.inputs)
@@ -42,7 +43,7 @@ def built(source: Source, signature: str | None, replaced: Collection = ()) -> B
     # The main graph's tensors come first in the choice of names.
     kept = (i for i, tensor in enumerate(scope.tensors) if tensor.type != "RESOURCE")
     own = {scope.name(index): index for index in kept}
-    fed = tuple(scope.define(index) for index in dict(map(reversed, inputs)))  # type: ignore[arg-type, var-annotated]
+    fed = tuple(map(scope.define, dict.fromkeys(scope.subgraph.inputs)))
     lowering.run(scope)
 
     results = [(key or scope.name(index), index) for key, index in outputs]

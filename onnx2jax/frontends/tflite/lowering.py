@@ -109,8 +109,8 @@ def _composite(scope: Scope, operator: Operator) -> None:
 
 def _call_once(scope: Scope, operator: Operator) -> None:
     """It gives the variables their first values. Those that calls assign become buffers."""
-    if scope.depth:
-        raise ValueError("only a main graph is initialised")
+    if not scope.is_main or scope.variables:
+        raise ValueError("only a main graph is initialised, and before all else")
     _inline(scope, operator.options["init_subgraph_index"], [])
     store = scope.store
     assigned = state.assigned(store.file, store.file.subgraphs.index(scope.subgraph))

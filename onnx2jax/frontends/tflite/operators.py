@@ -95,10 +95,11 @@ def _implied(scope: Scope, operator: Operator, rule: Rule, states: Sequence[int]
     if "states" in rule.attributes:
         first, *others = [bool(scope.quantization(i)) for i in operator.inputs] or [False]
         found["hybrid"] = any(others) and not first
-        found["states"] = tuple(
-            parameters
-            and quantized.attributes(parameters) | {"dtype": tensors.dtype_of(scope.tensors[i])}
-            for i in states
-            for parameters in [scope.quantization(i)]
-        )
+        found["states"] = tuple(_storage(scope, index) for index in states)
     return found
+
+
+def _storage(scope: Scope, index: int) -> dict[str, Any] | None:
+    """The attributes that quantise a tensor, if it is quantised."""
+    parameters, dtype = scope.quantization(index), tensors.dtype_of(scope.tensors[index])
+    return parameters and quantized.attributes(parameters) | {"dtype": dtype}

@@ -54,7 +54,9 @@ def input_rounding(operator: Operator, tensors: Sequence[Tensor]) -> dict[str, A
     weights, options = tensors[operator.inputs[1]], operator.options
     is_symmetric = not options.get("asymmetric_quantize_inputs")
     if operator.op == "FULLY_CONNECTED":
-        depth = weights.shape[-1] if weights.shape else None
+        outputs, depth = weights.shape
+        # The kernel for 4-bit matrices of this size and more ignores the option.
+        is_symmetric |= weights.type == "INT4" and outputs >= 4 and depth >= 32
         return {"symmetric": is_symmetric, "axes": (-1,), "depth": depth}
     if operator.op == "BATCH_MATMUL":
         return {"symmetric": is_symmetric, "axes": (-2 if options.get("adj_x") else -1,)}

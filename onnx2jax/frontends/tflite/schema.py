@@ -180,7 +180,7 @@ class _Parser:
 
     def _subgraph(self, table: Any) -> Subgraph:
         self._node_count += table.OperatorsLength()
-        if 4 * self._node_count < len(self._data):
+        if 4 * self._node_count < len(self._data):  # Else the count itself is corrupt.
             check_node_count(self._node_count)
         operators = tuple(map(self._operator, self._tables(table, "Operators")))
         tensors = tuple(map(self._tensor, self._tables(table, "Tensors")))

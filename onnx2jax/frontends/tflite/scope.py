@@ -4,13 +4,12 @@ An operator on quantised tensors becomes the float operator between DEQUANTIZE a
 The tensors themselves keep their names and types.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from onnx2jax.core.graph import Node
-from onnx2jax.core.limits import check_nesting
 from onnx2jax.core.registry import alias
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import quantized, state, tensors
@@ -23,12 +22,8 @@ Value = str | Handle
 
 
 class Scope:
-    def __init__(self, store: Store, index: Any, depth: int = 0) -> None:
-        check_nesting(depth)
-        if index not in range(len(store.file.subgraphs)):
-            raise ModelError(f"an operator calls the subgraph {index}, which the file lacks")
-        self.store, self.depth, self.subgraph = store, depth, store.file.subgraphs[index]
-        store.count_nodes(1 + len(self.subgraph.operators) + len(self.subgraph.tensors) // 4)
+    def __init__(self, store: Store, index: int, is_main: bool = True) -> None:
+        self.store, self.is_main, self.subgraph = store, is_main, store.file.subgraphs[index]
         self.tensors = self.subgraph.tensors
         self.nodes: list[Node] = []
         self.values: dict[int, Value] = {}
@@ -40,8 +35,8 @@ class Scope:
         self.widened: set[int] = set()
         self._reals: dict[int, str] = {}
 
-    def inner(self, index: Any) -> "Scope":
-        scope = Scope(self.store, index, self.depth + 1)
+    def inner(self, index: int) -> "Scope":
+        scope = Scope(self.store, index, is_main=False)
         scope.variables, scope.starts = dict(self.variables), self.starts
         return scope
 
@@ -113,7 +108,7 @@ class Scope:
         """Makes the tensor stand for an operand."""
         if isinstance(value, str) and (parameters := self.quantization(index)):
             name, dtype = self.define(index), tensors.dtype_of(self.tensors[index])
-            how: Mapping[str, Any] = quantized.attributes(parameters)
+            how = quantized.attributes(parameters)
             self.add(node or name, "QUANTIZE", [value], [name], dtype=dtype, **how)
         else:
             self.define(index)
@@ -130,7 +125,7 @@ class Scope:
         tensor, name, store = self.tensors[index], self.name(index), self.store
         key = tensors.key_of(tensor)
         if tensor.is_variable:
-            if self.depth:
+            if not self.is_main:
                 raise ModelError(f"'{name}' is state inside a subgraph, which is not supported")
             zeros = store.zeros(tensor)
             key = state.key_of(name, int(zeros.flat[0]) if zeros.size else 0)

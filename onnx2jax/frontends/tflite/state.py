@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx2jax.frontends.tflite import calls
 from onnx2jax.frontends.tflite.schema import File, Operator
 
 _MARK = "state"
@@ -32,11 +33,9 @@ def assigned(file: File, entry: int) -> set[Handle] | None:
                 if operator.inputs[:1] not in handles:
                     return None
                 found.add(handles[operator.inputs[:1]])
-            for key, index in operator.options.items():
-                is_called = key.endswith("subgraph_index") and operator.op != "CALL_ONCE"
-                if is_called and index in range(len(file.subgraphs)) and index not in seen:
-                    seen.add(index)
-                    pending.append(index)
+            called = set() if operator.op == "CALL_ONCE" else set(calls.callees(file, operator))
+            pending += called - seen
+            seen |= called
     return found
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.core.limits import check_expansion, check_node_count, element_count
+from onnx2jax.core.limits import check_expansion, element_count
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import sparsity, tensors
 from onnx2jax.frontends.tflite.schema import File, Tensor
@@ -20,7 +20,7 @@ class Store:
         self.taken: set[str] = set()
         self._names_by_key: dict[str, str] = {}
         self._repeats: Counter[str] = Counter()
-        self._node_count = self._expansion = 0
+        self._expansion = 0
 
     def claim(self, wish: str) -> str:
         """A name that no other tensor has. The file's own may be empty or repeated."""
@@ -30,10 +30,6 @@ class Store:
             name = f"{wish}_{self._repeats[wish]}"
         self.taken.add(name)
         return name
-
-    def count_nodes(self, count: int) -> None:
-        self._node_count += count
-        check_node_count(self._node_count)
 
     def weight(self, name: str, key: str, default: Any = None) -> str:
         """The weight that is stored under `key`. It gets `name` if it has none yet."""

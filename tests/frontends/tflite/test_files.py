@@ -1,5 +1,6 @@
 """Reading and writing TFLite files, and what users do with their models."""
 
+import copy
 import io
 import pickle
 import sys
@@ -98,6 +99,14 @@ def calls_itself(file):
     graph.operators[0].builtinOptions = schema.IfOptionsT(0, 0)
 
 
+def doubles_at_each_level(file):
+    calls_itself(file)
+    file.subgraphs = [copy.deepcopy(file.subgraphs[0]) for _ in range(30)]
+    for level, graph in enumerate(file.subgraphs, 1):
+        graph.operators[0].builtinOptions = schema.IfOptionsT(level, level)
+    file.subgraphs[-1].operators = []
+
+
 def tensor(index, **fields):
     return lambda file: vars(file.subgraphs[0].tensors[index]).update(fields)
 
@@ -115,6 +124,7 @@ BLOCKS = schema.QuantizationParametersT(detailsType=2, details=schema.BlockwiseQ
         (tensor(1, type=schema.TensorType.INT32, quantization=BLOCKS), "quantised in blocks"),
         (tensor(1, isVariable=True, buffer=0, shape=[2**30, 2**30]), "expand to over"),
         (calls_itself, "nested over 32 deep"),
+        (doubles_at_each_level, "over 1,000,000 nodes"),
     ],
 )
 def test_a_wrong_file_is_refused(damage, message):

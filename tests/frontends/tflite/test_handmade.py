@@ -206,15 +206,16 @@ def test_a_recurrent_layer_keeps_its_state_from_step_to_step(name):
         assert_close(y, theirs(factor * x))
 
 
-def test_four_bit_weights(tmp_path):
-    values = np.int8(np.arange(15).reshape(3, 5) - 8)
-    table = Scaled(values.astype(ml_dtypes.int4), [0.5, 1, 2])
-    file, _ = one_operator("DEQUANTIZE", [table], [FLOATS])
-    nibbles = np.append(values, 0) & 15
-    file.buffers[1].data = np.uint8(nibbles[::2] + 16 * nibbles[1::2])
-    model = assert_matches(packed(file))
-    np.testing.assert_array_equal(model(), values * [[0.5], [1], [2]])
-    model.save(tmp_path / "saved.tflite")
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("shape", [(3, 6), (4, 32)])
+def test_four_bit_weights(shape, tmp_path):
+    values, x = codes(np.int8, *shape) >> 4, normal(2, shape[1])
+    matrix = Scaled(values.astype(ml_dtypes.int4), np.linspace(0.1, 0.2, shape[0]))
+    options = schema.FullyConnectedOptionsT(asymmetricQuantizeInputs=True)
+    file, _ = one_operator("FULLY_CONNECTED", [Fed(x), matrix, normal(shape[0])], [FLOATS], options)
+    nibbles = values.ravel().view(np.uint8) & 15
+    file.buffers[1].data = nibbles[::2] + 16 * nibbles[1::2]
+    assert_matches(packed(file), x).save(tmp_path / "saved.tflite")
     assert (tmp_path / "saved.tflite").read_bytes() == packed(file)
 
 

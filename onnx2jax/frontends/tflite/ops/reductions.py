@@ -45,24 +45,9 @@ def unique(ctx: Context, x: Array, *, dtype: np.dtype) -> tuple[Array, ...]:
     return selection.unique(ctx, x, out_idx=dtype)
 
 
-@op("NON_MAX_SUPPRESSION_V4", static=["limit"])
-def suppress(
-    ctx: Context, boxes: Array, scores: Array, limit: Tensor, *thresholds: Array
-) -> tuple[Array, ...]:
-    return selection.suppress_and_count(
-        ctx, boxes, scores, limit, *thresholds, pad_to_max_output_size=True
-    )
-
-
-@op("NON_MAX_SUPPRESSION_V5", static=["limit", "sigma"])
-def suppress_softly(
-    ctx: Context,
-    boxes: Array,
-    scores: Array,
-    limit: Tensor,
-    overlap: Array,
-    least: Array,
-    sigma: Tensor,
-) -> tuple[Array, ...]:
-    inputs = boxes, scores, limit, overlap, least, sigma
-    return selection.suppress_and_score(ctx, *inputs, pad_to_max_output_size=True)
+op("NON_MAX_SUPPRESSION_V4", static=["limit"])(
+    partial(selection.suppress_and_count, pad_to_max_output_size=True)
+)
+op("NON_MAX_SUPPRESSION_V5", static=["limit", "sigma"])(
+    partial(selection.suppress_and_score, pad_to_max_output_size=True)
+)
