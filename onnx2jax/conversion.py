@@ -182,7 +182,7 @@ def _assemble(
     structure = frozenset(name for name in types if roles[name] == "structure")
 
     # The user's rules may have changed since they were last traced, so they share nothing.
-    key = object() if options.rules else (_fingerprint(source, options), structure, *types.items())
+    key = object() if options.rules else (_fingerprint(source, options), structure, repr(types))
     if (blueprint := _blueprints.get(key)) is None:
         by_value = frozenset(analysis.shape_arithmetic(graph).intersection(graph.inputs))
         graph = graph if options.dtype in (None, "float64") else positions.kept_wide(graph)

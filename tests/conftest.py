@@ -1,3 +1,5 @@
+import math
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -12,6 +14,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--optimised", action="store_true", help="compile all tests as XLA usually does"
     )
+    parser.addoption("--until", type=float, help="skip the tests that would start after this epoch")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -22,6 +25,14 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % marker.args[0]:
                 item.add_marker("long")
             seen[item.function] += 1
+    # With `--until`, a slow machine then loses only some cases of the largest sweeps.
+    items.sort(key=lambda item: item.path.name.startswith("test_backend_"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if time.time() > (item.config.getoption("until") or math.inf):
+        pytest.skip("out of time")
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,6 @@ from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.known import packed, unpacked
 from onnx2jax.core.meshes import partitioned_by_xla
 from onnx2jax.core.padded import Padded
-from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.stages import Progress, Task, as_result, run_stage
 from onnx2jax.core.static import SMALL, Value, is_host_only, is_static, is_traced, is_unreadable
 from onnx2jax.core.tracer import evaluate, interpret
@@ -50,7 +49,7 @@ class Program:
         self._stage = max_sizes.jit_with_checks(stage) if pads else jax.jit(stage, static_argnums=0)
         # For inputs of exact sizes. Nodes may still add bounded ones.
         self._unbounded = Extents() if pads else None
-        self._is_plain = _is_plain(graph)
+        self._is_plain = _is_plain(graph) and not pads
         self._at_once = jax.jit(partial(_in_one_stage, graph, self._stage, advice))
 
     def __call__(self, weights: Any, values: Env, known: Env, rng: Any) -> list[Value]:
@@ -59,7 +58,7 @@ class Program:
         is_usual = self._is_plain and not known and len(arrays) == len(graph.inputs)
         for x in arrays:
             is_usual = is_usual and not isinstance(x, _UNUSUAL)
-        if is_usual and (results := self._at_once(weights, arrays)) is not None:
+        if is_usual and (results := self._at_once(weights, arrays, rng)) is not None:
             return results
         varying.check_max_dims(graph, values)
         if any(isinstance(x, Padded) for x in values.values()):
@@ -182,14 +181,16 @@ class Program:
 
 
 def _is_plain(graph: Graph) -> bool:
-    """Whether it takes arrays of exact sizes, and has no control flow and no random numbers."""
+    """Whether it takes arrays of exact sizes."""
     specs = map(graph.spec, graph.inputs)
     if any(x.kind != "tensor" or x.optional or x.dtype is None or x.dtype == STRING for x in specs):
         return False
-    return not graph.max_dims and not any(rule_of(node).takes_context for node in graph.nodes)
+    return not graph.max_dims
 
 
-def _in_one_stage(graph: Graph, stage: Any, advice: Advice, weights: Any, arrays: Any) -> Any:
+def _in_one_stage(
+    graph: Graph, stage: Any, advice: Advice, weights: Any, arrays: Any, rng: Any
+) -> Any:
     """The results, if one stage gives them. Jitted, it spares a small model the steps above."""
     if setting("jax_disable_jit"):
         return None
@@ -197,7 +198,7 @@ def _in_one_stage(graph: Graph, stage: Any, advice: Advice, weights: Any, arrays
         graph, dict(zip(graph.inputs, jax.tree.map(jax.typeof, arrays), strict=True))
     )
     task = Task(graph, None, (), graph.inputs, setting("jax_default_prng_impl"))
-    progress, results, _ = stage(task, weights, arrays, Ambient(), None)
+    progress, results, _ = stage(task, weights, arrays, Ambient(rng), None)
     return None if progress else results
 
 
