@@ -44,8 +44,12 @@ def load(
 
 
 def visible_tensors(source: Source, signature: str | None) -> set[str]:
+    """LiteRT may free the results that nothing reads."""
     built = building.built(source, signature)
-    return set(built.graph.outputs if _has_custom_operators(source) else built.indices)
+    read = (
+        set() if _has_custom_operators(source) else {n for x in built.graph.nodes for n in x.reads}
+    )
+    return {*built.graph.outputs, *(read & built.indices.keys())}
 
 
 def _invoke(interpreter: Any, feeds: Mapping[int, Any]) -> None:

@@ -44,12 +44,16 @@ def _state(scope: Scope) -> list[Handle]:
     return [handle for handle in scope.variables if handle in scope.starts]
 
 
-def _results(scope: Scope, operator: Operator, count: int) -> list[str]:
-    """Names for the results of a branch or a loop, which the variables follow."""
-    stem = scope.name(operator.outputs[0]) if operator.outputs else operator.op
-    results = [scope.store.claim(f"{stem} (result {i})") for i in range(count + len(_state(scope)))]
-    scope.variables.update(zip(_state(scope), results[count:], strict=True))
-    return results
+def _add_caller(
+    scope: Scope, kind: str, inputs: Sequence[str], written: Sequence[int], graphs: dict[str, Graph]
+) -> None:
+    """Adds a branch or a loop. Its results are the `written` tensors, and then the variables."""
+    results = list(map(scope.target, written))
+    variables = {handle: scope.store.claim(f"{handle.name} (next)") for handle in _state(scope)}
+    scope.variables.update(variables)
+    if outputs := [*results, *variables.values()]:
+        scope.add(outputs[0], kind, inputs, outputs, **graphs)
+        scope.settle(written, results, outputs[0])
 
 
 def _if(scope: Scope, operator: Operator) -> None:
@@ -60,10 +64,7 @@ def _if(scope: Scope, operator: Operator) -> None:
         outputs = [x for x, _ in zip(_call(inner, args), operator.outputs, strict=True)]
         outputs += [inner.variables[handle] for handle in _state(scope)]
         branches[f"{side}_branch"] = Graph(tuple(inner.nodes), (), _tensors(outputs))
-    if results := _results(scope, operator, len(operator.outputs)):
-        scope.add(results[0], "IF", _tensors([condition]), results, **branches)
-    for index, result in zip(operator.outputs, results, strict=False):
-        scope.assign(index, result)
+    _add_caller(scope, "IF", _tensors([condition]), operator.outputs, branches)
 
 
 def _while(scope: Scope, operator: Operator) -> None:
@@ -86,11 +87,10 @@ def _while(scope: Scope, operator: Operator) -> None:
         return Graph(tuple(inner.nodes), inputs, _tensors(outputs))
 
     graphs = {"cond": graph(cond, False), "body": graph(body, True)}
-    if results := _results(scope, operator, len(carried)):
-        scope.add(results[0], "WHILE", init, results, **graphs)
-    final = dict(zip(carried, results, strict=False))
-    for i, (index, start) in enumerate(zip(operator.outputs, args, strict=True)):
-        scope.assign(index, final.get(i, start))
+    ends = dict(enumerate(zip(operator.outputs, args, strict=True)))
+    _add_caller(scope, "WHILE", init, [ends.pop(i)[0] for i in carried], graphs)
+    for index, unchanged in ends.values():
+        scope.assign(index, unchanged)
 
 
 def _inline(scope: Scope, index: int, args: Sequence[Value]) -> list[Value]:

@@ -25,34 +25,26 @@ def add_operator(scope: Scope, operator: Operator) -> None:
     attributes, activation = dict(operator.options), "NONE"
     if rule and _ACTIVATION not in rule.attributes:
         activation = attributes.pop(_ACTIVATION, "NONE")
-    on_codes = _works_on_codes(scope, operator, rule)
+    own = None if (DOMAIN, operator.op) in scope.store.replaced else rule
+    on_codes = _works_on_codes(scope, operator, own)
     inputs = list(map(scope.read, operator.inputs)) if on_codes else _reals(scope, operator)
 
     name, written = scope.name(operator.outputs[0]), list(operator.outputs)
-    if rule and (DOMAIN, operator.op) not in scope.store.replaced:
+    if own:
         states = [i for i in operator.inputs if i != -1 and scope.tensors[i].is_variable]
-        attributes = _accepted(rule, attributes) | _implied(scope, operator, rule, states)
-        written += states if "states" in rule.attributes else []
-    rounded = [i for i in written if not on_codes and scope.quantization(i)]
-    results = [
-        scope.store.claim(f"{scope.name(i)} (unrounded)") if i in rounded else scope.define(i)
-        for i in written
-    ]
+        attributes = _accepted(own, attributes) | _implied(scope, operator, own, states)
+        written += states if "states" in own.attributes else []
+    results = list(map(scope.define if on_codes else scope.target, written))
     outputs = list(results)
     if activation != "NONE":
         outputs[0] = scope.store.claim(f"{name} (before {activation})")
     node = Node(name, operator.op, tuple(inputs), tuple(outputs), attributes, rule, DOMAIN)
     scope.nodes.append(node)
     if activation != "NONE":
-        scope.add(
-            name,
-            activation if activation in FUSED else f"fused {activation}",
-            outputs[:1],
-            results[:1],
-        )
-    for index, result in zip(written, results, strict=True):
-        if index in rounded:
-            scope.bind(index, result, name)
+        kind = activation if activation in FUSED else f"fused {activation}"
+        scope.add(name, kind, outputs[:1], results[:1])
+    if not on_codes:
+        scope.settle(written, results, name)
 
 
 def _accepted(rule: Rule, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,8 +55,11 @@ def _accepted(rule: Rule, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _works_on_codes(scope: Scope, operator: Operator, rule: Rule | None) -> bool:
-    if rule and (rule.passes_codes or rule.shape_only or operator.op in _ON_CODES):
-        return rule.passes_codes is not None or not scope.quantization(operator.outputs[0])
+    """Whether it takes and gives its tensors as they are, without regard to their scales."""
+    if rule and rule.passes_codes:
+        return scope.tensors[operator.inputs[0]].type == scope.tensors[operator.outputs[0]].type
+    if rule and (rule.shape_only or operator.op in _ON_CODES):
+        return not scope.quantization(operator.outputs[0])
     return all(
         "INT" in scope.tensors[i].type and not scope.quantization(i) for i in operator.outputs
     )
@@ -102,4 +97,4 @@ def _implied(scope: Scope, operator: Operator, rule: Rule, states: Sequence[int]
 def _storage(scope: Scope, index: int) -> dict[str, Any] | None:
     """The attributes that quantise a tensor, if it is quantised."""
     parameters, dtype = scope.quantization(index), tensors.dtype_of(scope.tensors[index])
-    return parameters and quantized.attributes(parameters) | {"dtype": dtype}
+    return quantized.attributes(parameters) | {"dtype": dtype} if parameters else None

@@ -114,6 +114,18 @@ class Scope:
             self.define(index)
             self.values[index] = value
 
+    def target(self, index: int) -> str:
+        """The name under which a node writes the tensor's real numbers. `settle` must follow."""
+        if self.quantization(index):
+            return self.store.claim(f"{self.name(index)} (unrounded)")
+        return self.define(index)
+
+    def settle(self, indices: Sequence[int], targets: Sequence[str], node: str) -> None:
+        """Rounds what a node wrote for quantised tensors."""
+        for index, target in zip(indices, targets, strict=True):
+            if self.quantization(index):
+                self.bind(index, target, node)
+
     def assign(self, index: int, value: Value) -> None:
         """Like `bind`, but a node writes the tensor, so that the user can cut the graph there."""
         if isinstance(value, str) and not self.quantization(index):

@@ -144,8 +144,11 @@ def assert_nodes_match(data, *args):
             group_of |= dict.fromkeys(operator.outputs, group)
             groups.setdefault(group, []).append(operator)
 
+    kept = {*graph.outputs, *(i for operator in graph.operators for i in operator.inputs)}
+
     def named(indices):
-        return {graph.tensors[i].name.decode(): interpreter.get_tensor(i) for i in indices}
+        names = {i: graph.tensors[i].name.decode() for i in indices if i in kept}
+        return {name: interpreter.get_tensor(i) for i, name in names.items()}
 
     for operators in groups.values():
         feeds = named(i for operator in operators for i in operator.inputs if i in group_of)

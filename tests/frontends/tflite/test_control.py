@@ -57,6 +57,11 @@ def test_a_loop_that_collects_rows_is_one_scan_and_learns_only_its_weights():
     assert [w.shape for w in model.params.values()] == [(3, 3)]
 
 
+def test_check_names_a_wrong_loop():
+    report = onnx2jax.check(from_function(scanned, X), rules={("tflite", "TANH"): jax.numpy.sin})
+    assert not report and "tflite.WHILE" in report.first_difference
+
+
 def fused_lstm(x):
     """The converter knows this function by its attribute, as it knew Keras 2's."""
     marks = {"api_implements": "lstm_0", "time_major": False, "go_backwards": False}
