@@ -87,7 +87,7 @@ def _as_array(value: Any) -> np.ndarray:
 def _given(value: Value, x: Value) -> Value:
     """It may have the room of a padded input, as a tap gives it."""
     is_padded = isinstance(value, Padded) or any(map(jax.export.is_symbolic_dim, jnp.shape(x)))
-    array = getattr(value, "array", value)
+    array: Value = value.array if isinstance(value, Padded) else value
     return jax.lax.slice(array, [0] * x.ndim, x.shape) if is_padded and array.ndim else array
 
 

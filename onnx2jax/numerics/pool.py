@@ -86,6 +86,9 @@ def _plain_sums(x: Array, window: Window) -> list[Array]:
 
 
 def _cpu_sums(x: Array, window: Window) -> list[Array]:
+    is_whole = window.is_concrete_on(x) and window.shape == x.shape[1:-1] == tuple(window.spans)
+    if is_whole and not np.any(window.padding):
+        return [x.sum(tuple(range(1, x.ndim - 1)), x.dtype, keepdims=True)]
     if not sliding.suits(x, window):
         return _plain_sums(x, window)
     return [sliding.slide(lax.add, x, 0, window)]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnx2jax.core.graph import Node
+from onnx2jax.core.rewriting import internal
 from onnx2jax.core.rule import Rule
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import patterns as _  # noqa: F401  Importing the rules registers them.
@@ -15,6 +16,7 @@ from onnx2jax.frontends.tflite.scope import Scope
 
 _ACTIVATION = "fused_activation_function"
 _ON_CODES = ("BITCAST", "CAST")
+_SUMS = ("MEAN", "SUM")
 
 
 def add_operator(scope: Scope, operator: Operator) -> None:
@@ -38,13 +40,26 @@ def add_operator(scope: Scope, operator: Operator) -> None:
     outputs = list(results)
     if activation != "NONE":
         outputs[0] = scope.store.claim(f"{name} (before {activation})")
+    scale = _scale_of_sum(scope, operator) if own and not on_codes else None
+    if scale:  # Codes add up exactly. A sum that cancels may have steps as fine as any rounding.
+        codes = scope.read(operator.inputs[0])
+        inputs[0] = scope.derived(name, "steps", "DEQUANTIZE", codes, **scale | {"scale": 1.0})
+        outputs[0] = scope.store.claim(internal(name, "sum"))
     node = Node(name, operator.op, tuple(inputs), tuple(outputs), attributes, rule, DOMAIN)
     scope.nodes.append(node)
+    if scale:
+        scope.add(name, "DEQUANTIZE", outputs[:1], results[:1], **scale | {"zero_point": 0})
     if activation != "NONE":
         kind = activation if activation in FUSED else f"fused {activation}"
         scope.add(name, kind, outputs[:1], results[:1])
     if not on_codes:
         scope.settle(written, results, name)
+
+
+def _scale_of_sum(scope: Scope, operator: Operator) -> dict[str, Any] | None:
+    """If the operator adds up codes that have one scale, the attributes that dequantise them."""
+    found = scope.quantization(operator.inputs[0]) if operator.op in _SUMS else None
+    return quantized.attributes(found) if found and len(found.scale) == 1 else None
 
 
 def _accepted(rule: Rule, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnx2jax.core.graph import Node
 from onnx2jax.core.registry import alias
+from onnx2jax.core.rewriting import internal
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import quantized, state, tensors
 from onnx2jax.frontends.tflite.registry import DOMAIN, op
@@ -48,7 +49,7 @@ class Scope:
         self.nodes.append(node)
 
     def derived(self, name: str, label: str, kind: str, *inputs: str, **attributes: Any) -> str:
-        result = self.store.claim(f"{name} ({label})")
+        result = self.store.claim(internal(name, label))
         self.add(name, kind, inputs, [result], **attributes)
         return result
 
@@ -117,7 +118,7 @@ class Scope:
     def target(self, index: int) -> str:
         """The name under which a node writes the tensor's real numbers. `settle` must follow."""
         if self.quantization(index):
-            return self.store.claim(f"{self.name(index)} (unrounded)")
+            return self.store.claim(internal(self.name(index), "unrounded"))
         return self.define(index)
 
     def settle(self, indices: Sequence[int], targets: Sequence[str], node: str) -> None:
