@@ -85,3 +85,13 @@ def test_a_value_that_is_not_selected_gives_no_nan_across_pieces():
     want, got = (jax.grad(loss, (0, 1))(model.params, x, model) for model in models)
     assert all(jnp.isfinite(g).all() for g in jax.tree.leaves(got))
     assert_close(got, want)
+
+
+@pytest.mark.optimised
+def test_the_compiled_gradient_needs_less_memory():
+    def scratch(remat):
+        model = onnx2jax.convert(stack(12), remat=remat)
+        lowered = jax.jit(jax.grad(loss)).lower(model.params, normal(2000, WIDTH), model)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(True) < 0.4 * scratch(False)

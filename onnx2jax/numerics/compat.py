@@ -41,3 +41,12 @@ def firm_barrier(xs: Any) -> Any:
     # XLA drops barriers just before it fuses, which is too late for it to simplify this branch.
     zeros = partial(jax.tree.map, jnp.zeros_like)
     return lax.cond(lax.optimization_barrier(True), lax.optimization_barrier, zeros, xs)
+
+
+def firm_checkpoint(function: Callable[..., Any], *args: Any) -> Any:
+    """`jax.checkpoint`. On a CPU, jax 0.10 would merge the second computation into the first."""
+    if jax.__version_info__ >= (0, 11) or jax.sharding.get_abstract_mesh().manual_axes:
+        return jax.checkpoint(function)(*args)
+    kept = jax.jit(jax.checkpoint(function))
+    zeros = partial(jax.tree.map, jnp.zeros_like, kept.eval_shape(*args))
+    return lax.cond(lax.optimization_barrier(True), lambda: kept(*args), zeros)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from onnx2jax.numerics.compat import firm_checkpoint
 from onnx2jax.numerics.jaxprs import Closure, Code, inner_eqns, variables
 
 KEPT = 1 / 3
@@ -24,7 +25,7 @@ def rematerialised(function: Closure, run: Callable[..., Any], *args: Any) -> An
     env |= zip(code.inputs, jax.tree.leaves(args), strict=True)
     for piece in _pieces(code):
         call = partial(run, Closure([env[var] for var in piece.captured], piece))
-        kept = call if any(eqn.effects for eqn in piece.eqns) else jax.checkpoint(call)
+        kept = call if any(eqn.effects for eqn in piece.eqns) else partial(firm_checkpoint, call)
         env |= zip(piece.outputs, kept(*(env[var] for var in piece.inputs)), strict=True)
     results = [env[x] if isinstance(x, Var) else jax.numpy.asarray(x.val) for x in code.outputs]
     return jax.tree.unflatten(code.structure, results)
