@@ -10,6 +10,9 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Primitive, Var
 from jax.interpreters import batching
 
+KEEPS_BARRIERS = jax.__version_info__ >= (0, 11)
+"""Before that, XLA drops optimisation barriers early on a CPU, and gradients keep more."""
+
 
 def is_jaxpr(x: Any) -> bool:
     return isinstance(x, ClosedJaxpr)
@@ -36,7 +39,7 @@ def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
 
 def firm_barrier(xs: Any) -> Any:
     """An optimisation barrier that no CPU loop is fused across, which in jax 0.10 costs a copy."""
-    if jax.__version_info__ >= (0, 11):
+    if KEEPS_BARRIERS:
         return lax.optimization_barrier(xs)
     # XLA drops barriers just before it fuses, which is too late for it to simplify this branch.
     zeros = partial(jax.tree.map, jnp.zeros_like)
@@ -45,7 +48,7 @@ def firm_barrier(xs: Any) -> Any:
 
 def firm_checkpoint(function: Callable[..., Any], *args: Any) -> Any:
     """`jax.checkpoint`. On a CPU, jax 0.10 would merge the second computation into the first."""
-    if jax.__version_info__ >= (0, 11) or jax.sharding.get_abstract_mesh().manual_axes:
+    if KEEPS_BARRIERS or jax.sharding.get_abstract_mesh().manual_axes:
         return jax.checkpoint(function)(*args)
     kept = jax.jit(jax.checkpoint(function))
     zeros = partial(jax.tree.map, jnp.zeros_like, kept.eval_shape(*args))

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
+from onnx2jax.numerics.compat import KEEPS_BARRIERS
 from onnx2jax.numerics.jaxprs import (
     CALLS,
     CONTROL,
@@ -33,7 +34,7 @@ from onnx2jax.numerics.rows import bind_rows, operand_axes
 LONG, LARGE = 2**19, 2**24
 """With fewer scores for one head, or in all, blocks cost more time than their memory is worth."""
 LEAST_ROWS = 64
-CPU_BLOCK, DEVICE_BLOCK = 2**23, 2**26
+CPU_BLOCK, DEVICE_BLOCK = 2**23 if KEEPS_BARRIERS else 2**22, 2**26
 """The scores in a block: enough to keep the device busy."""
 
 Place = tuple[Any, int | None]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.numerics import compat
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indexing import take
 from onnx2jax.numerics.kernels import Kernel
@@ -98,8 +99,11 @@ def product(x: Array, w: Array | Packed) -> Array:
     return _PRODUCT(x, w)[0].astype(x.dtype)
 
 
-@jax.checkpoint
 def _by_decoding(x: Array, w: Packed) -> list[Array]:
+    return compat.firm_checkpoint(_decoded_product, x, w)
+
+
+def _decoded_product(x: Array, w: Packed) -> list[Array]:
     # Tied to `x`, the decoding is not lifted out of a loop, which would hold all layers as floats.
     x, w = lax.optimization_barrier((x, w))
     wide = jnp.promote_types(x.dtype, jnp.float32)
@@ -107,10 +111,15 @@ def _by_decoding(x: Array, w: Packed) -> list[Array]:
 
 
 def _on_cpu(x: Array, w: Packed) -> list[Array]:
-    """For a few rows, one elementwise loop decodes and sums each part of a block."""
-    rows, (blocks, words, _) = math.prod(x.shape[:-1]), w.words.shape
+    rows = math.prod(x.shape[:-1])
     if not isinstance(rows, int) or rows > FEW_ROWS or w.groups is not None:
         return _by_decoding(x, w)
+    return compat.firm_checkpoint(_by_parts, x, w)
+
+
+def _by_parts(x: Array, w: Packed) -> list[Array]:
+    """One elementwise loop decodes and sums each part of a block."""
+    blocks, words, _ = w.words.shape
     codes = 32 // w.bits
     step = math.gcd(words, UNROLLED // codes)
     padded = in_groups(in_groups(widened(x), blocks, w.block), words // step, step * codes)
