@@ -50,7 +50,9 @@ class Program:
         # For inputs of exact sizes. Nodes may still add bounded ones.
         self._unbounded = Extents() if pads else None
         self._is_plain = _is_plain(graph) and not pads
-        self._at_once = jax.jit(partial(_in_one_stage, graph, self._stage, advice))
+        self._at_once = jax.jit(
+            partial(_in_one_stage, graph, self._stage, advice), static_argnums=0
+        )
 
     def __call__(self, weights: Any, values: Env, known: Env, rng: Any) -> list[Value]:
         """The graph's results. Stages are compiled for the shapes of `values`, and for `known`."""
@@ -58,7 +60,8 @@ class Program:
         is_usual = self._is_plain and not known and len(arrays) == len(graph.inputs)
         for x in arrays:
             is_usual = is_usual and not isinstance(x, _UNUSUAL)
-        if is_usual and (results := self._at_once(weights, arrays, rng)) is not None:
+        prng = setting("jax_default_prng_impl")
+        if is_usual and (results := self._at_once(prng, weights, arrays, rng)) is not None:
             return results
         varying.check_max_dims(graph, values)
         if any(isinstance(x, Padded) for x in values.values()):
@@ -189,7 +192,7 @@ def _is_plain(graph: Graph) -> bool:
 
 
 def _in_one_stage(
-    graph: Graph, stage: Any, advice: Advice, weights: Any, arrays: Any, rng: Any
+    graph: Graph, stage: Any, advice: Advice, prng: str, weights: Any, arrays: Any, rng: Any
 ) -> Any:
     """The results, if one stage gives them. Jitted, it spares a small model the steps above."""
     if setting("jax_disable_jit"):
@@ -197,7 +200,7 @@ def _in_one_stage(
     advice.note_shapes(
         graph, dict(zip(graph.inputs, jax.tree.map(jax.typeof, arrays), strict=True))
     )
-    task = Task(graph, None, (), graph.inputs, setting("jax_default_prng_impl"))
+    task = Task(graph, None, (), graph.inputs, prng)
     progress, results, _ = stage(task, weights, arrays, Ambient(rng), None)
     return None if progress else results
 
