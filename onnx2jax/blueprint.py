@@ -88,6 +88,6 @@ class Blueprint:
 
         return adapted
 
-    @property
+    @cached_property
     def weights(self) -> Types:
         return {**self.params, **self.buffers}
