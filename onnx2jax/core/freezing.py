@@ -24,6 +24,9 @@ from onnx2jax.numerics.preparation import for_platform, prepared
 
 Weights = Mapping[str, Any]
 
+MAX_COPIED = 2**28
+"""With more bytes of weights, a model's memory matters more than the layout of its matrices."""
+
 
 def split(graph: Graph, weights: Collection[str], setup: Setup) -> tuple[Graph, Graph]:
     """The part that `weights` and constants decide, and the rest, which captures its outputs."""
@@ -103,10 +106,13 @@ def preparer(early: Graph, setup: Setup) -> Callable[[Weights, str | None], dict
             env: Env = {**early.weights, **weights}  # type: ignore[dict-item]
             for node in early.nodes:
                 evaluate(Context(node, env, setup, interpret))
-            outputs = values_of(early.outputs, env)
-            results = {key: for_platform(to_device(x), platform) for key, x in outputs.items()}
-            leaves, structure = jax.tree.flatten(results)
             given = {id(x): x for x in jax.tree.leaves(weights)}
+            may_copy = sum(x.nbytes for x in given.values()) <= MAX_COPIED
+            results = {
+                key: for_platform(to_device(x), platform, may_copy)
+                for key, x in values_of(early.outputs, env).items()
+            }
+            leaves, structure = jax.tree.flatten(results)
             distinct = given | {id(x): x for x in leaves}
             places = {key: place for place, key in enumerate(distinct)}
             new = list(distinct.values())[len(given) :]

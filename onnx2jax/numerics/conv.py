@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,8 +30,8 @@ class Filter:
     def window(self, padding: Padding) -> Window:
         return Window.of(self.weights.shape[:-2], self.strides, padding, self.dilations)
 
-    def for_cpu(self) -> "Filter":
-        make = cpu.transposed_forms if self.transposed else cpu.forms
+    def for_cpu(self, may_copy: bool) -> "Filter":
+        make = cpu.transposed_forms if self.transposed else partial(cpu.forms, may_copy=may_copy)
         window = self.window([(0, 0)] * len(self.strides))
         return dataclasses.replace(self, forms=make(self.weights, window, self.groups))
 

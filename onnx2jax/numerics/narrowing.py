@@ -10,19 +10,24 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from onnx2jax.numerics.jaxprs import Rules, bind
-from onnx2jax.numerics.kernels import Kernel, kernel_p
+from onnx2jax.numerics.kernels import Kernel, dimension_numbers, kernel_p
 from onnx2jax.numerics.quantization import with_slope_of
 
 
 def narrowed(dtype: np.dtype, *, only_on_gpus: bool = False) -> Rules:
     """Other devices than GPUs would only widen float16 factors again."""
 
-    def dot(eqn: JaxprEqn, a: Array, b: Array) -> Array:
+    def dot(eqn: JaxprEqn, a: Array, b: Array) -> Any:
         if not (_is_wider(a, dtype) and _is_wider(b, dtype)):
             return bind(eqn, a, b)
-        return _PRODUCT(a, b, dtype=dtype, only_on_gpus=only_on_gpus, **eqn.params)[0]
+        is_kernel = eqn.primitive is kernel_p
+        how = {"dimension_numbers": dimension_numbers(eqn)} if is_kernel else eqn.params
+        y = _PRODUCT(a, b, dtype=dtype, only_on_gpus=only_on_gpus, **how)
+        return y if is_kernel else y[0]
 
     def kernel(eqn: JaxprEqn, *args: Array) -> list[Array]:
+        if dimension_numbers(eqn):
+            return dot(eqn, *args)
         kernel, wide = eqn.params["call"].kernel, partial(bind, eqn)
         if not ((kernel.is_bilinear or kernel.is_packed) and _is_wider(args[0], dtype)):
             return wide(*args)
@@ -55,7 +60,7 @@ def _product(a: Array, b: Array, *, dtype: np.dtype, only_on_gpus: bool, **how: 
     def narrow(a: Array, b: Array) -> Array:
         factors = a.astype(dtype), b.astype(dtype)
         y = wide(*factors, preferred_element_type=np.float32)
-        y = lax.stop_gradient(y).astype(how["preferred_element_type"] or a.dtype)
+        y = lax.stop_gradient(y).astype(how.get("preferred_element_type") or a.dtype)
         return with_slope_of(partial(wide, preferred_element_type=dtype), y, *factors)
 
     return [_choose(only_on_gpus, narrow, wide, a, b)]

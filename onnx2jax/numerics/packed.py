@@ -13,6 +13,7 @@ from jax import Array, lax
 from onnx2jax.numerics import compat
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indexing import take
+from onnx2jax.numerics.dense import Matrix
 from onnx2jax.numerics.kernels import Kernel
 from onnx2jax.numerics.packing import in_groups, regroup
 
@@ -90,7 +91,7 @@ def packed(
     return Packed(words, scales.T, zeros, groups, (rows, len(data)), bits, block, values)
 
 
-def product(x: Array, w: Array | Packed) -> Array:
+def product(x: Array, w: Array | Matrix | Packed) -> Array:
     """`x @ w`. Neither it nor its gradient keeps a packed matrix decoded."""
     if not isinstance(w, Packed):
         return x @ w

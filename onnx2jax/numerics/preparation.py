@@ -8,7 +8,6 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -49,19 +48,12 @@ def prepared(weight: Any, value: Any, dtype: np.dtype | None) -> Prepared:
     return Prepared(jax.tree.map(lambda x: x.astype(dtype), value), source, types)
 
 
-def for_platform(x: Any, platform: str | None) -> Any:
-    """Lets a prepared value add what the kernels of a platform can use."""
-    if (
-        isinstance(x, Prepared)
-        and not x.types
-        and platform == "cpu"
-        and hasattr(x.value, "for_cpu")
-    ):
-        return Prepared(x.value.for_cpu(), x.source)
+def for_platform(x: Any, platform: str | None, may_copy: bool) -> Any:
+    """Lets a prepared value add what the kernels of a platform can use.
+
+    Unless it `may_copy`, it holds no second copy of a matrix just for the sake of its layout.
+    """
+    is_adaptable = isinstance(x, Prepared) and not x.types and hasattr(x.value, "for_cpu")
+    if is_adaptable and platform == "cpu":
+        return Prepared(x.value.for_cpu(may_copy), x.source)
     return x
-
-
-@preparation
-def matrix(w: Array) -> Array:
-    """A right factor as it is."""
-    return w

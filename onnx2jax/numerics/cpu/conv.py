@@ -23,8 +23,8 @@ from onnx2jax.numerics.sharding import vary_together
 from onnx2jax.numerics.windows import MAX_TAPS, Padding, Window
 
 
-def forms(w: Array, window: Window, groups: int) -> Forms:
-    return methods.forms(w, window, groups) if _takes(w) else {}
+def forms(w: Array, window: Window, groups: int, may_copy: bool = False) -> Forms:
+    return methods.forms(w, window, groups, may_copy) if _takes(w) else {}
 
 
 def transposed_forms(w: Array, window: Window, groups: int) -> Forms:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics.cpu import depthwise, parts, unfolding, winograd
-from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, bundled
+from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, bundled, suits_transposing
 from onnx2jax.numerics.plain_conv import plain_conv
 from onnx2jax.numerics.sharding import vary_together
 from onnx2jax.numerics.windows import MAX_TAPS, Window
@@ -18,7 +18,10 @@ NARROW_IMAGE = 24
 """XLA's kernel multiplies one row of results at a time, which is slow for fewer than these."""
 
 FEW_CHANNELS = 8
-"""Fewer take longer to copy, pixel by pixel, than to multiply."""
+"""With fewer, whole images are quicker to copy than pixels."""
+
+THIN_COLUMN, THIN_ROW = 75, 48
+"""The most weights for each output, and the most outputs, with which that copying pays."""
 
 MAX_SCRATCH, BAND = 2**26, 2**24
 """A method that would need more bytes than the first goes by bands of rows of about the second."""
@@ -26,19 +29,21 @@ MAX_SCRATCH, BAND = 2**26, 2**24
 Forms = dict[tuple[Any, ...], Any]
 """What has been made of a convolution's weights in advance, under the key of each method."""
 
-_BUNDLED = ()
+_BUNDLED, _TRANSPOSED = (), ((),)  # Keys must sort beside Winograd's.
 
 
-def forms(w: Array, window: Window, groups: int) -> Forms:
+def forms(w: Array, window: Window, groups: int, may_copy: bool) -> Forms:
     """All that `conv` may need of the weights, whatever the size of its input."""
     if _is_depthwise(w, groups) or _piece(w, window, groups):
         return {}
     if _has_long_phases(w, window, groups):
-        return forms(*unfolding.unstrided_kernel(w, window), groups)
+        return forms(*unfolding.unstrided_kernel(w, window), groups, may_copy)
     if len(window.shape) > 2:
-        return forms(*unfolding.planar_kernel(w, window), groups)
+        return forms(*unfolding.planar_kernel(w, window), groups, may_copy)
     whole, count = bundled(w, groups)
-    made = winograd.forms(whole, winograd.choices(w, window, groups))
+    made: Forms = winograd.forms(whole, winograd.choices(w, window, groups))
+    if may_copy and groups == 1 and suits_transposing(w):
+        made[_TRANSPOSED] = lax.collapse(w, 0, w.ndim - 1).T
     return made if count == groups else {_BUNDLED: whole, **made}
 
 
@@ -145,7 +150,7 @@ def _at_once(
 ) -> Array:
     """If `w` is a tangent, what counts is the speed of the transpose."""
     if _is_tiling(window, groups):
-        return unfolding.tiled(x, w, window)
+        return unfolding.tiled(x, w, window, forms.get(_TRANSPOSED))
     if _has_long_phases(w, window, groups):
         x = unfolding.unstrided_input(x, window)
         return _at_once(x, *unfolding.unstrided_kernel(w, window), groups, forms, is_tangent)
@@ -153,6 +158,8 @@ def _at_once(
         planes = unfolding.planes(x, window, groups)
         y = _at_once(planes, *unfolding.planar_kernel(w, window), groups, forms, is_tangent)
         return y.reshape(x.shape[0], *window.positions(x), w.shape[-1])
+    if _is_thin(w, groups) and not is_tangent:
+        return unfolding.by_images(x, w, window)
     if _is_left_to_xla(x, w, window, groups, forms, is_tangent):
         return plain_conv(x, w, window, groups)
     whole, count = bundled(w, groups)
@@ -161,13 +168,13 @@ def _at_once(
         return winograd.conv(x, made, count, window, tiles)
     if _has_few_outputs(w, groups) and not _unfolds(x, window, groups, is_tangent):
         return unfolding.multiplied_first(x, w, window)
-    return unfolding.unfolded(x, forms.get(_BUNDLED, whole), count, window)
+    return unfolding.unfolded(x, forms.get(_BUNDLED, whole), count, window, forms.get(_TRANSPOSED))
 
 
 def _is_left_to_xla(
     x: Array, w: Array, window: Window, groups: int, forms: Forms, is_tangent: bool
 ) -> bool:
-    if winograd.plan(x, w, window, groups, forms):
+    if winograd.plan(x, w, window, groups, forms) or _is_thin(w, groups):
         return False
     is_ours = _unfolds(x, window, groups, is_tangent) or _has_few_outputs(w, groups)
     return math.prod(window.shape) > MAX_TAPS or not is_ours
@@ -176,6 +183,14 @@ def _is_left_to_xla(
 def _unfolds(x: Array, window: Window, groups: int, is_tangent: bool) -> bool:
     xla_is_slow = groups > 1 or x.dtype.itemsize < 4 or is_tangent
     return xla_is_slow or max(window.shape) == 1 or window.positions(x)[-1] < NARROW_IMAGE
+
+
+def _is_thin(w: Array, groups: int) -> bool:
+    """Whether it is like an image network's first layer, which XLA's kernel is slow for."""
+    *shape, inputs, outputs = w.shape
+    is_plain = groups == 1 and len(shape) == 2 and w.dtype == jnp.float32
+    is_small = 1 < math.prod(shape) <= MAX_TAPS and w.size // outputs <= THIN_COLUMN
+    return is_plain and is_small and inputs < FEW_CHANNELS and outputs <= THIN_ROW
 
 
 def _has_few_outputs(w: Array, groups: int) -> bool:

@@ -1,4 +1,6 @@
-"""The matrix products that convolutions become."""
+"""Matrix products: those that convolutions become, and those with a large matrix."""
+
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,28 @@ from jax import Array, lax
 
 MIN_GROUP = 32
 """A product with fewer channels than this takes about as long."""
+
+LARGE_MATRIX, FEW_ROWS, MANY_ROWS = 2**18, 32, 256
+"""In every call XLA packs a product's right factor, in strips of columns. For a large matrix that
+is quicker from its transpose, and with few rows it is best to have those packed instead."""
+
+
+def suits_transposing(w: Array) -> bool:
+    return w.dtype == jnp.float32 and isinstance(w.size, int) and w.size >= LARGE_MATRIX
+
+
+def has_at_most(rows: int, x: Array) -> bool:
+    count = math.prod(x.shape[:-1])
+    return isinstance(count, int) and count <= rows
+
+
+def transposed_product(x: Array, w: Array) -> Array:
+    """`x @ w.T`."""
+    if not has_at_most(FEW_ROWS, x):
+        return jnp.inner(x, w)
+    # Without the barrier, XLA would exchange the factors again.
+    y = lax.optimization_barrier(jnp.inner(w, x.reshape(-1, x.shape[-1])))
+    return y.T.reshape(*x.shape[:-1], len(w))
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:

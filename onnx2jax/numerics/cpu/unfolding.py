@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.numerics.cpu.products import accumulator, grouped_product
+from onnx2jax.numerics.cpu.products import (
+    MANY_ROWS,
+    accumulator,
+    grouped_product,
+    has_at_most,
+    transposed_product,
+)
 from onnx2jax.numerics.windows import Window, pad
 
 
@@ -48,29 +54,47 @@ def multiplied_first(x: Array, w: Array, window: Window) -> Array:
     return reduce(lax.add, parts)
 
 
-def unfolded(x: Array, w: Array, groups: int, window: Window) -> Array:
+def unfolded(x: Array, w: Array, groups: int, window: Window, transposed: Array | None) -> Array:
     """Lays the taps side by side, for one matrix product in each group."""
     taps = [tap.reshape(*tap.shape[:-1], groups, -1) for tap in window.taps(x)]
     patches = jnp.concatenate(taps, -1)
-    y = grouped_product(lax.collapse(patches, 0, x.ndim - 1), lax.collapse(w, 0, w.ndim - 1))
+    y = _product(lax.collapse(patches, 0, x.ndim - 1), w, transposed)
     return y.reshape(*patches.shape[:-2], w.shape[-1])
 
 
-def tiled(x: Array, w: Array, window: Window) -> Array:
+def tiled(x: Array, w: Array, window: Window, transposed: Array | None) -> Array:
     """Windows that do not overlap are only a reshaping of `x`."""
     counts, rank = window.positions(x), len(window.shape)
     x = pad(x, window.padding)[:, *map(slice, np.multiply(counts, window.shape))]
     x = x.reshape(x.shape[0], *itertools.chain(*zip(counts, window.shape, strict=True)), -1)
     x = x.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
-    y = grouped_product(x.reshape(-1, 1, w.size // w.shape[-1]), lax.collapse(w, 0, w.ndim - 1))
+    y = _product(x.reshape(-1, 1, w.size // w.shape[-1]), w, transposed)
     return y.reshape(x.shape[0], *counts, w.shape[-1])
 
 
+def _product(rows: Array, w: Array, transposed: Array | None) -> Array:
+    """`transposed` is the kernel as a matrix `[M, taps * C]`, if that has been made."""
+    if transposed is not None and has_at_most(MANY_ROWS, rows):
+        return transposed_product(rows.squeeze(1), transposed)
+    return grouped_product(rows, lax.collapse(w, 0, w.ndim - 1))
+
+
+def by_images(x: Array, w: Array, window: Window) -> Array:
+    """For few channels in one group."""
+    y = lax.optimization_barrier(lax.collapse(w, 0, w.ndim - 1).T @ _images(x, window))
+    return y.T.reshape(x.shape[0], *window.positions(x), w.shape[-1])
+
+
 def kernel_gradient(x: Array, dy: Array, window: Window) -> Array:
-    """For so few channels that whole images are quicker to copy than pixels. It has one group."""
+    """For few channels in one group."""
+    columns = lax.collapse(dy, 0, dy.ndim - 1)
+    sums = jnp.matmul(_images(x, window), columns, preferred_element_type=accumulator(x.dtype))
+    return sums.reshape(*window.shape, x.shape[-1], dy.shape[-1])
+
+
+def _images(x: Array, window: Window) -> Array:
+    """A row for each tap and channel, with what it covers at all places of the batch."""
     images = jnp.moveaxis(x, -1, 0)[..., None]
     for axis in reversed(range(len(window.shape))):
         images = jnp.concatenate(jax.vmap(window.along(axis).taps)(images))
-    rows, columns = lax.collapse(images, 1), lax.collapse(dy, 0, dy.ndim - 1)
-    sums = jnp.matmul(rows, columns, preferred_element_type=accumulator(x.dtype))
-    return sums.reshape(*window.shape, x.shape[-1], dy.shape[-1])
+    return lax.collapse(images, 1)

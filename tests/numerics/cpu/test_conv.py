@@ -19,6 +19,10 @@ CASES = {
     "patches": ((2, 9, 7, 3), (3, 3, 3, 4), 3, (0, 1), 1),
     "narrow image": ((2, 7, 8, 5), (3, 2, 5, 4), 2, (1, 2), 1),
     "wide image": ((1, 4, 30, 3), (3, 3, 3, 8), 1, (1, 1), 1),
+    "first layer": ((2, 9, 52, 3), (5, 4, 3, 6), 2, (1, 2), 2),
+    "wide image with many channels": ((1, 4, 30, 9), (3, 3, 9, 8), 1, (1, 1), 1),
+    "large pointwise kernel": ((2, 3, 2, 512), (1, 1, 512, 520), 1, (0, 0), 1),
+    "large kernel": ((2, 9, 9, 128), (3, 3, 128, 260), 2, (1, 1), 1),
     "few outputs": ((2, 40, 16), (7, 16, 2), 1, (3, 3), 2),
     "depthwise": ((2, 9, 8, 6), (3, 3, 1, 6), 2, (0, 1), 1),
     "depthwise, dilated, with a multiplier": ((2, 11, 3), (4, 1, 6), 1, (2, 3), 2),
@@ -54,7 +58,7 @@ def pair(x_shape, w_shape, stride, padding, dilation, transposed=False):
 
     def ours(x, w, prepared=False):
         filter = Filter(w, window.strides, window.dilations, groups, transposed)
-        return convolve(x, filter.for_cpu() if prepared else filter, window.padding)
+        return convolve(x, filter.for_cpu(True) if prepared else filter, window.padding)
 
     return ours, partial(plain, window=window, groups=groups)
 
@@ -83,7 +87,9 @@ def test_values_and_gradients(name):
     assert_near(lowered.compile()(x, w), want[0])
 
 
-@pytest.mark.parametrize("name", ["narrow image", "groups in 3-D", "Winograd", "few outputs"])
+@pytest.mark.parametrize(
+    "name", ["narrow image", "groups in 3-D", "Winograd", "few outputs", "first layer"]
+)
 @pytest.mark.sampled(4)
 def test_large_inputs_go_by_bands(name, monkeypatch):
     x, w = normal(CASES[name][0]), normal(CASES[name][1], 1)

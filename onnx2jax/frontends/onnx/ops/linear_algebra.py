@@ -1,14 +1,17 @@
 """Matrix products and determinants."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.export import is_symbolic_dim
 
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.numerics.dense import as_factor, matrix
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indexing import take, take_along
 from onnx2jax.numerics.packed import product
-from onnx2jax.numerics.preparation import matrix, preparation
+from onnx2jax.numerics.preparation import preparation
 
 
 @op("MatMul", product=True, prepare={"b": matrix})
@@ -17,8 +20,8 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 @preparation
-def right_factor(b: Array, *, transB: int = 0) -> Array:
-    return b.T if transB else b
+def right_factor(b: Array, *, transB: int = 0) -> Any:
+    return as_factor(b, transB and b.ndim == 2)
 
 
 @op("Gemm", product=True, prepare={"b": right_factor})

@@ -11,6 +11,7 @@ from jax import Array
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import rnn as numerics
+from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.elementwise import clamp, elu, leaky_relu, ramp, relu, softplus, widened
 from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.rnn import Activation, Cell
@@ -38,6 +39,12 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
 def _by_direction(w: Array) -> Any:
     """A matrix [inputs, gates] for each direction."""
     return [w[side].T for side in range(len(w))]
+
+
+@preparation
+def _factors(w: Array) -> Any:
+    """The same, for a cell that only multiplies by them."""
+    return [as_factor(w[side], transposed=True) for side in range(len(w))]
 
 
 layer_op = partial(op, product=True, prepare={"w": _by_direction, "r": _by_direction})
@@ -82,7 +89,7 @@ def gru(
     return _run_layer(cell, ["Sigmoid", "Tanh"], x, w, r, input_bias, lengths, [h], **layer)
 
 
-@layer_op("LSTM")
+@layer_op("LSTM", prepare={"w": _factors, "r": _factors})
 def lstm(
     x: Array,
     w: Array,
@@ -96,7 +103,7 @@ def lstm(
     input_forget: int = 0,
     **layer: Any,
 ) -> tuple[Array, ...]:
-    w, r = _by_direction(w), _by_direction(r)
+    w, r = _factors(w), _factors(r)
 
     def cell(side: int, activations: Sequence[Activation]) -> Cell:
         peepholes = None if p is None else p[side]

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.preparation import preparation
 
 
@@ -19,14 +20,16 @@ def _adjoint(x: Array, wanted: bool = True) -> Array:
 
 
 @preparation
-def _right_factor(b: Array, *, transpose_b: bool = False) -> Array:
-    return b.T if transpose_b else b
+def _right_factor(b: Array, *, transpose_b: bool = False) -> Any:
+    return as_factor(b, transpose_b)
 
 
 @op("MatMul", product=True, prepare={"b": _right_factor})
 def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:
     b = _right_factor(b, transpose_b=transpose_b)
-    return lax.dot_general(a, b, (([1 - transpose_a], [0]), ([], [])))
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError("both inputs must be matrices")
+    return (a.T if transpose_a else a) @ b
 
 
 @op("BatchMatMul", "BatchMatMulV2", product=True)

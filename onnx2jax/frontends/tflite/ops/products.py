@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,13 +9,13 @@ from jax import Array
 
 from onnx2jax.core.dtypes import is_integer
 from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.preparation import preparation
 
 
 @preparation
-def _columns(w: Array) -> Array:
-    """The file stores `[outputs, inputs]`, by which a CPU multiplies more slowly."""
-    return w.T
+def _columns(w: Array) -> Any:
+    return as_factor(w, transposed=True)
 
 
 @op("FULLY_CONNECTED", product=True, prepare={"w": _columns})
