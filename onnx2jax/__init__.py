@@ -1,4 +1,4 @@
-"""ONNX and TensorFlow models as ordinary JAX functions."""
+"""ONNX, TensorFlow and TFLite models as ordinary JAX functions."""
 
 from onnx2jax.conversion import convert
 from onnx2jax.core.padded import Padded

@@ -141,7 +141,7 @@ class _Parser(argparse.ArgumentParser):
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="onnx2jax",
-        description="Work with an ONNX or TensorFlow model through JAX.",
+        description="Work with an ONNX, TensorFlow or TFLite model through JAX.",
         epilog="Exit codes: 0, success; 1, unsupported operators or outputs differ; 2, an error.",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -53,7 +53,7 @@ def convert(
     training: bool = False,
     **unknown: Any,
 ) -> Model:
-    """Turns an ONNX or TensorFlow model into a JAX function.
+    """Turns an ONNX, TensorFlow or TFLite model into a JAX function.
 
     Args:
         source: A path, bytes, an open binary file, an `onnx.ModelProto`, or a TensorFlow GraphDef,

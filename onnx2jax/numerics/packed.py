@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.numerics import compat
+from onnx2jax.numerics.dense import Matrix
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indexing import take
-from onnx2jax.numerics.dense import Matrix
 from onnx2jax.numerics.kernels import Kernel
 from onnx2jax.numerics.packing import in_groups, regroup
 

@@ -22,13 +22,15 @@ _PAIR = Rule(lambda exact, twin: (Codes(exact, twin),))
 
 def twinned(graph: Graph) -> set[str]:
     """The tensors that get a twin."""
+    return set(_rewritten(graph)[1])
+
+
+def add_twins(graph: Graph) -> Graph:
+    return _rewritten(graph)[0]
+
+
+def _rewritten(graph: Graph) -> tuple[Graph, dict[str, str]]:
     twins: dict[str, str] = {}
-    add_twins(graph, twins)
-    return set(twins)
-
-
-def add_twins(graph: Graph, found: dict[str, str] | None = None) -> Graph:
-    twins = {} if found is None else found
 
     def change(node: Node) -> list[Node]:
         rule = rule_of(node)
@@ -41,7 +43,7 @@ def add_twins(graph: Graph, found: dict[str, str] | None = None) -> Graph:
         return [node]
 
     has_twins = any(rule_of(node).twin_at for node in graph.walk())
-    return prune(rewrite(graph, change)) if has_twins else graph
+    return prune(rewrite(graph, change)) if has_twins else graph, twins
 
 
 def _new_twin(name: str, twins: dict[str, str]) -> str:
