@@ -1,10 +1,9 @@
 """What XLA compiles for an H100, beside the same networks written directly in JAX.
 
-It needs `jax[cuda13]`, but no GPU. `--models` names exports of SmolLM2-135M.
+It needs `jax[cuda13]`, and without a GPU `JAX_PLATFORMS=cpu`.
+`--models` names exports of SmolLM2-135M.
 """
 
-import math
-import re
 from functools import partial
 
 import jax
@@ -40,16 +39,5 @@ def gradient(function, weights, x):
 def compare(name, *calls):
     programs = [h100.compiled(*call) for call in calls]
     ours, theirs = (p.memory_analysis().temp_size_in_bytes / 1e6 for p in programs)
-    report.row(name, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}", *map(copies, programs))
-
-
-def copies(program):
-    """How many kernels do nothing but move the elements of an array of over 4,096."""
-    moves = {"parameter", "bitcast", "transpose", "copy", "tuple"}
-    bodies = re.findall(r"^%(?:fused|wrapped)\S* .*?^}", program.as_text(), re.S | re.M)
-    steps = (re.findall(r" = (?:\w+\[([\d,]*)\]\S*|\(.*?\)) ([\w-]+)\(", b) for b in bodies)
-    return sum(all(op in moves for _, op in s) and elements(s[0][0]) > 4096 for s in steps)
-
-
-def elements(dims):
-    return math.prod(int(n) for n in dims.split(",") if n)
+    copies = map(h100.copies, programs)
+    report.row(name, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}", *copies)

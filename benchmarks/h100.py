@@ -1,5 +1,7 @@
 """XLA's own GPU compiler for an H100, which needs `jax[cuda13]` but no GPU. It runs nothing."""
 
+import math
+import re
 from functools import cache
 
 import jax
@@ -43,3 +45,15 @@ def compiled(function, *args):
     whole = jax.NamedSharding(mesh(), jax.P())
     types = jax.eval_shape(lambda *args: args, *args)
     return jax.jit(function, in_shardings=whole, out_shardings=whole).lower(*types).compile()
+
+
+def copies(program):
+    """How many kernels do nothing but move the elements of an array of over 4,096."""
+    moves = {"parameter", "bitcast", "transpose", "copy", "tuple"}
+    bodies = re.findall(r"^%(?:fused|wrapped)\S* .*?^}", program.as_text(), re.S | re.M)
+    steps = (re.findall(r" = (?:\w+\[([\d,]*)\]\S*|\(.*?\)) ([\w-]+)\(", b) for b in bodies)
+    return sum(all(op in moves for _, op in s) and _elements(s[0][0]) > 4096 for s in steps)
+
+
+def _elements(dims):
+    return math.prod(int(n) for n in dims.split(",") if n)

@@ -15,7 +15,7 @@ import onnx2jax
 from benchmarks import h100
 from benchmarks.published import download
 from tests.models.test_published import CONSTANTS, FEEDS, tokens
-from tests.onnx_models import normal, parse
+from tests.onnx_models import normal, parse, single_node
 from tests.test_backend_suite import FAILURES, NOT_IN_JIT, passing, with_floats_traced
 
 pytestmark = [
@@ -63,3 +63,25 @@ def test_a_quotient_that_is_rounded_down_is_exact(kind, quotient):
     x = np.ones(8, np.float32)
     program = h100.compiled(onnx2jax.convert(parse(text)), x, x).as_text()
     assert set(re.findall(r"(\w+)\[8\]\S* divide\(", program)) == {"f64"}
+
+
+def test_merging_the_heads_of_spelled_out_attention_needs_no_copy():
+    """These are MiniLM's sizes. XLA splits the sum of a smaller last product, and then copies."""
+    text = """g (float[8, 12, 128, 128] scores, float[8, 12, 128, 32] v) => (y) {
+        weights = Softmax(scores)
+        mixed = MatMul(weights, v)
+        turned = Transpose<perm=[0, 2, 1, 3]>(mixed)
+        merged = Reshape(turned, shape)
+        y = MatMul(merged, w)
+    }"""
+    model = onnx2jax.convert(parse(text, shape=np.array([8, 128, 384]), w=normal(384, 384)))
+    args = model.frozen(), normal(8, 12, 128, 128), normal(8, 12, 128, 32)
+    assert h100.copies(h100.compiled(lambda f, *xs: f(*xs), *args)) == 0
+
+
+def test_a_step_does_not_transpose_its_cache():
+    token, past = normal(2, 1, 96), normal(2, 3, 1024, 32)
+    inputs = token, token, token, past, past, np.int32([9, 9]), np.int32(10)
+    settings = {"domain": "com.microsoft", "outputs": 3, "num_heads": 3, "kv_num_heads": 3}
+    proto, feeds = single_node("GroupQueryAttention", inputs, **settings)
+    assert h100.copies(h100.compiled(onnx2jax.convert(proto), feeds)) == 0

@@ -1,9 +1,13 @@
 """Attention on arrays of shape [batch, heads, sequence, depth], whole and in its steps."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.kernels import Kernel
 
 
 def attention(
@@ -54,8 +58,37 @@ def probabilities(logits: Array) -> Array:
 
 def mix(weights: Array, v: Array) -> Array:
     """The weighted sums of the values."""
-    sums = jnp.einsum("bhgqk,bhkd->bhgqd", _by_shared_head(weights.astype(v.dtype), v.shape[1]), v)
+    sums = mixing_product(_by_shared_head(weights.astype(v.dtype), v.shape[1]), v)
     return sums.reshape(*weights.shape[:3], v.shape[3])
+
+
+def is_like_mixing(a: Array, b: Any) -> bool:
+    """Whether `a @ b` has the types of weights and values, with more keys than depth."""
+    if not (isinstance(b, Array) and a.ndim == b.ndim == 4 and a.dtype == b.dtype):
+        return False
+    *heads, keys, depth = b.shape
+    is_narrow = not is_symbolic_dim(depth) and (is_symbolic_dim(keys) or depth < keys)
+    return is_narrow and (*a.shape[:2], a.shape[3]) == (*heads, keys)
+
+
+def mixing_product(weights: Array, v: Array) -> Array:
+    """Of `weights[batch, heads, ..., keys]` and `v[batch, heads, keys, depth]`."""
+    numbers = ((weights.ndim - 1,), (2,)), ((0, 1), (0, 1))
+    return _MIXING(weights, v, dimension_numbers=numbers)[0]
+
+
+def _values_first(weights: Array, v: Array, dimension_numbers: Any) -> list[Array]:
+    """The depth then lies next to the heads, so a GPU needs no copy to merge them."""
+    summed, batch = dimension_numbers
+    return [jnp.moveaxis(lax.dot_general(v, weights, (summed[::-1], batch)), 2, -1)]
+
+
+_MIXING = Kernel(
+    "mixing",
+    _values_first,
+    cpu=lambda weights, v, **how: [lax.dot_general(weights, v, **how)],
+    is_bilinear=True,
+)
 
 
 def split_heads(x: Array, heads: int) -> Array:

@@ -7,6 +7,7 @@ from jax import Array
 from jax.export import is_symbolic_dim
 
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.numerics.attention import is_like_mixing, mixing_product
 from onnx2jax.numerics.dense import as_factor, matrix
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indexing import take, take_along
@@ -16,7 +17,7 @@ from onnx2jax.numerics.preparation import preparation
 
 @op("MatMul", product=True, prepare={"b": matrix})
 def matmul(a: Array, b: Array) -> Array:
-    return product(a, matrix(b))
+    return mixing_product(a, b) if is_like_mixing(a, b) else product(a, matrix(b))
 
 
 @preparation

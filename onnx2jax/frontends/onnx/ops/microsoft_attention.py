@@ -140,8 +140,10 @@ def _start(past: Array | None, past_length: Array | None) -> Any:
 
 def written(cache: Array, rows: Array, x: Array) -> Array:
     """Writes each sample's new tokens to its `rows`. Rows beyond the cache are dropped."""
-    slots = cache.at[jnp.arange(cache.shape[0])[:, None], :, rows]
-    return slots.set(x.swapaxes(1, 2), mode="drop", wrap_negative_indices=False)
+    # With a slice for the heads, XLA would transpose the whole cache to put the rows before them.
+    samples, heads = jnp.arange(cache.shape[0]), jnp.arange(cache.shape[1])
+    slots = cache.at[samples[:, None, None], heads[:, None], rows[:, None]]
+    return slots.set(x, mode="drop", wrap_negative_indices=False)
 
 
 def fitted(x: Array, keys: Any) -> Array:
