@@ -26,6 +26,8 @@ from onnx2jax.core.sites import Addition, Site, Sites
 from onnx2jax.core.weights import uses_of
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.finding import users_of
+from onnx2jax.numerics.dense import widening_product
+from onnx2jax.numerics.kernels import materialized
 from onnx2jax.numerics.quantization import Quantized, dequantize, exact, quantize
 
 Types = Mapping[str, jax.ShapeDtypeStruct]
@@ -230,11 +232,12 @@ def _beside(
     x = exact(x) if x_scale is None else dequantize(x, x_scale.reshape(()), x_zero_point)
     down, up = _factors(a, b, flipped)
     x = x.reshape(-1, len(down)) if dense.flattens else x
-    change = ((x.mT if dense.x_transposed and x.ndim > 1 else x) @ down * scale) @ up
+    change = widening_product((x.mT if dense.x_transposed and x.ndim > 1 else x) @ down * scale, up)
     if unit is not None:
         change /= jnp.where(unit == 0, 1, unit)
     if y_scale is None:
-        return (exact(y) + change).astype(exact(y).dtype)
+        # For a gradient, XLA would otherwise keep both terms and add them again.
+        return materialized((exact(y) + change).astype(exact(y).dtype))
     total = dequantize(y, y_scale, y_zero_point) + change
     return quantize(total, y_scale, y_zero_point, exact(y).dtype)
 

@@ -55,6 +55,12 @@ def matrix(w: Array) -> Array | Matrix:
     return as_factor(w)
 
 
+def widening_product(x: Array, w: Array) -> Array:
+    """`x @ w`, for a matrix with far fewer inputs than outputs."""
+    numbers = ((x.ndim - 1,), (0,)), ((), ())
+    return _WIDENING_PRODUCT(x, w.astype(x.dtype), dimension_numbers=numbers)[0]
+
+
 def _plain(x: Array, w: Array, dimension_numbers: Any) -> list[Array]:
     return [lax.dot_general(x, w, dimension_numbers)]
 
@@ -64,5 +70,11 @@ _TRANSPOSED_PRODUCT = Kernel(
     _plain,
     cpu=lambda x, w, **_: [cpu.transposed_product(x, w)],
     cpu_transformable=_plain,
+    is_bilinear=True,
+)
+_WIDENING_PRODUCT = Kernel(
+    "widening_product",
+    _plain,
+    cpu_transformable=lambda x, w, **_: [cpu.widening_product(x, w)],
     is_bilinear=True,
 )

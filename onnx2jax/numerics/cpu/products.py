@@ -32,6 +32,12 @@ def transposed_product(x: Array, w: Array) -> Array:
     return y.T.reshape(*x.shape[:-1], len(w))
 
 
+def widening_product(x: Array, w: Array) -> Array:
+    """`x @ w`, written so that XLA transposes `x` for the gradient of `w`, not the wide result."""
+    y = x.reshape(-1, len(w)) @ lax.optimization_barrier(w)
+    return y.reshape(*x.shape[:-1], w.shape[1])
+
+
 def accumulator(dtype: np.dtype) -> np.dtype:
     return jnp.promote_types(dtype, jnp.int32 if dtype.kind == "i" else jnp.float32)
 
