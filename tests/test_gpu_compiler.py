@@ -79,9 +79,10 @@ def test_merging_the_heads_of_spelled_out_attention_needs_no_copy():
     assert h100.copies(h100.compiled(lambda f, *xs: f(*xs), *args)) == 0
 
 
-def test_a_step_does_not_transpose_its_cache():
-    token, past = normal(2, 1, 96), normal(2, 3, 1024, 32)
-    inputs = token, token, token, past, past, np.int32([9, 9]), np.int32(10)
-    settings = {"domain": "com.microsoft", "outputs": 3, "num_heads": 3, "kv_num_heads": 3}
-    proto, feeds = single_node("GroupQueryAttention", inputs, **settings)
-    assert h100.copies(h100.compiled(onnx2jax.convert(proto), feeds)) == 0
+def test_a_prompt_does_not_transpose_its_cache():
+    """These are SmolLM2's sizes. Transposing the keys and the values would make four copies."""
+    q, kv, past = normal(8, 128, 576), normal(8, 128, 192), normal(8, 3, 0, 64)
+    inputs = q, kv, kv, past, past, np.full(8, 127, np.int32), np.int32(128)
+    settings = {"domain": "com.microsoft", "outputs": 3, "num_heads": 9, "kv_num_heads": 3}
+    proto, feeds = single_node("GroupQueryAttention", inputs, stored=[6], **settings)
+    assert h100.copies(h100.compiled(onnx2jax.convert(proto), feeds)) <= 2
