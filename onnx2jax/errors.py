@@ -26,7 +26,7 @@ class ModelError(Onnx2JaxError):
 
 
 class UnsupportedError(ModelError):
-    """The model uses operators that have no rule."""
+    """The model uses operators that have no rule, or an element type that JAX lacks."""
 
 
 class InputError(Onnx2JaxError):

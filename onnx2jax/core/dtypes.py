@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax.errors import InputError
+from onnx2jax.errors import InputError, UnsupportedError
 
 STRING: np.dtype = np.dtypes.StringDType()
 X64_ADVICE = "turn on x64 with JAX_ENABLE_X64=1 or jax.config.update('jax_enable_x64', True)"
@@ -15,7 +15,14 @@ X64_ADVICE = "turn on x64 with JAX_ENABLE_X64=1 or jax.config.update('jax_enable
 
 def canonical(dtype: DTypeLike) -> np.dtype:
     """The type that JAX computes `dtype` in: 32 bits wide unless x64 is on."""
-    return jax.dtypes.canonicalize_dtype(dtype)
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    check_supported(dtype)
+    return dtype
+
+
+def check_supported(dtype: np.dtype | None) -> None:
+    if dtype is not None and dtype.type.__name__.startswith("float6_"):
+        raise UnsupportedError(f"the element type {dtype} is not supported, as XLA fails on it")
 
 
 def is_float(x: Any) -> bool:

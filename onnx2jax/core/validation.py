@@ -1,7 +1,8 @@
-"""Checks, before anything is traced, that every node has a rule that can take it."""
+"""Checks, before anything is traced, that JAX can take every input, and a rule every node."""
 
 from collections import Counter
 
+from onnx2jax.core.dtypes import check_supported
 from onnx2jax.core.graph import Graph
 from onnx2jax.errors import ModelError, UnsupportedError
 
@@ -21,6 +22,8 @@ def validate(graph: Graph) -> None:
             f"rules={{('{first.domain}', '{first.op}'): function}}, or cut the graph around them "
             f"with outputs= or inputs="
         )
+    for name in graph.inputs:
+        check_supported(graph.spec(name).dtype)
     seen = set()
     for node in graph.walk():
         rule = node.rule

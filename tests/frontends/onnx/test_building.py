@@ -2,7 +2,7 @@ import traceback
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 import onnx2jax
 from onnx2jax import Onnx2JaxError
@@ -205,3 +205,16 @@ def test_control_characters_never_reach_a_traceback(place):
         onnx2jax.convert(proto)(X)
     assert str(caught.value).isprintable()
     assert "".join(traceback.format_exception(caught.value)).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("code", [c for n, c in TensorProto.DataType.items() if "FLOAT6" in n])
+def test_six_bit_floats_are_refused_by_name_where_they_are_used(code):
+    narrow = X.astype(helper.tensor_dtype_to_np_dtype(code))
+    stored = parse("g (float[4, 3] x) => (y) { a = Cast<to=1>(w)  y = Mul(a, x) }", w=narrow)
+    made = parse(f"g (float[4, 3] x) => (y) {{ a = Cast<to={code}>(x)  y = Cast<to=1>(a) }}")
+    given, _ = single_node("Cast", [narrow], to=1)
+    for proto, x in (stored, X), (made, X), (given, narrow):
+        with pytest.raises(Onnx2JaxError, match=f"{narrow.dtype} is not supported"):
+            onnx2jax.convert(proto)(x)
+    unused = parse("g (float[4, 3] x) => (y) { y = Neg(x) }", w=narrow)
+    assert_close(onnx2jax.convert(unused)(X), -X)
