@@ -188,3 +188,14 @@ def test_a_repeated_call_still_checks_its_arguments_and_follows_the_settings():
         with pytest.raises(onnx2jax.Onnx2JaxError, match="cannot hold"):
             model(np.float64([0.5, 1]))
     assert model(np.int64([1, 2])).dtype == np.int32
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_an_input_whose_values_are_not_read_is_no_argument_of_the_compiled_program(remat):
+    text = "g (float[4, 3] x, float[3, 4] like) => (y) { s = Shape(like)  y = Reshape(x, s) }"
+    model, like = onnx2jax.convert(parse(text), remat=remat), normal(3, 4)
+    compiled = jax.jit(lambda x, like: model(x, like)).lower(X, like).compile()
+    assert compiled.memory_analysis().argument_size_in_bytes == X.nbytes
+    assert_close(compiled(X, like), X.reshape(3, 4))
+    slopes = jax.grad(lambda x, like: model(x, like).sum(), (0, 1))(X, like)
+    assert_close(slopes, (np.ones_like(X), np.zeros_like(like)))

@@ -50,7 +50,7 @@ def wanted_tensors(graph: Graph, fixed: Collection[str]) -> set[str]:
 
 def shape_arithmetic(graph: Graph) -> set[str]:
     """The weights and inputs (among other tensors) that decide sizes without the network's help."""
-    flowing = _flowing_tensors(graph)
+    flowing = flowing_tensors(graph)
 
     def could_be_a_size(name: str) -> bool:
         x = graph.weights[name] if name in graph.weights else graph.spec(name)
@@ -66,7 +66,7 @@ def shape_arithmetic(graph: Graph) -> set[str]:
     return wanted_tensors(graph, fixed_tensors(graph, sources, any_rule=False))
 
 
-def _flowing_tensors(graph: Graph) -> set[str]:
+def flowing_tensors(graph: Graph) -> set[str]:
     """The tensors whose values, not merely sizes that come from them, reach an output."""
     flowing = set(graph.results)
     for node in reversed(list(graph.walk())):

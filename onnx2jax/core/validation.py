@@ -1,7 +1,8 @@
-"""Checks, before anything is traced, that JAX can take every input, and a rule every node."""
+"""Checks, before anything is traced, that a rule can take each node, and JAX each input used."""
 
 from collections import Counter
 
+from onnx2jax.core.analysis import flowing_tensors
 from onnx2jax.core.dtypes import check_supported
 from onnx2jax.core.graph import Graph
 from onnx2jax.errors import ModelError, UnsupportedError
@@ -22,8 +23,6 @@ def validate(graph: Graph) -> None:
             f"rules={{('{first.domain}', '{first.op}'): function}}, or cut the graph around them "
             f"with outputs= or inputs="
         )
-    for name in graph.inputs:
-        check_supported(graph.spec(name).dtype)
     seen = set()
     for node in graph.walk():
         rule = node.rule
@@ -35,3 +34,5 @@ def validate(graph: Graph) -> None:
                 rule.signature.bind(*[None] * rule.takes_context, *node.inputs, **node.attributes)
             except TypeError as error:
                 raise ModelError(f"{node} has wrong inputs or attributes: {error}") from None
+    for name in sorted(flowing_tensors(graph).intersection(graph.inputs)):
+        check_supported(graph.spec(name).dtype)

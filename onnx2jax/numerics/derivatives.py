@@ -37,6 +37,8 @@ def guarded(function: Closure, rules: Rules, *args: Any, whole: Code | None = No
 
     The function may be a piece of the `whole`.
     """
+    # jit drops an argument that nothing reads, unless a custom_jvp takes it.
+    function, given = function.without_unread(*args)
     code, count, settings = function.code, len(function.captured), Settings.current()
     floats = [i for i, atom in enumerate(code.outputs) if _is_inexact(atom.aval)]
 
@@ -68,7 +70,7 @@ def guarded(function: Closure, rules: Rules, *args: Any, whole: Code | None = No
 
     call = jax.custom_jvp(settings.restored()(lambda *leaves: run(rules, leaves)))
     call.defjvp(jvp, symbolic_zeros=True)
-    return jax.tree.unflatten(code.structure, call(*function.captured, *jax.tree.leaves(args)))
+    return jax.tree.unflatten(code.structure, call(*function.captured, *given))
 
 
 def _is_inexact(x: Any) -> bool:

@@ -90,6 +90,15 @@ class Closure:
         inputs = [*self.code.captured, *self.code.inputs]
         return Closure([], replace(self.code, captured=[], inputs=inputs)), self.captured
 
+    def without_unread(self, *args: Any) -> tuple["Closure", list[Any]]:
+        """A function that takes only what it reads, and those leaves of `args`."""
+        code = self.code
+        read = set(variables([*code.outputs, *(x for eqn in code.eqns for x in eqn.invars)]))
+        captured = {v: x for v, x in zip(code.captured, self.captured, strict=True) if v in read}
+        given = {v: x for v, x in zip(code.inputs, jax.tree.leaves(args), strict=True) if v in read}
+        code = replace(code, captured=list(captured), inputs=list(given))
+        return Closure(list(captured.values()), code), list(given.values())
+
     def __call__(self, *args: Any, rules: Rules | None = None) -> Any:
         def apply(eqn: JaxprEqn, *args: Any) -> Any:
             rule = (rules or {}).get(eqn.primitive)

@@ -218,3 +218,5 @@ def test_six_bit_floats_are_refused_by_name_where_they_are_used(code):
             onnx2jax.convert(proto)(x)
     unused = parse("g (float[4, 3] x) => (y) { y = Neg(x) }", w=narrow)
     assert_close(onnx2jax.convert(unused)(X), -X)
+    measured, _ = single_node("Shape", [narrow])
+    assert tuple(onnx2jax.convert(measured)(narrow)) == X.shape
