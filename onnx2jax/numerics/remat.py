@@ -24,7 +24,7 @@ def rematerialised(function: Closure, run: Callable[..., Any], *args: Any) -> An
     env = {**code.known, **dict(zip(code.captured, function.captured, strict=True))}
     env |= zip(code.inputs, jax.tree.leaves(args), strict=True)
     for piece in _pieces(code):
-        call = partial(run, Closure([env[var] for var in piece.captured], piece))
+        call = partial(run, Closure(function.captured, piece))
         kept = call if any(eqn.effects for eqn in piece.eqns) else partial(firm_checkpoint, call)
         env |= zip(piece.outputs, kept(*(env[var] for var in piece.inputs)), strict=True)
     results = [env[x] if isinstance(x, Var) else jax.numpy.asarray(x.val) for x in code.outputs]
@@ -52,7 +52,6 @@ def _pieces(code: Code) -> Iterator[Code]:
         given = data.difference(made)
         yield replace(
             piece,
-            captured=[var for var in code.captured if var in read],
             inputs=[var for var in read if var in given],
             structure=jax.tree.structure([0] * len(outputs)),
         )
