@@ -11,6 +11,7 @@ from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.boxes import non_max_suppression
 from onnx2jax.numerics.detections import soft_suppression
+from onnx2jax.numerics.distinct import distinct
 
 
 def true_places(mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,7 +28,7 @@ def where(ctx: Context, x: Tensor) -> Tensor:
 
 
 def unique(ctx: Context, x: Array, *, out_idx: np.dtype = INT32) -> tuple[Array, ...]:
-    values, _, inverse, _, count = indexing.unique(x, 0, False, equal_nan=False)
+    values, _, inverse, _, count = distinct(x, 0, False, equal_nan=False)
     return *ctx.trim(count, [values], [0]), inverse.astype(canonical(out_idx))
 
 

@@ -8,6 +8,7 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.static import Tensor, is_host_only, is_static, namespace, to_device
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import indexing
+from onnx2jax.numerics.distinct import distinct
 from onnx2jax.numerics.elementwise import widened
 
 
@@ -46,7 +47,7 @@ def unique(
     keys = widened(x)
     if is_host_only(x):  # The ranks of strings sort as they do.
         keys = jnp.asarray(np.unique(x, return_inverse=True)[1].reshape(x.shape), int)
-    found: tuple[Tensor, ...] = indexing.unique(keys, axis, bool(sorted))
+    found: tuple[Tensor, ...] = distinct(keys, axis, bool(sorted))
     values, first, inverse, counts, count = found
     values = np.take(x, np.asarray(first), axis) if is_host_only(x) else values.astype(x.dtype)
     count = np.asarray(count) if is_host_only(x) else count

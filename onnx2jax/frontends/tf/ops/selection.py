@@ -18,8 +18,8 @@ from onnx2jax.frontends.shared.selection import (
 )
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics import indexing
 from onnx2jax.numerics.detections import best_detections
+from onnx2jax.numerics.distinct import distinct
 
 op("Where", sized=[0], folds=True)(where)
 
@@ -37,7 +37,7 @@ op("Unique", sized=[0])(unique)
 
 @op("UniqueWithCounts", sized=[0, 2])
 def unique_with_counts(ctx: Context, x: Array, *, out_idx: np.dtype = INT32) -> tuple[Array, ...]:
-    values, _, inverse, counts, count = indexing.unique(x, 0, False, equal_nan=False)
+    values, _, inverse, counts, count = distinct(x, 0, False, equal_nan=False)
     values, counts = ctx.trim(count, [values, counts.astype(canonical(out_idx))], [0, 0])
     return values, inverse.astype(canonical(out_idx)), counts
 
