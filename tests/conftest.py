@@ -1,10 +1,10 @@
-import math
-import time
 from collections import Counter
 from pathlib import Path
 
 import jax
 import pytest
+
+from tests.extras import ABSENT
 
 TESTS = Path(__file__).parent
 ALWAYS_OPTIMISED = [TESTS / name for name in ("models", "numerics", "passes", "test_examples.py")]
@@ -14,7 +14,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--optimised", action="store_true", help="compile all tests as XLA usually does"
     )
-    parser.addoption("--until", type=float, help="skip the tests that would start after this epoch")
+    parser.addoption(
+        "--may-skip",
+        metavar="PACKAGES",
+        help="fail every skip that is not for lack of one of these comma-separated packages",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,14 +29,31 @@ def pytest_collection_modifyitems(items):
             if seen[item.function] % marker.args[0]:
                 item.add_marker("long")
             seen[item.function] += 1
-    # With `--until`, a slow machine then loses only some cases of the largest sweeps.
-    items.sort(key=lambda item: item.path.name.startswith("test_backend_"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if time.time() > (item.config.getoption("until") or math.inf):
-        pytest.skip("out of time")
+    if not all(marker.kwargs.get("raises") for marker in item.iter_markers("xfail")):
+        pytest.fail("an expected failure must name its exception, with raises=", pytrace=False)
+
+
+def fail_unless_allowed(report, config):
+    packages = config.getoption("may_skip")
+    if packages is not None and report.skipped and not hasattr(report, "wasxfail"):
+        path, line, reason = report.longrepr
+        if reason.rpartition(ABSENT)[2] not in packages.split(","):
+            report.outcome, report.longrepr = "failed", f"{path}:{line}: {reason} (see --may-skip)"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_unless_allowed((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return fail_unless_allowed((yield), item.config)
 
 
 @pytest.fixture(autouse=True)

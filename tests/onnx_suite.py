@@ -51,16 +51,25 @@ def _decoded(x):
     return x if x is None or isinstance(x, dict) else np.asarray(x)
 
 
+@dataclass(frozen=True)
+class Reason:
+    """Why some cases fail, and with which exception. Unless `strict`, they may also pass."""
+
+    text: str
+    raises: type[Exception] | tuple[type[Exception], ...]
+    strict: bool = True
+
+
 def reason_for(case, failures):
     """Why a case is expected to fail. `failures` maps reasons to patterns of names."""
     matching = (r for r, names in failures.items() if any(fnmatchcase(case.name, n) for n in names))
     return next(matching, None)
 
 
-def marks_for(case, failures, may_pass=()):
-    """A case that is expected to fail must do so, unless its reason is among `may_pass`."""
-    reason = reason_for(case, failures)
-    return [pytest.mark.xfail(reason=reason, strict=reason not in may_pass)] if reason else []
+def marks_for(case, failures):
+    if reason := reason_for(case, failures):
+        return [pytest.mark.xfail(reason=reason.text, raises=reason.raises, strict=reason.strict)]
+    return []
 
 
 def sample(cases):

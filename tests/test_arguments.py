@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
+from tests.extras import import_or_skip
 from tests.onnx_models import assert_close, normal, parse
 from tests.processes import ROOT
 
@@ -38,7 +39,7 @@ def test_list_of_tracers():
 
 
 def test_pytorch_tensors():
-    torch = pytest.importorskip("torch")
+    torch = import_or_skip("torch")
     assert_close(MODEL(torch.tensor(X.T).T, torch.tensor([1, 0]), torch.tensor(2.0)), WANT)
     assert_close(MODEL(torch.tensor(X, requires_grad=True), IDS, 2), WANT)
     assert_close(MODEL(torch.tensor(X).bfloat16(), IDS, 2), WANT)
@@ -46,7 +47,7 @@ def test_pytorch_tensors():
 
 @pytest.mark.parametrize("tensors", [None, "np"])
 def test_a_tokenizers_mapping(tensors):
-    transformers = pytest.importorskip("transformers")
+    transformers = import_or_skip("transformers")
     model = onnx2jax.convert(
         parse("""g (int64[B, S] input_ids, int64[B, S] attention_mask) => (int64[B, S] y) {
             y = Mul(input_ids, attention_mask)

@@ -14,19 +14,23 @@ from onnx import TensorProto, numpy_helper
 import onnx2jax
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.model import parts_of
-from tests.onnx_suite import is_float, marks_for, node_cases
+from tests.onnx_suite import Reason, is_float, marks_for, node_cases
 from tests.slopes import STEP, assert_slopes
 
 FAILURES = {
-    "an input lies at or beyond the edge of the domain": [
+    Reason("an input lies at or beyond the edge of the domain", AssertionError): [
         "acosh_example",
         "log1p_special_values_float16",
     ],
-    "it is defined in float32, which is too coarse for the differences": ["dequantizelinear*"],
-    "as in quantisation-aware training, the range is not differentiated": [
+    Reason("it is defined in float32, which is too coarse for the differences", AssertionError): [
+        "dequantizelinear*"
+    ],
+    Reason("as in quantisation-aware training, the range is not differentiated", AssertionError): [
         "dynamicquantizelinear*"
     ],
-    "its frequencies are rounded to whole bins, so it has no slope": ["melweightmatrix"],
+    Reason("its frequencies are rounded to whole bins, so it has no slope", AssertionError): [
+        "melweightmatrix"
+    ],
 }
 
 FLOATS = {TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE}

@@ -1,4 +1,4 @@
-"""The onnx package's node suite: in a plain call, inside jit, without x64, and for CUDA and TPU."""
+"""The onnx package's node suite: in a plain call, inside jit, with x64, and for CUDA and TPU."""
 
 from functools import lru_cache
 
@@ -7,9 +7,11 @@ import onnx
 import pytest
 
 import onnx2jax
+from onnx2jax.errors import DynamicShapeError, OperatorError
 from onnx2jax.frontends.onnx.domains import find_rule
 from onnx2jax.model import parts_of
 from tests.onnx_suite import (
+    Reason,
     assert_outputs,
     is_float,
     long_unless,
@@ -21,30 +23,37 @@ from tests.onnx_suite import (
 )
 from tests.processes import ROOT
 
-FFT_NOISE = "expects NumPy's rounding error in place of 0, which only some versions of JAX share"
-
 FAILURES = {
-    FFT_NOISE: ["dft_inverse", "dft_inverse_opset19"],
-    "expects NumPy's random stream": [
-        "bernoulli*",
+    Reason(
+        "expects NumPy's rounding error in place of 0, which only some versions of JAX share",
+        AssertionError,
+        strict=False,
+    ): ["dft_inverse", "dft_inverse_opset19"],
+    Reason("draws random numbers, and has neither a seed nor a key", OperatorError): [
+        "bernoulli",
+        "bernoulli_expanded",
+        "bernoulli_double*",
+    ],
+    Reason("expects NumPy's random stream", AssertionError): [
+        "bernoulli_seed*",
         "training_dropout",
         "training_dropout_mask",
         "training_dropout_default*",
     ],
-    "expects the digits of LogSoftmax from a graph that computes log(1 + tiny), which is 0": [
+    Reason("expects LogSoftmax's digits from log(1 + tiny), which is 0", AssertionError): [
         "logsoftmax_small_log_probability_float[36]*_expanded",
         "logsoftmax_small_log_probability_float[36]*_expanded_ver18",
     ],
-    "expects float16 rounded at each step as in NumPy; ours differs in the last bit": [
+    Reason("expects float16 rounded at each step, and differs in the last bit", AssertionError): [
         "attention_4d_causal_fp16_expanded",
     ],
-    "counts what a last window overhangs as padding, unlike onnxruntime and PyTorch": [
+    Reason("counts a last window's overhang as padding, unlike onnxruntime", AssertionError): [
         "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     ],
 }
 
 NOT_IN_JIT = {
-    "the size of a result depends on a traced float": [
+    Reason("the size of a result depends on a traced float", DynamicShapeError): [
         "nonmaxsuppression_*",
         "onehot_*",
         "range_*_expanded",
@@ -53,21 +62,27 @@ NOT_IN_JIT = {
         "unique_*",
         "upsample_*",
     ],
-    "jit cannot return strings": ["string_concat*", "string_split_*", "strnormalizer_*"],
+    Reason("jit cannot return strings", TypeError): [
+        "string_concat*",
+        "string_split_*",
+        "strnormalizer_*",
+    ],
 }
 
 FAILURES_WITHOUT_X64 = {
-    "its values do not fit in 32 bits": [
+    Reason("its values do not fit in 32 bits", OperatorError): [
         "bitcast_float64_to_int64",
         "bitcast_int64_to_float64",
-        "log1p_near_negative_one_float64",
         "unpack_uint32_axis_expanded",
+    ],
+    Reason("its input rounds to -1 in float32", AssertionError): [
+        "log1p_near_negative_one_float64",
     ],
 }
 
 
 @lru_cache(maxsize=1)
-def converted(case):
+def converted(case, x64):
     """Kept, so that the checks of one case share its traces."""
     return onnx2jax.convert(case.model)
 
@@ -79,25 +94,26 @@ def with_floats_traced(case):
         return model(*(floats.get(i, x) for i, x in enumerate(case.inputs)))
 
     floats = {i: x for i, x in enumerate(case.inputs) if any(map(is_float, jax.tree.leaves(x)))}
-    return call, (converted(case), floats)
+    return call, (converted(case, jax.config.jax_enable_x64), floats)
 
 
 def plain(case):
-    assert_outputs(converted(case)(*case.inputs), case)
+    assert_outputs(converted(case, jax.config.jax_enable_x64)(*case.inputs), case)
 
 
 def inside_jit(case):
     """It must also lower for CUDA and TPU. An expanded case has no operator of its own to lower."""
-    call, args = with_floats_traced(case)
-    traced = jax.jit(call).trace(*args)
-    assert_outputs(traced.lower().compile()(*args), case)
-    if not case.is_expanded:
-        traced.lower(lowering_platforms=("cuda", "tpu"))
+    with jax.enable_x64(bool(reason_for(case, FAILURES_WITHOUT_X64))):
+        call, args = with_floats_traced(case)
+        traced = jax.jit(call).trace(*args)
+        assert_outputs(traced.lower().compile()(*args), case)
+        if not case.is_expanded:
+            traced.lower(lowering_platforms=("cuda", "tpu"))
 
 
-def without_x64(case):
-    with jax.enable_x64(False):
-        assert_outputs(onnx2jax.convert(case.model)(*case.inputs), case)
+def with_x64(case):
+    with jax.enable_x64(True):
+        plain(case)
 
 
 def passing(*failures):
@@ -116,21 +132,17 @@ def checks():
 
     usual = sample(passing(FAILURES, NOT_IN_JIT))
     for case in node_cases():
-        yield param(
-            case, plain, marks_for(case, FAILURES, [FFT_NOISE]) + long_unless(case in usual)
-        )
+        marks = marks_for(case, FAILURES | FAILURES_WITHOUT_X64)
+        yield param(case, plain, marks + long_unless(case in usual))
         if reason_for(case, FAILURES):
             continue
         yield param(case, inside_jit, [*marks_for(case, NOT_IN_JIT), pytest.mark.long])
         # Any other case computes the same with x64 and without.
         if case in usual or has_64_bits(case) or reason_for(case, FAILURES_WITHOUT_X64):
-            yield param(
-                case, without_x64, [*marks_for(case, FAILURES_WITHOUT_X64), pytest.mark.long]
-            )
+            yield param(case, with_x64, [pytest.mark.long])
 
 
 @pytest.mark.filterwarnings("ignore:this float64 model")
-@pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize(("case", "check"), list(checks()))
 def test_node_case(case, check, tmp_path_factory):
     with shared_compilation(tmp_path_factory.getbasetemp() / "compiled"):

@@ -8,6 +8,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import Onnx2JaxError
+from tests.extras import import_or_skip
 from tests.onnx_models import assert_close, normal, parse, run_onnxruntime, small_network
 
 X = normal(4, 3, dtype=np.float64)
@@ -80,7 +81,7 @@ def test_it_needs_x64():
 
 @pytest.mark.long
 def test_a_network_matches_pytorch_in_double(x64, tmp_path):
-    torch = pytest.importorskip("torch")
+    torch = import_or_skip("torch")
     from tests import torch_models
 
     def build(nn=torch.nn):

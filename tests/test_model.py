@@ -10,6 +10,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import Onnx2JaxError
+from tests.extras import import_or_skip
 from tests.onnx_models import assert_close, normal, parse, run_onnxruntime, small_network
 
 X = normal(4, 3)
@@ -136,7 +137,7 @@ def test_pickle_layout_of_the_first_release_opens():
 
 
 def test_inside_equinox(model):
-    eqx = pytest.importorskip("equinox")
+    eqx = import_or_skip("equinox")
 
     class Net(eqx.Module):
         params: dict
@@ -147,8 +148,13 @@ def test_inside_equinox(model):
     assert_close(loss(net).params["b2"], np.full(2, 4, np.float32))
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ >= (0, 12, 2),
+    reason="flax.nnx 0.12.12 imports a private name that this JAX has dropped",
+    raises=ImportError,
+)
 def test_inside_flax_nnx(model):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # Flax may trail the newest JAX.
+    nnx = import_or_skip("flax.nnx")
 
     class Net(nnx.Module):
         def __init__(self):
@@ -162,7 +168,7 @@ def test_inside_flax_nnx(model):
 
 
 def test_orbax_checkpoint_with_any_names(tmp_path):
-    ocp = pytest.importorskip("orbax.checkpoint")
+    ocp = import_or_skip("orbax.checkpoint")
     proto = parse(
         'g (float[3] x) => (float[3] y) { a = Mul(x, "fc/w:0")  y = Add(a, "fc.b") }',
         **{"fc/w:0": normal(3), "fc.b": normal(3, seed=1)},

@@ -4,9 +4,11 @@ import warnings
 
 import pytest
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-pytest.importorskip("onnxscript")
+from tests.extras import import_or_skip
+
+torch = import_or_skip("torch")
+transformers = import_or_skip("transformers")
+import_or_skip("onnxscript")
 
 both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "torchscript"])
 

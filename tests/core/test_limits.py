@@ -3,16 +3,16 @@
 from itertools import pairwise
 
 import onnx
-import pytest
 from google.protobuf import text_format
 from onnx import helper
 
 from onnx2jax.frontends.tf import protos
+from tests.extras import import_or_skip
 from tests.frontends.tf.graph_texts import attribute, calls, constant, node
 from tests.onnx_models import parse
 from tests.processes import run_python
 
-pytest.importorskip("resource")
+import_or_skip("resource")
 
 UNDER_CAPS = """
     import resource, signal, sys

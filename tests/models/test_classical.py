@@ -8,6 +8,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 
 import onnx2jax
+from tests.extras import import_or_skip
 from tests.onnx_models import assert_close, normal, run_onnxruntime
 
 X, UNSEEN = normal(200, 6), normal(50, 6, seed=1)
@@ -25,8 +26,7 @@ def with_gaps(x):
 
 @pytest.fixture
 def skl2onnx():
-    # It fails to import with a scikit-learn that is newer than itself.
-    return pytest.importorskip("skl2onnx", exc_type=ImportError)
+    return import_or_skip("skl2onnx")
 
 
 def check(proto, *inputs):
@@ -125,14 +125,14 @@ def booster_cases(classifier, regressor):
 
 
 def check_boosters(convert, boosters, x):
-    types = pytest.importorskip("onnxmltools.convert.common.data_types")
+    types = import_or_skip("onnxmltools.convert.common.data_types")
     for booster in boosters:
         check(convert(booster, initial_types=[("x", types.FloatTensorType([None, 6]))]), x)
 
 
 @pytest.mark.long
 def test_lightgbm():
-    lightgbm, tools = pytest.importorskip("lightgbm"), pytest.importorskip("onnxmltools")
+    lightgbm, tools = import_or_skip("lightgbm"), import_or_skip("onnxmltools")
     options = {"n_estimators": 20, "min_child_samples": 5, "n_jobs": 1, "verbose": -1}
     boosters = booster_cases(
         lambda: lightgbm.LGBMClassifier(**options), lambda: lightgbm.LGBMRegressor(**options)
@@ -144,7 +144,7 @@ def test_lightgbm():
 
 
 def test_xgboost():
-    xgboost, tools = pytest.importorskip("xgboost"), pytest.importorskip("onnxmltools")
+    xgboost, tools = import_or_skip("xgboost"), import_or_skip("onnxmltools")
     options = {"n_estimators": 20, "n_jobs": 1}
     boosters = booster_cases(
         lambda: xgboost.XGBClassifier(**options), lambda: xgboost.XGBRegressor(**options)

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import onnx2jax
+from tests.extras import import_or_skip
 from tests.frontends.tf.programs import assert_close, frozen, normal, tf
 from tests.processes import ROOT, output_of, run_python, start_python
 
-keras = pytest.importorskip("keras")
+keras = import_or_skip("keras")
 layers = keras.layers
 
 WITHOUT_TENSORFLOW = """

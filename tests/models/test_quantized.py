@@ -13,6 +13,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 
 import onnx2jax
 from benchmarks.published import download
+from tests.extras import import_or_skip
 from tests.onnx_models import assert_close, normal, run_onnxruntime
 
 TOKENS = {
@@ -74,7 +75,7 @@ class Images(quantization.CalibrationDataReader):
 @pytest.fixture(scope="module")
 def resnet18(tmp_path_factory):
     """A file with a random ResNet-18, an image, and PyTorch's gradient of the first logit."""
-    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch, transformers = import_or_skip("torch"), import_or_skip("transformers")
     torch.manual_seed(0)
     config = transformers.ResNetConfig(
         depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], layer_type="basic", num_labels=1000

@@ -10,6 +10,7 @@ from onnx2jax import Onnx2JaxError
 from onnx2jax.passes import batch_norm
 from onnx2jax.tools import samples
 from onnx2jax.tools.distance import relative_error
+from tests.extras import import_or_skip
 from tests.onnx_models import normal, parse, single_node, small_network
 
 NOISY = """g (float[N, 3] x) => (float[N, 3] y) {
@@ -177,7 +178,7 @@ def test_relative_error(got, want, error):
 @pytest.mark.parametrize("name", ["saved", "frozen.pb"])
 @pytest.mark.long
 def test_tensorflow_files(tmp_path, name):
-    tf = pytest.importorskip("tensorflow")
+    tf = import_or_skip("tensorflow")
     module = tf.Module()
     module.w = tf.Variable(normal(3, 4)) if name == "saved" else normal(3, 4)
     module.call = tf.function(

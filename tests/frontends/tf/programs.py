@@ -4,11 +4,11 @@ from contextlib import contextmanager
 
 import jax
 import numpy as np
-import pytest
 
 import onnx2jax
+from tests.extras import import_or_skip
 
-tf = pytest.importorskip("tensorflow")
+tf = import_or_skip("tensorflow")
 v1 = tf.compat.v1
 
 

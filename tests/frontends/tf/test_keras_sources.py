@@ -11,6 +11,7 @@ import pytest
 import onnx2jax
 from onnx2jax import cli
 from onnx2jax.errors import InputError, ModelError
+from tests.extras import import_or_skip
 from tests.frontends.test_loading import archive
 from tests.frontends.tf.programs import (
     assert_close,
@@ -29,12 +30,12 @@ X, Y = normal(8, 3), normal(8, 2, seed=1)
 
 @pytest.fixture(params=["keras", pytest.param("tf_keras", marks=pytest.mark.long)])
 def any_keras(request):
-    return pytest.importorskip(request.param)
+    return import_or_skip(request.param)
 
 
 @pytest.fixture
 def keras():
-    return pytest.importorskip("keras")
+    return import_or_skip("keras")
 
 
 def normalised(keras, *more):

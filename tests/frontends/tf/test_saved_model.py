@@ -13,6 +13,7 @@ from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.tf.checkpoint import read_checkpoint
 from onnx2jax.frontends.tf.checksum import crc32c, masked_crc
 from onnx2jax.frontends.tf.table import varint_bytes, varints
+from tests.extras import import_or_skip
 from tests.frontends.test_loading import LFS_POINTER
 from tests.frontends.tf.programs import Affine, assert_close, normal, saved, tf, traced, v1
 
@@ -141,7 +142,7 @@ def test_every_type_in_an_index_of_several_blocks(tmp_path):
 
 def compress(index, damage=lambda block: block):
     """Compresses the one block of entries, and gives the block that locates it its new size."""
-    snappy, data = pytest.importorskip("cramjam").snappy, index.read_bytes()
+    snappy, data = import_or_skip("cramjam").snappy, index.read_bytes()
     (filters, *_), _ = varints(data, len(data) - 48, 4)
     entries = damage(bytes(snappy.compress_raw(data[: filters - 5])))
     handle, restarts = varint_bytes(0, len(entries)), bytes(4) + (1).to_bytes(4, "little")

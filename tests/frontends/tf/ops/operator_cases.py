@@ -11,10 +11,11 @@ import pytest
 import onnx2jax
 from onnx2jax.core.dtypes import canonical
 from onnx2jax.frontends.tf.registry import op
+from tests.extras import import_or_skip
 
-tf = pytest.importorskip("tensorflow")
-op_def = pytest.importorskip("tensorflow.python.framework.op_def_registry").get
-apply_op = pytest.importorskip("tensorflow.python.framework.op_def_library").apply_op
+tf = import_or_skip("tensorflow")
+op_def = import_or_skip("tensorflow.python.framework.op_def_registry").get
+apply_op = import_or_skip("tensorflow.python.framework.op_def_library").apply_op
 
 
 @dataclasses.dataclass(frozen=True)
