@@ -1,6 +1,7 @@
 """What an earlier release stored opens whole. `stored/write.py` made the files."""
 
 import pickle
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -21,7 +22,8 @@ def folder(request):
 
 @pytest.fixture
 def model(folder):
-    return onnx2jax.convert(next(folder.glob("source*")))
+    model = onnx2jax.convert(next(folder.glob("source*")))
+    return model.with_lora(["conv/kernel", "codes"], rank=2) if folder.name == "adapted" else model
 
 
 def load(path):
@@ -35,8 +37,8 @@ def assert_result(function, folder, name):
         assert_close(call(feeds), load(folder / "results.npz")[name])
 
 
-def test_both_formats_are_there():
-    assert {path.name for path in FOLDERS} == {"onnx", "tensorflow"}
+def test_both_versions_are_there():
+    assert Counter(path.parent.name for path in FOLDERS) == {"version_1": 2, "version_2": 6}
 
 
 def test_pickle(folder):

@@ -1,7 +1,7 @@
 """Stores what users store with the installed release: `python write.py FOLDER`.
 
-`version_1` is from commit 979fc56, with the paths in Orbax's `commit_success.txt` removed. A folder
-is never written again; a new format gets a new one.
+`version_1` is from commit 979fc56 and `version_2` from d1c0905. A folder is never written again; a
+new format gets a new one.
 """
 
 import pickle
@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import jax
+import keras
 import numpy as np
 import onnx
 import orbax.checkpoint as ocp
@@ -31,9 +32,33 @@ g (float[n, 2, 5] x, int64[1, 1, 5] at, int64[n, 4, 5] slots) => (float[n, 4, 5]
     y = ScatterElements<axis = 2, reduction = "add">(zeros, slots, projected)
 }"""
 
+# The statistics and the bias have other roles today than in version 2.
+SPELLED_OUT = """<ir_version: 10, opset_import: ["" : 21]>
+g (float[n, 3] x) => (float[n, 2] y) <float epsilon = {0.001}, float unit = {25000}> {
+    padded = Add(variance, epsilon)
+    deviation = Sqrt(padded)
+    centred = Sub(x, mean)
+    normed = Div(centred, deviation)
+    product = MatMul(normed, kernel)
+    price = Add(product, bias)
+    y = Div(price, unit)
+}"""
+
+HALF = """<ir_version: 10, opset_import: ["" : 21]>
+g (float16[n, 3] x) => (float16[n, 2] y) {
+    product = MatMul(x, kernel)
+    y = Add(product, bias)
+}"""
+
 
 def normal(*shape):
     return RNG.normal(size=shape).astype(np.float32)
+
+
+def save_onnx(path, text, weights):
+    proto = onnx.parser.parse_model(text)
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in weights.items())
+    onnx.save(proto, path)
 
 
 def write_onnx(path):
@@ -46,11 +71,29 @@ def write_onnx(path):
         "step": np.float32(0.1),
         "zeros": np.zeros((3, 4, 5), np.float32),
     }
-    proto = onnx.parser.parse_model(NETWORK)
-    proto.graph.initializer.extend(onnx.numpy_helper.from_array(x, n) for n, x in weights.items())
-    onnx.save(proto, path)
+    save_onnx(path, NETWORK, weights)
     slots = RNG.integers(0, 5, (3, 4, 5))
     return {"x": normal(3, 2, 5), "at": np.arange(5).reshape(1, 1, 5), "slots": slots}
+
+
+def write_spelled_out(path):
+    statistics = {"mean": normal(3), "variance": np.exp(normal(3))}
+    layer = {"kernel": 9000 * normal(3, 2), "bias": np.float32([-25000, 18000])}
+    save_onnx(path, SPELLED_OUT, statistics | layer)
+    return {"x": normal(4, 3)}
+
+
+def write_half(path):
+    save_onnx(path, HALF, {"kernel": np.float16(normal(3, 2)), "bias": np.float16(normal(2))})
+    return {"x": np.float16(normal(4, 3))}
+
+
+def write_tflite(path):
+    """Both biases are zero, so the converter stores one."""
+    layers = [keras.layers.Conv2D(3, 2, activation="tanh"), keras.layers.Conv2D(3, 2)]
+    network = keras.Sequential([keras.Input([4, 4, 2], name="x"), *layers])
+    path.write_bytes(tf.lite.TFLiteConverter.from_keras_model(network).convert())
+    return {"x": normal(1, 4, 4, 2)}
 
 
 def write_saved_model(path):
@@ -66,21 +109,30 @@ def write_saved_model(path):
     return {"x": normal(4, 3)}
 
 
-def store(folder, source, write):
+def store(folder, source, write, adapted=()):
     """Every leaf is changed, so that a result shows whether each one was restored."""
     folder.mkdir(parents=True)
     feeds = write(folder / source)
     model = onnx2jax.convert(folder / source)
+    model = model.with_lora(adapted, rank=2) if adapted else model
     tuned = jax.tree.map(lambda w: w + abs(normal(*w.shape) / 4).astype(w.dtype), model)
     (folder / "model.pickle").write_bytes(pickle.dumps(tuned))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder / "orbax_model", tuned)
         checkpointer.save(folder / "orbax_params", tuned.params)
+    for marker in folder.glob("*/commit_success.txt"):
+        marker.write_text("")  # It names a path on this machine.
     np.savez(folder / "params.npz", **tuned.params)
+    np.savez(folder / "buffers.npz", **tuned.buffers)
     np.savez(folder / "feeds.npz", **feeds)
     np.savez(folder / "results.npz", whole=tuned(feeds), params=model.apply(tuned.params, feeds))
 
 
 if __name__ == "__main__":
-    store(Path(sys.argv[1], "onnx").absolute(), "source.onnx", write_onnx)
-    store(Path(sys.argv[1], "tensorflow").absolute(), "source", write_saved_model)
+    root = Path(sys.argv[1]).absolute()
+    store(root / "onnx", "source.onnx", write_onnx)
+    store(root / "tensorflow", "source", write_saved_model)
+    store(root / "adapted", "source.onnx", write_onnx, ["conv/kernel", "codes"])
+    store(root / "float16", "source.onnx", write_half)
+    store(root / "spelled_out", "source.onnx", write_spelled_out)
+    store(root / "tflite", "source.tflite", write_tflite)
