@@ -1,8 +1,6 @@
 """Finds the arithmetic on positions and masks, which is part of a model's structure."""
 
 import dataclasses
-import itertools
-from collections import defaultdict
 from collections.abc import Collection
 
 import numpy as np
@@ -20,28 +18,10 @@ def is_mask(x: np.ndarray) -> bool:
     return is_float(x) and x.size > 0 and not x.min() > -MASK_FILL / 1.01
 
 
-def rotary_weights(graph: Graph, learnable: Collection[str]) -> set[str]:
-    """Those of the `learnable` weights that are frequencies of positions, or tables of angles."""
-    counted, source_of = _counted(graph, learnable), _sole_weights(graph, learnable)
-    scaling, ends = set(), defaultdict(set)
-    for node in graph.walk():
-        rule, source = node.rule, source_of.get(node.writes[0])
-        if rule is None or rule.shape_only:
-            continue
-        if source and (rule.product or rule.kind == "multiply"):
-            is_counting = any(x in counted and x not in graph.weights for x in node.inputs)
-            scaling.update([source] * _are_frequencies(graph.weights[source], is_counting))
-        if source is None or rule.kind == "periodic":
-            for name in node.reads:
-                ends[source_of.get(name)].add(rule.kind)
-    found = {name for name in scaling if ends[name] == {"periodic"}}
-    return found - set(map(source_of.get, graph.results)) | _angle_tables(graph, learnable)
-
-
 def kept_wide(graph: Graph) -> Graph:
     """Spares the products of angles, positions and masks, which no narrow float could hold."""
     floats = {name for name, x in graph.weights.items() if is_float(x) and x.size > 1}
-    counted, source_of = _counted(graph, floats), _sole_weights(graph, floats)
+    counted, source_of = counted_tensors(graph, floats), sole_weights(graph, floats)
     masks = {name for name, x in graph.weights.items() if x.size < 2**24 and is_mask(x)}
     angles: set[str] = set()
     for node in graph.walk():
@@ -69,7 +49,7 @@ def _is_shape(node: Node) -> bool:
     return bool(node.rule and node.rule.shape_only)
 
 
-def _counted(graph: Graph, floats: Collection[str]) -> set[str]:
+def counted_tensors(graph: Graph, floats: Collection[str]) -> set[str]:
     """The tensors that come from shapes, integers and small constants alone."""
     integers = (
         s.name for s in map(graph.spec, graph.inputs) if s.dtype is not None and not is_float(s)
@@ -88,7 +68,7 @@ def _is_plain(x: np.ndarray) -> bool:
     return x.size <= 1 or x.dtype == bool or (x.dtype.kind in "iu" and x.itemsize > 1)
 
 
-def _sole_weights(graph: Graph, floats: Collection[str]) -> dict[str, str]:
+def sole_weights(graph: Graph, floats: Collection[str]) -> dict[str, str]:
     """For each tensor that comes from just one of the float weights, up to a sine, that weight."""
     source_of = {name: name for name in floats}
     mixed: set[str] = set()
@@ -100,27 +80,3 @@ def _sole_weights(graph: Graph, floats: Collection[str]) -> dict[str, str]:
         elif sources and kind_of(node) != "periodic":
             source_of.update(dict.fromkeys(node.writes, sources.pop()))
     return source_of
-
-
-def _are_frequencies(w: np.ndarray, is_counting: bool) -> bool:
-    """Positions that are not counted look like any float input, so then the values must tell."""
-    if w.size != max(w.shape, default=1):
-        return False
-    steps = np.diff(w.ravel().astype(np.float64))
-    return is_counting or bool(w.size > 2 and w.min() > 0 and abs(np.sign(steps).mean()) == 1)
-
-
-def _angle_tables(graph: Graph, learnable: Collection[str]) -> set[str]:
-    """Pairs of cosines and sines for the positions from 0 on."""
-
-    def starts_with(value: int) -> list[str]:
-        tables = ((name, np.squeeze(graph.weights[name])) for name in learnable)
-        return [n for n, x in tables if x.ndim == 2 and (x[0] == value).all() and x[1].any()]
-
-    def is_pair(cos: np.ndarray, sin: np.ndarray) -> bool:
-        return cos.shape == sin.shape and np.allclose(np.hypot(cos, sin, dtype=float), 1, 2e-2)
-
-    pairs = itertools.product(starts_with(1), starts_with(0))
-    return {
-        name for pair in pairs if is_pair(*map(graph.weights.__getitem__, pair)) for name in pair
-    }

@@ -10,7 +10,8 @@ import numpy as np
 from onnx2jax.core.analysis import kind_of, uses
 from onnx2jax.core.dtypes import STRING, fits, is_float
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.positions import is_mask, rotary_weights
+from onnx2jax.core.positions import is_mask
+from onnx2jax.core.rotary import rotary_weights
 from onnx2jax.core.static import SMALL
 
 Role = Literal["param", "fixed", "buffer", "structure", "constant"]
