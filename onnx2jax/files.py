@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 import shutil
 import stat
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from onnx2jax.drafts import Settle, drafting
 from onnx2jax.errors import ModelError
 
 _CAUSES = {
@@ -23,20 +23,18 @@ _CAUSES = {
 
 
 @contextmanager
-def replacing(path: Path, like: Sequence[Path] = ()) -> Iterator[BinaryIO]:
+def replacing(
+    path: Path, like: Sequence[Path] = (), settle: Settle | None = None, note: Any = None
+) -> Iterator[BinaryIO]:
     """A stream whose contents take the place of `path` once they are complete and on disk.
 
     They get the permissions that `path` and the files that they are `like` have in common.
+    `settle` and `note` are those of `drafting`.
     """
-    draft = _draft_in(path.parent)
-    with _explained(path):
-        try:
-            with _creating(draft, (path, *like)) as stream:
-                yield stream
-            draft.replace(path)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+    with _explained(path), drafting(path.parent, path.name, settle, note) as draft:
+        with creating(draft, (path, *like)) as stream:
+            yield stream
+        draft.replace(path)
 
 
 def write_together(
@@ -47,30 +45,39 @@ def write_together(
     At any moment, a reader finds either all the old files or all the new ones. If there are no old
     ones, the files appear in the order given. The rest of the folder is left alone.
     """
-    work, is_new = _draft_in(folder), not folder.exists()
+    is_new = not folder.exists()
     with _explained(folder):
         folder.mkdir(exist_ok=True)
-        matches = (path for x in obsolete for path in (folder / x).parent.glob(Path(x).name))
-        names = list(dict.fromkeys([*files, *(p.relative_to(folder).as_posix() for p in matches)]))
-        for name in names:
-            if not (folder / name).parent.resolve().is_relative_to(folder.resolve()):
-                raise ModelError(f"cannot write {folder / name}: a link leads out of the folder")
-        old = {name: folder / name for name in names if (folder / name).exists()}
         try:
-            for name, pieces in files.items():
-                with _creating(_with_parents(work / "new" / name), old.values()) as stream:
-                    stream.writelines(pieces)
-            if old:
-                _switch(folder, work, names, old)
-            else:
-                _move(work / "new", folder, names)
+            with drafting(folder, "", _replace_links) as work:
+                names = _affected(folder, files, obsolete)
+                old = {name: folder / name for name in names if (folder / name).exists()}
+                for name, pieces in files.items():
+                    with creating(_with_parents(work / "new" / name), old.values()) as stream:
+                        stream.writelines(pieces)
+                if old:
+                    _switch(folder, work, names, old)
+                else:
+                    _move(work / "new", folder, names)
         except BaseException:
             if is_new:
-                shutil.rmtree(folder, ignore_errors=True)
+                _discard(folder, list(files))
             raise
-        finally:
-            if not (work / "current").is_symlink():  # Or else the folder's links still need it.
-                shutil.rmtree(work, ignore_errors=True)
+
+
+def _affected(folder: Path, files: Collection[str], obsolete: Sequence[str]) -> list[str]:
+    matches = (path for x in obsolete for path in (folder / x).parent.glob(Path(x).name))
+    names = list(dict.fromkeys([*files, *(p.relative_to(folder).as_posix() for p in matches)]))
+    for name in names:
+        if not (folder / name).parent.resolve().is_relative_to(folder.resolve()):
+            raise ModelError(f"cannot write {folder / name}: a link leads out of the folder")
+    return names
+
+
+def _discard(folder: Path, names: Sequence[str]) -> None:
+    """Removes a new folder, unless even the last of its files has arrived."""
+    if not (folder / names[-1]).exists():
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _switch(folder: Path, work: Path, names: Sequence[str], old: Mapping[str, Path]) -> None:
@@ -92,15 +99,22 @@ def _switch(folder: Path, work: Path, names: Sequence[str], old: Mapping[str, Pa
             f"cannot replace the files in {folder} safely, since they cannot be linked "
             f"({error.strerror}). Save to a new folder"
         ) from error
-    linked = []
-    try:
-        for name in names:
-            linked.append(name)
-            link(folder / name, Path(work.name, current.name, name))
-        link(current, Path(work.name, "new"))
-    finally:
-        _move(current.resolve(), folder, linked)
-        current.unlink()
+    for name in names:
+        link(folder / name, Path(work.name, current.name, name))
+    link(current, Path(work.name, "new"))
+
+
+def _replace_links(work: Path, _: Any) -> None:
+    """Ends a `_switch`, however far it came: each link gives way to the file that it leads to."""
+    folder, current = work.parent, work / "current"
+    if not current.is_symlink():
+        return
+    sides = work / "old", work / "new"
+    names = {path.relative_to(side) for side in sides for path in side.rglob("*")}
+    links = [name for name in names if (folder / name).is_symlink()]
+    ours = [str(name) for name in links if work.name in (folder / name).readlink().parts]
+    _move(work / current.readlink().name, folder, ours)
+    current.unlink()
 
 
 def _move(source: Path, folder: Path, names: Sequence[str]) -> None:
@@ -116,12 +130,9 @@ def _with_parents(path: Path) -> Path:
     return path
 
 
-def _draft_in(folder: Path) -> Path:
-    return folder / f".{secrets.token_hex(8)}.partial"
-
-
 @contextmanager
-def _creating(path: Path, like: Collection[Path]) -> Iterator[BinaryIO]:
+def creating(path: Path, like: Collection[Path]) -> Iterator[BinaryIO]:
+    """A stream to a new file, which gets the permissions that those it is `like` have in common."""
     old = [file.stat() for file in like if os.path.isfile(file)]
     with open(path, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as stream:
         yield stream

@@ -2,16 +2,16 @@
 
 import re
 import secrets
-from contextlib import ExitStack, suppress
+from functools import partial
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
-from onnx2jax.files import replacing
+from onnx2jax.files import creating, replacing
 from onnx2jax.frontends.onnx.reading import PARSE_ERRORS, format_of
 from onnx2jax.frontends.onnx.tensors import Stored, decode, stored_tensors
 from onnx2jax.frontends.source import Source
@@ -25,23 +25,24 @@ _PAGE = 4096  # ONNX recommends offsets that can be mapped into memory.
 
 def write(source: Source, path: Path) -> None:
     model, external = _assemble(source)
+    # The data gets a new name, since the old model needs its own until it is replaced.
     old_data, name = _data_files(path), f"{path.name}.{secrets.token_hex(4)}.data"
-    replaced = [path, *old_data]
-    with ExitStack() as undo:
-        with replacing(path, like=replaced) as stream:
-            if external:  # Under a new name: the old model needs its data until it is replaced.
-                with replacing(path.with_name(name), like=replaced) as data:
-                    for tensor, x in external:
-                        _append(data, name, tensor, _raw_bytes(x))
-                undo.callback(path.with_name(name).unlink)
-            stream.write(onnx.serialization.registry.get(format_of(path)).serialize_proto(model))
-            size = path.stat().st_size if old_data else 0
-        undo.pop_all()
-    for old in old_data:
-        is_ours = re.fullmatch(re.escape(path.name) + r"\.[0-9a-f]{8}\.data", old.name)
-        with suppress(OSError):  # The save is complete, and a file too many loses nothing.
-            if is_ours and not _is_needed_by_a_copy(old, size):
-                old.unlink()
+    replaced, size = [path, *old_data], path.stat().st_size if old_data else 0
+    note = {"new": [name] if external else [], "old": [x.name for x in old_data], "size": size}
+    with replacing(path, replaced, partial(_remove_unused_data, path), note) as stream:
+        if external:
+            with creating(path.with_name(name), replaced) as data:
+                for tensor, x in external:
+                    _append(data, name, tensor, _raw_bytes(x))
+        stream.write(onnx.serialization.registry.get(format_of(path)).serialize_proto(model))
+
+
+def _remove_unused_data(path: Path, draft: Path, note: Any) -> None:
+    """Removes the new data if the draft never took the model's place, and otherwise the old."""
+    for name in note["new" if draft.exists() else "old"] if note else ():
+        is_ours = re.fullmatch(re.escape(path.name) + r"\.[0-9a-f]{8}\.data", name)
+        if is_ours and (draft.exists() or not _is_needed(name, path, note["size"])):
+            path.with_name(name).unlink(missing_ok=True)
 
 
 def _data_files(path: Path) -> list[Path]:
@@ -57,13 +58,14 @@ def _data_files(path: Path) -> list[Path]:
     return [path.parent / name for name in names if isinstance(name, str) and "\0" not in name]
 
 
-def _is_needed_by_a_copy(data: Path, size: int) -> bool:
-    """Whether a model beside it, or any file of the replaced model's size, names the data file."""
-    for file in data.parent.iterdir():
+def _is_needed(data: str, path: Path, size: int) -> bool:
+    """Whether a model beside `path`, or any file of the replaced one's size, names a data file."""
+    for file in path.parent.iterdir():
         is_model = onnx.serialization.registry.get_format_from_file_extension(file.suffix.lower())
-        if file.is_file() and file.stat().st_size and (is_model or file.stat().st_size == size):
+        length = file.stat().st_size if file.is_file() else 0
+        if length and (is_model or file == path or length == size):
             with file.open("rb") as stream, mmap(stream.fileno(), 0, access=ACCESS_READ) as content:
-                if content.find(data.name[-len("12345678.data") :].encode()) >= 0:
+                if content.find(data[-len("12345678.data") :].encode()) >= 0:
                     return True
     return False
 
