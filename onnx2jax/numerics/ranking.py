@@ -26,6 +26,10 @@ def arg_best(
     key = _Key(largest, skips_nan=True)
     found = _positions(_ARGMAX, jnp.flip(x, axis) if last else x, 1, axis, key).squeeze(axis)
     found = x.shape[axis] - 1 - found if last else found
+    if last and jnp.issubdtype(x.dtype, jnp.floating):  # NaN ties with the worst number.
+        is_tie = (jnp.isnan(x) | (x == (-jnp.inf if largest else jnp.inf))).all(axis)
+        last_number = arg_best(jnp.isnan(x).astype(jnp.int8), axis, largest=False, last=True)
+        found = jnp.where(is_tie, last_number, found)
     if leading_nan_wins:
         found = jnp.where(jnp.isnan(lax.index_in_dim(x, 0, axis, keepdims=False)), 0, found)
     return found

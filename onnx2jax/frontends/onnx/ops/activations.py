@@ -6,7 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.frontends.onnx.choices import check_choice
@@ -137,9 +137,9 @@ def _gated(gate: Array, value: Array) -> Array:
 def _hardmax(x: Array, axis: int) -> Array:
     if x.size == 0:
         return x
-    return one_hot(
-        arg_best(x, axis, largest=True, leading_nan_wins=True), x.shape[axis], 1, 0, axis
-    )
+    # onnxruntime marks what equals the maximum, and a NaN in first place stays the maximum.
+    is_marked = ~jnp.isnan(lax.index_in_dim(x, 0, axis))
+    return one_hot(arg_best(x, axis, largest=True), x.shape[axis], is_marked, False, axis)
 
 
 def _register_normalizer(name: str, function: Callable[[Array, int], Array]) -> None:

@@ -2,9 +2,11 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.core.context import Context
+from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.static import Tensor, is_host_only, is_static, namespace, to_device
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import indexing
@@ -47,10 +49,24 @@ def unique(
     keys = widened(x)
     if is_host_only(x):  # The ranks of strings sort as they do.
         keys = jnp.asarray(np.unique(x, return_inverse=True)[1].reshape(x.shape), int)
+    elif is_float(x) and (axis is None or x.ndim == 1):
+        keys = _nan_as_least(jnp.ravel(keys))
     found: tuple[Tensor, ...] = distinct(keys, axis, bool(sorted))
-    values, first, inverse, counts, count = found
-    values = np.take(x, np.asarray(first), axis) if is_host_only(x) else values.astype(x.dtype)
+    _, first, inverse, counts, count = found
+    values = np.take(x, np.asarray(first), axis) if is_host_only(x) else jnp.take(x, first, axis)
     count = np.asarray(count) if is_host_only(x) else count
     along = 0 if axis is None else axis % x.ndim
     values, first, counts = ctx.trim(count, [values, first, counts], [along, 0, 0])
     return values, first, inverse, counts
+
+
+def _nan_as_least(x: Array) -> Array:
+    """The keys by which onnxruntime tells floats apart.
+
+    Its search takes NaN to equal the least value so far, and all values to equal a leading NaN.
+    """
+    if x.size == 0:
+        return x
+    x = lax.stop_gradient(x)
+    least = lax.cummin(jnp.where(jnp.isnan(x), jnp.inf, x))
+    return jnp.where(jnp.isnan(x[0]), 0, jnp.where(jnp.isnan(x), least, x))

@@ -1,5 +1,7 @@
 """Reductions and running totals over random attributes, opsets, ranks and empty tensors."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -58,11 +60,12 @@ def test_narrow_floats_accumulate_in_float32(op, want, dtype):
 
 
 def test_searches_pass_over_nan_unless_it_comes_first():
-    x = np.float32([[1, np.nan, 3, 3], [np.nan, 1, 2, np.nan], [-0.0, 0, -0.0, -np.nan]])
+    x = np.float32(list(itertools.product([np.nan, np.inf, -np.inf, 1], repeat=3)))
+    x = np.vstack([x, np.float32([[-0.0, 0, -np.nan], [0, -0.0, -0.0]])])
     nodes = [
         (op, [x], {"axis": axis, "select_last_index": last})
         for op in ("ArgMax", "ArgMin")
         for axis in (0, -1)
         for last in (0, 1)
     ]
-    assert_nodes_match([*nodes, ("Hardmax", [x[::2]], {})], 21)
+    assert_nodes_match([*nodes, ("Hardmax", [x], {})], 21)

@@ -25,6 +25,13 @@ def test_unique(attributes, order):
     assert_matches(*single_node("Unique", [X], outputs=4, sorted=order, **attributes), jit=False)
 
 
+@pytest.mark.parametrize("order", [0, 1])
+def test_unique_with_nan(order):
+    for x in ([np.nan, 1, np.nan, 2, 2, 0], [3, np.nan, 1, np.nan, np.inf, 3]):
+        proto, feeds = single_node("Unique", [np.float32(x)], outputs=4, sorted=order)
+        assert_matches(proto, feeds, jit=False)
+
+
 def test_unique_of_nothing_and_of_strings():
     assert_matches(*single_node("Unique", [X[:0]], outputs=4), jit=False)
     words = np.array(["b", "a", "b"], object)
