@@ -22,7 +22,7 @@ from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.ordering import prune
 from onnx2jax.core.rewriting import internal, redirected, rewrite
 from onnx2jax.core.rule import Dense, Rule
-from onnx2jax.core.sites import Addition, Site, Sites
+from onnx2jax.core.sites import Addition, Repetition, Site, Sites
 from onnx2jax.core.weights import uses_of
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.finding import users_of
@@ -31,6 +31,9 @@ from onnx2jax.numerics.kernels import materialized
 from onnx2jax.numerics.quantization import Quantized, dequantize, exact, quantize
 
 Types = Mapping[str, jax.ShapeDtypeStruct]
+
+MAX_LOSS = 0.02
+"""The share of an adapter's change that rounding may cost, if it is to be merged into 16 bits."""
 
 
 class Adapter(NamedTuple):
@@ -57,7 +60,7 @@ def adapters_for(
     adapters, reached = [], set()
     for name in dict.fromkeys(name for name in names if name not in graph.updates):
         x, found = types[name], sites.of(name)
-        is_merged = is_float(x) and x.dtype.itemsize > 1 and "buffer" not in used_as[name]
+        is_merged = _holds_floats(x, used_as[name])
         if found:
             layout = *found[0].shape, found[0].transposed
         elif is_merged and _is_matrix(x) and name in learnt:
@@ -82,6 +85,11 @@ def adapters_for(
             stacklevel=3,
         )
     return adapters
+
+
+def _holds_floats(x: Any, uses: Collection[str]) -> bool:
+    """Whether a weight holds plain floats, and no codes or scales."""
+    return is_float(x) and x.dtype.itemsize > 1 and "buffer" not in uses
 
 
 def _is_matrix(x: jax.ShapeDtypeStruct) -> bool:
@@ -150,6 +158,18 @@ def adapted(graph: Graph, types: Types, adapters: Sequence[Adapter]) -> Graph:
     return prune(changed).replace(outputs=graph.outputs)
 
 
+def as_saved(adapter: Adapter, weights: Mapping[str, Any], stored: np.dtype) -> Adapter:
+    """The adapter, no longer to be merged if the `stored` type would round its change away."""
+    if not adapter.is_merged or stored.itemsize > 2:
+        return adapter
+    w, a, b = (weights[key] for key in (adapter.weight, *adapter.keys))
+    w, change = np.asarray(w, np.float32), np.asarray(_change(a, b, adapter, w.shape))
+    with np.errstate(all="ignore"):
+        lost = (w + change).astype(stored).astype(change.dtype) - w.astype(stored) - change
+    is_lost = np.linalg.norm(lost[np.isfinite(lost)]) > MAX_LOSS * np.linalg.norm(change)
+    return adapter._replace(is_merged=not is_lost)
+
+
 def merged(adapters: Sequence[Adapter], weights: Mapping[str, Any]) -> dict[str, Any]:
     """The base weights, with the adapters added to those that hold floats."""
     own = {key for adapter in adapters for key in adapter.keys}
@@ -163,8 +183,8 @@ def merged(adapters: Sequence[Adapter], weights: Mapping[str, Any]) -> dict[str,
 
 def additions(
     adapters: Sequence[Adapter], weights: Mapping[str, Any], tuned: Graph, whole: Graph
-) -> Iterator[Addition]:
-    """What the source's graph needs beside its quantised weights. The options may have cut it."""
+) -> Iterator[Addition | Repetition]:
+    """What the `whole` source needs for adapters that are not merged. `tuned` may be a part."""
     sites, used = Sites(whole, {}), Sites(tuned, weights)
     for adapter in (adapter for adapter in adapters if not adapter.is_merged):
         found = {site.y.name: site for site in sites.of(adapter.weight)}
@@ -173,8 +193,14 @@ def additions(
                 f"the whole source has no place for the adapter beside {lost[0]}, since other "
                 f"nodes use its sums. Nothing was written; pickle the model, or store its params"
             )
+        w, a, b = (np.asarray(weights[key]) for key in (adapter.weight, *adapter.keys))
+        if _holds_floats(w, uses_of(whole)[adapter.weight]):
+            own = {node for site in found.values() for node in (*site.chain, site.node)}
+            for node in users_of(whole, [adapter.weight])[adapter.weight]:
+                if node not in own:
+                    change = np.asarray(_change(a, b, adapter, w.shape), w.dtype)
+                    yield Repetition(node, adapter.weight, change)
         for site in found.values():
-            a, b = (np.asarray(weights[key]) for key in adapter.keys)
             down, up = _factors(a, b, site.transposed != adapter.transposed)
             yield Addition(site, down, up * (adapter.scale * site.dense.scale))
 
@@ -243,8 +269,12 @@ def _beside(
 
 
 def _sum(w: Array, a: Array, b: Array, *, adapter: Adapter) -> Array:
+    return (w + _change(a, b, adapter, w.shape)).astype(w.dtype)
+
+
+def _change(a: Any, b: Any, adapter: Adapter, shape: tuple[int, ...]) -> Array:
     change = jnp.matmul(b, a, precision=lax.Precision.HIGHEST) * adapter.scale
-    return (w + (change if adapter.transposed else change.T).reshape(w.shape)).astype(w.dtype)
+    return (change if adapter.transposed else change.T).reshape(shape)
 
 
 _SUM = Rule(_sum)

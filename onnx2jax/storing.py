@@ -21,23 +21,35 @@ from onnx2jax.frontends.source import Source
 def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
     types = blueprint.weights
     stored = {name: _as_stored(name, x, types[name]) for name, x in on_host(weights).items()}
-    merged = lora.merged(blueprint.adapters, stored)
+    adapters = _adapters_as_saved(blueprint, stored)
+    merged = lora.merged(adapters, stored)
     for name, like in stored_narrower(blueprint).items():
         _as_stored(name, merged[name], like)  # It must not overflow.
     source, homeless = with_weights(blueprint, merged)
     if homeless:
         raise ModelError(f"the source has no place to store the weights {list(homeless)}")
     frontend = frontend_of(source)
-    if quantised := [adapter.weight for adapter in blueprint.adapters if not adapter.is_merged]:
+    if beside := [adapter.weight for adapter in adapters if not adapter.is_merged]:
         if frontend.with_additions is None:
             raise ModelError(
-                f"this format has no place for adapters beside the quantised weights "
-                f"{quantised[:5]}. Nothing was written; pickle the model, or store its params"
+                f"this format has no place for adapters beside the weights {beside[:5]}, which "
+                f"are quantised, or too narrow to hold the change. Nothing was written; pickle "
+                f"the model, or store its params"
             )
         tuned = (blueprint.base or blueprint).graph
-        additions = partial(lora.additions, blueprint.adapters, stored, tuned)
+        additions = partial(lora.additions, adapters, stored, tuned)
         source = frontend.with_additions(source, blueprint.options.rules, additions)
     frontend.write(source, path)
+
+
+def _adapters_as_saved(blueprint: Blueprint, weights: Mapping[str, Any]) -> list[lora.Adapter]:
+    source, origins = blueprint.source, blueprint.graph.origins
+    held = {**blueprint.weights, **stored_narrower(blueprint)}
+    in_file = frontend_of(source).file_types(source) if blueprint.adapters else {}
+    return [
+        lora.as_saved(a, weights, in_file.get(origins.get(a.weight, ""), held[a.weight].dtype))
+        for a in blueprint.adapters
+    ]
 
 
 def with_weights(

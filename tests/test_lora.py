@@ -234,3 +234,49 @@ def test_sums_that_an_adapter_cannot_follow_are_refused(tmp_path):
     cut = onnx2jax.convert(parse(text, **INT8), outputs=["y"]).with_lora(["w"])
     with pytest.raises(Onnx2JaxError, match="no place for the adapter"):
         cut.save(tmp_path / "m.onnx")
+
+
+HALF_LAYERS = {
+    "dense": ("y = Gemm<transB = 1>(x, w)", normal(6, K), (N, K)),
+    "kernel": ("y = Conv<pads = [1, 1]>(x, w, b)", normal(1, K, 6), (N, K, 3)),
+    "tied table": ("r = Gather(w, x) t = Transpose(w) y = MatMul(r, t)", np.arange(6), (N, K)),
+}
+
+
+def in_float16(nodes, x, shape, size):
+    """A model with an adapter of that size, its input, and the change that the adapter makes."""
+    x, kind = (np.float16(x), "float16") if x.dtype.kind == "f" else (x, "int64")
+    weights = {"w": np.float16(normal(*shape) / 8), "b": np.float16(normal(N))}
+    text = f"g ({kind}{list(x.shape)} x) => (y) {{ {nodes} }}"
+    adapted = onnx2jax.convert(parse(text, **weights)).with_lora(["w"], rank=2)
+    a, b = adapted.params.values()
+    b = normal(*b.shape) * size
+    return adapted.with_params({"w.lora_A": a, "w.lora_B": b}), x, (b @ a).reshape(shape)
+
+
+@pytest.mark.parametrize("kind", HALF_LAYERS)
+def test_an_adapter_that_16_bits_would_round_away_is_saved_beside_the_layer(kind, tmp_path):
+    adapted, x, change = in_float16(*HALF_LAYERS[kind], size=5e-4)
+    adapted.save(tmp_path / "m.onnx")
+    assert_close(adapted(x), run_onnxruntime(tmp_path / "m.onnx", {"x": x}), 2e-3)
+    # Only float64 shows so small a change.
+    with jax.enable_x64(True):
+        saved = onnx2jax.convert(tmp_path / "m.onnx", dtype="float64")
+        bare = saved.with_params({n: w * ("lora" not in n) for n, w in saved.params.items()})
+        merged = bare.with_params(bare.params | {"w": bare.params["w"] + np.asarray(change)})
+        got, want = np.asarray(saved(x) - bare(x)), np.asarray(merged(x) - bare(x))
+    assert np.linalg.norm(got - want) < 0.01 * np.linalg.norm(want)
+
+
+def test_an_adapter_that_16_bits_can_hold_is_merged(tmp_path):
+    adapted, _, change = in_float16(*HALF_LAYERS["dense"], size=0.5)
+    adapted.save(tmp_path / "m.onnx")
+    saved = onnx2jax.convert(tmp_path / "m.onnx")
+    assert_close(saved.params, [np.float16(adapted.buffers["w"] + change)], 1e-3)
+
+
+def test_an_adapter_that_would_be_rounded_away_and_has_no_place_is_refused(tmp_path):
+    adapted = in_float16("y = Mul(x, w)", normal(N, K), (N, K), 5e-4)[0]
+    with pytest.raises(Onnx2JaxError, match=r"'w' is too narrow .*Mul"):
+        adapted.save(tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())

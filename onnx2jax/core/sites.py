@@ -44,6 +44,14 @@ class Addition(NamedTuple):
     up: Any
 
 
+class Repetition(NamedTuple):
+    """A node that is no dense layer, to be run again with `change` for `weight`, and added."""
+
+    node: Node
+    weight: str
+    change: np.ndarray
+
+
 class Sites:
     def __init__(self, graph: Graph, types: Mapping[str, Any]) -> None:
         """`types` has the shape and dtype of the weights that the graph itself does not hold."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.core.graph import Graph
-from onnx2jax.core.sites import Addition
+from onnx2jax.core.sites import Addition, Repetition
 from onnx2jax.errors import InputError
 
 
@@ -39,8 +39,10 @@ class Frontend:
     write: Callable[[Source, Path], None]
     # Adds nodes for products. It also takes the user's operators, and what finds the products.
     with_additions: (
-        Callable[[Source, Any, Callable[[Graph], Iterable[Addition]]], Source] | None
+        Callable[[Source, Any, Callable[[Graph], Iterable[Addition | Repetition]]], Source] | None
     ) = None
+    # The types that the file has for those of the source's tensors that are held in wider ones.
+    file_types: Callable[[Source], Mapping[str, np.dtype]] = lambda _: {}
 
 
 def refuse_signature(signature: str | None) -> None:

@@ -1,4 +1,4 @@
-"""Adds nodes to an ONNX source, for the products that go beside its quantised weights."""
+"""Adds nodes to an ONNX source, for the adapters that cannot be merged into its weights."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from onnx2jax.core.graph import Graph
-from onnx2jax.core.sites import Addition, Site
+from onnx2jax.core.sites import Addition, Repetition, Site
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.onnx.building import located
 from onnx2jax.frontends.onnx.functions import opsets_of
@@ -19,42 +19,75 @@ Places = Mapping[str, tuple[GraphProto, str]]
 LEAST_OPSET = 10
 """For a model that has only the operators of other domains."""
 
+_LINEAR_IN = {"Conv": 1, "ConvTranspose": 1, "Gather": 0}
+"""The input that each operator is linear in, once a bias is left out."""
+
 
 def with_additions(
-    source: Source, replaced: Any, find: Callable[[Graph], Iterable[Addition]]
+    source: Source, replaced: Any, find: Callable[[Graph], Iterable[Addition | Repetition]]
 ) -> Source:
     model = ModelProto.FromString(source.data)
     graph, places = located(model, source, replaced)
     stored = stored_tensors(model)  # Kept alive, so that their ids stay theirs.
     arrays = {id(place): source.tensors[str(index)] for index, place in enumerate(stored)}
     taken = {name for _, name in places.values()}
-    for site, down, up in find(graph):
-        if not places.keys() >= {site.x.name, *site.x.grid, site.y.name, *site.y.grid}:
+    for addition in find(graph):
+        if isinstance(addition, Addition):
+            site = addition.site
+            node, y, read = site.node, site.y.name, {site.x.name, *site.x.grid, *site.y.grid}
+            values = {"down": addition.down, "up": addition.up}
+            values = {label: np.asarray(x, site.dtype) for label, x in values.items()}
+        else:
+            node, y, read = addition.node, addition.node.writes[0], set()
+            values = {"change": addition.change}
+        if not places.keys() >= {y, *read}:
             raise ModelError(
-                f"{site.node} is inside a function, where an adapter cannot be saved. Nothing was "
+                f"{node} is inside a function, where an adapter cannot be saved. Nothing was "
                 f"written; inline the source's functions first, with onnx.inliner"
             )
-        prefix = f"{site.y.name}/lora"
+        prefix = f"{y}/lora"
         while f"{prefix}/base" in taken:  # The source was tuned and saved before.
             prefix += "_"
-        for label, x in (("down", down), ("up", up)):
-            kind = helper.np_dtype_to_tensor_dtype(site.dtype)
+        taken.add(f"{prefix}/base")
+        for label, x in values.items():
+            kind = helper.np_dtype_to_tensor_dtype(x.dtype)
             tensor = TensorProto(
                 name=f"{prefix}/{label}", dims=x.shape, data_type=kind, raw_data=b""
             )
             model.graph.initializer.append(tensor)
             stored.append(model.graph.initializer[-1])
-            arrays[id(stored[-1])] = np.ascontiguousarray(x, site.dtype)
-        proto, y = places[site.y.name]
-        index = next(index for index, node in enumerate(proto.node) if y in node.output[:1])
+            arrays[id(stored[-1])] = np.ascontiguousarray(x)
+        proto, result = places[y]
+        index = next(index for index, node in enumerate(proto.node) if result in node.output[:1])
+        if isinstance(addition, Addition):
+            added = _nodes(addition.site, places, prefix)
+        else:
+            added = _repeated(addition, proto.node[index], prefix)
         proto.node[index].output[0] = f"{prefix}/base"
-        for offset, node in enumerate(_nodes(site, places, prefix), index + 1):
-            proto.node.insert(offset, node)
+        for offset, new in enumerate(added, index + 1):
+            proto.node.insert(offset, new)
     model.ir_version = max(model.ir_version, 4)  # Before that, initializers had to be inputs too.
     if "" not in opsets_of(model.opset_import):
         model.opset_import.append(helper.make_opsetid("", LEAST_OPSET))
     tensors = {str(index): arrays[id(place)] for index, place in enumerate(stored_tensors(model))}
     return Source(source.format, model.SerializeToString(), tensors)
+
+
+def _repeated(repetition: Repetition, original: NodeProto, prefix: str) -> list[NodeProto]:
+    """A copy of the node that reads the weight's change, and the sum of the two results."""
+    node, weight, _ = repetition
+    index = _LINEAR_IN.get(node.operator)
+    if index is None or node.inputs[index] != weight or node.inputs.count(weight) > 1:
+        raise ModelError(
+            f"the weight '{weight}' is too narrow to hold its adapter's change, and {node} has no "
+            f"place for one beside it. Nothing was written; pickle the model, or store its params"
+        )
+    inputs = [f"{prefix}/change" if i == index else x for i, x in enumerate(original.input[:2])]
+    name = f"{prefix}/{original.op_type}"
+    copy = helper.make_node(original.op_type, inputs, [name], name)
+    copy.attribute.extend(original.attribute)
+    terms = f"{prefix}/base", name
+    return [copy, helper.make_node("Add", terms, original.output[:1], f"{prefix}/Add")]
 
 
 def _nodes(site: Site, places: Places, prefix: str) -> list[NodeProto]:

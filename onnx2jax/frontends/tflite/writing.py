@@ -39,6 +39,12 @@ def file_bytes(source: Source) -> bytes:
     return with_buffers(data, moved) if moved else bytes(data)
 
 
+def file_types(source: Source) -> dict[str, np.dtype]:
+    """float16, for each tensor that the file stores so."""
+    stored = tensors.constants(schema.parse(reading.blanked_file(source)))
+    return {tensors.key_of(x): np.dtype(np.float16) for _, x in stored if x.type == "FLOAT16"}
+
+
 def _check_halves(source: Source) -> None:
     """The model holds as float32 what the file stores as float16."""
     is_rounded = False
