@@ -1,6 +1,5 @@
 """Matches the arguments of a call to a model's inputs, and gives each its declared type."""
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.context import Env
-from onnx2jax.core.dtypes import STRING, canonical, fits, is_float, is_integer, narrow
+from onnx2jax.core.dtypes import STRING, canonical, fits, is_float, is_integer
+from onnx2jax.core.faults import undecided
 from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.core.padded import Padded
-from onnx2jax.core.static import SMALL, Value, is_host_only, is_traced
-from onnx2jax.errors import InputError, printable, summary
+from onnx2jax.core.static import Value, is_host_only, is_traced, namespace
+from onnx2jax.errors import InputError, summary, warn
+from onnx2jax.numerics.faults import report, require, watched
 
 
 def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def _warn_about_order(graph: Graph, count: int) -> None:
             f"inputs by position are taken in the order {ours}, but the model was written for "
             f"{theirs}. Pass them by name, or choose their order with convert(..., inputs=[...])"
         )
-        warnings.warn(printable(message), stacklevel=4)
+        warn(message)
 
 
 def _is_map_input(graph: Graph, first: Mapping[Any, Any]) -> bool:
@@ -89,10 +90,8 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
         x = as_declared(x, spec)
         if name in by_value and hasattr(x, "shape") and not is_traced(x):
             known[name] = np.asarray(x, spec.dtype)
-        elif type(x) is np.ndarray and x.itemsize >= 8 and x.size <= SMALL and not fits(x):
-            known[name] = x  # It may be a sentinel, or only ever be used on the host.
         else:
-            values[name] = _own_copy(x, name)
+            values[name] = _own_copy(x)
     return values, known
 
 
@@ -117,22 +116,20 @@ def _refuse_batch(graph: Graph, feeds: Mapping[str, Any]) -> None:
 
 
 def _as_padded(x: Padded, spec: TensorSpec) -> Padded:
-    array = _own_copy(as_declared(x.array, spec), spec.name)
+    array = _own_copy(as_declared(x.array, spec))
     if is_host_only(array) or any(spec.shape and isinstance(spec.shape[a], int) for a in x.sizes):
         raise InputError(f"only the free axes of numbers can be padded, but the input is {spec}")
     return Padded(array, x.sizes)
 
 
-def _own_copy(x: Value, name: str) -> Value:
+def _own_copy(x: Value) -> Value:
     """JAX may still be reading a NumPy array when the call has returned."""
     if isinstance(x, list):
-        return [_own_copy(item, name) for item in x]
+        return list(map(_own_copy, x))
     if not isinstance(x, np.ndarray) or is_host_only(x):
         return x
-    try:
-        return np.array(narrow(x) if x.itemsize >= 8 else x)
-    except InputError as error:
-        raise InputError(f"input '{name}': {error}") from None
+    # Integers that lose nothing travel as JAX's own do, and share their compiled programs.
+    return np.array(x, canonical(x.dtype) if is_integer(x) and fits(x) else None)
 
 
 def as_declared(x: Any, spec: TensorSpec) -> Value:
@@ -173,7 +170,31 @@ def _as_tensor(x: Any, spec: TensorSpec) -> Value:
     if is_integer(x) and is_integer(spec) and not is_traced(x):
         # Without x64, JAX would wrap a uint32 that suits an int64 input.
         x = x if np.can_cast(x.dtype, canonical(spec.dtype)) else np.asarray(x)
-    return x.astype(spec.dtype if isinstance(x, np.ndarray) else canonical(spec.dtype))
+    return checked_cast(x, spec.dtype, f"input '{spec.name}'", (spec.name,))
+
+
+def checked_cast(x: Value, dtype: np.dtype, place: str, tensors: tuple[str, ...] = ()) -> Value:
+    """`x.astype(dtype)`. A value that would wrap, or overflow to infinity, is a fault."""
+    xp, dtype = namespace(x), dtype if isinstance(x, np.ndarray) else canonical(dtype)
+    with np.errstate(all="ignore"):
+        y = x.astype(dtype)
+    if x.dtype != bool and dtype != np.bool_ and not _has_room(x.dtype, dtype):
+        is_kept = xp.isfinite(y) == xp.isfinite(x)
+        if is_integer(y):
+            is_kept = (y.astype(x.dtype) == x) & ((y < 0) == (x < 0))
+        message = f"a value does not fit in {dtype}"
+        _, found = watched(require)(
+            is_kept, message, place=place, tensors=tensors, error=InputError
+        )
+        report(undecided(found))
+    return y
+
+
+def _has_room(old: np.dtype, new: np.dtype) -> bool:
+    """Whether the range of the new type holds that of the old, but for a float's last digits."""
+    a, b = (jnp.iinfo(t) if jnp.issubdtype(t, jnp.integer) else jnp.finfo(t) for t in (old, new))
+    slack = 1 if jnp.issubdtype(new, jnp.integer) else 1.01
+    return float(b.min) * slack <= float(a.min) and float(a.max) <= float(b.max) * slack
 
 
 def _converts_exactly(x: Value, spec: TensorSpec) -> bool:

@@ -3,7 +3,6 @@
 import copyreg
 import dataclasses
 import hashlib
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,7 +14,7 @@ from jax.typing import DTypeLike
 from onnx2jax import editing, storing
 from onnx2jax.blueprint import Blueprint
 from onnx2jax.core import analysis, positions, weights
-from onnx2jax.core.dtypes import X64_ADVICE, canonical, narrow
+from onnx2jax.core.dtypes import narrow
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.max_sizes import set_bounds
 from onnx2jax.core.validation import validate
@@ -171,7 +170,6 @@ def _assemble(
     graph, roles = edited_graph(source, options, loose)
     validate(graph)
     graph = in_float64(graph) if options.dtype == "float64" else graph
-    _warn_about_float64(graph)
     leaves = placed(graph, [name for name in graph.weights if roles[name] != "constant"], shardings)
 
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in leaves.items()}
@@ -186,7 +184,10 @@ def _assemble(
     if (blueprint := _blueprints.get(key)) is None:
         by_value = frozenset(analysis.shape_arithmetic(graph).intersection(graph.inputs))
         graph = graph if options.dtype in (None, "float64") else positions.kept_wide(graph)
-        graph = graph.replace(weights={n: x for n, x in graph.weights.items() if n not in leaves})
+        graph = graph.replace(
+            weights={n: x for n, x in graph.weights.items() if n not in leaves},
+            narrowed={n: w for n, x in types.items() if (w := graph.weights[n]).dtype != x.dtype},
+        )
         buffers = {name: x for name, x in types.items() if name not in params}
         learnt = frozenset(name for name in types if roles[name] in ("param", "fixed"))
         blueprint = _blueprints[key] = Blueprint(
@@ -230,11 +231,3 @@ def _fingerprint(source: Source, options: Options) -> Hashable:
         digest.update(repr((key, x.dtype, x.shape)).encode())
         digest.update(repr(x.tolist()).encode() if x.dtype.hasobject else x.tobytes())
     return digest.digest(), repr(dataclasses.replace(options, constants={}))
-
-
-def _warn_about_float64(graph: Graph) -> None:
-    dtypes = [graph.spec(name).dtype for name in (*graph.inputs, *graph.outputs)]
-    dtypes += [x.dtype for x in graph.weights.values() if x.size > 1]
-    wide = (np.dtype(np.float64), np.dtype(np.complex128))
-    if canonical(np.float64) != np.float64 and any(d is not None and d in wide for d in dtypes):
-        warnings.warn(f"this float64 model will compute in float32; {X64_ADVICE}", stacklevel=4)

@@ -1,7 +1,11 @@
 """The errors that onnx2jax raises."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable, Sequence
+
+_LIBRARIES = {"onnx2jax", "jax", "jaxlib", "contextlib", "functools"}
 
 
 def printable(text: object) -> str:
@@ -12,6 +16,14 @@ def printable(text: object) -> str:
 def summary(error: BaseException) -> str:
     """Another library's error as one line."""
     return " ".join(str(error).split())[:500].rstrip(".") or type(error).__name__
+
+
+def warn(message: str) -> None:
+    """Gives a warning that points at the user's line, however deep in this package or JAX it is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(printable(message), stacklevel=level)
 
 
 class Onnx2JaxError(Exception):

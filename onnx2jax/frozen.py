@@ -12,11 +12,13 @@ from jax import Array
 from onnx2jax import arguments, finding
 from onnx2jax.blueprint import Blueprint
 from onnx2jax.core.context import values_of
+from onnx2jax.core.faults import settled
 from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.core.padded import Padded
 from onnx2jax.core.program import Program
 from onnx2jax.core.static import Value, is_unreadable
 from onnx2jax.errors import InputError
+from onnx2jax.numerics.faults import collected
 from onnx2jax.options import as_names
 from onnx2jax.probing import probe_of
 
@@ -138,7 +140,11 @@ class Frozen(Function):
 def call(program: Program, weights: Any, feeds: Mapping[str, Any], rng: Any) -> Sequence[Value]:
     if rng is not None:
         check_key(rng)
-    return program(weights, *arguments.as_values(program.graph, program.by_value, feeds), rng)
+    with collected() as found:
+        results = program(
+            weights, *arguments.as_values(program.graph, program.by_value, feeds), rng
+        )
+    return settled(program.graph, results, found) if found else results
 
 
 def _is_exact_and_eager(blueprint: Blueprint, feeds: Mapping[str, Any]) -> bool:

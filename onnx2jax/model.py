@@ -16,12 +16,14 @@ from jax import Array
 from onnx2jax import arguments, editing, lora, storing
 from onnx2jax.blueprint import Blueprint
 from onnx2jax.core.dtypes import STRING, canonical
+from onnx2jax.core.faults import announced, spoilt
 from onnx2jax.core.graph import TensorSpec
 from onnx2jax.core.program import Program
 from onnx2jax.core.static import describe
 from onnx2jax.errors import InputError, nearest, printable
 from onnx2jax.frozen import Frozen, Function, call, check_key, unwrapped
 from onnx2jax.lora import Types
+from onnx2jax.numerics.faults import watched
 from onnx2jax.numerics.settings import Settings
 from onnx2jax.options import as_names
 
@@ -207,4 +209,5 @@ def _as_weight(label: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:
         return x
     if not jnp.issubdtype(like.dtype, jnp.inexact):  # A cast must not round or wrap its values.
         x = arguments.as_declared(x, TensorSpec(label, like.dtype, like.shape))
-    return jnp.array(x, canonical(like.dtype))
+    y, found = watched(arguments.checked_cast)(x, like.dtype, label)
+    return spoilt(jnp.array(y, canonical(like.dtype)), announced(found))

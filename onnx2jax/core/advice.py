@@ -1,13 +1,12 @@
 """Warnings about sizes. A model gives each kind once."""
 
-import warnings
 from collections.abc import Hashable
 
 from onnx2jax.core.context import Env
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.static import is_traced
 from onnx2jax.core.varying import name_of
-from onnx2jax.errors import printable
+from onnx2jax.errors import warn
 
 MANY_SHAPES = 8
 
@@ -39,11 +38,11 @@ class Advice:
                 f"max_dims={bounds}, or larger bounds, and a few programs will serve all sizes",
             )
 
-    def note_refusal(self, cause: str, is_bounded: bool) -> None:
-        result = "is compiled for each exact size" if is_bounded else "sees the padding as data"
-        self._warn(is_bounded, f"a part of this model {result}, because of {cause}")
+    def note_refusal(self, cause: str) -> None:
+        message = f"a part of this model is compiled for each exact size, because of {cause}"
+        self._warn("refusal", message)
 
     def _warn(self, kind: Hashable, message: str) -> None:
         if kind not in self._given:
             self._given.add(kind)
-            warnings.warn(printable(message), stacklevel=2)
+            warn(message)

@@ -8,19 +8,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from onnx2jax.core.dtypes import canonical, is_float, is_integer
 from onnx2jax.core.extents import Extents, Sized
 from onnx2jax.core.padded import Padded
-from onnx2jax.errors import OperatorError
+from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.numerics.bounded.interpreter import Padder, Unbounded
-from onnx2jax.numerics.bounded.sizes import Bound, Sizes, is_bounded
+from onnx2jax.numerics.bounded.sizes import Bound, Sizes, Sum, is_bounded
+from onnx2jax.numerics.faults import Fault
 from onnx2jax.numerics.jaxprs import Closure, trace
 from onnx2jax.numerics.settings import promotion
 
 Bounds = tuple[Bound, ...]
-Stage = Callable[..., tuple[Any, list[Any]]]
-"""From `Sizes` and the inputs to what is left to do, or `None`, and the results."""
+Stage = Callable[..., tuple[tuple[Any, list[Any]], list[Fault]]]
+"""From `Sizes` and the inputs to what is left to do, or `None`, the results, and the faults."""
 
 
 @jax.tree_util.register_static
@@ -52,26 +53,44 @@ def bounded(
         if isinstance(traced := symbolic(bounds), Refusal):
             return traced
         try:
-            return trace(partial(_evaluate, *traced, finish), inputs, extents)
+            return trace(partial(_evaluate, *traced, finish), *inputs, extents)
         except Unbounded as error:
             return Refusal(str(error))
 
-    attempts = []
-    for bounds in _assumptions(extents.bounds) if is_first else [extents.bounds]:
-        attempts.append(padded(bounds))
-        if isinstance(attempts[-1], Closure) and attempts[-1].result_types[0] is None:
-            return attempts[-1]
-    if unfinished := [attempt for attempt in attempts if isinstance(attempt, Closure)]:
-        return unfinished[0]
-    valid = _from_least_valid(bounds, lambda bounds: not isinstance(symbolic(bounds), Refusal))
-    return padded(valid) if is_first and valid != bounds else attempts[-1]
+    def chosen() -> tuple[Bounds, Closure | Refusal]:
+        attempts: list[tuple[Bounds, Any]] = []
+        for bounds in _assumptions(extents.bounds) if is_first else [extents.bounds]:
+            attempts.append((bounds, attempt := padded(bounds)))
+            if isinstance(attempt, Closure) and attempt.result_types[0][0] is None:
+                return attempts[-1]
+        if unfinished := [pair for pair in attempts if isinstance(pair[1], Closure)]:
+            return unfinished[0]
+        valid = _from_least_valid(bounds, traces)
+        return (valid, padded(valid)) if is_first and valid != bounds else attempts[-1]
+
+    def traces(bounds: Bounds) -> bool:
+        return not isinstance(symbolic(bounds), Refusal)
+
+    bounds, result = chosen()
+    for index, bound in enumerate(bounds if is_first else ()):
+        apart = (*bounds[:index], bound._replace(equals=None), *bounds[index + 1 :])
+        if bound.plain and (isinstance(result, Refusal) or traces(apart)):
+            raise InputError(
+                f"the graph does not show whether axis {bound.plain[1]} of '{bound.plain[0]}' is "
+                f"padded, as another input's axis of that name is. Pass it as "
+                f"Padded(array, {{{bound.plain[1]}: n}}), with its true size for n"
+            )
+    return result
 
 
 def _assumptions(bounds: Bounds) -> Iterator[Bounds]:
     """As stated; then that no axis is empty; then that sizes with one capacity are equal."""
     filled = tuple(b._replace(low=max(b.low, min(b.high, 1))) for b in bounds)
     firsts = [[other[:2] for other in filled].index(b[:2]) for b in filled]
-    merged = (b if i == firsts[i] else b._replace(equals=firsts[i]) for i, b in enumerate(filled))
+    merged = (
+        b if i == firsts[i] or b.equals else b._replace(equals=Sum((firsts[i],)))
+        for i, b in enumerate(filled)
+    )
     yield from dict.fromkeys([bounds, filled, tuple(merged)])
 
 
@@ -106,22 +125,22 @@ def _type_of(sizes: Sizes, x: Any) -> Any:
 
 
 @promotion()
-def _evaluate(
-    sizes: Sizes, stage: Closure, finish: Callable[..., Any], inputs: Any, extents: Extents
-) -> tuple[Any, list[Any], Extents]:
+def _evaluate(sizes: Sizes, stage: Closure, finish: Callable[..., Any], *args: Any) -> Any:
+    *inputs, extents = args
     given = {i: (sizes.bounds[i], jnp.asarray(n, jnp.int32)) for i, n in extents.true.items()}
     checks = [(b.low <= n) & (n <= b.high) for b, n in given.values()]
-    checks += [n == given[b.equals][1] for b, n in given.values() if b.equals is not None]
+    checks += [n == b.equals.of(extents.true) for b, n in given.values() if b.equals is not None]
     valid = reduce(jnp.logical_and, checks, extents.valid)
     padder = Padder({i: jnp.clip(n, b.low, b.high) for i, (b, n) in given.items()}, sizes, finish)
 
     arrays = zip(jax.tree.leaves(inputs), stage.code.inputs, strict=True)
     flat = padder.run(stage, *(padder.fit(x, var.aval.shape) for x, var in arrays))  # type: ignore[attr-defined]
-    progress, types = stage.result_types
-    results = jax.tree.unflatten(stage.code.structure, flat)[1]
-    wrap = _between_stages if progress else partial(_as_result, padder, valid if checks else None)
+    progress, types = stage.result_types[0]
+    (_, results), found = jax.tree.unflatten(stage.code.structure, flat)
+    wrap = _between_stages if progress else partial(_as_result, padder)
     after = dataclasses.replace(extents, true=padder.true, bounds=tuple(sizes.bounds), valid=valid)
-    return progress, jax.tree.map(lambda x, like: wrap(x, like.shape), results, types), after
+    results = jax.tree.map(lambda x, like: wrap(x, like.shape), results, types)
+    return (progress, results), found, after
 
 
 def _between_stages(x: Any, shape: Sequence[Any]) -> Any:
@@ -129,15 +148,9 @@ def _between_stages(x: Any, shape: Sequence[Any]) -> Any:
     return Sized(x, texts) if any(map(is_bounded, shape)) else x
 
 
-def _as_result(padder: Padder, valid: Any, x: Any, shape: Sequence[Any]) -> Any:
-    """Its padding is zeros. If the sizes are not valid, it is NaN or the least integer."""
-    if valid is not None and is_float(x):
-        spoilt = jnp.where(valid, 1, jnp.nan).astype(x.dtype)
-        # A product spoils gradients too, but XLA would flush the least float8 value in it.
-        x = x * spoilt if x.dtype.itemsize > 1 else jnp.where(valid, x, spoilt)
-    elif valid is not None and is_integer(x):
-        x = jnp.where(valid, x, jnp.array(jnp.iinfo(x.dtype).min, x.dtype))
+def _as_result(padder: Padder, x: Any, shape: Sequence[Any]) -> Any:
+    """Its padding is zeros."""
     x = padder.masked(x, shape, range(len(shape)), 0)
     axes = [axis for axis, dim in enumerate(shape) if not padder.sizes.stays(dim)]
-    sizes = {axis: padder.size(shape[axis]).astype(canonical(int)) for axis in axes}
+    sizes = {axis: padder.size(shape[axis]).astype(np.int32) for axis in axes}
     return Padded(x, sizes) if sizes else x

@@ -4,7 +4,7 @@ import dataclasses
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,9 @@ from onnx2jax.core import static
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.max_sizes import pad_to_bound
 from onnx2jax.core.static import Value, is_static, to_device
+from onnx2jax.errors import DynamicShapeError
 from onnx2jax.numerics.bounded.sizes import Sizes
+from onnx2jax.numerics.faults import require
 
 Env = dict[Hashable, Value]
 """Values by tensor name. A key `(name or node, label)` holds something that goes with either."""
@@ -53,8 +55,11 @@ class Ambient(NamedTuple):
     rng: Array | None = None
     # The trip number of each enclosing loop, so that every trip draws other random numbers.
     trips: tuple[Array, ...] = ()
-    # Under `vmap`, branches not taken and finished loops still run. False stops the loops in them.
+    # False stops loops: after a fault, and in the branches and trips that `vmap` runs in vain.
     live: Array | None = None
+
+    def within(self, live: Any) -> "Ambient":
+        return self._replace(live=live if self.live is None else live & self.live)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +71,11 @@ class Setup:
     dtype: np.dtype | None = None
     optimise: bool = True
     remat: bool = False
-    # These two belong to one stage. With `sizes`, it is traced with symbols for bounded sizes.
+    # The rest belong to one stage. With `sizes`, it is traced with symbols for bounded sizes.
     can_read: bool = True
     sizes: Sizes | None = None
+    pads: bool = False  # Whether results get the bounds of `max_sizes=`, or their exact sizes.
+    x64: bool = True  # The caller's setting, which the user's own code keeps.
 
 
 RunSubgraph = Callable[["Context", Graph, Env], list[Value]]
@@ -106,13 +113,21 @@ class Context:
         """Cuts arrays down to their first `size` entries, or pads them to the user's bound."""
         node = self.node
         if node.bound is not None:
-            self.env[node.size_output] = size
-            return pad_to_bound(node, node.bound, to_device(size), padded, axes, self.setup.sizes)
+            self.note_size(size)
+            if self.setup.pads and not self.between_stages:
+                return pad_to_bound(node.bound, to_device(size), padded, axes, self.setup.sizes)
         # The next stage reuses what this one computed; XLA drops the copy that is traced again.
         padded = self.env.setdefault((node, "padded"), list(padded))
         option = f"max_sizes={{'{node.writes[0]}': n}} to pad it"
         size = static.scalar(self.read(size, "has a result whose size depends on data", option))
         return [x[(slice(None),) * a + (slice(size),)] for x, a in zip(padded, axes, strict=True)]
+
+    def note_size(self, size: Value) -> None:
+        """Gives the true size of a result that the user has bounded."""
+        node, option = self.node, "max_loop_iterations" if self.node.subgraphs else "max_sizes"
+        self.env[node.size_output] = size = to_device(size).astype(np.int64)
+        message = f"its result has the size {{}}, above its bound of {node.bound}; raise {option}"
+        require(size <= node.bound, message, size, error=DynamicShapeError)
 
     def key(self, seed: float | None = None) -> Array:
         """A random key for this node and loop trip: from `rng=`, else from the node's `seed`."""

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.core.context import Context, Pause
-from onnx2jax.core.dtypes import STRING, canonical, saturate
+from onnx2jax.core.dtypes import STRING
 from onnx2jax.core.finishing import finished
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.max_sizes import pad_to_bound
@@ -26,6 +26,8 @@ from onnx2jax.core.static import (
     to_host,
 )
 from onnx2jax.errors import OperatorError
+from onnx2jax.numerics import faults
+from onnx2jax.numerics.faults import Fault
 from onnx2jax.numerics.jaxprs import Closure, trace
 from onnx2jax.numerics.loops import while_loop
 from onnx2jax.numerics.sharding import vary_together
@@ -39,18 +41,23 @@ MAX_UNROLLED_TRIPS = 256
 MAX_SCANNED_TRIPS = 1024
 """A longer fixed loop without rows is a while loop, whose gradient does not store every trip."""
 
+_State = tuple[list[Value], list[Fault]]
+
 Obstacle = Pause | OperatorError
 """Why a subgraph cannot be traced ahead of time. It matters only if the subgraph is to run."""
 
 
 def attempt(ctx: Context, function: Callable[..., Any], *args: Any) -> Closure | Obstacle:
-    """Traces `function(ctx, *args)`, which runs a subgraph that the node may not need."""
+    """Traces `function(ctx, *args)`, which runs a subgraph that the node may not need.
+
+    The closure gives the function's results and its faults.
+    """
 
     def traced(*args: Any) -> Any:
-        results = function(ctx.replace(between_stages=False), *args)
+        results, found = faults.watched(function)(ctx.replace(between_stages=False), *args)
         if any(map(is_host_only, jax.tree.leaves(results, lambda x: isinstance(x, dict)))):
             raise Pause.for_host(ctx.node)
-        return vary_together(jax.tree.map(to_device, results), _outer_values(ctx), args)
+        return vary_together(jax.tree.map(to_device, (results, found)), _outer_values(ctx), args)
 
     try:
         return trace(traced, *args)
@@ -69,8 +76,8 @@ def switch(ctx: Context, index: Value, branches: Sequence[Graph]) -> list[Value]
             raise pause
         if error := next((x for x in traced if isinstance(x, OperatorError)), None):
             reason = f"has a branch that fails: {error}. Only its condition tells if that one runs"
-        elif all(_types(x.result_types) == _types(traced[0].result_types) for x in traced):
-            return lax.switch(index, traced)
+        elif all(_types(x.result_types[0]) == _types(traced[0].result_types[0]) for x in traced):
+            return faults.reported(lax.switch(index, [partial(_branch, traced, x) for x in traced]))
     return ctx.call(branches[int(scalar(ctx.read(index, reason)))])
 
 
@@ -78,16 +85,38 @@ def _call(graph: Graph, ctx: Context) -> list[Value]:
     return ctx.call(graph)
 
 
+def _branch(branches: Sequence[Closure], taken: Closure) -> tuple[list[Value], list[Fault]]:
+    """The results of one branch, and the faults of all, since their types must agree."""
+    results, own = taken()
+    found = (own if x is taken else faults.unfailed(x.result_types[1]) for x in branches)
+    return vary_together((results, list(chain(*found))))
+
+
 class _Body(NamedTuple):
-    """A trip that was traced once. From `(number, live, state, *rows)`, it gives a `Step`'s."""
+    """A trip that was traced once. From `(number, live, state, *rows)`, it gives a `Step`'s.
+
+    Its state is the loop's values, and the faults so far.
+    """
 
     trip: Closure
     stops_early: bool
-    init: list[Value]
+    init: _State
     vary: Callable[[Any], Any]  # Gives a value the type that it needs under `shard_map`.
 
     def __call__(self, *args: Any) -> Any:
-        return self.trip(*self.vary(args))
+        return _advance(self.trip, *self.vary(args))
+
+    @property
+    def rows(self) -> list[Any]:
+        return self.trip.result_types[0][2]
+
+
+def _advance(
+    trip: Callable[..., Any], number: Array, live: Array, state: _State, *rows: Any
+) -> Any:
+    (proceed, values, results), found = trip(number, live, state[0], *rows)
+    proceed = proceed & ~faults.any_failed(found) if found else proceed
+    return proceed, (values, faults.merged(state[1], found)), results
 
 
 def loop(ctx: Context, step: Step, init: list[Value], limit: Value, proceed: Value) -> list[Value]:
@@ -95,26 +124,35 @@ def loop(ctx: Context, step: Step, init: list[Value], limit: Value, proceed: Val
 
     Returns the last state, then each of the step's rows, stacked over the trips.
     """
-    limit = None if limit is None else saturate(limit).reshape(())
+    results = _loop(ctx, step, init, None if limit is None else limit.reshape(()), proceed)
+    if ctx.node.bound is not None and not ctx.setup.pads:
+        ctx.note_size(from_dims(results[len(init)].shape[0]))
+    return results
+
+
+def _loop(ctx: Context, step: Step, init: list[Value], limit: Value, proceed: Value) -> list[Value]:
     proceed = proceed.reshape(())
     body = _traced_body(ctx, step, init, others=[x for x in (limit, proceed) if not is_static(x)])
     if not isinstance(body, _Body):
         return _stepped_loop(ctx, step, init, limit, proceed, body)
-    rows = body.trip.result_types[2]
 
-    if is_static(limit) and is_static(proceed) and not body.stops_early and ctx.node.bound is None:
+    if is_static(limit) and is_static(proceed) and not body.stops_early and not _pads(ctx):
         trips = jax.core.max_dim(scalar(limit), 0) if proceed else 0
-        if rows or jax.export.is_symbolic_dim(trips) or trips <= MAX_SCANNED_TRIPS:
+        if body.rows or jax.export.is_symbolic_dim(trips) or trips <= MAX_SCANNED_TRIPS:
             return _scanned_loop(body, trips)
     state = body.vary((_trip_number(0), to_device(proceed), body.init))
-    if rows and ctx.node.bound is not None:
+    if body.rows and _pads(ctx):
         return _padded_loop(ctx, body, state, limit)
     trips, _, final = _open_loop(ctx, body, state, limit)
-    if not rows:
-        return final
+    if not body.rows:
+        return faults.reported(final)
     option = "max_loop_iterations=n to pad the rows"
     trips = ctx.read(trips, "has as many rows as trips, which depend on data", option)
     return _scanned_loop(body, scalar(trips))
+
+
+def _pads(ctx: Context) -> bool:
+    return ctx.node.bound is not None and ctx.setup.pads
 
 
 def scan(ctx: Context, graph: Graph, init: list[Value], xs: list[Array]) -> list[Value]:
@@ -135,14 +173,12 @@ def scan(ctx: Context, graph: Graph, init: list[Value], xs: list[Array]) -> list
 
 
 def _trip_number(number: int) -> Array:
-    return jnp.asarray(number, canonical(np.int64))
+    return jnp.asarray(number, np.int64)
 
 
 def _within(ctx: Context, live: Array | None = None, trip: Value = None) -> Context:
     """The context inside a branch or a trip."""
-    ambient = ctx.ambient
-    if live is not None:
-        ambient = ambient._replace(live=live if ambient.live is None else live & ambient.live)
+    ambient = ctx.ambient if live is None else ctx.ambient.within(live)
     if trip is not None:
         number: Value = np.uint32(trip) if is_static(trip) else trip
         ambient = ambient._replace(trips=(*ambient.trips, number))
@@ -181,16 +217,17 @@ def _traced_body(
     traced = attempt(inside, trip, *vary((_trip_number(0), jnp.bool(True), init, *rows)))
     if not isinstance(traced, Closure):
         return traced  # The body may need the trip number's value, or may never run at all.
-    is_steady = _types(traced.result_types[1]) == _types(init)
-    return _Body(traced, not always[0], init, vary) if is_steady else None
+    (_, values, _), found = traced.result_types
+    state = init, vary(faults.unfailed(found))
+    return _Body(traced, not always[0], state, vary) if _types(values) == _types(init) else None
 
 
 def _scanned_loop(body: _Body, trips: Any, *xs: Array) -> list[Value]:
-    def step(state: list[Value], item: Any) -> tuple[list[Value], list[Value]]:
+    def step(state: _State, item: Any) -> tuple[_State, list[Value]]:
         return body(item[0], jnp.bool(True), state, *item[1])[1:]
 
-    final, rows = lax.scan(step, body.init, (jnp.arange(trips, dtype=canonical(np.int64)), xs))
-    return [*final, *rows]
+    final, rows = lax.scan(step, body.init, (jnp.arange(trips, dtype=np.int64), xs))
+    return [*faults.reported(final), *rows]
 
 
 def _running(limit: Array | None, live: Array | None, state: Any) -> Array:
@@ -209,7 +246,8 @@ def _open_loop(ctx: Context, body: _Body, state: Any, limit: Value) -> Any:
 
     def step(fixed: Any, state: Any) -> Any:
         number, _, values = state
-        return number + 1, *finish(*fixed[0].opened(), number, cond(fixed, state), values)[:2]
+        trip = partial(finish, *fixed[0].opened())
+        return number + 1, *_advance(trip, number, cond(fixed, state), values)[:2]
 
     return while_loop(cond, step, (body.trip, to_device(limit), ctx.ambient.live), state)
 
@@ -219,7 +257,7 @@ def _padded_loop(ctx: Context, body: _Body, state: Any, limit: Value) -> list[Va
     length = _padded_length(ctx, limit)
 
     def skip(_: Array, state: Any) -> Any:
-        return state, body.vary([jnp.zeros(x.shape, x.dtype) for x in body.trip.result_types[2]])
+        return state, body.vary([jnp.zeros(x.shape, x.dtype) for x in body.rows])
 
     def run(running: Array, state: Any) -> Any:
         proceed, values, rows = body(state[0], running, state[2])
@@ -231,7 +269,7 @@ def _padded_loop(ctx: Context, body: _Body, state: Any, limit: Value) -> list[Va
 
     state, stacked = lax.scan(step, state, length=length)
     trips, _, final = _open_loop(ctx, body, state, limit)
-    return [*final, *_pad_rows(ctx, length, trips, stacked)]
+    return [*faults.reported(final), *_pad_rows(ctx, length, trips, stacked)]
 
 
 def _padded_length(ctx: Context, limit: Value) -> Any:
@@ -241,8 +279,8 @@ def _padded_length(ctx: Context, limit: Value) -> Any:
 
 
 def _pad_rows(ctx: Context, length: int, trips: Array, rows: list[Array]) -> list[Array]:
-    ctx.env[ctx.node.size_output] = trips
-    return pad_to_bound(ctx.node, length, trips, rows, [0] * len(rows), ctx.setup.sizes)
+    ctx.note_size(trips)
+    return pad_to_bound(length, trips, rows, [0] * len(rows), ctx.setup.sizes)
 
 
 def _stepped_loop(
@@ -275,7 +313,7 @@ def _stepped_loop(
         stacked = [jnp.stack(rows) for rows in zip(*collected, strict=True)]
     else:
         stacked = _no_rows(ctx, step, state)
-    if ctx.node.bound is not None:
+    if _pads(ctx):
         stacked = _pad_rows(ctx, _padded_length(ctx, limit), _trip_number(trip), stacked)
     return [*state, *stacked]
 
@@ -289,11 +327,11 @@ def _no_rows(ctx: Context, step: Step, state: list[Value]) -> list[Array]:
     traced = attempt(ctx, lambda ctx: step(ctx, np.zeros((), np.int64), state)[2])
     body = ctx.node.subgraphs[-1]
     declared = [body.spec(body.outputs[place]) for place in places]
-    return list(map(_empty, traced.result_types if isinstance(traced, Closure) else declared))
+    return list(map(_empty, traced.result_types[0] if isinstance(traced, Closure) else declared))
 
 
 def _empty(row: Any) -> Value:
     shape = [0 if dim is None or isinstance(dim, str) else dim for dim in row.shape or ()]
     if row.dtype == STRING:
         return np.empty((0, *shape), STRING)
-    return jnp.zeros((0, *shape), canonical(row.dtype or np.float32))
+    return jnp.zeros((0, *shape), row.dtype or np.float32)

@@ -10,7 +10,9 @@ from typing import Any
 
 import jax
 
+from onnx2jax.core import edges
 from onnx2jax.core.context import Context, Env, Setup, values_of
+from onnx2jax.core.faults import announced, spoilt
 from onnx2jax.core.finishing import finished
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.ordering import prune
@@ -19,8 +21,10 @@ from onnx2jax.core.rewriting import rewrite, rule_of
 from onnx2jax.core.rule import Rule
 from onnx2jax.core.static import is_host_only, to_device
 from onnx2jax.core.tracer import evaluate, interpret
+from onnx2jax.numerics.faults import watched
 from onnx2jax.numerics.jaxprs import trace
 from onnx2jax.numerics.preparation import for_platform, prepared
+from onnx2jax.numerics.x64 import with_own_types
 
 Weights = Mapping[str, Any]
 
@@ -68,7 +72,7 @@ def split(graph: Graph, weights: Collection[str], setup: Setup) -> tuple[Graph, 
 
     rest = prune(rewrite(graph, change))
     handed_over = tuple(name for name in rest.captures if name in derived)
-    return prune(Graph(tuple(early), (), handed_over, graph.weights)), rest
+    return prune(Graph(tuple(early), (), handed_over, graph.weights, narrowed=graph.narrowed)), rest
 
 
 def _preparations(node: Node, setup: Setup) -> Iterator[tuple[int, Node]]:
@@ -101,9 +105,10 @@ def preparer(early: Graph, setup: Setup) -> Callable[[Weights, str | None], dict
     """The function from the weights, and their platform if known, to the outputs of `early`."""
 
     @partial(jax.jit, static_argnums=1)
-    def derive(weights: Weights, platform: str | None) -> tuple[_Places, list[jax.Array]]:
+    def derive(weights: Weights, platform: str | None) -> Any:
+        @watched
         def run() -> tuple[_Places, list[jax.Array]]:
-            env: Env = {**early.weights, **weights}  # type: ignore[dict-item]
+            env: Env = {**early.weights, **edges.widened(early, weights)}  # type: ignore[dict-item]
             for node in early.nodes:
                 evaluate(Context(node, env, setup, interpret))
             given = {id(x): x for x in jax.tree.leaves(weights)}
@@ -118,11 +123,13 @@ def preparer(early: Graph, setup: Setup) -> Callable[[Weights, str | None], dict
             new = list(distinct.values())[len(given) :]
             return _Places(structure, tuple(places[id(x)] for x in leaves)), new
 
-        return finished(setup, trace(run))
+        with jax.enable_x64(True):
+            function = trace(run)
+        return with_own_types(partial(finished, setup), function)
 
     def prepare(weights: Weights, platform: str | None) -> dict[str, Any]:
-        places, new = derive(weights, platform)
-        arrays = [*jax.tree.leaves(weights), *new]
+        (places, new), found = derive(weights, platform)
+        arrays = [*jax.tree.leaves(weights), *spoilt(new, announced(found))]
         return jax.tree.unflatten(places.structure, [arrays[i] for i in places.indices])
 
     return prepare

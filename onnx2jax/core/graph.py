@@ -117,6 +117,8 @@ class Graph:
     updates: Mapping[str, str] = field(default_factory=dict)
     # For a weight, its key in the source's `tensors`.
     origins: Mapping[str, str] = field(default_factory=dict)
+    # The 64-bit weights that the model holds in 32 bits, as the source has them.
+    narrowed: Mapping[str, np.ndarray] = field(default_factory=dict)
     # If dropped branches alone used some inputs: all the inputs that a call may give, in order.
     accepted: tuple[str, ...] = ()
     # The inputs as the model's author passed them, if the format gave them another order.

@@ -1,21 +1,15 @@
 """Results of data-dependent size, padded to a bound that the user chose."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import checkify
 
-from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node, TensorSpec
 from onnx2jax.core.registry import alias
 from onnx2jax.core.rewriting import rewrite
-from onnx2jax.core.static import is_abstract, is_traced
-from onnx2jax.errors import DynamicShapeError, InputError, printable
+from onnx2jax.errors import InputError
 from onnx2jax.numerics.bounded.layout import cut_to
 from onnx2jax.numerics.bounded.sizes import Bound, Sizes
 
@@ -60,53 +54,19 @@ def set_bounds(
     )
 
 
-def jit_with_checks(stage: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` with a static first argument. Where it can, a call raises on overflow."""
-    unchecked = jax.jit(stage, static_argnums=0)
-    checked = jax.jit(
-        lambda task, *args: checkify.checkify(partial(stage, task))(*args), static_argnums=0
-    )
-
-    def call(task: Any, *args: Any) -> Any:
-        # An inner `checkify` would hide errors from the caller's.
-        if any(map(is_abstract, jax.tree.leaves(args))):
-            return unchecked(task, *args)
-        # JAX cannot linearise a checked function, so a gradient's values come from the other.
-        is_moving = is_traced(args)
-        error, result = checked(task, *(lax.stop_gradient(args) if is_moving else args))
-        if not any(map(is_abstract, jax.tree.leaves(error))) and (message := error.get()):
-            raise DynamicShapeError(message.removesuffix(" (`check` failed)"))
-        return unchecked(task, *args) if is_moving else result
-
-    return call
-
-
-def _overflow_message(node: Node) -> str:
-    """A format string that takes the true size."""
-    option = "max_loop_iterations" if node.subgraphs else "max_sizes"
-    name = printable(node).replace("{", "{{").replace("}", "}}")
-    return f"{name} has a result of size {{}}, above its bound of {node.bound}; raise {option}"
-
-
 def pad_to_bound(
-    node: Node,
-    bound: int,
-    size: Array,
-    arrays: Sequence[Array],
-    axes: Sequence[int],
-    sizes: Sizes | None,
+    bound: int, size: Array, arrays: Sequence[Array], axes: Sequence[int], sizes: Sizes | None
 ) -> list[Array]:
-    """Keeps the first `size` entries and pads with zeros. On overflow, floats are all NaN.
+    """Keeps the first `size` entries and pads with zeros.
 
     With `sizes`, the results' types have a symbol for `size`, so that no node sees the padding.
     """
-    checkify.debug_check(size <= bound, _overflow_message(node), size)
 
     def pad(x: Array, axis: int) -> Array:
         widths = [(0, bound - n if a == axis else 0, 0) for a, n in enumerate(x.shape)]
         x = lax.pad(x, jnp.zeros((), x.dtype), widths)
-        x = jnp.where(lax.broadcasted_iota(size.dtype, x.shape, axis) < size, x, jnp.zeros_like(x))
-        return x * jnp.where(size > bound, jnp.nan, 1).astype(x.dtype) if is_float(x) else x
+        is_true = lax.broadcasted_iota(size.dtype, x.shape, axis) < size
+        return jnp.where(is_true, x, jnp.zeros_like(x))
 
     padded = [pad(jnp.asarray(x), axis) for x, axis in zip(arrays, axes, strict=True)]
     if sizes is None or bound == 0:

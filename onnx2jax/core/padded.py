@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.core.static import describe, is_abstract, to_host
@@ -60,10 +60,13 @@ def resized(x: Any, shape: Sequence[int]) -> Any:
     if tuple(x.shape) == tuple(shape):
         return x
     kept = tuple(map(slice, map(min, x.shape, shape)))
-    if isinstance(x, jax.core.Tracer):
-        return jnp.pad(x[kept], [(0, max(n - m, 0)) for m, n in zip(x.shape, shape, strict=True)])
-    y = np.zeros(shape, x.dtype)
-    y[kept] = np.asarray(x)[kept]
-    if isinstance(x, np.ndarray):
-        return y
-    return jax.device_put(y, x.sharding if x.committed and x.sharding.num_devices == 1 else None)
+    with jax.enable_x64(True):  # Between stages, a value may be 64 bits wide.
+        if isinstance(x, jax.core.Tracer):
+            widths = [(0, n - m, 0) for m, n in zip(x.shape, shape, strict=True)]
+            return lax.pad(x, np.zeros((), x.dtype), widths)
+        y = np.zeros(shape, x.dtype)
+        y[kept] = np.asarray(x)[kept]
+        if isinstance(x, np.ndarray):
+            return y
+        is_placed = x.committed and x.sharding.num_devices == 1
+        return jax.device_put(y, x.sharding if is_placed else None)

@@ -16,6 +16,7 @@ from onnx2jax.core.context import Context, unrounded
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.static import Value
 from onnx2jax.numerics.division import ALWAYS_EXACT
+from onnx2jax.numerics.faults import reported, watched
 from onnx2jax.numerics.jaxprs import Rules, trace
 from onnx2jax.numerics.narrowing import narrowed
 from onnx2jax.numerics.settings import setting
@@ -34,7 +35,7 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
         rules = ALWAYS_EXACT  # No stage is traced, which would see to it.
 
     def replayed(args: Sequence[Value]) -> Any:
-        return trace(partial(call, args))(rules=rules) if rules else call(args)
+        return reported(trace(partial(watched(call), args))(rules=rules)) if rules else call(args)
 
     if dtype == np.float32 and rule.casts_to and rule.casts_to(node.attributes) == np.float16:
         wide = _unrounded(ctx, node.inputs[0], args[0]).astype(np.float32)
@@ -44,7 +45,7 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
     else:
         return replayed(args)
 
-    stored = jax.tree.map(_rounded_like, wide, jax.eval_shape(partial(call, args)))
+    stored = jax.tree.map(_rounded_like, wide, jax.eval_shape(partial(watched(call), args))[0])
     if rule.passes_codes == slice(1) and unrounded(node.inputs[0]) not in ctx.env:
         return stored  # It only moves values that were rounded already.
     pairs = zip(wide, stored, strict=True) if isinstance(wide, tuple) else [(wide, stored)]

@@ -1,27 +1,31 @@
 """A graph that is ready to be called: it runs its stages in turn, and reads values between them."""
 
-from collections.abc import Collection
+import dataclasses
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from onnx2jax.core import max_sizes, static, varying
+from onnx2jax.core import edges, static, varying
 from onnx2jax.core.advice import Advice
 from onnx2jax.core.bounded_stages import Refusal
 from onnx2jax.core.context import Ambient, Context, Env, Setup, values_of
-from onnx2jax.core.dtypes import STRING, narrow
+from onnx2jax.core.dtypes import STRING, X64_ADVICE
 from onnx2jax.core.extents import Extents
+from onnx2jax.core.faults import undecided
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.known import packed, unpacked
 from onnx2jax.core.meshes import partitioned_by_xla
-from onnx2jax.core.padded import Padded
-from onnx2jax.core.stages import Progress, Task, as_result, run_stage
+from onnx2jax.core.padded import Padded, resized
+from onnx2jax.core.stages import Outcome, Progress, Task, as_result, run_stage
 from onnx2jax.core.static import SMALL, Value, is_host_only, is_static, is_traced, is_unreadable
 from onnx2jax.core.tracer import evaluate, interpret
-from onnx2jax.errors import DynamicShapeError
+from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
+from onnx2jax.numerics.faults import Fault, report, watched
 from onnx2jax.numerics.settings import setting
+from onnx2jax.numerics.x64 import put
 
 _UNUSUAL = Padded, jax.core.Tracer
 
@@ -44,25 +48,29 @@ class Program:
     ) -> None:
         self.graph, self.setup, self.advice = graph, setup, advice
         self.by_value = frozenset(by_value)
-        pads = any(node.bound is not None for node in graph.walk())
+        self._pads = any(node.bound is not None for node in graph.walk())
         stage = partitioned_by_xla(partial(run_stage, setup, graph.weights))
-        self._stage = max_sizes.jit_with_checks(stage) if pads else jax.jit(stage, static_argnums=0)
-        # For inputs of exact sizes. Nodes may still add bounded ones.
-        self._unbounded = Extents() if pads else None
-        self._is_plain = _is_plain(graph) and not pads
+        self._stage = jax.jit(stage, static_argnums=0)
+        self._is_plain = _is_plain(graph) and not self._pads
         self._at_once = jax.jit(
             partial(_in_one_stage, graph, self._stage, advice), static_argnums=0
         )
 
     def __call__(self, weights: Any, values: Env, known: Env, rng: Any) -> list[Value]:
-        """The graph's results. Stages are compiled for the shapes of `values`, and for `known`."""
+        """The graph's results. Stages are compiled for the shapes of `values`, and for `known`.
+
+        A fault is raised if it can be read, and else reported.
+        """
         graph, extents, arrays = self.graph, None, [*values.values()]
         is_usual = self._is_plain and not known and len(arrays) == len(graph.inputs)
-        for x in arrays:
+        for index, x in enumerate(arrays):
             is_usual = is_usual and not isinstance(x, _UNUSUAL)
+            arrays[index] = put(x) if is_usual else x
         prng = setting("jax_default_prng_impl")
-        if is_usual and (results := self._at_once(prng, weights, arrays, rng)) is not None:
-            return results
+        if is_usual and (outcome := self._at_once(prng, weights, arrays, rng)) is not None:
+            if outcome[1]:
+                report(undecided(outcome[1]))
+            return outcome[0]
         varying.check_max_dims(graph, values)
         if any(isinstance(x, Padded) for x in values.values()):
             values, extents = varying.from_padded(graph, values)
@@ -83,13 +91,13 @@ class Program:
         extents: Extents | None = None,
     ) -> list[Value]:
         """Runs the graph or a subgraph. With `extents`, results of a bounded size are `Padded`."""
-        extents = extents or self._unbounded
+        is_main, prng = graph is self.graph, setting("jax_default_prng_impl")
+        is_trip, pads = not is_main and bool(graph.inputs), is_main and self._pads
+        task = Task(graph, None, packed(known), (), prng, is_trip, is_main=is_main, pads=pads)
+        extents = extents or (Extents() if pads else None)
         if setting("jax_disable_jit") and not (extents or is_traced((weights, values, ambient))):
-            env = {**self.graph.weights, **weights, **values, **known}
-            self._between_stages(graph.nodes, env, ambient)
-            return [as_result(env[name]) for name in graph.results]
-        is_trip = graph is not self.graph and bool(graph.inputs)
-        task = Task(graph, None, packed(known), (), setting("jax_default_prng_impl"), is_trip)
+            env = self._between_stages(task, graph.nodes, {**weights, **values, **known}, ambient)
+            return _at_edge(task, [env[name] for name in graph.results])
         return self._finish(_State(task, weights, values, ambient, extents))
 
     def _finish(self, state: _State | list[Value]) -> list[Value]:
@@ -100,16 +108,20 @@ class Program:
     def _advance(self, state: _State) -> _State | list[Value]:
         """Runs one stage. Gives the state for the next, or the graph's results."""
         task, weights, values, ambient, extents = state
-        arrays: list[Value] = [{} if _stays_outside(task, k, x) else x for k, x in values.items()]
-        progress, results, after = self._stage(
-            task._replace(keys=tuple(values)), weights, arrays, ambient, extents
-        )
-        if extents and (cause := _cause_for_exact_sizes(task, progress, after)):
+        args = _arguments(state)
+        if task.waiting is None and task.can_read and is_unreadable(args[1:]):
+            # Tracing is cached, and a stage that has run cannot take its side effects back.
+            progress = self._stage.eval_shape(*args).progress
+            if isinstance(progress, Progress):
+                return _with_small_inputs_known(state)
+        outcome = self._stage(*args)
+        progress, results, after = outcome.progress, outcome.results, outcome.extents
+        if extents and (cause := _cause_for_exact_sizes(outcome)):
             return self._finish_exactly(state, extents, cause)
+        _check_wide_enough(task.graph, values, outcome.compared)
+        report(undecided([*_invalid_sizes(after), *outcome.faults]))
         if progress is None:
             return results
-        if task.waiting is None and task.can_read and is_unreadable((arrays, results)):
-            return _with_small_inputs_known(state)
         values = {key: x for key, x in values.items() if key in progress.needed}
         values.update(zip(progress.computed, results, strict=True))
         weights = {key: x for key, x in weights.items() if key in progress.needed}
@@ -129,41 +141,59 @@ class Program:
         sizes = extents or Extents()
         read = {key: static.to_host(sizes.trimmed(values.pop(key))) for key in progress.reads}
         if progress.host_nodes or not any(progress.waiting):
-            given = {**self.graph.weights, **weights, **unpacked(progress.known, sizes.exact)}
+            given = {**weights, **unpacked(progress.known, sizes.exact)}
             needed = {name for node in progress.host_nodes for name in node.reads}
             env = given | {k: sizes.trimmed(x) if k in needed else x for k, x in values.items()}
-            self._between_stages(progress.host_nodes, env, ambient)
+            env = self._between_stages(task, progress.host_nodes, env, ambient)
             if not any(progress.waiting):
                 outputs = (values.get(name, env[name]) for name in task.graph.results)
-                return varying.as_padded(
-                    task.graph, [as_result(sizes.as_output(x)) for x in outputs], sizes
-                )
+                results = _at_edge(task, list(map(sizes.as_output, outputs)))
+                return varying.as_padded(task.graph, results, sizes)
             for node in progress.host_nodes:
-                values |= {key: as_result(x) for key, x in values_of(node.writes, env).items()}
-                sizes = varying.with_padded_rows(node, values, sizes) if extents else sizes
+                made = values_of(node.writes, env)
+                values |= zip(made, _results(made.values()), strict=True)
+                sizes = varying.with_padded_rows(node, values, sizes) if task.pads else sizes
         sizes, read = sizes.bounding(read)
         task = task._replace(waiting=progress.waiting, known=progress.known + packed(read))
         return _State(task, weights, values, ambient, extents and sizes)
 
     def _finish_exactly(self, state: _State, extents: Extents, cause: str) -> list[Value]:
         """Goes on with fixed shapes, where a stage cannot work on bounded ones."""
-        task, weights, values, ambient, _ = state
-        if extents.varies and is_unreadable((weights, list(values.values()), extents)):
+        task, weights, values, *_ = state
+        if is_unreadable((weights, list(values.values()), extents)):
             raise DynamicShapeError(
                 f"the model cannot work on padded sizes: {cause}. Outside jax.jit, jax.vmap and "
                 f"jax.export it runs at the exact size"
             )
         # Without the inputs' sizes, those of `max_sizes=` get another try.
-        values = {key: extents.trimmed(x, padded=True) for key, x in values.items()}
-        known = packed(unpacked(task.known, partial(extents.exact, padded=True)))
-        rest = self._unbounded if extents.varies else None
-        results = self._finish(_State(task._replace(known=known), weights, values, ambient, rest))
-        self.advice.note_refusal(cause, extents.varies)
+        pads = task.pads and extents.varies and not any(bound.stays for bound in extents.bounds)
+        results = self._finish(_resized(state, extents, pads, Extents() if pads else None))
+        if task.pads and not pads:
+            results = self._with_padding(_resized(state, extents, True, None, padded=True), results)
+        self.advice.note_refusal(cause)
         return varying.as_padded(task.graph, results, extents)
 
-    def _between_stages(self, nodes: Collection[Node], env: Any, ambient: Ambient) -> None:
+    def _with_padding(self, full: _State, results: list[Value]) -> list[Value]:
+        """Exact results, padded to the shapes that they have where `max_sizes=` is reached."""
+        try:
+            outcome = self._stage.eval_shape(*_arguments(full))
+        except OperatorError:
+            return results
+
+        def padded(x: Value, like: Any) -> Value:
+            is_alike = isinstance(x, jax.Array) and x.ndim == getattr(like, "ndim", None)
+            return resized(x, list(map(max, x.shape, like.shape))) if is_alike else x
+
+        return results if outcome.progress else list(map(padded, results, outcome.results))
+
+    def _between_stages(self, task: Task, nodes: Collection[Node], env: Any, ambient: Any) -> Env:
+        """The values of `env`, and those of the nodes."""
+        setup = dataclasses.replace(self.setup, pads=task.pads, x64=jax.enable_x64.value)
+        with jax.enable_x64(True):
+            env = {**self.graph.weights, **edges.widened(task.graph, env)}
         for node in nodes:
-            evaluate(Context(node, env, self.setup, self._subgraph, ambient, between_stages=True))
+            evaluate(Context(node, env, setup, self._subgraph, ambient, between_stages=True))
+        return env
 
     def _subgraph(self, ctx: Context, graph: Graph, env: Env) -> list[Value]:
         """Between stages, each branch or trip is a call of its own."""
@@ -173,14 +203,13 @@ class Program:
         numbers = {k: np.asarray(x) for k, x in env.items() if is_static(x) and not is_host_only(x)}
         # What a loop carries changes with every trip, so no stage is compiled for its value.
         known = {key: x for key, x in numbers.items() if key not in graph.inputs}
-        values = {
-            k: narrow(numbers[k]) if k in numbers else x for k, x in env.items() if k not in known
-        }
+        values = {k: numbers.get(k, x) for k, x in env.items() if k not in known}
         growing = varying.growing_axes(graph, values, ctx.env.setdefault((graph, "shapes"), {}))
         extents = None
         if growing and not setting("jax_disable_jit") and not is_unreadable(values):
             values, extents = varying.in_buckets(graph, values, growing)
-        return varying.trimmed(self.run(graph, {}, values, known, ctx.ambient, extents))
+        with jax.enable_x64(ctx.setup.x64):
+            return varying.trimmed(self.run(graph, {}, values, known, ctx.ambient, extents))
 
 
 def _is_plain(graph: Graph) -> bool:
@@ -194,24 +223,77 @@ def _is_plain(graph: Graph) -> bool:
 def _in_one_stage(
     graph: Graph, stage: Any, advice: Advice, prng: str, weights: Any, arrays: Any, rng: Any
 ) -> Any:
-    """The results, if one stage gives them. Jitted, it spares a small model the steps above."""
+    """The results and faults, if one stage gives them. Jitted, it spares the steps above."""
     if setting("jax_disable_jit"):
         return None
     advice.note_shapes(
         graph, dict(zip(graph.inputs, jax.tree.map(jax.typeof, arrays), strict=True))
     )
-    task = Task(graph, None, (), graph.inputs, prng)
-    progress, results, _ = stage(task, weights, arrays, Ambient(rng), None)
-    return None if progress else results
+    args = Task(graph, None, (), graph.inputs, prng), weights, arrays, Ambient(rng), None
+    if stage.eval_shape(*args).progress:
+        return None
+    outcome = stage(*args)
+    return outcome.results, outcome.faults
 
 
-def _cause_for_exact_sizes(task: Task, progress: Any, after: Extents | None) -> str | None:
-    if isinstance(progress, Refusal) or after is None:
-        return progress.cause
-    if progress and not task.can_read and not after.varies:
-        return progress.cause
-    is_valid = static.is_abstract(after.valid) or static.to_host(after.valid)
+def _arguments(state: _State) -> tuple[Any, ...]:
+    """Those of the jitted stage."""
+    task, weights, values, ambient, extents = state
+    arrays = [{} if _stays_outside(task, key, x) else x for key, x in values.items()]
+    return task._replace(keys=tuple(values)), weights, jax.tree.map(put, arrays), ambient, extents
+
+
+def _results(values: Iterable[Value]) -> list[Value]:
+    with jax.enable_x64(True):
+        return list(map(as_result, values))
+
+
+def _at_edge(task: Task, values: list[Value]) -> list[Value]:
+    """The graph's results as the caller gets them, where no stage has seen to that."""
+    if jax.enable_x64.value or not task.is_main:
+        return _results(values)
+    with jax.enable_x64(True):
+        results, found = watched(edges.narrowed)(task.graph, _results(values))
+    report(undecided(found))
+    return results
+
+
+def _resized(
+    state: _State, extents: Extents, pads: bool, rest: Extents | None, padded: bool = False
+) -> _State:
+    """The state with fixed shapes: the true ones, or if `padded`, the bounds of `max_sizes=`."""
+    known = packed(unpacked(state.task.known, partial(extents.exact, padded=padded)))
+    values = {key: extents.trimmed(x, padded) for key, x in state.values.items()}
+    task = state.task._replace(known=known, pads=pads)
+    return state._replace(task=task, values=values, extents=rest)
+
+
+def _cause_for_exact_sizes(outcome: Outcome) -> str | None:
+    if isinstance(outcome.progress, Refusal):
+        return outcome.progress.cause
+    valid = outcome.extents.valid if outcome.extents else True
+    is_valid = static.is_abstract(valid) or static.to_host(valid)
     return None if is_valid else "a size is 0, or differs from another that it must equal"
+
+
+def _invalid_sizes(extents: Extents | None) -> list[Fault]:
+    if extents is None or not extents.varies or not static.is_abstract(extents.valid):
+        return []
+    message = (
+        "a Padded size exceeds its capacity, is too small for the model, or differs from a size "
+        "that it must equal"
+    )
+    return [Fault(~extents.valid, np.zeros(0, np.int32), message, error=InputError)]
+
+
+def _check_wide_enough(graph: Graph, values: Env, compared: Collection[Any]) -> None:
+    for name in compared:
+        if is_traced(values[name]):
+            raise InputError(
+                f"the model compares the input {graph.spec(name)} with constants beyond 32 bits, "
+                f"but jax.jit or jax.vmap has narrowed it. Call the model outside them with a "
+                f"NumPy array, or {X64_ADVICE}"
+            )
 
 
 def _stays_outside(task: Task, key: object, x: Value) -> bool:

@@ -5,7 +5,7 @@ stage returns what the next one needs.
 """
 
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from onnx2jax.core import static
+from onnx2jax.core import edges, static
 from onnx2jax.core.bounded_stages import Refusal, bounded
 from onnx2jax.core.context import Ambient, Context, Env, Pause, Setup, unrounded
 from onnx2jax.core.dtypes import is_float
@@ -23,10 +23,13 @@ from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.known import Known, packed, unpacked
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.static import Value, is_host_only, is_static
-from onnx2jax.core.tracer import evaluate, interpret
-from onnx2jax.errors import InputError, OperatorError
+from onnx2jax.core.tracer import evaluate, halted, interpret
+from onnx2jax.numerics import provenance
 from onnx2jax.numerics.bounded.sizes import Sizes
-from onnx2jax.numerics.jaxprs import trace
+from onnx2jax.numerics.faults import Fault, watched
+from onnx2jax.numerics.jaxprs import Closure, trace
+from onnx2jax.numerics.settings import is_wide
+from onnx2jax.numerics.x64 import with_own_types
 
 
 class Task(NamedTuple):
@@ -39,6 +42,8 @@ class Task(NamedTuple):
     prng: str  # The one setting that `jax.jit` does not trace anew for.
     is_trip: bool = False  # The graph is the body of a loop.
     can_read: bool = True
+    is_main: bool = True  # Its results leave the model.
+    pads: bool = False  # See `Setup`.
 
 
 @jax.tree_util.register_static
@@ -57,6 +62,21 @@ class Progress:
     option: str
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Outcome:
+    """What a stage gives. With no `progress`, its `results` are the graph's."""
+
+    progress: Progress | Refusal | None
+    results: list[Value]
+    faults: list[Fault]
+    extents: Extents | None = None
+    # The inputs that came in 32 bits, and that it compares with larger constants.
+    compared: frozenset[Hashable] = dataclasses.field(
+        default=frozenset(), metadata={"static": True}
+    )
+
+
 def run_stage(
     setup: Setup,
     constants: Mapping[Any, np.ndarray],
@@ -65,31 +85,65 @@ def run_stage(
     arrays: list[Value],
     ambient: Ambient,
     extents: Extents | None,
-) -> tuple[Progress | Refusal | None, list[Value], Extents | None]:
-    """With no `Progress`, the arrays that it returns are the graph's results."""
-    graph, inputs, finish = task.graph, (arrays, ambient), partial(finished, setup)
+) -> Outcome:
+    graph, finish = task.graph, partial(finished, setup)
+    setup = dataclasses.replace(
+        setup, can_read=task.can_read, pads=task.pads, x64=jax.enable_x64.value
+    )
 
     def stage(sizes: Sizes | None, arrays: list[Value], ambient: Ambient) -> Any:
-        own = dataclasses.replace(setup, can_read=task.can_read, sizes=sizes)
-        given = {**constants, **weights, **dict(zip(task.keys, arrays, strict=True))}
+        own = dataclasses.replace(setup, sizes=sizes)
+        given = edges.widened(graph, {**weights, **dict(zip(task.keys, arrays, strict=True))})
+        given = {**constants, **given}
         env, later, pauses = given | unpacked(task.known, sizes.parse if sizes else None), [], {}
         for index, node in enumerate(graph.nodes):
             if task.waiting is not None and not task.waiting[index]:
                 continue
             if not all(name in env for name in node.reads):
                 later.append(node)
-            elif pause := _attempt(Context(node, env, own, interpret, ambient)):
+            elif pause := _attempt(
+                Context(node, env, own, interpret, halted(graph, node, ambient))
+            ):
                 later.append(node)
                 pauses[node] = pause
         if pauses or any(is_host_only(env[name]) for name in graph.results):
             return _hand_over(graph, env, given, later, pauses)
         return None, [as_result(env[name]) for name in graph.results]
 
-    if extents is None:
-        progress, results = finish(trace(partial(stage, None), *inputs), *inputs)
-        return progress, results, None
-    padded = bounded(stage, finish, task.waiting is None, inputs, extents)
-    return (padded, [], None) if isinstance(padded, Refusal) else finish(padded, inputs, extents)
+    args: tuple[Any, ...] = arrays, ambient
+    with jax.enable_x64(True):
+        if extents is None:
+            function = trace(partial(watched(stage), None), *args)
+        elif isinstance(
+            padded := bounded(watched(stage), finish, task.waiting is None, args, extents), Refusal
+        ):
+            return Outcome(padded, [], [])
+        else:
+            function, args = padded, (*args, extents)
+        function, compared = (function, ()) if setup.x64 else _with_edges(task, function, args)
+    (progress, results), found, *after = with_own_types(finish, function, *args)
+    return Outcome(progress, results, found, *after, compared=frozenset(compared))
+
+
+def _with_edges(task: Task, function: Closure, args: Any) -> tuple[Closure, Collection[Hashable]]:
+    """For a caller with x64 off: the stage with 32-bit results, and `Outcome.compared`."""
+    graph, (progress, results) = task.graph, function.result_types[0]
+    labels = [
+        key if key in graph.inputs and is_wide(graph.spec(key)) and not is_wide(x) else None
+        for key, value in zip(task.keys, args[0], strict=True)
+        for x in jax.tree.leaves(value)
+    ]
+    narrows = task.is_main and progress is None and any(map(is_wide, jax.tree.leaves(results)))
+    if not (narrows or any(labels)):
+        return function, ()
+    fitting, compared = provenance.follow(function.code, labels)
+
+    def with_narrow_results(*args: Any) -> Any:
+        (_, results), found, *after = function(*args)
+        results, more = watched(edges.narrowed)(graph, results, fitting)
+        return (None, results), found + more, *after
+
+    return trace(with_narrow_results, *args) if narrows else function, compared
 
 
 def _attempt(ctx: Context) -> Pause | None:
@@ -155,7 +209,4 @@ def _sizes_needed_later(later: Sequence[Node], env: Env) -> Iterator[str]:
 
 
 def as_result(x: Value) -> Value:
-    try:
-        return x if is_host_only(x) else static.to_device(x)
-    except InputError as error:
-        raise OperatorError(f"in a result of the graph, {error}") from None
+    return x if is_host_only(x) else static.to_device(x)

@@ -3,6 +3,8 @@
 import contextlib
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,13 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import precision, static
-from onnx2jax.core.context import Context, Env, Pause
-from onnx2jax.core.graph import Graph
+from onnx2jax.core.context import Ambient, Context, Env, Pause
+from onnx2jax.core.faults import undecided, upstream
+from onnx2jax.core.foreign import call_foreign
+from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.rule import Rule
 from onnx2jax.core.static import Value, is_host_only, is_static, is_symbolic, to_device
 from onnx2jax.errors import Onnx2JaxError, OperatorError, printable, summary
+from onnx2jax.numerics import faults
+from onnx2jax.numerics.faults import Fault
 from onnx2jax.numerics.settings import promotion
 
 
@@ -24,20 +30,29 @@ def interpret(ctx: Context, graph: Graph, env: Env) -> list[Value]:
     """Runs a subgraph inside a stage."""
     try:
         for node in graph.nodes:
-            evaluate(Context(node, env, ctx.setup, interpret, ctx.ambient))
+            evaluate(Context(node, env, ctx.setup, interpret, halted(graph, node, ctx.ambient)))
     except Pause as pause:
         pause.reads = {}  # A stage cannot end here, so the outer node runs between stages.
         raise
     return [env[name] for name in graph.outputs]
 
 
+def halted(graph: Graph, node: Node, ambient: Ambient) -> Ambient:
+    """Stops the loops in a node whose inputs come from a fault, since they might never end."""
+    if not (node.subgraphs and faults.so_far()):
+        return ambient
+    (found,) = upstream(graph, faults.so_far(), [node.reads])
+    return ambient.within(~faults.any_failed(found)) if found else ambient
+
+
 def evaluate(ctx: Context) -> None:
-    """Computes `ctx.node` and stores its outputs in `ctx.env`."""
+    """Computes `ctx.node`, stores its outputs in `ctx.env`, and reports its faults."""
     node, rule = ctx.node, rule_of(ctx.node)
     args = [ctx.env[name] if name else None for name in node.inputs]
     settings = contextlib.nullcontext() if rule.foreign else promotion()
+    scope = jax.named_scope(printable(node.name or node.writes[0]))
     try:
-        with jax.named_scope(printable(node.name or node.writes[0])), settings:
+        with scope, settings, jax.enable_x64(True), faults.collected() as found:
             results = _apply(ctx, rule, args)
         results = results if isinstance(results, tuple) else (results,)
         if any(node.outputs[len(results) :]):
@@ -53,16 +68,28 @@ def evaluate(ctx: Context) -> None:
         shown = error if str(error).replace("\n", "").isprintable() else None
         advice = "" if ctx.setup.sizes else _advice_on_symbols(cause, args)
         raise OperatorError(cause + advice) from shown
+    if found:
+        found = [_of_node(node, fault) for fault in found]
+        faults.report(undecided(found) if ctx.between_stages else found)
     ctx.env.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
     if rule.casts_to and is_symbolic(args[0]) and results[0].dtype in (np.float32, np.float64):
         ctx.env[node.outputs[0], "size"] = args[0]  # For a rule that `counts`.
+
+
+def _of_node(node: Node, fault: Fault) -> Fault:
+    if fault.place:  # It comes from a subgraph.
+        return replace(fault, tensors=node.writes)
+    # A size that exceeds its bound is still the true size.
+    wrong = tuple(name for name in node.writes if name != node.size_output)
+    return replace(fault, place=printable(node), tensors=wrong, error=fault.error or OperatorError)
 
 
 def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:
     """Calls a rule with each input on the host or on the device, as the rule and values allow."""
 
     def call(args: Sequence[Value]) -> Any:
-        return rule.function(*[ctx] * rule.takes_context, *args, **ctx.node.attributes)
+        function = partial(rule.function, *[ctx] * rule.takes_context, **ctx.node.attributes)
+        return call_foreign(ctx.setup, function, args) if rule.foreign else function(*args)
 
     def on_device() -> list[Value]:
         kept = {*rule.static, *rule.maybe_static}
@@ -114,7 +141,7 @@ def _with_static_inputs(ctx: Context, rule: Rule, args: list[Value]) -> list[Val
 
 def _fold_with_jax(compute: Callable[[], Any]) -> Any:
     """Computes a static result at once. It is slow, so it serves only what NumPy rules leave."""
-    shapes = jax.tree.leaves(jax.eval_shape(compute))
+    shapes = jax.tree.leaves(jax.eval_shape(faults.watched(compute))[0])
     if any(jax.export.is_symbolic_dim(x.size) for x in shapes):
         return compute()
     if any(x.size > MAX_HOST_ELEMENTS for x in shapes):

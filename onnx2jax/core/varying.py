@@ -44,7 +44,10 @@ def in_buckets(graph: Graph, values: Env, limits: Limits) -> tuple[Env, Extents]
 
 
 def from_padded(graph: Graph, values: Env) -> tuple[Env, Extents]:
-    """An axis of a plain array is padded too, if it has the name and capacity of a padded one."""
+    """An axis of a plain array may be padded too, if it has the name and capacity of a padded one.
+
+    The first stage then checks that the graph makes the two sizes equal.
+    """
     arrays = {name: x.array if isinstance(x, Padded) else x for name, x in values.items()}
     sizes = {
         (name, axis): (_checked(name, x, axis), Bound(0, x.array.shape[axis]))
@@ -52,12 +55,18 @@ def from_padded(graph: Graph, values: Env) -> tuple[Env, Extents]:
         if isinstance(x, Padded)
         for axis in x.sizes
     }
-    named = {(name_of(graph, place), size[1].high): size for place, size in sizes.items()}
-    for name, x in arrays.items():
-        for axis, capacity in enumerate(getattr(x, "shape", ())):
-            if size := named.get((name_of(graph, (name, axis)), capacity)):
-                sizes.setdefault((name, axis), size)
-    return _sized(graph, arrays, sizes, Extents(), lambda a, b: a is b)
+    arrays, extents = _sized(graph, arrays, sizes, Extents(), lambda a, b: a is b)
+    named = {(name_of(graph, p), b.high): arrays[p[0]].shape[p[1]] for p, (_, b) in sizes.items()}
+    read = {*graph.results, *(name for node in graph.nodes for name in node.reads)}
+    for name in filter(read.__contains__, graph.inputs):
+        x = arrays.get(name)
+        shape = list(getattr(x, "shape", ()))
+        for axis, capacity in enumerate(shape):
+            if dim := named.get((name_of(graph, (name, axis)), capacity)):
+                bound = Bound(0, capacity, equals=dim, plain=(name, axis))
+                extents, shape[axis] = extents.adding(bound, dim.of(extents.true))
+                arrays[name] = Sized(getattr(x, "array", x), tuple(shape))
+    return arrays, extents
 
 
 def trimmed(results: list[Value]) -> list[Value]:

@@ -24,6 +24,7 @@ from onnx2jax.decoding.wiring import SUPPLIED, Pair, Wiring, least_shape
 from onnx2jax.errors import InputError
 from onnx2jax.frozen import Frozen
 from onnx2jax.numerics.bounded.sizes import Bound, Sum
+from onnx2jax.numerics.faults import watched
 from onnx2jax.numerics.settings import promotion
 from onnx2jax.numerics.sharding import replicated
 from onnx2jax.options import as_mapping
@@ -245,7 +246,7 @@ def _row(
                 known[spec.name] = np.full((1,) * len(spec.shape or ()), length is not None)
 
     weights, bounded = network.model._weights, extents if extents.bounds else None
-    results = program.run(program.graph, weights, values, known, Ambient(), bounded)
+    results, _ = watched(program.run)(program.graph, weights, values, known, Ambient(), bounded)
     outputs, taps = network.names or (program.graph.outputs, ())
     arrays = (replicated(getattr(x, "array", x)) for x in results)
     named = dict(zip([*outputs, *taps], arrays, strict=True))

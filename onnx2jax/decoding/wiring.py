@@ -10,6 +10,7 @@ import numpy as np
 from onnx2jax.core.graph import TensorSpec
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.frozen import Frozen
+from onnx2jax.numerics.faults import watched
 
 SUPPLIED = {
     "attention_mask": "mask",
@@ -169,7 +170,7 @@ def _traced_shapes(
         feeds[name] = None if None in shape else np.zeros(shape, feeds[name].dtype)
 
     def shapes(model: Frozen) -> dict[str, Any]:
-        results = model._program(model._weights, feeds, {}, None)
+        results, _ = watched(model._program)(model._weights, feeds, {}, None)
         return dict(zip((spec.name for spec in model.outputs), results, strict=True))
 
     try:

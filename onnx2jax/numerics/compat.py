@@ -24,6 +24,19 @@ def opened(closed: Any) -> tuple[Any, dict[Var, Any]]:
     return jaxpr, dict(zip(jaxpr.constvars, closed.consts, strict=True))
 
 
+def with_constants_as_inputs(jaxpr: Any) -> Any:
+    """For the jaxpr that `opened` gives, a closed one that takes the constants first."""
+    debug_info = jaxpr.debug_info.with_unknown_names()
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    return ClosedJaxpr(jaxpr.replace(constvars=[], invars=inputs, debug_info=debug_info), [])
+
+
+def without_effects(closed: Any) -> Any:
+    """The same jaxpr, with no effects declared."""
+    jaxpr, consts = opened(closed)
+    return ClosedJaxpr(jaxpr.replace(effects=frozenset()), list(consts.values()))
+
+
 def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Registers `rule(args, axes, **params)`, which batches all results along their first axis."""
 

@@ -1,16 +1,19 @@
 """Reading arrays by index.
 
-A negative index counts from the end. One out of range reads NaN, the lowest signed integer, the
-highest unsigned one, or True.
+A negative index counts from the end, and one out of range is a fault.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
+
+from onnx2jax.numerics.faults import require
 
 
 def positions(indices: ArrayLike, size: Any) -> Array:
@@ -20,6 +23,20 @@ def positions(indices: ArrayLike, size: Any) -> Array:
     end = jnp.asarray(size, index.dtype)
     index = jnp.where(index < 0, index + end, index)
     return jnp.where((index < 0) | (index > end), end, index).astype(jnp.int32)
+
+
+def checked(indices: ArrayLike, size: Any, from_end: bool = True) -> Array:
+    """The `positions` of indices that must be in range, and may be negative only if `from_end`."""
+    xp: Any = np if isinstance(indices, np.ndarray) and not is_symbolic_dim(size) else jnp
+    index = xp.asarray(indices)
+    index = index if index.dtype.kind == "i" else index.astype(int)
+    wide = np.promote_types(index.dtype, np.int32)
+    low, high = index.min(initial=0).astype(wide), index.max(initial=-1).astype(wide)
+    end = xp.asarray(size, wide)
+    message = "the index {} is out of range for an axis of size {}"
+    is_within = (low >= (-end if from_end else 0)) & (high < end)
+    require(is_within, message, xp.where(high < end, low, high), end)
+    return positions(indices, size)
 
 
 def _readable(x: Array, axes: Sequence[int]) -> Array:
@@ -33,12 +50,12 @@ def _readable(x: Array, axes: Sequence[int]) -> Array:
 def take(x: Array, indices: ArrayLike, axis: int) -> Array:
     """The slices of `x` along `axis` that `indices` name."""
     axis = normalize_axis_index(axis, x.ndim)
-    return jnp.take(_readable(x, [axis]), positions(indices, x.shape[axis]), axis, mode="fill")
+    return jnp.take(_readable(x, [axis]), checked(indices, x.shape[axis]), axis, mode="fill")
 
 
 def take_along(x: Array, indices: Array, axis: int) -> Array:
     """One element of `x` for each index. Their other axes broadcast."""
-    index = positions(indices, x.shape[axis])
+    index = checked(indices, x.shape[axis])
     return jnp.take_along_axis(_readable(x, [axis % x.ndim]), index, axis, mode="fill")
 
 
@@ -53,7 +70,7 @@ def gather_nd(x: Array, indices: Array, batch_dims: int = 0) -> Array:
         raise ValueError(f"the data and indices differ in their first {batch_dims} dimensions")
     grid = (*x.shape[:batch_dims], *grid[batch_dims:])
     index = [lax.broadcasted_iota(jnp.int32, grid, axis) for axis in range(batch_dims)]
-    index += [positions(indices[..., i], x.shape[batch_dims + i]) for i in range(depth)]
+    index += [checked(indices[..., i], x.shape[batch_dims + i]) for i in range(depth)]
     if not index:
         return jnp.broadcast_to(x, (*grid, *x.shape))
     return _readable(x, range(len(index))).at[tuple(index)].get(mode="fill")

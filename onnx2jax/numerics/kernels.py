@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from onnx2jax.numerics import compat
 from onnx2jax.numerics.expansion import define_by_expansion
-from onnx2jax.numerics.settings import Settings
+from onnx2jax.numerics.settings import Settings, is_wide
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,9 @@ class Kernel:
 
     def __call__(self, *operands: Any, **static: Hashable) -> list[Array]:
         leaves, structure = jax.tree.flatten(operands)
-        call = Call(self, structure, tuple(static.items()), Settings.current())
+        # It may be lowered with x64 off, so it has 64-bit values only if it is given any.
+        settings = Settings.current()._replace(x64=any(map(is_wide, leaves)))
+        call = Call(self, structure, tuple(static.items()), settings)
         return kernel_p.bind(*leaves, call=call)
 
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.indexing import positions
+from onnx2jax.numerics.indexing import checked
 
 
 def scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
     """Combines `updates` into `x[index]`, where `index` has one array for each leading axis.
 
     The reduction is none (the last write wins), add, mul, min, max or mean (which counts the old
-    value too). A negative index counts from the end, and a write out of range is dropped.
+    value too). A negative index counts from the end, and one out of range is a fault.
     """
     if reduction not in _REDUCTIONS:
         raise ValueError(f"the reduction '{reduction}' is unknown; use one of {list(_REDUCTIONS)}")
@@ -30,7 +30,7 @@ def scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) 
 
     size, slots, valid = math.prod(leading), jnp.zeros(grid, int), jnp.ones(grid, bool)
     for indices, n in zip(index, leading, strict=True):
-        position = jnp.broadcast_to(positions(indices, n), grid)
+        position = jnp.broadcast_to(checked(indices, n), grid)
         slots, valid = slots * n + position, valid & (position < n)
     slots = jnp.where(valid, slots, size).ravel()
     rows = updates.astype(x.dtype).reshape(slots.size, *row)

@@ -5,6 +5,18 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+
+NARROWER: dict[Any, np.dtype] = {
+    np.dtype(wide): np.dtype(narrow)
+    for wide, narrow in {"i8": "i4", "u8": "u4", "f8": "f4", "c16": "c8"}.items()
+}
+"""For each 64-bit type, the one that JAX puts in its place with x64 off."""
+
+
+def is_wide(x: Any) -> bool:
+    """Whether an array, or its type, is one that JAX narrows with x64 off."""
+    return getattr(x, "dtype", None) in NARROWER
 
 
 class Settings(NamedTuple):

@@ -10,13 +10,12 @@ import numpy as np
 
 from onnx2jax.core import analysis
 from onnx2jax.core.advice import Advice
-from onnx2jax.core.context import Context, Env, Setup
-from onnx2jax.core.dtypes import fits, is_float, narrow
+from onnx2jax.core.context import Env, Setup
+from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.program import Program
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.static import SMALL, Value, is_host_only
-from onnx2jax.core.tracer import evaluate, interpret
 from onnx2jax.model import Model, parts_of
 from onnx2jax.tools.distance import relative_error
 from onnx2jax.tools.oracles import Runtime
@@ -115,23 +114,15 @@ class Bench:
         arrays = {
             k: x for k, x in values.items() if isinstance(x, np.ndarray) and not is_host_only(x)
         }
-        is_fixed = node.writes[0] in self._fixed
         known = {
             key: x
             for key, x in arrays.items()
             if key in sizes
-            or (
-                x.size <= SMALL
-                and (not fits(x) or (names.get(key, key) in self._fixed and not is_float(x)))
-            )
+            or (x.size <= SMALL and names.get(key, key) in self._fixed and not is_float(x))
         }
-        values = {k: narrow(x) if k in arrays else x for k, x in values.items() if k not in known}
-        if rule.folds and not values and is_fixed:  # These stay 64 bits wide.
-            evaluate(Context(own, known, program.setup, interpret, between_stages=True))
-            return dict(
-                zip(node.writes, jax.device_get([known[x] for x in own.writes]), strict=True)
-            )
-        results = program({}, values, known, jax.random.key(0))
+        values = {key: x for key, x in values.items() if key not in known}
+        with jax.enable_x64(True):  # A node is inside the model, so its results stay wide.
+            results = program({}, values, known, jax.random.key(0))
         return dict(zip(node.writes, jax.device_get(results), strict=True))
 
     def _program(self, node: Node) -> Program:

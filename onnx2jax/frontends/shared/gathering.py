@@ -22,6 +22,7 @@ from onnx2jax.core.static import (
 from onnx2jax.frontends.shared.arithmetic import divide
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.faults import reported, watched
 from onnx2jax.numerics.scatter import scatter
 
 FIRST_AXIS = np.array(0)
@@ -43,10 +44,10 @@ def gather(x: Tensor, indices: Tensor, axis: Tensor = FIRST_AXIS, *, batch_dims:
         if indices.min(initial=0) < 0:
             raise ValueError(f"the index {indices.min()} is negative")
         return np.take(x, indices, along)
-    take = partial(indexing.take, axis=along - batch_dims)
+    take = watched(partial(indexing.take, axis=along - batch_dims))
     for _ in range(batch_dims):
         take = jax.vmap(take)  # type: ignore[assignment]
-    return take(to_device(x), unwrapped(to_device(indices)))
+    return reported(take(to_device(x), unwrapped(to_device(indices))))
 
 
 def one_hot(indices: Array, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:

@@ -29,8 +29,10 @@ class Bound(NamedTuple):
     low: int
     high: int
     capacity: int = 0
-    equals: int | None = None  # The number of an earlier size that this one is taken to equal.
+    equals: "Sum | None" = None  # The earlier sizes that this one is taken to equal.
     stays: bool = False  # Results keep the padding, as `max_sizes=` promises.
+    # The input and axis of a plain array, where only the name suggests that it is padded.
+    plain: tuple[Any, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,9 @@ class Sizes:
         self._ranges: dict[str, tuple[Dim, Dim]] = {}
 
     def dim(self, index: int) -> Dim:
-        low, high, _, equals, _ = self.bounds[index]
+        low, high, _, equals, *_ = self.bounds[index]
         if equals is not None:
-            return self.dim(equals)
+            return self.parse(equals)
         return low if low == high else self.parse(_name(index)) + (low - 1)
 
     def add(self, bound: Bound) -> int:

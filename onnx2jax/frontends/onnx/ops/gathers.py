@@ -1,7 +1,4 @@
-"""Reading and writing by index.
-
-An index out of range reads NaN (see `numerics.indexing`), and a write there is dropped.
-"""
+"""Reading and writing by index."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -13,7 +10,7 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import STRING, canonical, saturate
+from onnx2jax.core.dtypes import STRING, canonical
 from onnx2jax.core.static import Tensor, is_host_only, is_static, is_symbolic, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
@@ -53,7 +50,7 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return np.take(x, known, axis)
     if known is not None and (run := _as_run(known.ravel())):
         return cut(x, axis, *run).reshape((*x.shape[:axis], *known.shape, *x.shape[axis + 1 :]))
-    return indexing.take(to_device(x), to_device(saturate(indices)), axis)
+    return indexing.take(to_device(x), indices if known is not None else to_device(indices), axis)
 
 
 def _known_positions(indices: Tensor, size: Any) -> np.ndarray | None:

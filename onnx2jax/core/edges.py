@@ -1,0 +1,69 @@
+"""The edges of a model. Inside, every tensor has the model's type; outside, JAX's x64 decides."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax.core.context import Env
+from onnx2jax.core.dtypes import X64_ADVICE, is_integer
+from onnx2jax.core.graph import Graph
+from onnx2jax.core.static import Value, is_static, namespace
+from onnx2jax.errors import OperatorError
+from onnx2jax.numerics.faults import require
+from onnx2jax.numerics.settings import NARROWER, is_wide
+
+
+def widened(graph: Graph, values: Mapping[Any, Value]) -> Env:
+    """The values, with each input and weight that JAX holds in 32 bits as the model's type."""
+    declared = {name: graph.spec(name).dtype for name in graph.inputs}
+    declared |= {name: x.dtype for name, x in graph.narrowed.items()}
+    changed: Env = {
+        name: jax.tree.map(partial(_widened, dtype, graph.narrowed.get(name)), values[name])
+        for name, dtype in declared.items()
+        if dtype in NARROWER and name in values and not isinstance(values[name], dict)
+    }
+    return {**values, **changed}
+
+
+def _widened(dtype: np.dtype, stored: np.ndarray | None, x: Value) -> Value:
+    if getattr(x, "dtype", None) != NARROWER[dtype]:
+        return x
+    wide = x.astype(dtype)
+    if stored is None or is_integer(x) or x.shape != stored.shape:
+        return wide
+    # An entry that was not tuned has all the digits of the file, as it does when it is saved.
+    rounded = stored.astype(x.dtype)
+    rest = np.subtract(stored, rounded, np.zeros_like(stored), where=np.isfinite(stored))
+    return wide + jnp.where(lax.stop_gradient(x) == rounded, rest, 0) if rest.any() else wide
+
+
+def narrowed(graph: Graph, results: Sequence[Value], fitting: Sequence[bool] = ()) -> list[Value]:
+    """The results in 32 bits. `fitting` marks the first leaves that are known to fit."""
+    known = iter(fitting)
+
+    def narrow(name: Hashable, x: Value) -> Value:
+        fits = next(known, False)
+        if not is_wide(x):
+            return x
+        with np.errstate(all="ignore"):
+            y = x.astype(NARROWER[x.dtype])
+        if not fits:
+            finite = namespace(x).isfinite
+            require(
+                y.astype(x.dtype) == x if is_integer(x) else finite(y) == finite(x),
+                f"a value of its type {x.dtype} does not fit in 32 bits; {X64_ADVICE}",
+                place=f"the result '{name}'",
+                tensors=(("result", name),),
+                error=OperatorError,
+            )
+        return jnp.asarray(y) if is_static(y) else y
+
+    def of_result(name: Hashable, x: Value) -> Value:
+        return jax.tree.map(partial(narrow, name), x, is_leaf=lambda x: isinstance(x, dict))
+
+    return list(map(of_result, graph.results, results))
