@@ -16,6 +16,7 @@ from onnx2jax.core.ordering import prune
 from onnx2jax.core.program import Program
 from onnx2jax.frontends.source import Source
 from onnx2jax.lora import Types
+from onnx2jax.migrations import Changes
 from onnx2jax.options import Options
 from onnx2jax.passes.twins import add_twins
 from onnx2jax.probing import Probe, probed
@@ -27,7 +28,7 @@ class Blueprint:
     by_value: frozenset[str]  # The inputs that decide sizes.
     params: Types
     buffers: Types
-    structure: frozenset[str]  # The buffers that stored params may hold.
+    changes: Changes  # Since the earlier format versions.
     learnt: frozenset[str]  # The params, and what would be among them but for `trainable=`.
     # With the weights, these two make the model again. The source lacks what the weights hold.
     source: Source
@@ -81,7 +82,7 @@ class Blueprint:
                 graph=lora.adapted(self.graph, self.weights, adapters),
                 params=lora.types_of(adapters, self.weights),
                 buffers=self.weights,
-                structure=frozenset(),
+                changes=Changes(self.changes.merged),
                 base=self,
                 adapters=adapters,
             )
@@ -91,3 +92,9 @@ class Blueprint:
     @cached_property
     def weights(self) -> Types:
         return {**self.params, **self.buffers}
+
+    @cached_property
+    def leaves(self) -> tuple[str, ...]:
+        """The keys of a model's leaves. Weights that the source merged share one."""
+        shared = {name: old for old, names in self.changes.merged.items() for name in names}
+        return tuple(dict.fromkeys(shared.get(name, name) for name in self.weights))

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax import editing, storing
+from onnx2jax import editing, migrations, storing
 from onnx2jax.blueprint import Blueprint
 from onnx2jax.core import analysis, positions, weights
 from onnx2jax.core.dtypes import narrow
@@ -177,10 +177,13 @@ def _assemble(
     source = _without_leaves(source, graph, leaves)
     constants = {name: np.array(x) for name, x in options.constants.items()}
     options = dataclasses.replace(options, trainable=list(params), constants=constants)
-    structure = frozenset(name for name in types if roles[name] == "structure")
+    changes = migrations.Changes(migrations.merged_weights(graph, types))
+    moved = migrations.moved_weights(graph, roles, source.format)
+    stacks = migrations.stacked_on_host(graph, types, changes)
+    learnt = frozenset(name for name in types if roles[name] in ("param", "fixed"))
 
     # The user's rules may have changed since they were last traced, so they share nothing.
-    key = object() if options.rules else (_fingerprint(source, options), structure, repr(types))
+    key = object() if options.rules else (_fingerprint(source, options), learnt, repr(types))
     if (blueprint := _blueprints.get(key)) is None:
         by_value = frozenset(analysis.shape_arithmetic(graph).intersection(graph.inputs))
         graph = graph if options.dtype in (None, "float64") else positions.kept_wide(graph)
@@ -189,19 +192,19 @@ def _assemble(
             narrowed={n: w for n, x in types.items() if (w := graph.weights[n]).dtype != x.dtype},
         )
         buffers = {name: x for name, x in types.items() if name not in params}
-        learnt = frozenset(name for name in types if roles[name] in ("param", "fixed"))
         blueprint = _blueprints[key] = Blueprint(
             _with_bounds(graph, options),
             by_value,
             params,
             buffers,
-            structure,
+            changes,
             learnt,
             source,
             options,
         )
     blueprint.advice.forget()
-    return Model(blueprint, leaves)
+    blueprint.changes.moved.update(moved)
+    return Model(blueprint, leaves, stacks)
 
 
 def _with_bounds(graph: Graph, options: Options) -> Graph:

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax import arguments, editing, lora, storing
+from onnx2jax import arguments, editing, lora, migrations, storing
 from onnx2jax.blueprint import Blueprint
 from onnx2jax.core.dtypes import STRING, canonical
 from onnx2jax.core.faults import announced, spoilt
 from onnx2jax.core.graph import TensorSpec
 from onnx2jax.core.program import Program
-from onnx2jax.core.static import describe
+from onnx2jax.core.static import describe, is_traced
 from onnx2jax.errors import InputError, nearest, printable
 from onnx2jax.frozen import Frozen, Function, call, check_key, unwrapped
 from onnx2jax.lora import Types
@@ -35,10 +35,13 @@ class Model(Function):
     It is immutable, and a pytree whose leaves are its weights.
     """
 
-    __slots__ = ("__weakref__", "_blueprint", "_frozen", "_weights")
+    __slots__ = ("__weakref__", "_blueprint", "_frozen", "_stacks", "_weights")
 
-    def __init__(self, blueprint: Blueprint, weights: dict[str, Any]) -> None:
+    def __init__(
+        self, blueprint: Blueprint, weights: dict[str, Any], stacks: Mapping[str, Any] | None = None
+    ) -> None:
         self._blueprint, self._weights = blueprint, weights
+        self._stacks = stacks  # The leaves that hold several weights, once they are known.
         self._frozen: dict[Settings, Frozen] = {}
 
     @property
@@ -86,10 +89,7 @@ class Model(Function):
 
     def with_params(self, params: Mapping[str, Any]) -> Model:
         """A model with other trainable weights. It shares this one's compiled code."""
-        blueprint = self._blueprint
-        stored = blueprint.structure if isinstance(params, Mapping) else ()
-        wanted = {name: blueprint.buffers[name] for name in stored if name in params}
-        return self._with("params", params, {**wanted, **blueprint.params})
+        return self._with("params", params, self._blueprint.params)
 
     def with_buffers(self, buffers: Mapping[str, Any]) -> Model:
         """A model with other running statistics and tables. It shares this one's compiled code."""
@@ -120,7 +120,8 @@ class Model(Function):
         names = editing.resolve(base.graph, "with_lora", asked, free)
         new = lora.adapters_for(base.graph, base.weights, base.learnt, names, int(rank), alpha)
         blueprint = base.adapted((*earlier, *new))
-        return Model(blueprint, self._weights | lora.initial(new, blueprint.params, rng))
+        adapters = lora.initial(new, blueprint.params, rng)
+        return Model(blueprint, self._weights | adapters, self._stacks)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the source back with the current weights, and all else as it was."""
@@ -129,6 +130,9 @@ class Model(Function):
     def _with(self, role: str, given: Mapping[str, Any], wanted: Types) -> Model:
         if not isinstance(given, Mapping):
             raise InputError(f"{role} must be a dict like model.{role}, not {type(given).__name__}")
+        if given.keys() != wanted.keys():
+            types, changes = self._blueprint.weights, self._blueprint.changes
+            given, wanted = migrations.updated(given, wanted, types, changes)
         if given.keys() != wanted.keys():
             missing = [name for name in wanted if name not in given]
             unknown = [name for name in given if name not in wanted]
@@ -164,17 +168,24 @@ class Model(Function):
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blueprint]:
         leaves, blueprint = self.tree_flatten()
-        names = [*blueprint.params, *blueprint.buffers]
-        return list(zip(map(jax.tree_util.DictKey, names), leaves, strict=True)), blueprint
+        keys = map(jax.tree_util.DictKey, blueprint.leaves)
+        return list(zip(keys, leaves, strict=True)), blueprint
 
     def tree_flatten(self) -> tuple[list[Any], Blueprint]:
-        return [*self.params.values(), *self.buffers.values()], self._blueprint
+        blueprint, leaves = self._blueprint, self._weights
+        if blueprint.changes.merged:
+            if (stacks := self._stacks) is None:
+                stacks = migrations.stacked(leaves, blueprint.changes)
+                self._stacks = None if is_traced(stacks) else stacks
+            leaves = {**leaves, **stacks}
+        return [leaves[key] for key in blueprint.leaves], blueprint
 
     @classmethod
     def tree_unflatten(cls, blueprint: Blueprint, leaves: Sequence[Any]) -> Model:
-        return cls(
-            blueprint, dict(zip([*blueprint.params, *blueprint.buffers], leaves, strict=True))
-        )
+        by_key = dict(zip(blueprint.leaves, leaves, strict=True))
+        if not blueprint.changes.merged:
+            return cls(blueprint, by_key)
+        return cls(blueprint, *migrations.unstacked(by_key, blueprint.weights, blueprint.changes))
 
     def __copy__(self) -> Model:
         return self

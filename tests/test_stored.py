@@ -50,13 +50,21 @@ def test_pickle(folder):
 
 def test_orbax_checkpoint_of_the_model(folder, model):
     with ocp.StandardCheckpointer() as checkpointer:
-        assert_result(checkpointer.restore(folder / "orbax_model", model), folder, "whole")
+        restored = checkpointer.restore(folder / "orbax_model", model)
+    assert_result(restored, folder, "whole")
+    assert jax.tree.map(np.shape, restored).params == jax.tree.map(np.shape, model).params
 
 
 def test_orbax_checkpoint_of_the_params(folder, model):
     with ocp.StandardCheckpointer() as checkpointer:
         params = checkpointer.restore(folder / "orbax_params")
     assert_result(model.with_params(params), folder, "params")
+
+
+@pytest.mark.parametrize("folder", FOLDERS[2:], ids=lambda path: path.name)
+def test_params_and_buffers(folder, model):
+    model = model.with_buffers(load(folder / "buffers.npz"))
+    assert_result(model.with_params(load(folder / "params.npz")), folder, "whole")
 
 
 def test_params(folder, model):

@@ -23,6 +23,13 @@ def kind_of(node: Node) -> Kind | None:
     return node.rule.kind if node.rule else None
 
 
+def only_rearranges(node: Node) -> bool:
+    """Whether the node reshapes or casts its first input."""
+    rule = node.rule
+    others = range(1, len(node.inputs))
+    return rule is not None and rule.folds and all(rule.slot(i) in rule.static for i in others)
+
+
 def fixed_tensors(graph: Graph, sources: Collection[str], *, any_rule: bool = True) -> set[str]:
     """The tensors that `sources` and shapes decide, by any rule or by shape arithmetic alone."""
     fixed = set(sources)

@@ -119,6 +119,8 @@ class Graph:
     origins: Mapping[str, str] = field(default_factory=dict)
     # The 64-bit weights that the model holds in 32 bits, as the source has them.
     narrowed: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # For each of the weights that the source stores as one, the name of that.
+    merged: Mapping[str, str] = field(default_factory=dict)
     # If dropped branches alone used some inputs: all the inputs that a call may give, in order.
     accepted: tuple[str, ...] = ()
     # The inputs as the model's author passed them, if the format gave them another order.

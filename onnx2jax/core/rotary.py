@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection
 
+import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.graph import Graph
@@ -32,8 +33,12 @@ def _are_frequencies(w: np.ndarray, is_counting: bool) -> bool:
     """Positions that are not counted look like any float input, so then the values must tell."""
     if w.size != max(w.shape, default=1):
         return False
-    steps = np.diff(w.ravel().astype(np.float64))
-    return is_counting or bool(w.size > 2 and w.min() > 0 and abs(np.sign(steps).mean()) == 1)
+    if is_counting or w.size < 3 or not w.min() > 0:
+        return is_counting
+    # Tuning may sort a few entries by chance, but neither many nor into a geometric series.
+    steps = np.diff(np.log(w.ravel().astype(np.float64)))
+    is_geometric = np.ptp(steps) < max(4 * float(jnp.finfo(w.dtype).eps), 1e-4)
+    return bool(abs(np.sign(steps).mean()) == 1 and (is_geometric or w.size >= 32))
 
 
 def _angle_tables(graph: Graph, learnable: Collection[str]) -> set[str]:

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 Parameter = inspect.Parameter
 
 Kind = Literal[
-    "add", "multiply", "matmul", "periodic", "conv", "batch_norm",
+    "add", "subtract", "negate", "multiply", "divide", "reciprocal", "power", "sqrt", "rsqrt",
+    "periodic", "softmax", "matmul", "conv", "batch_norm",
     "identity", "transpose", "quantize", "dequantize", "bitcast",
 ]  # fmt: skip
 """A "conv" takes `(x, w[M, ...], bias)`. A "batch_norm" takes `(x, scale, bias, mean, variance)`

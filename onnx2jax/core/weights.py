@@ -7,16 +7,17 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.analysis import kind_of, uses
+from onnx2jax.core.analysis import kind_of, only_rearranges, uses
 from onnx2jax.core.dtypes import STRING, fits, is_float
 from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.positions import is_mask
+from onnx2jax.core.masks import masks
 from onnx2jax.core.rotary import rotary_weights
 from onnx2jax.core.static import SMALL
+from onnx2jax.core.statistics import batch_statistics, folded_statistics
 
 Role = Literal["param", "fixed", "buffer", "structure", "constant"]
-"""Two more are buffers. A "fixed" weight would be a param but for `trainable=`. A "structure" was
-one in format version 1, so stored params may hold it."""
+"""Two more are buffers. A "fixed" weight would be a param but for `trainable=`. A "structure" is a
+statistic, mask, table or filling that only the nodes around it tell from a param."""
 
 Use = Literal["buffer", "learnt", "setting", "operand"]
 
@@ -37,21 +38,15 @@ def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
             return "constant" if x.size <= SMALL else "buffer"
         if x.size == 1 and (x.ndim == 0 or "learnt" not in used_as[name]):
             return "constant"
-        if x.dtype.itemsize == 1 or ("learnt" not in used_as[name] and is_mask(x)):
-            return "buffer"
-        return "param"
+        return "buffer" if x.dtype.itemsize == 1 else "param"
 
     found = {name: role(name, x) for name, x in graph.weights.items()}
     params = {name for name, x in graph.weights.items() if found[name] == "param" and is_float(x)}
-    structure = {*rotary_weights(graph, params), *_fillings(graph, params)} - graph.trainable.keys()
-    return found | dict.fromkeys(structure, "structure")
-
-
-def _only_rearranges(node: Node) -> bool:
-    """Whether the node reshapes or casts its first input."""
-    rule = node.rule
-    others = range(1, len(node.inputs))
-    return rule is not None and rule.folds and all(rule.slot(i) in rule.static for i in others)
+    unlayered = {name for name in params if "learnt" not in used_as[name]}
+    structure = params & (batch_statistics(graph) | folded_statistics(graph))
+    structure |= masks(graph, unlayered)
+    structure |= {*rotary_weights(graph, params - structure), *_fillings(graph, params)}
+    return found | dict.fromkeys(structure - graph.trainable.keys(), "structure")
 
 
 def _fillings(graph: Graph, params: Collection[str]) -> list[str]:
@@ -59,7 +54,7 @@ def _fillings(graph: Graph, params: Collection[str]) -> list[str]:
     used_otherwise = set(graph.results)
     for node in reversed(list(graph.walk())):
         used_otherwise.update(name for subgraph in node.subgraphs for name in subgraph.outputs)
-        is_passed_on = used_otherwise.isdisjoint(node.writes) and _only_rearranges(node)
+        is_passed_on = used_otherwise.isdisjoint(node.writes) and only_rearranges(node)
         for name, rule, slot in uses(node):
             if not (slot in rule.filled or rule.shape_only or is_passed_on):
                 used_otherwise.add(name)
@@ -93,6 +88,6 @@ def uses_of(graph: Graph) -> dict[str, set[Use]]:
                 used_as[name].add("setting")
             else:
                 used_as[name].add("operand")
-            if index == 0 and _only_rearranges(node):
+            if index == 0 and only_rearranges(node):
                 used_as[name] |= inherited
     return used_as

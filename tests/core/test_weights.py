@@ -1,3 +1,6 @@
+import pickle
+
+import jax
 import numpy as np
 import pytest
 
@@ -116,3 +119,92 @@ def test_what_is_structure_is_not_trained(nodes, weights, params):
     # Params of format version 1 hold them all.
     doubled = {name: 2 * x for name, x in weights.items()}
     assert_close(model.apply(doubled, feeds), run_onnxruntime(parse(text, **doubled), feeds))
+
+
+def assert_roles(nodes, weights, params, shape=(3, 3), **options):
+    scalars = "float eps = {0.001}, float one = {1}, float power = {-0.5}, int64[2] row = {1, -1}"
+    text = f"g (float{list(shape)} x) => (y) <{scalars}> {{ {nodes} }}"
+    model = onnx2jax.convert(parse(text, **weights), **options)
+    assert sorted(model.params) == sorted(params)
+    assert {*model.params, *model.buffers} == weights.keys()
+    return model
+
+
+ROOT = "p = Add(v, eps)  d = Sqrt(p)"
+AFFINE = "u = Mul(z, gain)  y = Add(u, bias)"
+SHIFTED = "t = Mul(m, s)  o = Sub(bias, t)  u = Mul(x, s)  y = Add(u, o)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "statistics"),
+    [
+        (f"{ROOT}  c = Sub(x, m)  z = Div(c, d)  {AFFINE}", "mv"),
+        (f"{ROOT}  c = Sub(x, m)  u = Mul(gain, c)  z = Div(u, d)  y = Add(z, bias)", "mv"),
+        (f"{ROOT}  r = Div(one, d)  s = Mul(gain, r)  {SHIFTED}", "mv"),
+        (f"{ROOT}  s = Div(gain, d)  {SHIFTED}", "mv"),
+        (
+            f"e = CastLike(eps, v)  p = Add(e, v)  r = Pow(p, power)  s = Mul(r, gain) {SHIFTED}",
+            "mv",
+        ),
+        (
+            f"""{ROOT}  r = Reciprocal(d)  s = Reshape(r, row)  n = Neg(m)  t = Mul(n, s)
+            o = Add(t, bias)  u = Mul(x, s)  z = Add(u, o)  y = Mul(z, gain)""",
+            "mv",
+        ),
+        (f"r = Sqrt(v)  d = Max(r, eps)  c = Sub(x, m)  z = Div(c, d)  {AFFINE}", "mv"),
+        (f"d = Reshape(v, row)  c = Sub(x, m)  z = Div(c, d)  {AFFINE}", "mv"),
+        (f"d = Sqrt(v)  c = Mul(x, d)  z = Add(c, m)  {AFFINE}", ""),
+        (f"d = Reshape(v, row)  c = Sub(x, m)  r = Div(c, d)  z = Mul(r, r)  {AFFINE}", ""),
+        (f"p = Softplus(v)  d = Sqrt(p)  c = Add(x, m)  z = Div(c, d)  {AFFINE}", ""),
+    ],
+)
+def test_the_statistics_of_a_spelled_out_batch_norm_are_buffers(nodes, statistics):
+    weights = {n: np.exp(normal(3, seed=i)) for i, n in enumerate(["m", "v", "gain", "bias"])}
+    assert_roles(nodes, weights, weights.keys() - set(statistics))
+
+
+SHUT = np.triu(np.ones((3, 3), f32), 1)
+SCORES = "t = Transpose(x)  s = MatMul(x, t)  z = Add(s, b)  y = Softmax(z)"
+LAYER = "s = MatMul(x, x0)  z = Add(s, b)  y = Softmax(z)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "b", "is_param"),
+    [
+        (SCORES, -1e4 * SHUT, False),
+        (SCORES, -100 * SHUT, False),
+        (SCORES, -1e4 * SHUT + normal(3, 3), False),
+        (SCORES, f32([0, 0, -1e4]), False),
+        (SCORES, normal(3, 3), True),
+        (SCORES, normal(3, 3) - 25000, True),
+        (SCORES, f32([-25000, 1, 2]), True),
+        (
+            SCORES.replace("z = Add(s, b)", "m = Trilu(b)  z = Add(s, m)"),
+            np.full((3, 3), -1e4),
+            False,
+        ),
+        (LAYER, f32([-25000, 0, 0]), True),
+        (LAYER, f32([-np.inf, 0, 0]), False),
+        ("y = Add(x, b)", f32([-25000, 0, 0]), True),
+        ("y = Gather(b, row)", normal(3, 3) - 1e5 * SHUT, True),
+    ],
+)
+def test_a_mask_is_told_from_a_bias(nodes, b, is_param):
+    kernel = {"x0": normal(3, 3)} if nodes == LAYER else {}
+    assert_roles(nodes, {"b": f32(b), **kernel}, [*kernel, *["b"] * is_param])
+
+
+@pytest.mark.parametrize("tuned", [f32([-25000, 3, 4]), f32([1, 2, 3]), np.full(3, -1e5, f32)])
+def test_tuning_changes_no_role(tuned, tmp_path):
+    weights = {name: normal(3, seed=i) for i, name in enumerate("wb")}
+    nodes = "a = Mul(x, w)  s = Sin(a)  z = Add(s, b)  y = Softmax(z)"
+    model = assert_roles(nodes, weights, weights).with_params(dict.fromkeys(weights, tuned))
+    model.save(tmp_path / "tuned.onnx")
+    for again in (onnx2jax.convert(tmp_path / "tuned.onnx"), pickle.loads(pickle.dumps(model))):
+        assert jax.tree.structure(again) == jax.tree.structure(model)
+
+
+def test_params_may_lack_only_what_was_once_a_buffer():
+    weights = {"x0": normal(3, 3), "b": normal(3)}
+    with pytest.raises(onnx2jax.Onnx2JaxError, match=r"missing \['b'\]"):
+        assert_roles(LAYER, weights, weights, (2, 3)).with_params({"x0": normal(3, 3)})

@@ -8,7 +8,14 @@ from onnx2jax.frontends.onnx import ops  # noqa: F401  Importing the rules regis
 from onnx2jax.frontends.onnx.domains import microsoft, op
 
 op.add_facts("Add", kind="add")
+op.add_facts("Sub", kind="subtract")
+op.add_facts("Neg", kind="negate")
 op.add_facts("Mul", kind="multiply")
+op.add_facts("Div", kind="divide")
+op.add_facts("Reciprocal", kind="reciprocal")
+op.add_facts("Pow", kind="power")
+op.add_facts("Sqrt", kind="sqrt")
+op.add_facts("LogSoftmax Softmax", kind="softmax")
 op.add_facts("MatMul", kind="matmul")
 op.add_facts("Cos Sin", kind="periodic")
 op.add_facts("Conv", kind="conv")
@@ -21,7 +28,7 @@ for registry in (op, microsoft):
     registry.add_facts("QuantizeLinear", kind="quantize")
     registry.add_facts("DequantizeLinear", kind="dequantize")
 
-op.add_facts("Scatter ScatterElements ScatterND", filled=["x"])
+op.add_facts("Scatter ScatterElements ScatterND Trilu", filled=["x"])
 op.add_facts("GRU LSTM RNN", filled=["h", "c"])
 op.add_facts("Loop", filled=["init"])
 op.add_facts("Where", filled=["x", "y"])

@@ -8,6 +8,7 @@ import numpy as np
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.core.registry import alias
+from onnx2jax.core.statistics import batch_statistics
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.shared.signatures import chosen_signature
@@ -23,7 +24,6 @@ from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
 from onnx2jax.frontends.tf.seeding import with_seeds_marked
 from onnx2jax.frontends.tf.spans import with_widths
-from onnx2jax.frontends.tf.statistics import batch_statistics
 
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _STATE = (*variables.DECLARATIONS, *tables.DECLARATIONS)

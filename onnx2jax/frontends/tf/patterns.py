@@ -5,7 +5,15 @@ from onnx2jax.frontends.tf import ops  # noqa: F401  Importing the rules registe
 from onnx2jax.frontends.tf.registry import op
 
 op.add_facts("Add AddN AddV2", kind="add")
+op.add_facts("Sub", kind="subtract")
+op.add_facts("Neg", kind="negate")
 op.add_facts("Mul", kind="multiply")
+op.add_facts("Div RealDiv", kind="divide")
+op.add_facts("Inv Reciprocal", kind="reciprocal")
+op.add_facts("Pow", kind="power")
+op.add_facts("Sqrt", kind="sqrt")
+op.add_facts("Rsqrt", kind="rsqrt")
+op.add_facts("LogSoftmax Softmax", kind="softmax")
 op.add_facts("MatMul", kind="matmul")
 op.add_facts("Cos Sin", kind="periodic")
 op.add_facts("Bitcast", kind="bitcast")
@@ -21,7 +29,7 @@ op.add_facts(
     TensorScatterSub TensorScatterUpdate""",
     filled=["x"],
 )
-op.add_facts("Select SelectV2", filled=["x", "y"])
+op.add_facts("MatrixBandPart Select SelectV2", filled=["x", "y"])
 op.add_facts("StatelessWhile While", filled=["inputs"])
 
 # A quotient that is rounded to a whole number depends on how it was rounded before.

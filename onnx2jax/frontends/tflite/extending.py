@@ -1,84 +1,157 @@
-"""Adds buffers to a TFLite file, without moving any of its tables.
+"""Adds buffers, tensors and operators to a TFLite file, without moving any of its tables.
 
-Offsets only point forward. So a new root table and the new buffers go in front of the old bytes,
-and the root's other fields point into those.
+Offsets only point forward. So a new root and the new tables go in front of the old bytes, and their
+other fields point into those.
 """
 
 import struct
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import schema
 
 _ALIGNMENT = 64
+# The width in bytes of each field of a table, where 0 stands for an offset.
+_MODEL = (4, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+_SUBGRAPH = (0, 0, 0, 0, 0, 4)
+_TENSOR = (0, 1, 4, 0, 0, 1, 0, 0, 1, 0)
+_OPERATOR = (4, 0, 0, 1, 0)
 # The numbers of fields in their tables.
-_SUBGRAPHS, _BUFFERS, _MODEL_FIELDS = 2, 4, 8
+_SUBGRAPHS, _BUFFERS = 2, 4
 _TENSORS, _OPERATORS = 0, 3
-_TENSOR_BUFFER, _BUFFER_OFFSET, _OPTIONS_OFFSET = 2, 1, 9
+_TENSOR_BUFFER, _TENSOR_NAME = 2, 3
+_INPUTS, _OUTPUTS, _OPTIONS_OFFSET = 1, 2, 9
+_BUFFER_OFFSET = 1
 
 
-def with_buffers(data: bytearray, contents: Mapping[tuple[int, int], bytes]) -> bytes:
-    """Gives each tensor, named by its subgraph's number and its own, a buffer with its contents."""
-    import flatbuffers
+class Extension:
+    """Collects changes to a file, whose `data` it uses up. `finished` gives the new file."""
 
-    def field(table: int, number: int) -> int | None:
-        offset = flatbuffers.table.Table(data, table).Offset(4 + 2 * number)
+    def __init__(self, data: bytearray) -> None:
+        self._data = data
+        self._root = self._target(0)
+        self._subgraphs = self._tables(self._root, _SUBGRAPHS)
+        self._buffers = self._tables(self._root, _BUFFERS)
+        self._tensors = [self._tables(subgraph, _TENSORS) for subgraph in self._subgraphs]
+        self._operators = [self._tables(subgraph, _OPERATORS) for subgraph in self._subgraphs]
+        self._contents: list[bytes] = []
+        # By subgraph: the table that is copied, the name and the buffer.
+        self._new_tensors: dict[int, list[tuple[int, str, int]]] = defaultdict(list)
+        # By the table that is copied: the input and the output.
+        self._new_operators: dict[int, list[tuple[int, int]]] = defaultdict(list)
+
+    def add_buffer(self, contents: bytes) -> int:
+        self._contents.append(contents)
+        return len(self._buffers) + len(self._contents) - 1
+
+    def set_buffer(self, subgraph: int, tensor: int, buffer: int) -> None:
+        """For a tensor that has one already."""
+        place: Any = self._field(self._tensors[subgraph][tensor], _TENSOR_BUFFER)
+        struct.pack_into("<I", self._data, place, buffer)
+
+    def set_input(self, subgraph: int, operator: int, position: int, tensor: int) -> None:
+        place: Any = self._field(self._operators[subgraph][operator], _INPUTS)
+        struct.pack_into("<i", self._data, self._target(place) + 4 + 4 * position, tensor)
+
+    def copy_tensor(self, subgraph: int, tensor: int, name: str, buffer: int = 0) -> int:
+        tables, added = self._tensors[subgraph], self._new_tensors[subgraph]
+        added.append((tables[tensor], name, buffer))
+        return len(tables) + len(added) - 1
+
+    def copy_operator(self, subgraph: int, operator: int, source: int, result: int) -> None:
+        """Puts a builtin operator behind itself, with one input and one of the new tensors."""
+        self._new_operators[self._operators[subgraph][operator]].append((source, result))
+
+    def finished(self) -> bytearray:
+        import flatbuffers
+
+        builder = self._builder = flatbuffers.Builder(len(self._data) + 2**16)
+        try:
+            self._start = self._aligned(self._data) - 4
+            buffers = [*map(self._old, self._buffers), *map(self._buffer, self._contents)]
+            subgraphs = list(map(self._subgraph, range(len(self._subgraphs))))
+            fields = {_BUFFERS: self._vector(buffers), _SUBGRAPHS: self._vector(subgraphs)}
+            builder.Finish(self._copy(self._root, _MODEL, fields), schema.IDENTIFIER)
+        except flatbuffers.builder.BuilderSizeError:
+            raise ModelError("with these weights the file would be over 2 GiB") from None
+
+        result = builder.Output()
+        shift = len(result) - self._start
+        # What follows the tables is found by its distance from the start of the file.
+        outside = [self._field(table, _BUFFER_OFFSET) for table in self._buffers]
+        outside += [self._field(x, _OPTIONS_OFFSET) for tables in self._operators for x in tables]
+        for place in filter(None, outside):
+            (distance,) = struct.unpack_from("<Q", self._data, place)
+            struct.pack_into("<Q", result, shift + place, distance + shift * (distance > 1))
+        del result[shift + len(self._data) :]
+        return result
+
+    def _field(self, table: int, number: int) -> int | None:
+        import flatbuffers
+
+        offset = flatbuffers.table.Table(self._data, table).Offset(4 + 2 * number)
         return table + offset if offset else None
 
-    def target(place: int) -> int:
-        return place + struct.unpack_from("<I", data, place)[0]
+    def _target(self, place: int) -> int:
+        return place + struct.unpack_from("<I", self._data, place)[0]
 
-    def tables(table: int, number: int) -> list[int]:
-        if (place := field(table, number)) is None:
+    def _tables(self, table: int, number: int) -> list[int]:
+        if (place := self._field(table, number)) is None:
             return []
-        (count,) = struct.unpack_from("<I", data, target(place))
-        return [target(target(place) + 4 + 4 * i) for i in range(count)]
+        (count,) = struct.unpack_from("<I", self._data, self._target(place))
+        return [self._target(self._target(place) + 4 + 4 * i) for i in range(count)]
 
-    root = target(0)
-    subgraphs, buffers = tables(root, _SUBGRAPHS), tables(root, _BUFFERS)
-    tensors = [tables(subgraph, _TENSORS) for subgraph in subgraphs]
-    numbers = {x: len(buffers) + i for i, x in enumerate(dict.fromkeys(contents.values()))}
-    for (subgraph, index), x in contents.items():
-        place: Any = field(tensors[subgraph][index], _TENSOR_BUFFER)
-        struct.pack_into("<I", data, place, numbers[x])
+    def _old(self, place: int) -> int:
+        """A place in the old bytes as the builder counts, which is from the end."""
+        return self._start - place
 
-    tflite, builder = schema.package(), flatbuffers.Builder(len(data))
-    try:
-        start = _aligned_bytes(builder, data) - 4
-        entries = [start - table for table in buffers] + [_buffer(builder, x) for x in numbers]
-        tflite.ModelStartBuffersVector(builder, len(entries))
+    def _subgraph(self, number: int) -> int:
+        builder, table = self._builder, self._subgraphs[number]
+        if not self._new_tensors[number]:
+            return self._old(table)
+        tensors, operators = list(map(self._old, self._tensors[number])), []
+        for tensor, name, buffer in self._new_tensors[number]:
+            fields = {_TENSOR_NAME: builder.CreateString(name), _TENSOR_BUFFER: buffer}
+            tensors.append(self._copy(tensor, _TENSOR, fields))
+        for operator in self._operators[number]:
+            operators.append(self._old(operator))
+            for ends in self._new_operators[operator]:
+                vectors = [builder.CreateNumpyVector(np.array([i], np.int32)) for i in ends]
+                fields = {_INPUTS: vectors[0], _OUTPUTS: vectors[1]}
+                operators.append(self._copy(operator, _OPERATOR, fields))
+        fields = {_TENSORS: self._vector(tensors), _OPERATORS: self._vector(operators)}
+        return self._copy(table, _SUBGRAPH, fields)
+
+    def _copy(self, table: int, widths: Sequence[int], changed: Mapping[int, int]) -> int:
+        builder = self._builder
+        setters = builder.PrependUOffsetTRelativeSlot, builder.PrependUint8Slot
+        builder.StartObject(len(widths))
+        for number, width in enumerate(widths):
+            setter = builder.PrependUint32Slot if width == 4 else setters[width]
+            if number in changed:
+                setter(number, changed[number], None)
+            elif (place := self._field(table, number)) is not None:
+                scalar = int.from_bytes(self._data[place : place + width], "little")
+                setter(number, scalar if width else self._old(self._target(place)), None)
+        return builder.EndObject()
+
+    def _vector(self, tables: Iterable[int]) -> int:
+        entries = list(tables)
+        self._builder.StartVector(4, len(entries), 4)
         for entry in reversed(entries):
-            builder.PrependUOffsetTRelative(entry)
-        vector = builder.EndVector()
-        tflite.ModelStart(builder)
-        tflite.ModelAddVersion(builder, schema.VERSION)
-        for number in range(1, _MODEL_FIELDS):
-            if (place := field(root, number)) is not None:
-                offset = vector if number == _BUFFERS else start - target(place)
-                builder.PrependUOffsetTRelativeSlot(number, offset, 0)
-        builder.Finish(tflite.ModelEnd(builder), schema.IDENTIFIER)
-    except flatbuffers.builder.BuilderSizeError:
-        raise ModelError("with these weights the file would be over 2 GiB") from None
+            self._builder.PrependUOffsetTRelative(entry)
+        return self._builder.EndVector()
 
-    result = builder.Output()
-    shift = len(result) - start
-    # What follows the tables is found by its distance from the start of the file.
-    outside = [field(table, _BUFFER_OFFSET) for table in buffers]
-    outside += [field(x, _OPTIONS_OFFSET) for graph in subgraphs for x in tables(graph, _OPERATORS)]
-    for place in filter(None, outside):
-        (distance,) = struct.unpack_from("<Q", data, place)
-        struct.pack_into("<Q", result, shift + place, distance + shift * (distance > 1))
-    return bytes(result[: shift + len(data)])
+    def _aligned(self, data: bytes | bytearray) -> int:
+        self._builder.Prep(_ALIGNMENT, len(data))
+        return self._builder.CreateByteVector(data)
 
-
-def _aligned_bytes(builder: Any, data: bytes | bytearray) -> int:
-    builder.Prep(_ALIGNMENT, len(data))
-    return builder.CreateByteVector(data)
-
-
-def _buffer(builder: Any, data: bytes) -> int:
-    tflite, vector = schema.package(), _aligned_bytes(builder, data)
-    tflite.BufferStart(builder)
-    tflite.BufferAddData(builder, vector)
-    return tflite.BufferEnd(builder)
+    def _buffer(self, contents: bytes) -> int:
+        tflite, vector = schema.package(), self._aligned(contents)
+        tflite.BufferStart(self._builder)
+        tflite.BufferAddData(self._builder, vector)
+        return tflite.BufferEnd(self._builder)

@@ -4,6 +4,13 @@ from onnx2jax.core.rule import Dense
 from onnx2jax.frontends.tflite import ops  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.tflite.registry import op
 
+op.add_facts("SUB", kind="subtract")
+op.add_facts("NEG", kind="negate")
+op.add_facts("DIV", kind="divide")
+op.add_facts("POW", kind="power")
+op.add_facts("SQRT", kind="sqrt")
+op.add_facts("RSQRT", kind="rsqrt")
+op.add_facts("LOG_SOFTMAX SOFTMAX", kind="softmax")
 op.add_facts("BITCAST", kind="bitcast")
 op.add_facts("DEQUANTIZE", kind="dequantize")
 op.add_facts("TRANSPOSE", kind="transpose")

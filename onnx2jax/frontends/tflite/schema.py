@@ -5,6 +5,7 @@ import inspect
 import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -107,8 +108,15 @@ def package() -> ModuleType:
 
 def parse(data: bytes | bytearray) -> File:
     """Every index in the result is in range."""
-    try:
+    with checking():
         return _Parser(data).file()
+
+
+@contextmanager
+def checking() -> Iterator[None]:
+    """Reports a failure to follow the file's offsets as a damaged file."""
+    try:
+        yield
     except (struct.error, ValueError, TypeError, IndexError, OverflowError) as error:
         cause = "it points past its end" if not isinstance(error, _Fault) else summary(error)
         raise ModelError(

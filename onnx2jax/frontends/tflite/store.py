@@ -37,6 +37,13 @@ class Store:
         self.weights[name], self.origins[name] = self.stored.get(key, default), key
         return name
 
+    def merged(self, copied_fills: Mapping[str, str]) -> dict[str, str]:
+        """For each weight that the file merged with others, the first of them that was read."""
+        fills = {fill: fill for fill in copied_fills.values()} | dict(copied_fills)
+        first: dict[str, str] = {}
+        copies = ((name, fills[key]) for key, name in self._names_by_key.items() if key in fills)
+        return {name: first.setdefault(fill, name) for name, fill in copies}
+
     def zeros(self, tensor: Tensor) -> np.ndarray:
         """The codes for zero, if the tensor is quantised."""
         self._expand(tensor)

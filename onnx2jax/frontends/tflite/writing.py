@@ -9,7 +9,8 @@ from onnx2jax import files
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tflite import reading, schema, state, tensors
-from onnx2jax.frontends.tflite.extending import with_buffers
+from onnx2jax.frontends.tflite.extending import Extension
+from onnx2jax.frontends.tflite.unmerging import is_fill
 
 
 def write(source: Source, path: Path) -> None:
@@ -19,13 +20,25 @@ def write(source: Source, path: Path) -> None:
             f"model as it was before, with these params. Nothing was written"
         )
     _check_halves(source)
-    data = file_bytes(source)
+    data = (
+        _filled(reading.merged_file(source), source) if _may_merge(source) else file_bytes(source)
+    )
     with files.replacing(path) as stream:
         stream.write(data)
 
 
 def file_bytes(source: Source) -> bytes:
-    data = reading.blanked_file(source)
+    """The file with a tensor for each of the model's weights."""
+    return _filled(reading.blanked_file(source), source)
+
+
+def _may_merge(source: Source) -> bool:
+    """Whether the file merged fills, and reading it would give their copies' values again."""
+    pairs = [map(source.tensors.__getitem__, keys) for keys in reading.copied_fills(source).items()]
+    return bool(pairs) and all(is_fill(fill) and np.array_equal(copy, fill) for copy, fill in pairs)
+
+
+def _filled(data: bytearray, source: Source) -> bytes:
     file = schema.parse(data)
     filled: dict[int, bytes] = {}
     moved: dict[tuple[int, int], bytes] = {}
@@ -36,7 +49,16 @@ def file_bytes(source: Source) -> bytes:
             buffer[:] = np.frombuffer(contents, np.uint8)
         else:  # It shared a buffer with a tensor that it no longer equals.
             moved[place] = contents
-    return with_buffers(data, moved) if moved else bytes(data)
+    if not moved:
+        return bytes(data)
+    with schema.checking():
+        extension = Extension(data)
+        keys = {place: tensors.key_of(x) for place, x in tensors.constants(file) if place in moved}
+        distinct = {key: moved[place] for place, key in keys.items()}
+        buffers = {key: extension.add_buffer(contents) for key, contents in distinct.items()}
+        for place, key in keys.items():
+            extension.set_buffer(*place, buffers[key])
+        return bytes(extension.finished())
 
 
 def file_types(source: Source) -> dict[str, np.dtype]:
