@@ -4,6 +4,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from tests import processes
 from tests.extras import ABSENT
 
 TESTS = Path(__file__).parent
@@ -65,6 +66,23 @@ def optimisation(request, monkeypatch):
     is_quick = not (is_usual or request.config.getoption("optimised"))
     jax.config.update("jax_disable_most_optimizations", is_quick)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))  # For child processes.
+    is_offered = jax.__version_info__[:2] == (0, 10)
+    if is_quick and is_offered and not request.node.get_closest_marker("usual_emitters"):
+        use_older_emitters(monkeypatch)
+
+
+def use_older_emitters(monkeypatch):
+    """They compile three times as fast. XLA_FLAGS would choose them for all tests of a process."""
+    from jax._src import compiler
+
+    usual = compiler.get_compile_options
+
+    def options(*args, env_options_overrides=None, **kwargs):
+        overrides = {"xla_cpu_use_fusion_emitters": False, **(env_options_overrides or {})}
+        return usual(*args, env_options_overrides=overrides, **kwargs)
+
+    monkeypatch.setattr(compiler, "get_compile_options", options)
+    monkeypatch.setitem(processes.ENVIRONMENT, "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.fixture

@@ -128,6 +128,8 @@ def has_64_bits(case):
 
 def checks():
     def param(case, check, marks):
+        if check is plain or "fnuz" in case.name.lower():
+            marks = [*marks, pytest.mark.usual_emitters]
         return pytest.param(case, check, id=f"{case.name}-{check.__name__}", marks=marks)
 
     usual = sample(passing(FAILURES, NOT_IN_JIT))
