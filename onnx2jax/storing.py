@@ -43,13 +43,8 @@ def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
 
 
 def _adapters_as_saved(blueprint: Blueprint, weights: Mapping[str, Any]) -> list[lora.Adapter]:
-    source, origins = blueprint.source, blueprint.graph.origins
     held = {**blueprint.weights, **stored_narrower(blueprint)}
-    in_file = frontend_of(source).file_types(source) if blueprint.adapters else {}
-    return [
-        lora.as_saved(a, weights, in_file.get(origins.get(a.weight, ""), held[a.weight].dtype))
-        for a in blueprint.adapters
-    ]
+    return [lora.as_saved(a, weights, held[a.weight].dtype) for a in blueprint.adapters]
 
 
 def with_weights(

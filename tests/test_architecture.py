@@ -29,6 +29,7 @@ OPTIONAL = {
     "cramjam": ["frontends.tf.table"],
     "tflite": ["frontends.tflite.schema"],
     "flatbuffers": ["frontends.tflite.extending"],
+    "h5py": ["frontends.tf.keras_files"],
     "keras": ["frontends.tf.keras_files"],
     "PIL": ["frontends.onnx.ops.image_decoding"],
 }

@@ -41,8 +41,6 @@ class Frontend:
     with_additions: (
         Callable[[Source, Any, Callable[[Graph], Iterable[Addition | Repetition]]], Source] | None
     ) = None
-    # The types that the file has for those of the source's tensors that are held in wider ones.
-    file_types: Callable[[Source], Mapping[str, np.dtype]] = lambda _: {}
 
 
 def refuse_signature(signature: str | None) -> None:

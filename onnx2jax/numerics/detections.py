@@ -12,14 +12,15 @@ from onnx2jax.numerics.sharding import vary_together
 
 
 def soft_suppression(
-    boxes: Array, scores: Array, max_kept: Any, score_threshold: Any, sigma: Any
+    boxes: Array, scores: Array, max_kept: Any, iou_threshold: Any, score_threshold: Any, sigma: Any
 ) -> tuple[Array, Array, Array]:
     """Greedily keeps the best box, and scales the others' scores by `exp(-iou² / 2 sigma)`.
 
-    Gives the indices and their last scores, padded as by `non_max_suppression`, and their count.
+    A box that overlaps it by more than `iou_threshold` is dropped. Gives the indices and their last
+    scores, padded as by `non_max_suppression`, and their count.
     """
-    operands = widened(boxes), widened(scores), score_threshold, sigma
-    boxes, first, score_threshold, sigma = lax.stop_gradient(operands)
+    operands = widened(boxes), widened(scores), iou_threshold, score_threshold, sigma
+    boxes, first, iou_threshold, score_threshold, sigma = lax.stop_gradient(operands)
     size = first.shape[0]
     if not isinstance(max_kept, Array):
         size = max_kept = jax.core.min_dim(size, jax.core.max_dim(max_kept, 0))
@@ -35,6 +36,7 @@ def soft_suppression(
         overlap = jnp.where(shared > 0, shared / (areas + areas[best] - shared), 0)
         scores *= jnp.exp(-0.5 / sigma * overlap**2)
         waiting &= (jnp.arange(first.shape[0]) != best) & (scores > score_threshold)
+        waiting &= overlap <= iou_threshold
         return kept, final, count + 1, scores, waiting
 
     results = jnp.zeros(size, jnp.int32), jnp.zeros(size, first.dtype), jnp.zeros((), jnp.int32)

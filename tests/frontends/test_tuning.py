@@ -54,11 +54,11 @@ def test_adapters_act_like_changed_weights(kind, tmp_path):
         assert_close(litert((tmp_path / "m.tflite").read_bytes())(X), want, tolerance)
 
 
-def test_an_adapter_that_a_float16_file_would_round_away_is_refused(tmp_path):
+def test_an_adapter_that_a_float16_file_would_round_away_is_kept(tmp_path):
     adapted = tuned(onnx2jax.convert(source_of("float16")))[0]
     small = adapted.with_params(jax.tree.map(lambda x: x / 30, adapted.params))
-    with pytest.raises(onnx2jax.Onnx2JaxError, match="too narrow to hold the change"):
-        small.save(tmp_path / "m.tflite")
+    small.save(tmp_path / "m.tflite")
+    assert_close(litert((tmp_path / "m.tflite").read_bytes())(X), small(X), 1e-5)
 
 
 @pytest.mark.parametrize("kind", ["float32", "function"])

@@ -58,12 +58,15 @@ def suppress_and_score(
     sigma: Tensor = 0.0,
     *,
     pad_to_max_output_size: bool = False,
+    strict: bool = False,
 ) -> tuple[Array, ...]:
+    """Soft suppression, with a `sigma` above 0, heeds `overlap` only if it is `strict`."""
     if pad_to_max_output_size:
         limit = ctx.read(limit, "needs the number of boxes to pad to")
     most = scalar(limit) if is_static(limit) else limit
     if scalar(sigma) > 0:
-        *results, count = soft_suppression(boxes, scores, most, least, scalar(sigma))
+        allowed = overlap if strict else np.inf
+        *results, count = soft_suppression(boxes, scores, most, allowed, least, scalar(sigma))
     else:
         kept, count = non_max_suppression(boxes, scores, most, overlap, least)
         results = [kept, jnp.where(jnp.arange(kept.shape[0]) < count, jnp.take(scores, kept), 0)]

@@ -1,4 +1,4 @@
-"""Adds buffers, tensors and operators to a TFLite file, without moving any of its tables.
+"""Changes a TFLite file's buffers, tensors and operators, without moving any of its tables.
 
 Offsets only point forward. So a new root and the new tables go in front of the old bytes, and their
 other fields point into those.
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.tflite import schema
+from onnx2jax.frontends.tflite import offsets, schema
 
 _ALIGNMENT = 64
 # The width in bytes of each field of a table, where 0 stands for an offset.
@@ -23,7 +23,7 @@ _OPERATOR = (4, 0, 0, 1, 0)
 # The numbers of fields in their tables.
 _SUBGRAPHS, _BUFFERS = 2, 4
 _TENSORS, _OPERATORS = 0, 3
-_TENSOR_BUFFER, _TENSOR_NAME = 2, 3
+_TENSOR_TYPE, _TENSOR_BUFFER, _TENSOR_NAME = 1, 2, 3
 _INPUTS, _OUTPUTS, _OPTIONS_OFFSET = 1, 2, 9
 _BUFFER_OFFSET = 1
 
@@ -33,16 +33,19 @@ class Extension:
 
     def __init__(self, data: bytearray) -> None:
         self._data = data
-        self._root = self._target(0)
-        self._subgraphs = self._tables(self._root, _SUBGRAPHS)
-        self._buffers = self._tables(self._root, _BUFFERS)
-        self._tensors = [self._tables(subgraph, _TENSORS) for subgraph in self._subgraphs]
-        self._operators = [self._tables(subgraph, _OPERATORS) for subgraph in self._subgraphs]
+        self._root = offsets.target(data, 0)
+        self._subgraphs = offsets.tables(data, self._root, _SUBGRAPHS)
+        self._buffers = offsets.tables(data, self._root, _BUFFERS)
+        self._tensors = [offsets.tables(data, subgraph, _TENSORS) for subgraph in self._subgraphs]
+        self._operators = [
+            offsets.tables(data, subgraph, _OPERATORS) for subgraph in self._subgraphs
+        ]
         self._contents: list[bytes] = []
         # By subgraph: the table that is copied, the name and the buffer.
         self._new_tensors: dict[int, list[tuple[int, str, int]]] = defaultdict(list)
         # By the table that is copied: the input and the output.
         self._new_operators: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._dropped: set[int] = set()
 
     def add_buffer(self, contents: bytes) -> int:
         self._contents.append(contents)
@@ -50,12 +53,21 @@ class Extension:
 
     def set_buffer(self, subgraph: int, tensor: int, buffer: int) -> None:
         """For a tensor that has one already."""
-        place: Any = self._field(self._tensors[subgraph][tensor], _TENSOR_BUFFER)
+        place: Any = offsets.field(self._data, self._tensors[subgraph][tensor], _TENSOR_BUFFER)
         struct.pack_into("<I", self._data, place, buffer)
 
+    def set_float32(self, subgraph: int, tensor: int) -> None:
+        if place := offsets.field(self._data, self._tensors[subgraph][tensor], _TENSOR_TYPE):
+            self._data[place] = schema.package().TensorType.FLOAT32
+
+    def drop_operator(self, subgraph: int, operator: int) -> None:
+        self._dropped.add(self._operators[subgraph][operator])
+
     def set_input(self, subgraph: int, operator: int, position: int, tensor: int) -> None:
-        place: Any = self._field(self._operators[subgraph][operator], _INPUTS)
-        struct.pack_into("<i", self._data, self._target(place) + 4 + 4 * position, tensor)
+        place: Any = offsets.field(self._data, self._operators[subgraph][operator], _INPUTS)
+        struct.pack_into(
+            "<i", self._data, offsets.target(self._data, place) + 4 + 4 * position, tensor
+        )
 
     def copy_tensor(self, subgraph: int, tensor: int, name: str, buffer: int = 0) -> int:
         tables, added = self._tensors[subgraph], self._new_tensors[subgraph]
@@ -82,28 +94,17 @@ class Extension:
         result = builder.Output()
         shift = len(result) - self._start
         # What follows the tables is found by its distance from the start of the file.
-        outside = [self._field(table, _BUFFER_OFFSET) for table in self._buffers]
-        outside += [self._field(x, _OPTIONS_OFFSET) for tables in self._operators for x in tables]
+        outside = [offsets.field(self._data, table, _BUFFER_OFFSET) for table in self._buffers]
+        outside += [
+            offsets.field(self._data, x, _OPTIONS_OFFSET)
+            for tables in self._operators
+            for x in tables
+        ]
         for place in filter(None, outside):
             (distance,) = struct.unpack_from("<Q", self._data, place)
             struct.pack_into("<Q", result, shift + place, distance + shift * (distance > 1))
         del result[shift + len(self._data) :]
         return result
-
-    def _field(self, table: int, number: int) -> int | None:
-        import flatbuffers
-
-        offset = flatbuffers.table.Table(self._data, table).Offset(4 + 2 * number)
-        return table + offset if offset else None
-
-    def _target(self, place: int) -> int:
-        return place + struct.unpack_from("<I", self._data, place)[0]
-
-    def _tables(self, table: int, number: int) -> list[int]:
-        if (place := self._field(table, number)) is None:
-            return []
-        (count,) = struct.unpack_from("<I", self._data, self._target(place))
-        return [self._target(self._target(place) + 4 + 4 * i) for i in range(count)]
 
     def _old(self, place: int) -> int:
         """A place in the old bytes as the builder counts, which is from the end."""
@@ -111,14 +112,14 @@ class Extension:
 
     def _subgraph(self, number: int) -> int:
         builder, table = self._builder, self._subgraphs[number]
-        if not self._new_tensors[number]:
+        if not self._new_tensors[number] and self._dropped.isdisjoint(self._operators[number]):
             return self._old(table)
         tensors, operators = list(map(self._old, self._tensors[number])), []
         for tensor, name, buffer in self._new_tensors[number]:
             fields = {_TENSOR_NAME: builder.CreateString(name), _TENSOR_BUFFER: buffer}
             tensors.append(self._copy(tensor, _TENSOR, fields))
         for operator in self._operators[number]:
-            operators.append(self._old(operator))
+            operators += [] if operator in self._dropped else [self._old(operator)]
             for ends in self._new_operators[operator]:
                 vectors = [builder.CreateNumpyVector(np.array([i], np.int32)) for i in ends]
                 fields = {_INPUTS: vectors[0], _OUTPUTS: vectors[1]}
@@ -134,9 +135,11 @@ class Extension:
             setter = builder.PrependUint32Slot if width == 4 else setters[width]
             if number in changed:
                 setter(number, changed[number], None)
-            elif (place := self._field(table, number)) is not None:
+            elif (place := offsets.field(self._data, table, number)) is not None:
                 scalar = int.from_bytes(self._data[place : place + width], "little")
-                setter(number, scalar if width else self._old(self._target(place)), None)
+                setter(
+                    number, scalar if width else self._old(offsets.target(self._data, place)), None
+                )
         return builder.EndObject()
 
     def _vector(self, tables: Iterable[int]) -> int:

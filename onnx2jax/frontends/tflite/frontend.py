@@ -10,5 +10,4 @@ TFLITE = Frontend(
     read_object=lambda _: None,
     build=building.build,
     write=writing.write,
-    file_types=writing.file_types,
 )

@@ -7,8 +7,8 @@ from onnx2jax.core.graph import Node
 from onnx2jax.core.rewriting import internal
 from onnx2jax.core.rule import Rule
 from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tflite import lstm, quantized, tensors
 from onnx2jax.frontends.tflite import patterns as _  # noqa: F401  Importing the rules registers them.
-from onnx2jax.frontends.tflite import quantized, tensors
 from onnx2jax.frontends.tflite.ops.activations import FUSED
 from onnx2jax.frontends.tflite.registry import DOMAIN, custom, op
 from onnx2jax.frontends.tflite.schema import Operator
@@ -73,6 +73,8 @@ def _works_on_codes(scope: Scope, operator: Operator, rule: Rule | None) -> bool
     """Whether it takes and gives its tensors as they are, without regard to their scales."""
     if rule and rule.passes_codes:
         return scope.tensors[operator.inputs[0]].type == scope.tensors[operator.outputs[0]].type
+    if operator.op.startswith("NON_MAX_SUPPRESSION"):  # Its thresholds have scales of their own.
+        return False
     if rule and (rule.shape_only or operator.op in _ON_CODES):
         return not scope.quantization(operator.outputs[0])
     return all(
@@ -85,9 +87,18 @@ def _reals(scope: Scope, operator: Operator) -> list[str]:
     x, weights, bias = quantized.PRODUCTS.get(operator.op, (None,) * 3)
     of_x, of_weights = (scope.quantization(indices.get(i, -1)) for i in (x, weights))  # type: ignore[arg-type]
 
+    biases = lstm.biases(scope, operator) if operator.op in quantized.LSTMS else {}
+    if bias is not None and of_x and of_weights:
+        biases[bias] = quantized.of_bias(of_x, of_weights)
+    has_floats = "FLOAT" in scope.tensors[operator.outputs[0]].type and not of_x
+    is_hybrid = has_floats and operator.op in quantized.HYBRIDS
+
     def real(position: int, index: int) -> str:
-        if index != -1 and position == bias and of_x and of_weights:
-            return scope.dequantized(scope.read(index), quantized.of_bias(of_x, of_weights))
+        if index != -1 and position in biases:
+            return scope.dequantized(scope.read(index), biases[position])
+        if is_hybrid and (found := scope.quantization(index)):
+            name, how = scope.read(index), quantized.of_hybrid(found, scope.tensors[index])
+            return scope.derived(name, "real", "DEQUANTIZE", name, **how)
         name = scope.real(index)
         if position == x and of_weights and not of_x:
             how = quantized.input_rounding(operator, scope.tensors)
@@ -105,11 +116,7 @@ def _implied(scope: Scope, operator: Operator, rule: Rule, states: Sequence[int]
     if "states" in rule.attributes:
         first, *others = [bool(scope.quantization(i)) for i in operator.inputs] or [False]
         found["hybrid"] = any(others) and not first
-        found["states"] = tuple(_storage(scope, index) for index in states)
+        found["states"] = tuple(map(scope.storage, states))
+    if "inner" in rule.attributes and scope.quantization(operator.inputs[0]):
+        found["inner"] = lstm.inner_storage(scope, operator)
     return found
-
-
-def _storage(scope: Scope, index: int) -> dict[str, Any] | None:
-    """The attributes that quantise a tensor, if it is quantised."""
-    parameters, dtype = scope.quantization(index), tensors.dtype_of(scope.tensors[index])
-    return quantized.attributes(parameters) | {"dtype": dtype} if parameters else None

@@ -17,6 +17,10 @@ PRODUCTS = {
 }
 """Where each has its input, its weights and its bias."""
 
+LSTMS = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+HYBRIDS = (*PRODUCTS, *LSTMS, "EMBEDDING_LOOKUP", "RNN", "SVDF", "UNIDIRECTIONAL_SEQUENCE_RNN")
+"""Those that may have integer weights beside float activations."""
+
 
 def parameters(tensor: Tensor) -> Quantization | None:
     """A float tensor may carry those that it would have as integers."""
@@ -49,6 +53,15 @@ def of_bias(x: Quantization, weights: Quantization) -> Quantization:
         return Quantization(x.scale[0] * weights.scale, np.zeros(1, np.int64), 0, False)
 
 
+def of_hybrid(weights: Quantization, tensor: Tensor) -> dict[str, Any]:
+    """The attributes that dequantise weights beside float activations: signed, and symmetric."""
+    return (
+        attributes(weights)
+        | {"zero_point": 0}
+        | ({"signed": True} if tensor.type == "UINT8" else {})
+    )
+
+
 def input_rounding(operator: Operator, tensors: Sequence[Tensor]) -> dict[str, Any]:
     """How LiteRT quantises, at each call, the float input of a product with integer weights."""
     weights, options = tensors[operator.inputs[1]], operator.options
@@ -61,5 +74,6 @@ def input_rounding(operator: Operator, tensors: Sequence[Tensor]) -> dict[str, A
     if operator.op == "BATCH_MATMUL":
         return {"symmetric": is_symmetric, "axes": (-2 if options.get("adj_x") else -1,)}
     assert weights.quantization
-    has_one_scale = len(set(weights.quantization.scale.tolist())) == 1
-    return {"symmetric": operator.op == "CONV_2D" and has_one_scale, "axes": (1, 2, 3)}
+    if operator.op == "CONV_2D" and len(set(weights.quantization.scale.tolist())) == 1:
+        return {"symmetric": True, "axes": (1, 2, 3), "group": weights.shape[-1]}
+    return {"symmetric": False, "axes": (1, 2, 3)}

@@ -14,12 +14,15 @@ import numpy as np
 
 from onnx2jax.core.limits import check_node_count
 from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.tflite import offsets
 
 IDENTIFIER = b"TFL3"
 VERSION = 3
 
 _REREADS = 4
 """Tables may share what they point to, but not so that a small file reads like a huge one."""
+
+_OPERATOR_CODES, _BUILTIN_CODE = 1, 3  # The numbers of two fields in their tables.
 
 _ENUMS = {
     "fused_activation_function": "ActivationFunctionType",
@@ -73,6 +76,7 @@ class Operator:
     outputs: tuple[int, ...]
     options: Mapping[str, Any]
     is_custom: bool = False
+    intermediates: tuple[int, ...] = ()  # Tensors that only give the scales of inner results.
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +143,9 @@ class _Parser:
         if model.Version() != VERSION:
             raise _Fault(f"its version is {model.Version()}, not {VERSION}")
         self._buffers = tuple(map(self._buffer, self._tables(model, "Buffers")))
-        self._codes = list(map(self._code, self._tables(model, "OperatorCodes")))
+        codes = list(self._tables(model, "OperatorCodes"))
+        places = offsets.tables(self._data, offsets.target(self._data, 0), _OPERATOR_CODES)
+        self._codes = list(map(self._code, codes, places))
         subgraphs = tuple(map(self._subgraph, self._tables(model, "Subgraphs")))
         if not subgraphs:
             raise _Fault("it has no graph")
@@ -182,8 +188,11 @@ class _Parser:
             return self._outside(table.Offset(), table.Size())
         return self._array(table, "Data")
 
-    def _code(self, table: Any) -> tuple[str, bool]:
-        name = _enum("BuiltinOperator", table.BuiltinCode())
+    def _code(self, table: Any, place: int) -> tuple[str, bool]:
+        """The larger of two fields counts. The package's accessor hides the newer below 127."""
+        field = offsets.field(self._data, place, _BUILTIN_CODE)
+        newer = struct.unpack_from("<i", self._data, field)[0] if field else 0
+        name = _enum("BuiltinOperator", max(newer, table.DeprecatedBuiltinCode()))
         return (self._text(table.CustomCode()), True) if name == "CUSTOM" else (name, False)
 
     def _subgraph(self, table: Any) -> Subgraph:
@@ -194,7 +203,8 @@ class _Parser:
         tensors = tuple(map(self._tensor, self._tables(table, "Tensors")))
         inputs, outputs = self._ints(table, "Inputs"), self._ints(table, "Outputs")
         used = (i for o in operators for i in (*o.inputs, *o.outputs) if i != -1)
-        for index in (*inputs, *outputs, *used):
+        inner = (i for o in operators for i in o.intermediates)
+        for index in (*inputs, *outputs, *used, *inner):
             _check_index(index, tensors, "tensor")
         return Subgraph(tensors, inputs, outputs, operators)
 
@@ -241,7 +251,7 @@ class _Parser:
         op, is_custom = self._codes[_check_index(table.OpcodeIndex(), self._codes, "operator")]
         inputs, outputs = self._ints(table, "Inputs"), self._ints(table, "Outputs")
         options = self._custom_options(table) if is_custom else self._options(table)
-        return Operator(op, inputs, outputs, options, is_custom)
+        return Operator(op, inputs, outputs, options, is_custom, self._ints(table, "Intermediates"))
 
     def _custom_options(self, table: Any) -> dict[str, bytes]:
         offset, size = table.LargeCustomOptionsOffset(), table.LargeCustomOptionsSize()

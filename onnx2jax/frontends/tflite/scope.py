@@ -91,6 +91,11 @@ class Scope:
     def quantization(self, index: int) -> Quantization | None:
         return None if index == -1 else quantized.parameters(self.tensors[index])
 
+    def storage(self, index: int) -> dict[str, Any] | None:
+        """The attributes that quantise a tensor, if it is quantised."""
+        found, dtype = self.quantization(index), tensors.dtype_of(self.tensors[index])
+        return quantized.attributes(found) | {"dtype": dtype} if found else None
+
     def real(self, index: int) -> str:
         """The numbers that the tensor stands for."""
         if index not in self._reals:

@@ -175,6 +175,28 @@ def test_weights_that_shared_a_buffer_are_saved_apart(outside, tmp_path):
         assert archive.read("labels.txt") == b"cat"
 
 
+def test_a_float16_file_keeps_every_digit_of_a_tuned_weight(tmp_path):
+    data, path = from_function(network, X, mode="float16"), tmp_path / "tuned.tflite"
+    model = onnx2jax.convert(data)
+    model.with_params({name: 2 * w for name, w in model.params.items()}).save(path)
+    assert len(path.read_bytes()) == len(data)
+    name = next(iter(model.params))
+    for change in (1e-5, 1e5):
+        tuned = model.with_params(model.params | {name: model.params[name] + change})
+        tuned.save(path)
+        np.testing.assert_equal(*jax.device_get((onnx2jax.convert(path).params, tuned.params)))
+        for kernels in (PLAIN, {}):
+            assert_close(tuned(X), litert(path.read_bytes(), **kernels)(X))
+
+
+def test_a_weight_that_must_stay_float16_is_not_rounded_in_silence(tmp_path):
+    inputs = [np.float16(normal(4, 2)), Fed(np.int32([3]))]
+    model = onnx2jax.convert(packed(one_operator("GATHER", inputs, [np.float16([0])])[0]))
+    with pytest.raises(Onnx2JaxError, match="GATHER reads the weight 'x0' from float16"):
+        jax.tree.map(lambda w: w + 1e-5, model).save(tmp_path / "tuned.tflite")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_tuned_recurrent_layer_is_saved_without_its_state(tmp_path):
     file, (x,) = one_operator(*LAYERS["RNN"])
     model, path = onnx2jax.convert(packed(file)), tmp_path / "tuned.tflite"
@@ -222,15 +244,7 @@ def test_a_model_is_tuned_and_saved(mode, tmp_path):
         updates, state = optimiser.update(loss(model)[1], state)
         model = optax.apply_updates(model, updates)
     assert loss(model)[0] < first / 4
-    if mode == "float16":
-        with pytest.raises(Onnx2JaxError, match="too large for the file's float16"):
-            jax.tree.map(lambda w: 1e6 * w, model).save(path)
-        assert not path.exists()
-        with pytest.warns(UserWarning, match="saved weights are rounded"):
-            model.save(path)
-        model = jax.tree.map(lambda w: np.float32(np.float16(w)), model)
-    else:
-        model.save(path)
+    model.save(path)
     assert_close(model(X), litert(path.read_bytes())(X))
 
 

@@ -20,6 +20,7 @@ from tests.frontends.tflite.files import (
     normal,
     one_operator,
     packed,
+    tensor_of,
 )
 
 FLOATS = np.zeros(1, np.float32)
@@ -52,6 +53,29 @@ CASES = {
         [Fed(unsigned(2, 3)), Fed(unsigned(2, 4, scale=0.05, zero_point=3))],
         [unsigned(1, scale=0.06, zero_point=40)],
         schema.ConcatenationOptionsT(-1),
+    ),
+    "uint8 weights of a hybrid layer": (
+        "FULLY_CONNECTED",
+        [Fed(normal(2, 6)), unsigned(5, 6, zero_point=0), normal(5)],
+        [FLOATS],
+        schema.FullyConnectedOptionsT(),
+    ),
+    "uint8 weights of a hybrid convolution": (
+        "CONV_2D",
+        [Fed(normal(1, 4, 4, 2)), unsigned(3, 2, 2, 2, zero_point=0), normal(3)],
+        [FLOATS],
+        schema.Conv2DOptionsT(SAME, 1, 1),
+    ),
+    "uint8 table of floats": (
+        "EMBEDDING_LOOKUP",
+        [Fed(np.int32([2, 0])), unsigned(3, 4, zero_point=0)],
+        [FLOATS],
+    ),
+    "hybrid convolution in groups": (
+        "CONV_2D",
+        [Fed(normal(1, 4, 4, 4) + 2), Scaled(codes(np.int8, 4, 2, 2, 2), [0.01] * 4), normal(4)],
+        [FLOATS],
+        schema.Conv2DOptionsT(SAME, 1, 1),
     ),
     "PReLU": ("PRELU", [Fed(normal(2, 3, 4)), normal(1, 4)], [FLOATS]),
     "ReLU up to 1": ("RELU_0_TO_1", [Fed(normal(20))], [FLOATS]),
@@ -153,7 +177,8 @@ def test_mediapipes_transposed_convolution(padding, size, shape):
 
 def weights(*shape, seed=0, hybrid=False):
     x = normal(*shape, seed=seed) / 2
-    return Scaled(np.int8(np.clip(60 * x, -127, 127)), 1 / 60) if hybrid else x
+    signed = np.int8(np.clip(60 * x, -127, 127))
+    return Scaled(signed.view("u1" if hybrid == "uint8" else "i1"), 1 / 60) if hybrid else x
 
 
 def lstm(op="UNIDIRECTIONAL_SEQUENCE_LSTM", extras=False, coupled=False, hybrid=False, **options):
@@ -187,6 +212,9 @@ LAYERS = {
     "coupled LSTM": lstm(coupled=True, timeMajor=True),
     "hybrid LSTM": lstm(hybrid=True, extras=True, asymmetricQuantizeInputs=True),
     "LSTM cell": lstm("LSTM", hybrid=True),
+    "LSTM of uint8": lstm(hybrid="uint8", extras=True),
+    "SVDF of uint8": svdf(hybrid="uint8"),
+    "RNN of uint8": rnn("RNN", normal(2, 4), schema.RNNOptionsT(RELU), hybrid="uint8"),
     "RNN": rnn(
         "UNIDIRECTIONAL_SEQUENCE_RNN", normal(2, 6, 4), schema.SequenceRNNOptionsT(False, TANH)
     ),
@@ -204,6 +232,71 @@ def test_a_recurrent_layer_keeps_its_state_from_step_to_step(name):
     for factor in (1, -2, 3):
         y, model = model.step(factor * x)
         assert_close(y, theirs(factor * x))
+
+
+def integer_lstm(op, normalised, projected, sums=8.0, hidden=1 / 128, **options):
+    """Its gates' sums are stored within `sums`. The biases declare a scale that is not theirs."""
+
+    def four(dtype, *shape, scale, bits=0):
+        return [Scaled(codes(dtype, *shape, seed=i) >> bits, scale) for i in range(4)]
+
+    size, x = 8 if projected else 16, codes(np.int8, *((2, 8) if op == "LSTM" else (2, 3, 8)))
+    result, bits = Scaled(np.zeros((2, size), np.int8), 1 / 128, 5), 8 if normalised else 17
+    inputs = [Fed(Scaled(x, 1 / 32, -3)), *four(np.int8, 16, 8, scale=0.01)]
+    inputs += [*four(np.int8, 16, size, scale=0.01), None, None, None]
+    inputs += four(np.int32, 16, scale=1.0, bits=bits)
+    projection = [Scaled(codes(np.int8, 8, 16), 0.004), Scaled(codes(np.int32, 8) >> 19, 1.0)]
+    inputs += projection if projected else [None, None]
+    inputs += [State(result), State(Scaled(np.zeros((2, 16), np.int16), 2.0**-12))]
+    inputs += four(np.int16, 16, scale=2.0**-15) if normalised else []
+    kind = schema.LSTMOptionsT if op == "LSTM" else schema.UnidirectionalSequenceLSTMOptionsT
+    file, args = one_operator(op, inputs, [result], kind(TANH, **options))
+    inner = [Scaled(np.int16([]), sums / 32768)] * 4 + [Scaled(np.int8([]), hidden, 5)]
+    graph = file.subgraphs[0]
+    graph.operators[0].intermediates = list(range(len(graph.tensors), len(graph.tensors) + 5))
+    graph.tensors += [tensor_of(f"inner{i}", x)[0] for i, x in enumerate(inner)]
+    return file, args
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        ("UNIDIRECTIONAL_SEQUENCE_LSTM", False, False, {}),
+        ("LSTM", True, False, {"sums": 0.5, "hidden": 1 / 200}),
+        ("LSTM", False, True, {"hidden": 1 / 512, "projClip": 0.3, "cellClip": 0.7}),
+    ],
+)
+def test_an_integer_lstm_saturates_where_litert_does(layer):
+    file, args = integer_lstm(*layer[:3], **layer[3])
+    assert_matches(packed(file), *args)
+
+
+def test_an_integer_lstm_with_8_bit_gates_is_refused():
+    file, _ = integer_lstm("LSTM", True, True)
+    operator = file.subgraphs[0].operators[0]
+    operator.intermediates = (operator.intermediates * 3)[:12]
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="8-bit gates"):
+        onnx2jax.convert(packed(file))
+
+
+@pytest.mark.parametrize("stale", ["builtinCode", "deprecatedBuiltinCode"])
+def test_the_larger_operator_code_counts(stale):
+    file, args = one_operator("MUL", [Fed(normal(3)), normal(3, seed=1)], [FLOATS])
+    setattr(file.operatorCodes[0], stale, 0)
+    assert_matches(packed(file), *args)
+
+
+@pytest.mark.parametrize(("overlap", "sigma"), [(0.5, None), (0, None), (0.5, 0), (0.5, 0.5)])
+def test_suppression_drops_a_box_that_reaches_the_threshold(overlap, sigma):
+    boxes = np.float32([[0, 0, 1, 2], [0, 0, 1, 1], [0, 1.5, 1, 3], [0, 0, 1, 1.9], [5, 5, 6, 6]])
+    settings = [np.int32(5), *np.float32([overlap, 0, sigma or 0])]
+    inputs = [Fed(boxes), Fed(np.float32([0.9, 0.8, 0.7, 0.6, 0.5])), *map(np.asarray, settings)]
+    outputs = [np.zeros(5, np.int32), zeros(5), np.zeros((), np.int32)]
+    if sigma is None:
+        file, args = one_operator("NON_MAX_SUPPRESSION_V4", inputs[:-1], outputs[::2])
+    else:
+        file, args = one_operator("NON_MAX_SUPPRESSION_V5", inputs, outputs)
+    assert_matches(packed(file), *args)
 
 
 @pytest.mark.sampled(2)

@@ -11,7 +11,7 @@ from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.shared import gathering as shared
 from onnx2jax.frontends.shared.slices import slice_, strided_index
 from onnx2jax.frontends.tflite.registry import op
-from onnx2jax.numerics import indexing
+from onnx2jax.numerics import faults, indexing
 
 reading = partial(op, passes_codes=slice(1))
 
@@ -65,4 +65,5 @@ def dynamic_update_slice(x: Array, update: Array, starts: Array) -> Array:
 
 @op("SET_ROW", filled=["x"])
 def set_row(x: Array, row: Array, index: Array) -> Array:
+    faults.require((index >= 0) & (index < x.shape[0]), "row {} is out of range", index)
     return lax.dynamic_update_slice_in_dim(x, row, index, 0, allow_negative_indices=False)

@@ -35,7 +35,11 @@ def quantize(
 
 
 @op("DEQUANTIZE", codes=["x"], buffers=["x"])
-def dequantize(x: Quantized, *, scale: Any, zero_point: Any, quantized_dimension: int) -> Array:
+def dequantize(
+    x: Quantized, *, scale: Any, zero_point: Any, quantized_dimension: int, signed: bool = False
+) -> Array:
+    """With `signed`, the bytes of a uint8 tensor are read as int8."""
+    x = lax.bitcast_convert_type(exact(x), np.int8) if signed else x
     scale, zero_point = (_along(p, exact(x), quantized_dimension) for p in (scale, zero_point))
     return quantization.dequantize(x, scale, zero_point)
 
@@ -47,9 +51,18 @@ def rounded(x: Array, *, dtype: np.dtype, **how: Any) -> Array:
 
 @op("DYNAMIC_ROUNDING")
 def dynamically_rounded(
-    x: Array, *, symmetric: bool, axes: tuple[int, ...], depth: int | None = None
+    x: Array,
+    *,
+    symmetric: bool,
+    axes: tuple[int, ...],
+    depth: int | None = None,
+    group: int | None = None,
 ) -> Array:
-    """Rounds to 8 bits that span the range along `axes`, or that of each run of `depth` entries."""
+    """Rounds to 8 bits that span the range along `axes`, or that of each run of `depth` entries.
+
+    A convolution gives the channels of one `group`. With several groups it is never symmetric.
+    """
+    symmetric = symmetric and group in (None, x.shape[-1])
     rows = materialized(lax.stop_gradient(x))
     rows = rows if depth in (None, x.shape[-1]) else rows.reshape(-1, depth)
     low, high = rows.min(axes, keepdims=True, initial=0), rows.max(axes, keepdims=True, initial=0)

@@ -4,22 +4,42 @@
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from onnx2jax.frontends.tflite.ops.activations import FUSED
-from onnx2jax.frontends.tflite.ops.quantization import dynamically_rounded, rounded
+from onnx2jax.frontends.tflite.ops.quantization import (
+    dequantize,
+    dynamically_rounded,
+    quantize,
+    rounded,
+)
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.numerics import normalization, rnn
 from onnx2jax.numerics.elementwise import clamp
 from onnx2jax.numerics.kernels import materialized
 
-States = Sequence[dict[str, Any] | None]
+Storage = dict[str, Any]  # The attributes of a QUANTIZE node.
+States = Sequence[Storage | None]
 Product = Callable[[Array, Array], Array]
+
+GATE: Storage = {"scale": 2**-12, "zero_point": 0, "quantized_dimension": 0, "dtype": np.int16}
+"""How an integer LSTM stores the argument of a gate's activation."""
+
+
+@dataclass(frozen=True, eq=False)
+class Inner:
+    """How an integer LSTM stores its inner results, each of which may saturate."""
+
+    sums: tuple[Storage, ...]  # Those of each gate's products.
+    hidden: Storage  # The result before its projection.
+    result: Storage
 
 
 def _product(hybrid: bool, asymmetric: bool) -> Product:
@@ -34,8 +54,13 @@ def _activation(name: str) -> rnn.Activation:
     return FUSED.get(name, jnp.positive)
 
 
-def _stored(x: Array, how: dict[str, Any] | None) -> Array:
+def _stored(x: Array, how: Storage | None) -> Array:
     return rounded(x, **how) if how else x
+
+
+def _copied(x: Array, source: Storage, target: Any) -> Array:
+    """What the codes of `x` stand for once they are copied to a tensor with another scale."""
+    return dequantize(quantize(x, **source), **{k: v for k, v in target.items() if k != "dtype"})
 
 
 def _clipped(x: Array, limit: float) -> Array:
@@ -63,6 +88,7 @@ def lstm(
     time_major: bool = True,
     kernel_type: str = "FULL",
     diagonal_recurrent_tensors: bool = False,
+    inner: Inner | None = None,
 ) -> tuple[Array, ...]:
     """The gates are input, forget, cell and output. Without the first, it takes what it forgets."""
     if kernel_type != "FULL" or len(operands) not in (19, 23):
@@ -72,32 +98,53 @@ def lstm(
     norms, peepholes = operands[19:] or (None,) * 4, (*peepholes[:2], None, peepholes[2])
     product, activation = (
         _product(hybrid, asymmetric_quantize_inputs),
-        _activation(fused_activation_function),
+        _activation("TANH" if inner else fused_activation_function),
     )
     first = int(w[0] is None)
     recurrent = jnp.concatenate(
         [jnp.diag(m) if diagonal_recurrent_tensors else m for m in r[first:]]
     )
 
-    def cell(state: rnn.State, projected: Array) -> rnn.State:
+    def summed(i: int, of_x: Array, of_h: Array, c: Array) -> Array:
+        """The argument of a gate's activation. Integer sums saturate after each term."""
+        how = inner.sums[i] if inner else None
+        y = _stored(of_x + biases[i] if norms[i] is None else of_x, how)
+        y = _stored(y + of_h, how)
+        y = y if peepholes[i] is None else _stored(y + peepholes[i] * c, how)
+        if norms[i] is None:
+            return y
+        y = normalization.layer_norm(y, norms[i], biases[i], -1, 1e-8)
+        return _stored(y, GATE if inner else None)
+
+    def projected(h: Array) -> Array:
+        if projection is None:
+            return _copied(h, inner.hidden, states[0]) if inner else h
+        h = product(_stored(h, inner.hidden if inner else None), projection)
+        h = h if projection_bias is None else h + projection_bias
+        if not (inner and states[0] and proj_clip > 0):
+            return _stored(_clipped(h, proj_clip), states[0])
+        # LiteRT clips the codes, as if their zero point were 0.
+        scale, zero_point = states[0]["scale"], states[0]["zero_point"]
+        most = min(int(np.float32(proj_clip) / np.float32(inner.result["scale"])), 127) or 128
+        return _stored(
+            clamp(h, (-most - zero_point) * scale, (most - zero_point) * scale), states[0]
+        )
+
+    def cell(state: rnn.State, of_x: Array) -> rnn.State:
         h, c = state
-        sums = jnp.split(materialized(projected + product(h, recurrent)), 4 - first, -1)
+        terms = [jnp.split(y, 4 - first, -1) for y in (of_x, materialized(product(h, recurrent)))]
 
         def gate(i: int, c: Array) -> Array:
-            y = sums[i - first] if peepholes[i] is None else sums[i - first] + peepholes[i] * c
-            y = y if norms[i] is None else normalization.layer_norm(y, norms[i], None, -1, 1e-8)
-            return (activation if i == 2 else jax.nn.sigmoid)(y + biases[i])
+            y = summed(i, terms[0][i - first], terms[1][i - first], c)
+            return (activation if i == 2 else jax.nn.sigmoid)(y)
 
         forget = gate(1, c)
         c = forget * c + (1 - forget if first else gate(0, c)) * gate(2, c)
         c = _stored(_clipped(c, cell_clip), states[1])
-        h = gate(3, c) * activation(c)
-        if projection is not None:
-            h = product(h, projection)
-            h = _clipped(h if projection_bias is None else h + projection_bias, proj_clip)
-        return _stored(h, states[0]), c
+        return projected(gate(3, c) * activation(c)), c
 
-    return _unrolled(cell, product(x, jnp.concatenate(w[first:])), tuple(state), time_major)
+    y, *last = _unrolled(cell, product(x, jnp.concatenate(w[first:])), tuple(state), time_major)
+    return _copied(y, states[0], inner.result) if inner and states[0] else y, *last
 
 
 @op("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", product=True)

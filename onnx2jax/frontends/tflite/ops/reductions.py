@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -45,9 +46,26 @@ def unique(ctx: Context, x: Array, *, dtype: np.dtype) -> tuple[Array, ...]:
     return selection.unique(ctx, x, out_idx=dtype)
 
 
-op("NON_MAX_SUPPRESSION_V4", static=["limit"])(
-    partial(selection.suppress_and_count, pad_to_max_output_size=True)
-)
-op("NON_MAX_SUPPRESSION_V5", static=["limit", "sigma"])(
-    partial(selection.suppress_and_score, pad_to_max_output_size=True)
-)
+@op("NON_MAX_SUPPRESSION_V5", static=["limit", "sigma"])
+def suppress_and_score(
+    ctx: Context,
+    boxes: Array,
+    scores: Array,
+    limit: Tensor,
+    overlap: Array,
+    least: Array,
+    sigma: Tensor = 0.0,
+) -> tuple[Array, ...]:
+    """Unlike TensorFlow, LiteRT drops a box whose overlap reaches `overlap`, whatever `sigma`."""
+    below = jnp.nextafter(lax.stop_gradient(overlap), -np.inf)
+    allowed = jnp.where(overlap > 0, below, -1)
+    return selection.suppress_and_score(
+        ctx, boxes, scores, limit, allowed, least, sigma, pad_to_max_output_size=True, strict=True
+    )
+
+
+@op("NON_MAX_SUPPRESSION_V4", static=["limit"])
+def suppress(
+    ctx: Context, boxes: Array, scores: Array, limit: Tensor, overlap: Array, least: Array
+) -> tuple[Array, ...]:
+    return suppress_and_score(ctx, boxes, scores, limit, overlap, least)[::2]

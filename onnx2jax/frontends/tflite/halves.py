@@ -1,0 +1,44 @@
+"""Stores as float32 the weights that a file has as float16, once float16 cannot hold them."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tflite import tensors
+from onnx2jax.frontends.tflite.extending import Extension
+from onnx2jax.frontends.tflite.schema import Subgraph
+
+
+def fits(x: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(x, x.astype(np.float16), equal_nan=True)
+
+
+def widen(extension: Extension, number: int, subgraph: Subgraph, keys: Collection[str]) -> None:
+    """Declares the constants with these keys float32, and drops the operators that made them so."""
+    wide = {i: i for i, x in enumerate(subgraph.tensors) if tensors.key_of(x) in keys}
+    dropped: dict[int, int] = {}
+    for at, operator in enumerate(subgraph.operators):
+        for position, index in enumerate(operator.inputs):
+            if index in dropped:
+                extension.set_input(number, at, position, dropped[index])
+            elif index in wide and operator.op == "DENSIFY":
+                wide |= dict.fromkeys(operator.outputs, wide[index])
+            elif index in wide and operator.op == "DEQUANTIZE":
+                dropped |= dict.fromkeys(operator.outputs, index)
+                extension.drop_operator(number, at)
+            elif index in wide:
+                raise _refusal(subgraph, wide[index], f"{operator.op} reads")
+    for index in subgraph.outputs:
+        if (source := dropped.get(index, index)) in wide:
+            raise _refusal(subgraph, wide[source], "the file returns")
+    for index in wide:
+        extension.set_float32(number, index)
+
+
+def _refusal(subgraph: Subgraph, index: int, use: str) -> ModelError:
+    return ModelError(
+        f"{use} the weight '{subgraph.tensors[index].name}' from float16, which cannot hold its "
+        f"new values. Nothing was written; round it with w.astype('float16') first"
+    )

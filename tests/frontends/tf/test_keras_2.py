@@ -1,0 +1,73 @@
+"""Files of Keras 2 mean what they meant there, or are refused."""
+
+import json
+
+import h5py
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from onnx2jax.errors import ModelError
+from tests.extras import import_or_skip
+from tests.onnx_models import assert_close, normal
+
+tf_keras = import_or_skip("tf_keras")
+layers = tf_keras.layers
+pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5 file")
+
+X = 3 * normal(2, 5, 4) * np.float32([1, 1, 1, 0, 0])[:, None]
+
+
+def saved(build, path):
+    x = tf_keras.Input(X.shape[1:])
+    network = tf_keras.Model(x, build(x))
+    network.save(path / "old.h5")
+    return network, path / "old.h5"
+
+
+def test_hard_sigmoid_keeps_its_slope(tmp_path):
+    def build(x):
+        x = layers.TimeDistributed(layers.Dense(3, "hard_sigmoid"))(x)
+        x = layers.LSTM(3, recurrent_activation="hard_sigmoid")(x)
+        return layers.Activation("hard_sigmoid")(x)
+
+    network, path = saved(build, tmp_path)
+    with pytest.raises(ModelError, match=r"time_major.*tf_keras"):
+        onnx2jax.convert(path)
+    with h5py.File(path, "r+") as file:  # As before Keras 2.3, when this was every LSTM's default.
+        config = json.loads(file.attrs["model_config"])
+        del config["config"]["layers"][2]["config"]["time_major"]
+        file.attrs["model_config"] = json.dumps(config)
+    model = onnx2jax.convert(path)
+    for call in (model, jax.jit(model)):
+        assert_close(call(X), network(X).numpy())
+
+
+def test_a_file_of_keras_3_keeps_the_new_slope(tmp_path):
+    keras = import_or_skip("keras")
+    network = keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Activation("hard_sigmoid")])
+    network.save(tmp_path / "new.h5")
+    assert_close(onnx2jax.convert(tmp_path / "new.h5")(X), np.clip(X / 6 + 0.5, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda x: layers.Softmax([1, 2])(x), r"axes \[1, 2\]"),
+        (lambda x: layers.Softmax((1, 2))(x), r"axes \[1, 2\]"),
+        (lambda x: layers.Multiply()([layers.Masking()(x), x]), "mask at its layer 'multiply"),
+    ],
+)
+def test_what_keras_3_would_compute_otherwise_is_refused(build, message, tmp_path):
+    with pytest.raises(ModelError, match=f"{message}.*tf_keras"):
+        onnx2jax.convert(saved(build, tmp_path)[1])
+
+
+def test_a_mask_that_ends_before_a_merge_is_no_obstacle(tmp_path):
+    def build(x):
+        pooled = layers.GlobalAveragePooling1D()(layers.Masking()(x))
+        return layers.Concatenate()([pooled, layers.Flatten()(x)])
+
+    network, path = saved(build, tmp_path)
+    assert_close(onnx2jax.convert(path)(X), network(X).numpy())
