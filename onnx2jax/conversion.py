@@ -14,16 +14,16 @@ from jax.typing import DTypeLike
 from onnx2jax import editing, migrations, storing
 from onnx2jax.blueprint import Blueprint
 from onnx2jax.core import analysis, positions, weights
-from onnx2jax.core.dtypes import narrow
+from onnx2jax.core.dtypes import is_integer, narrow
+from onnx2jax.core.float_types import in_float32, in_float64
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.max_sizes import set_bounds
 from onnx2jax.core.validation import validate
 from onnx2jax.core.weights import Role
-from onnx2jax.core.widening import in_float64
 from onnx2jax.errors import InputError
 from onnx2jax.frontends import loading
 from onnx2jax.frontends.source import Source
-from onnx2jax.lora import Adapter
+from onnx2jax.lora import Adapter, Types
 from onnx2jax.model import Model, parts_of
 from onnx2jax.options import Options, Trainable
 from onnx2jax.placing import Shardings, placed
@@ -170,6 +170,7 @@ def _assemble(
     graph, roles = edited_graph(source, options, loose)
     validate(graph)
     graph = in_float64(graph) if options.dtype == "float64" else graph
+    graph = in_float32(graph) if options.dtype == "float32" else graph
     leaves = placed(graph, [name for name in graph.weights if roles[name] != "constant"], shardings)
 
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in leaves.items()}
@@ -189,7 +190,7 @@ def _assemble(
         graph = graph if options.dtype in (None, "float64") else positions.kept_wide(graph)
         graph = graph.replace(
             weights={n: x for n, x in graph.weights.items() if n not in leaves},
-            narrowed={n: w for n, x in types.items() if (w := graph.weights[n]).dtype != x.dtype},
+            narrowed=_narrowed(graph, types, options),
         )
         buffers = {name: x for name, x in types.items() if name not in params}
         blueprint = _blueprints[key] = Blueprint(
@@ -205,6 +206,12 @@ def _assemble(
     blueprint.advice.forget()
     blueprint.changes.moved.update(moved)
     return Model(blueprint, leaves, stacks)
+
+
+def _narrowed(graph: Graph, types: Types, options: Options) -> dict[str, np.ndarray]:
+    """The weights that have more bits inside the model than its leaves have."""
+    wider = {name: w for name, x in types.items() if (w := graph.weights[name]).dtype != x.dtype}
+    return {name: w for name, w in wider.items() if options.dtype != "float32" or is_integer(w)}
 
 
 def _with_bounds(graph: Graph, options: Options) -> Graph:

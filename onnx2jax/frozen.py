@@ -18,7 +18,7 @@ from onnx2jax.core.padded import Padded
 from onnx2jax.core.program import Program
 from onnx2jax.core.static import Value, is_unreadable
 from onnx2jax.errors import InputError
-from onnx2jax.numerics.faults import collected
+from onnx2jax.numerics.faults import Fault, collected
 from onnx2jax.options import as_names
 from onnx2jax.probing import probe_of
 
@@ -137,14 +137,21 @@ class Frozen(Function):
         return f"Frozen({len(jax.tree.leaves(self))} arrays)"
 
 
-def call(program: Program, weights: Any, feeds: Mapping[str, Any], rng: Any) -> Sequence[Value]:
+def call(
+    program: Program,
+    weights: Any,
+    feeds: Mapping[str, Any],
+    rng: Any,
+    earlier: Sequence[Fault] = (),
+) -> Sequence[Value]:
+    """The program's results, after acting on its faults and on `earlier` ones."""
     if rng is not None:
         check_key(rng)
     with collected() as found:
         results = program(
             weights, *arguments.as_values(program.graph, program.by_value, feeds), rng
         )
-    return settled(program.graph, results, found) if found else results
+    return settled(program.graph, results, [*earlier, *found]) if earlier or found else results
 
 
 def _is_exact_and_eager(blueprint: Blueprint, feeds: Mapping[str, Any]) -> bool:

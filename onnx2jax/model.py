@@ -17,13 +17,14 @@ from onnx2jax import arguments, editing, lora, migrations, storing
 from onnx2jax.blueprint import Blueprint
 from onnx2jax.core.dtypes import STRING, canonical
 from onnx2jax.core.faults import announced, spoilt
+from onnx2jax.core.float_types import check_x64
 from onnx2jax.core.graph import TensorSpec
 from onnx2jax.core.program import Program
 from onnx2jax.core.static import describe, is_traced
 from onnx2jax.errors import InputError, nearest, printable
 from onnx2jax.frozen import Frozen, Function, call, check_key, unwrapped
 from onnx2jax.lora import Types
-from onnx2jax.numerics.faults import watched
+from onnx2jax.numerics.faults import is_collected, reported, watched
 from onnx2jax.numerics.settings import Settings
 from onnx2jax.options import as_names
 
@@ -62,6 +63,8 @@ class Model(Function):
         settings = Settings.current()
         if settings in self._frozen:
             return self._frozen[settings]
+        if self._blueprint.options.dtype == "float64":
+            check_x64()
         prepare, _ = self._blueprint.frozen
         if not (platform := self._platform()):
             return Frozen(self._blueprint, prepare(self._weights, None))
@@ -73,9 +76,9 @@ class Model(Function):
         self, params: Mapping[str, Any], /, *args: Any, rng: Array | None = None, **kwargs: Any
     ) -> Any:
         """Runs the model with other `params`. This is the function to differentiate in training."""
-        weights = self.with_params(params)._weights
+        model, found = watched(self.with_params)(params)
         feeds = arguments.by_name(self._graph, args, kwargs)
-        return unwrapped(call(self._blueprint.program, weights, feeds, rng))
+        return unwrapped(call(self._blueprint.program, model._weights, feeds, rng, found))
 
     def step(self, /, *args: Any, rng: Array | None = None, **kwargs: Any) -> tuple[Any, Model]:
         """Runs a graph that assigns its variables. Returns the outputs and the updated model."""
@@ -221,4 +224,5 @@ def _as_weight(label: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:
     if not jnp.issubdtype(like.dtype, jnp.inexact):  # A cast must not round or wrap its values.
         x = arguments.as_declared(x, TensorSpec(label, like.dtype, like.shape))
     y, found = watched(arguments.checked_cast)(x, like.dtype, label)
-    return spoilt(jnp.array(y, canonical(like.dtype)), announced(found))
+    y = jnp.array(y, canonical(like.dtype))
+    return reported((y, found)) if is_collected() else spoilt(y, announced(found))

@@ -95,7 +95,9 @@ def test_sizes_that_must_be_equal(dims):
 
 def test_an_index_is_out_of_range_beyond_the_true_size():
     model = onnx2jax.convert(parse("g (float[n] x, int64[3] at) => (y) { y = Gather(x, at) }"))
-    assert_close(model(Padded([1, 2, 3], {0: 2}), [-1, 0, 2]), f32([2, 1, np.nan]))
+    assert_close(model(Padded([1, 2, 3], {0: 2}), [-1, 0, 1]), f32([2, 1, 2]))
+    with pytest.raises(Onnx2JaxError, match=r"index 2 .* size 2"):
+        model(Padded([1, 2, 3], {0: 2}), [-1, 0, 2])
 
 
 def test_random_draws_do_not_depend_on_the_capacity():

@@ -2,7 +2,7 @@
 
 import bisect
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -94,6 +94,13 @@ def _assumptions(bounds: Bounds) -> Iterator[Bounds]:
     yield from dict.fromkeys([bounds, filled, tuple(merged)])
 
 
+def are_valid(bounds: Sequence[Bound], true: Mapping[int, Any]) -> list[Any]:
+    """The conditions under which the true sizes are as the bounds assume."""
+    given = [(bounds[index], size) for index, size in true.items()]
+    checks = [(b.low <= n) & (n <= b.high) for b, n in given]
+    return checks + [n == b.equals.of(true) for b, n in given if b.equals is not None]
+
+
 def _from_least_valid(bounds: Bounds, traces: Callable[[Bounds], bool]) -> Bounds:
     """Leaves out the sizes that are too small for the model anyway, as for a window."""
     full = [b._replace(low=b.high) for b in bounds]
@@ -128,9 +135,7 @@ def _type_of(sizes: Sizes, x: Any) -> Any:
 def _evaluate(sizes: Sizes, stage: Closure, finish: Callable[..., Any], *args: Any) -> Any:
     *inputs, extents = args
     given = {i: (sizes.bounds[i], jnp.asarray(n, jnp.int32)) for i, n in extents.true.items()}
-    checks = [(b.low <= n) & (n <= b.high) for b, n in given.values()]
-    checks += [n == b.equals.of(extents.true) for b, n in given.values() if b.equals is not None]
-    valid = reduce(jnp.logical_and, checks, extents.valid)
+    valid = reduce(jnp.logical_and, are_valid(sizes.bounds, extents.true), extents.valid)
     padder = Padder({i: jnp.clip(n, b.low, b.high) for i, (b, n) in given.items()}, sizes, finish)
 
     arrays = zip(jax.tree.leaves(inputs), stage.code.inputs, strict=True)

@@ -127,7 +127,8 @@ class Context:
         node, option = self.node, "max_loop_iterations" if self.node.subgraphs else "max_sizes"
         self.env[node.size_output] = size = to_device(size).astype(np.int64)
         message = f"its result has the size {{}}, above its bound of {node.bound}; raise {option}"
-        require(size <= node.bound, message, size, error=DynamicShapeError)
+        is_within, padded = size <= node.bound, node.padded_outputs
+        require(is_within, message, size, tensors=padded, error=DynamicShapeError)
 
     def key(self, seed: float | None = None) -> Array:
         """A random key for this node and loop trip: from `rng=`, else from the node's `seed`."""

@@ -14,7 +14,9 @@ from onnx2jax.core.dtypes import X64_ADVICE, is_integer
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.static import Value, is_static, namespace
 from onnx2jax.errors import OperatorError
-from onnx2jax.numerics.faults import require
+from onnx2jax.numerics import provenance
+from onnx2jax.numerics.faults import require, watched
+from onnx2jax.numerics.jaxprs import Closure, trace
 from onnx2jax.numerics.settings import NARROWER, is_wide
 
 
@@ -30,7 +32,7 @@ def widened(graph: Graph, values: Mapping[Any, Value]) -> Env:
     return {**values, **changed}
 
 
-def _widened(dtype: np.dtype, stored: np.ndarray | None, x: Value) -> Value:
+def _widened(dtype: Any, stored: np.ndarray | None, x: Value) -> Value:
     if getattr(x, "dtype", None) != NARROWER[dtype]:
         return x
     wide = x.astype(dtype)
@@ -67,3 +69,30 @@ def narrowed(graph: Graph, results: Sequence[Value], fitting: Sequence[bool] = (
         return jax.tree.map(partial(narrow, name), x, is_leaf=lambda x: isinstance(x, dict))
 
     return list(map(of_result, graph.results, results))
+
+
+def for_32_bits(
+    graph: Graph, keys: Sequence[Hashable], is_main: bool, stage: Closure, args: Any
+) -> tuple[Closure, frozenset[Hashable]]:
+    """The stage with `narrowed` results, if they leave the model.
+
+    It also gives the inputs that came in 32 bits, and that it compares with larger constants.
+    """
+    progress, results = stage.result_types[0]
+    wide = {name for name in graph.inputs if is_wide(graph.spec(name))}
+    labels = [
+        key if key in wide and not is_wide(x) else None
+        for key, value in zip(keys, args[0], strict=True)
+        for x in jax.tree.leaves(value)
+    ]
+    narrows = is_main and progress is None and any(map(is_wide, jax.tree.leaves(results)))
+    if not (narrows or any(labels)):
+        return stage, frozenset()
+    fitting, compared = provenance.follow(stage.code, labels)
+
+    def with_narrow_results(*args: Any) -> Any:
+        (_, results), found, *extents = stage(*args)
+        results, more = watched(narrowed)(graph, results, fitting)
+        return (None, results), found + more, *extents
+
+    return trace(with_narrow_results, *args) if narrows else stage, frozenset(compared)

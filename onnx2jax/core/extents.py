@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from onnx2jax.core.padded import resized
-from onnx2jax.core.static import Value, to_host
+from onnx2jax.core.static import Value, is_traced, symbolic_type, to_host
 from onnx2jax.numerics.bounded.sizes import Bound, Sizes, Sum
 
 BUCKETS = 7
@@ -41,6 +41,14 @@ class Extents:
         """Whether it has sizes besides those of `max_sizes=`, which stay padded in the outputs."""
         return not all(bound.stays for bound in self.bounds)
 
+    @property
+    def may_break_assumptions(self) -> bool:
+        """Whether a size is known to be 0, or two that have one range are known to differ."""
+        if is_traced(self.true):
+            return False
+        sizes = {(self.bounds[index][:2], int(size)) for index, size in self.true.items()}
+        return len(dict(sizes)) < len(sizes) or any(size == 0 for _, size in sizes)
+
     def adding(self, bound: Bound, size: Any) -> tuple["Extents", Sum]:
         index = len(self.bounds)
         more = dataclasses.replace(
@@ -61,7 +69,7 @@ class Extents:
             if x.dtype.kind == "i" and x.size == 1 and 1 < (n := x.item()) < 2**24:
                 if n not in symbols:
                     extents, symbols[n] = extents.adding(bucket(n), np.int32(n))
-                read[key] = np.full(x.shape, symbols[n], object)
+                read[key] = np.full(x.shape, symbols[n], symbolic_type(x.dtype))
         return extents, read
 
     def exact(self, dim: Any, padded: bool = False) -> Any:

@@ -28,9 +28,9 @@ def settled(graph: Graph, results: Sequence[Value], found: Sequence[Fault]) -> S
 
 def announced(found: Sequence[Fault]) -> list[Fault]:
     """The `undecided` faults, which the caller's `checkify` is told of."""
-    if found := undecided(found):
-        tell_checkify(found)
-    return found
+    if traced := undecided(found):
+        tell_checkify(traced)
+    return traced
 
 
 def undecided(found: Sequence[Fault]) -> list[Fault]:

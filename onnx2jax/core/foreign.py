@@ -14,7 +14,7 @@ from onnx2jax.core.static import Value
 from onnx2jax.numerics.bounded.sizes import Sizes, is_bounded
 from onnx2jax.numerics.settings import NARROWER, is_wide
 
-_DECIDING = {"__eq__", "__hash__", "__mod__", "__rmod__", "__divmod__"}
+_DECIDING = {"__eq__", "__ne__", "__hash__", "__mod__", "__rmod__", "__divmod__"}
 """What code may branch on. A symbolic size equals no number, and its remainder is always true."""
 
 
@@ -49,7 +49,9 @@ def _refusing_guesses(sizes: Sizes | None) -> Iterator[None]:
         if code.co_name in _DECIDING and caller and not _is_library(caller):
             size, *other = (frame.f_locals[name] for name in code.co_varnames[: code.co_argcount])
             if jax.export.is_symbolic_dim(size) and is_bounded(size):
-                is_settled = code.co_name == "__eq__" and _is_settled(sizes, size, *other)
+                is_settled = code.co_name in ("__eq__", "__ne__") and _is_settled(
+                    sizes, size, *other
+                )
                 questions.extend([] if is_settled else [caller.f_code.co_name])
 
     outer = sys.gettrace()

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx2jax.core.context import Env
 from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.static import from_dims
+from onnx2jax.core.static import from_dims, type_of
 from onnx2jax.numerics.bounded.sizes import is_bounded
 
 Known = tuple[tuple[Hashable, np.dtype, tuple[int, ...], Hashable], ...]
@@ -22,15 +22,17 @@ def packed(values: Env) -> Known:
             return tuple(str(dim) if is_bounded(dim) else dim for dim in x.flat)
         return tuple(x.flat) if x.dtype == STRING else x.tobytes()
 
-    return tuple((key, x.dtype, x.shape, contents(x)) for key, x in values.items())
+    return tuple((key, type_of(x), x.shape, contents(x)) for key, x in values.items())
 
 
 def unpacked(known: Known, parse: Callable[[Any], Any] | None) -> Env:
     """`parse` makes a size of each such text."""
 
     def array(data: Any, dtype: np.dtype) -> np.ndarray:
-        if dtype.kind == "O" and parse:
-            return from_dims(list(map(parse, data)))
-        return np.array(data, dtype) if isinstance(data, tuple) else np.frombuffer(data, dtype)
+        if isinstance(data, bytes):
+            return np.frombuffer(data, dtype)
+        if dtype == STRING:
+            return np.array(data, dtype)
+        return from_dims(list(map(parse, data)) if parse else data, dtype)
 
     return {key: array(data, dtype).reshape(shape) for key, dtype, shape, data in known}

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2jax.core import edges, static, varying
 from onnx2jax.core.advice import Advice
-from onnx2jax.core.bounded_stages import Refusal
+from onnx2jax.core.bounded_stages import Refusal, are_valid
 from onnx2jax.core.context import Ambient, Context, Env, Setup, values_of
 from onnx2jax.core.dtypes import STRING, X64_ADVICE
 from onnx2jax.core.extents import Extents
@@ -27,6 +27,7 @@ from onnx2jax.numerics.faults import Fault, report, watched
 from onnx2jax.numerics.settings import setting
 from onnx2jax.numerics.x64 import put
 
+_INVALID = "a size that is 0, or differs from another that it must equal"
 _UNUSUAL = Padded, jax.core.Tracer
 
 
@@ -109,11 +110,14 @@ class Program:
         """Runs one stage. Gives the state for the next, or the graph's results."""
         task, weights, values, ambient, extents = state
         args = _arguments(state)
+        # A stage that has run cannot take back its side effects, so its trace is looked at first.
         if task.waiting is None and task.can_read and is_unreadable(args[1:]):
-            # Tracing is cached, and a stage that has run cannot take its side effects back.
-            progress = self._stage.eval_shape(*args).progress
-            if isinstance(progress, Progress):
+            if isinstance(self._stage.eval_shape(*args).progress, Progress):
                 return _with_small_inputs_known(state)
+        elif task.waiting is None and extents and extents.may_break_assumptions:
+            assumed = self._stage.eval_shape(*args).extents
+            if assumed and not all(are_valid(assumed.bounds, extents.true)):
+                return self._finish_exactly(state, extents, _INVALID)
         outcome = self._stage(*args)
         progress, results, after = outcome.progress, outcome.results, outcome.extents
         if extents and (cause := _cause_for_exact_sizes(outcome)):
@@ -239,7 +243,7 @@ def _in_one_stage(
 def _arguments(state: _State) -> tuple[Any, ...]:
     """Those of the jitted stage."""
     task, weights, values, ambient, extents = state
-    arrays = [{} if _stays_outside(task, key, x) else x for key, x in values.items()]
+    arrays: list[Value] = [{} if _stays_outside(task, key, x) else x for key, x in values.items()]
     return task._replace(keys=tuple(values)), weights, jax.tree.map(put, arrays), ambient, extents
 
 
@@ -273,7 +277,7 @@ def _cause_for_exact_sizes(outcome: Outcome) -> str | None:
         return outcome.progress.cause
     valid = outcome.extents.valid if outcome.extents else True
     is_valid = static.is_abstract(valid) or static.to_host(valid)
-    return None if is_valid else "a size is 0, or differs from another that it must equal"
+    return None if is_valid else _INVALID
 
 
 def _invalid_sizes(extents: Extents | None) -> list[Fault]:

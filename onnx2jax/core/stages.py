@@ -5,7 +5,7 @@ stage returns what the next one needs.
 """
 
 import dataclasses
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,11 +24,9 @@ from onnx2jax.core.known import Known, packed, unpacked
 from onnx2jax.core.rewriting import rule_of
 from onnx2jax.core.static import Value, is_host_only, is_static
 from onnx2jax.core.tracer import evaluate, halted, interpret
-from onnx2jax.numerics import provenance
 from onnx2jax.numerics.bounded.sizes import Sizes
 from onnx2jax.numerics.faults import Fault, watched
-from onnx2jax.numerics.jaxprs import Closure, trace
-from onnx2jax.numerics.settings import is_wide
+from onnx2jax.numerics.jaxprs import trace
 from onnx2jax.numerics.x64 import with_own_types
 
 
@@ -111,6 +109,7 @@ def run_stage(
         return None, [as_result(env[name]) for name in graph.results]
 
     args: tuple[Any, ...] = arrays, ambient
+    compared: frozenset[Hashable] = frozenset()
     with jax.enable_x64(True):
         if extents is None:
             function = trace(partial(watched(stage), None), *args)
@@ -120,30 +119,10 @@ def run_stage(
             return Outcome(padded, [], [])
         else:
             function, args = padded, (*args, extents)
-        function, compared = (function, ()) if setup.x64 else _with_edges(task, function, args)
+        if not setup.x64:
+            function, compared = edges.for_32_bits(graph, task.keys, task.is_main, function, args)
     (progress, results), found, *after = with_own_types(finish, function, *args)
-    return Outcome(progress, results, found, *after, compared=frozenset(compared))
-
-
-def _with_edges(task: Task, function: Closure, args: Any) -> tuple[Closure, Collection[Hashable]]:
-    """For a caller with x64 off: the stage with 32-bit results, and `Outcome.compared`."""
-    graph, (progress, results) = task.graph, function.result_types[0]
-    labels = [
-        key if key in graph.inputs and is_wide(graph.spec(key)) and not is_wide(x) else None
-        for key, value in zip(task.keys, args[0], strict=True)
-        for x in jax.tree.leaves(value)
-    ]
-    narrows = task.is_main and progress is None and any(map(is_wide, jax.tree.leaves(results)))
-    if not (narrows or any(labels)):
-        return function, ()
-    fitting, compared = provenance.follow(function.code, labels)
-
-    def with_narrow_results(*args: Any) -> Any:
-        (_, results), found, *after = function(*args)
-        results, more = watched(edges.narrowed)(graph, results, fitting)
-        return (None, results), found + more, *after
-
-    return trace(with_narrow_results, *args) if narrows else function, compared
+    return Outcome(progress, results, found, after[0] if after else None, compared)
 
 
 def _attempt(ctx: Context) -> Pause | None:

@@ -1,6 +1,7 @@
 """Static values: a NumPy value is known while tracing, and a JAX value is not.
 
-Under `jax.export`, a static integer array may hold symbolic dimensions. Its dtype is then `object`.
+Under `jax.export`, a static integer array may hold symbolic dimensions. Its dtype is then `object`,
+and `type_of` gives the type that it stands for.
 """
 
 import math
@@ -11,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jax.typing import DTypeLike
 
-from onnx2jax.core.dtypes import STRING, canonical, narrow
+from onnx2jax.core.dtypes import STRING, canonical
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.numerics.preparation import Prepared
@@ -42,7 +44,9 @@ def is_symbolic(x: Value) -> bool:
 
 def is_abstract(x: Value) -> bool:
     """Whether the value cannot be read, as inside `jit` or `vmap` but not under `grad` alone."""
-    return isinstance(x, jax.core.Tracer) and isinstance(lax.stop_gradient(x), jax.core.Tracer)
+    if not isinstance(x, jax.core.Tracer):
+        return False
+    return isinstance(x, DynamicJaxprTracer) or isinstance(lax.stop_gradient(x), jax.core.Tracer)
 
 
 def is_host_only(x: Value) -> bool:
@@ -67,10 +71,24 @@ def namespace_for(shape: Iterable[Any], *values: Value) -> Any:
     return jnp if jax.export.is_symbolic_dim(size) or size > SMALL else namespace(*values)
 
 
-def from_dims(dims: Any) -> np.ndarray:
-    """Sizes as a static int64 array, or an object array if any is symbolic."""
+def from_dims(dims: Any, dtype: DTypeLike = np.int64) -> np.ndarray:
+    """Sizes as a static array of integers, or an object array if any is symbolic."""
     array = np.array(dims, object)
-    return array if any(map(jax.export.is_symbolic_dim, array.flat)) else array.astype(np.int64)
+    if not any(map(jax.export.is_symbolic_dim, array.flat)):
+        return array.astype(np.int64).astype(dtype)
+    return array.astype(symbolic_type(dtype))
+
+
+def symbolic_type(dtype: DTypeLike) -> np.dtype:
+    """The dtype of an array of symbolic sizes that stands for these integers."""
+    return np.dtype(object, metadata={"type": np.dtype(dtype)})
+
+
+def type_of(x: Tensor, default: DTypeLike | None = None) -> np.dtype:
+    """The element type in the model, which for symbolic sizes is not that of their array."""
+    if not is_symbolic(x):
+        return x.dtype
+    return np.dtype((x.dtype.metadata or {}).get("type", default or np.int64))
 
 
 def ints(x: Any) -> tuple[Any, ...]:
@@ -84,7 +102,7 @@ def symbolic_range(start: Tensor, limit: Tensor, step: Tensor) -> jax.Array:
     if any(not is_symbolic(x) and scalar(x) % 1 for x in (start, limit, step)):
         raise ValueError("beside a symbolic size, its other inputs must be whole numbers")
     counted = jnp.arange(ints(start)[0], ints(limit)[0], ints(step)[0], dtype=np.int32)
-    return counted if is_symbolic(step) else counted.astype(canonical(step.dtype))
+    return counted.astype(type_of(step))
 
 
 def unit_axes(x: Tensor) -> tuple[int, ...]:
@@ -100,7 +118,7 @@ def scalar(x: Any) -> Any:
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """Converts a value. A static one stays static and as wide as asked, where it can."""
     if is_symbolic(x):
-        return x if np.dtype(dtype).kind in "iu" else to_device(x).astype(canonical(dtype))
+        return from_dims(x, dtype) if np.dtype(dtype).kind in "iu" else to_device(x).astype(dtype)
     return x.astype(dtype if is_static(x) else canonical(dtype))
 
 
@@ -109,8 +127,8 @@ def to_device(x: Value) -> Value:
     if isinstance(x, list):
         return [to_device(item) for item in x]
     if is_symbolic(x):
-        return jnp.array(list(x.flat), canonical(np.int64)).reshape(x.shape)
-    return jnp.asarray(narrow(np.asarray(x))) if is_static(x) else x
+        return jnp.array(list(x.flat), np.int64).reshape(x.shape).astype(type_of(x))
+    return jnp.asarray(np.asarray(x, canonical(x.dtype))) if is_static(x) else x
 
 
 def to_host(x: Value) -> Value:
@@ -136,6 +154,6 @@ def is_unreadable(tree: Any) -> bool:
 def describe(x: Value) -> str:
     x = x.source if isinstance(x, Prepared) else x
     if hasattr(x, "shape"):
-        dtype = "string" if is_host_only(x) else "int64" if is_symbolic(x) else x.dtype
+        dtype = "string" if is_host_only(x) else type_of(x)
         return f"{dtype}[{', '.join(map(str, x.shape))}]"
     return "sequence" if isinstance(x, list) else "map" if isinstance(x, dict) else "none"

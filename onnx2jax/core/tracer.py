@@ -13,6 +13,7 @@ import numpy as np
 
 from onnx2jax.core import precision, static
 from onnx2jax.core.context import Ambient, Context, Env, Pause
+from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.faults import undecided, upstream
 from onnx2jax.core.foreign import call_foreign
 from onnx2jax.core.graph import Graph, Node
@@ -79,9 +80,8 @@ def evaluate(ctx: Context) -> None:
 def _of_node(node: Node, fault: Fault) -> Fault:
     if fault.place:  # It comes from a subgraph.
         return replace(fault, tensors=node.writes)
-    # A size that exceeds its bound is still the true size.
-    wrong = tuple(name for name in node.writes if name != node.size_output)
-    return replace(fault, place=printable(node), tensors=wrong, error=fault.error or OperatorError)
+    tensors, error = fault.tensors or node.writes, fault.error or OperatorError
+    return replace(fault, place=printable(node), tensors=tensors, error=error)
 
 
 def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:
@@ -96,22 +96,23 @@ def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:
         return [x if rule.slot(i) in kept else to_device(x) for i, x in enumerate(args)]
 
     if rule.shape_only:
-        return _as_static(call(args))
+        return _as_static(ctx, call(args))
     if rule.on_host(ctx.node) or (any(map(is_host_only, args)) and not ctx.node.subgraphs):
         if not ctx.between_stages and static.namespace(*args) is not np:
             raise Pause.for_host(ctx.node)
         with jax.ensure_compile_time_eval():  # The rule may use JAX for a part, such as indices.
-            return _as_static(call(static.to_host(args)))
+            return _as_static(ctx, call(static.to_host(args)))
 
     args = _with_static_inputs(ctx, rule, args)
     given = [x for x in args if x is not None]
     if all(map(is_static, given)) and not ctx.node.subgraphs:
         wanted, symbolic = ctx.node.writes[0] in ctx.setup.wanted, any(map(is_symbolic, given))
-        native = all(x.dtype.isbuiltin == 1 for x in given)
+        native = all(static.type_of(x).isbuiltin == 1 for x in given)
         if rule.folds and native and (rule.sized or all(x.size <= static.SMALL for x in given)):
             # What cannot be decided on symbols is decided at run time.
             with np.errstate(all="ignore"), contextlib.suppress(*[Exception] * symbolic):
-                results = _as_static(call(args))
+                integers = map(static.type_of, filter(is_integer, given))
+                results = _as_static(ctx, call(args), next(integers, None))
                 if not wanted or symbolic or all(map(is_static, jax.tree.leaves(results))):
                     return results
         if wanted and given and not symbolic and not rule.takes_context:
@@ -150,14 +151,27 @@ def _fold_with_jax(compute: Callable[[], Any]) -> Any:
         return jax.tree.map(np.asarray, compute())
 
 
-def _as_static(result: Any) -> Any:
-    """Makes arrays of the scalars that NumPy returns, and plain integers of constant symbols."""
+def _as_static(ctx: Context, result: Any, dtype: Any = None) -> Any:
+    """Makes arrays of NumPy's scalars. Symbolic sizes that state no type get `dtype`."""
     if isinstance(result, tuple | list):
-        return type(result)(map(_as_static, result))
+        return type(result)(_as_static(ctx, item, dtype) for item in result)
     if result is None or isinstance(result, jnp.ndarray | dict):
         return result
     result = np.asarray(result, static.STRING if isinstance(result, str) else None)
-    return static.from_dims(result) if is_symbolic(result) else result
+    if not is_symbolic(result):
+        return result
+    result = static.from_dims(result, static.type_of(result, dtype))
+    return to_device(result) if is_symbolic(result) and _may_wrap(ctx, result) else result
+
+
+def _may_wrap(ctx: Context, x: np.ndarray) -> bool:
+    """Whether a symbolic size may not fit its type. `jax.export` keeps its own within int32."""
+    sizes, limits = ctx.setup.sizes, jnp.iinfo(static.type_of(x))
+    ends = (end for dim in x.flat for end in (sizes.range(dim) if sizes else [dim]))
+    return any(
+        limits.bits < 32 if jax.export.is_symbolic_dim(end) else not limits.min <= end <= limits.max
+        for end in ends
+    )
 
 
 def _advice_on_symbols(cause: str, args: Sequence[Value]) -> str:

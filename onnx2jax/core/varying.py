@@ -56,7 +56,9 @@ def from_padded(graph: Graph, values: Env) -> tuple[Env, Extents]:
         for axis in x.sizes
     }
     arrays, extents = _sized(graph, arrays, sizes, Extents(), lambda a, b: a is b)
-    named = {(name_of(graph, p), b.high): arrays[p[0]].shape[p[1]] for p, (_, b) in sizes.items()}
+    named: dict[Hashable, Sum] = {}
+    for (name, axis), (_, bound) in sizes.items():
+        named.setdefault((name_of(graph, (name, axis)), bound.high), arrays[name].shape[axis])
     read = {*graph.results, *(name for node in graph.nodes for name in node.reads)}
     for name in filter(read.__contains__, graph.inputs):
         x = arrays.get(name)

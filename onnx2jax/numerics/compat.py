@@ -21,7 +21,7 @@ def is_jaxpr(x: Any) -> bool:
 def opened(closed: Any) -> tuple[Any, dict[Var, Any]]:
     """A jaxpr and its constants. Since 0.12 a jaxpr holds them itself."""
     jaxpr = getattr(closed, "jaxpr", closed)
-    return jaxpr, dict(zip(jaxpr.constvars, closed.consts, strict=True))
+    return jaxpr, dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
 
 
 def with_constants_as_inputs(jaxpr: Any) -> Any:

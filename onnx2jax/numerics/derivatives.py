@@ -18,13 +18,16 @@ from jax.extend.core import JaxprEqn, Literal, Var, primitives
 from onnx2jax.numerics.absorbing import absorbing_divide, absorbing_multiply
 from onnx2jax.numerics.expansion import jvp_of_some
 from onnx2jax.numerics.jaxprs import (
+    WRAPPERS,
     Closure,
     Code,
     Rules,
     bind,
     bind_inner,
     inner_code,
+    inner_eqns,
     result_type,
+    rewrap,
     trace,
 )
 from onnx2jax.numerics.kernels import dimension_numbers, kernel_p
@@ -126,7 +129,24 @@ def _careful_rules(code: Code) -> Rules:
 
     products = primitives.dot_general_p, primitives.conv_general_dilated_p, kernel_p
     rules: Rules = dict.fromkeys(products, product)
-    return {**rules, primitives.pow_p: _power}
+    eqns = (inner for eqn in code.eqns for inner in (eqn, *inner_eqns(eqn)))
+    wrappers = {eqn.primitive for eqn in eqns if eqn.primitive.name in WRAPPERS}
+    return {
+        **rules,
+        **dict.fromkeys(wrappers, partial(rewrap, lambda body, *args: guarded(body, {}, *args))),
+        primitives.custom_vjp_call_p: _custom_vjp,  # type: ignore[dict-item]
+        primitives.pow_p: _power,
+    }
+
+
+def _custom_vjp(eqn: JaxprEqn, *args: Array) -> Any:
+    """The user's backward function runs only later, so it gets its absorbing products here."""
+    function = jax.custom_vjp(lambda *args: bind(eqn, *args))
+    function.defvjp(
+        lambda *args: jax.vjp(partial(bind, eqn), *args),
+        lambda pull_back, cotangents: trace(pull_back, cotangents)(cotangents, rules=_ABSORBING),
+    )
+    return function(*args)
 
 
 def _spread_risks(code: Code, risks: dict[Var, int]) -> None:

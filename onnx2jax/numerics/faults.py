@@ -77,6 +77,10 @@ def collected() -> Iterator[list[Fault]]:
         _found.reset(token)
 
 
+def is_collected() -> bool:
+    return _found.get() is not None
+
+
 def so_far() -> Sequence[Fault]:
     """The faults that the innermost `collected` has."""
     return _found.get() or ()
@@ -123,8 +127,9 @@ def unfailed(like: Sequence[Fault]) -> list[Fault]:
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), list(like))
 
 
-def any_failed(faults: Iterable[Fault]) -> Array | np.bool_:
-    return reduce(jnp.logical_or, (fault.failed for fault in faults), np.False_)
+def any_failed(faults: Iterable[Fault]) -> Array:
+    """For one fault or more."""
+    return reduce(jnp.logical_or, (fault.failed for fault in faults))
 
 
 def escaped(text: object) -> str:

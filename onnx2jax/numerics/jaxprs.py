@@ -25,6 +25,7 @@ ELEMENTWISE = """
 """
 CALLS = (primitives.jit_p, primitives.closed_call_p)
 CONTROL = (primitives.cond_p, primitives.scan_p, primitives.while_p)
+WRAPPERS = (primitives.remat_p.name, "shard_map")
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +157,17 @@ def bind_through(run: Callable[..., Any], eqn: JaxprEqn, *args: Any) -> Any:
         return jax.make_jaxpr(lambda *xs: run(Closure.of(value), *xs))(*value.in_avals)
 
     return bind(eqn, *args, **{name: retraced(value) for name, value in eqn.params.items()})
+
+
+def rewrap(run: Callable[..., Any], eqn: JaxprEqn, *args: Any) -> Any:
+    """`bind_through` for the `WRAPPERS`, which are made anew by their public functions."""
+    params, body = eqn.params, Closure.of(eqn.params["jaxpr"])
+    if eqn.primitive is primitives.remat_p:
+        options = {name: params[name] for name in ("policy", "prevent_cse")}
+        return jax.checkpoint(lambda *xs: run(body, *xs), **options)(*args)
+    options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    axes = next(value for name, value in params.items() if name.endswith("manual_axes"))
+    return jax.shard_map(lambda *xs: tuple(run(body, *xs)), axis_names=axes, **options)(*args)
 
 
 def inner_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:

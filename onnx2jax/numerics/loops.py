@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.tree import unflatten
 
+from onnx2jax.numerics import compat
 from onnx2jax.numerics.linear import linear_map
 from onnx2jax.numerics.sharding import vary_together
 
@@ -46,7 +47,12 @@ def while_loop(
 
     # Jitted, so that the derivatives, which use the body many times, trace it once.
     step = jax.jit(lambda fixed, state: jax.tree.leaves(flat(body)(fixed, state)))
-    return unflatten(tree, _loop(flat(cond), step, fixed_leaves, leaves))
+    return unflatten(tree, _differentiable_while(flat(cond), step, fixed_leaves, leaves))
+
+
+def is_open_loop(jaxpr: Any) -> bool:
+    """Whether the body of a `jax.custom_jvp` is that of `while_loop`."""
+    return compat.opened(jaxpr)[0].debug_info.func_name == _differentiable_while.fun.__name__
 
 
 def repeat(
@@ -62,11 +68,13 @@ def repeat(
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _loop(cond: Callable[[Leaves, Leaves], Array], step: Step, fixed: Leaves, init: Leaves) -> Any:
+def _differentiable_while(
+    cond: Callable[[Leaves, Leaves], Array], step: Step, fixed: Leaves, init: Leaves
+) -> Any:
     return lax.while_loop(partial(cond, fixed), partial(step, fixed), list(init))
 
 
-@partial(_loop.defjvp, symbolic_zeros=True)
+@partial(_differentiable_while.defjvp, symbolic_zeros=True)
 def _loop_jvp(cond: Callable[..., Array], step: Step, primals: Any, tangents: Any) -> Any:
     (fixed, init), (d_fixed, d_init) = primals, tangents
     trips, final = while_loop(

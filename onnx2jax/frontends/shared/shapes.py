@@ -22,6 +22,7 @@ from onnx2jax.core.static import (
     scalar,
     symbolic_range,
     to_device,
+    type_of,
     unit_axes,
 )
 
@@ -55,14 +56,10 @@ def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
 
 def broadcast_args(first: Tensor, second: Tensor) -> Tensor:
     if namespace(first, second) is np:
-        return cast(from_dims(jnp.broadcast_shapes(ints(first), ints(second))), int_type(first))
+        return cast(from_dims(jnp.broadcast_shapes(ints(first), ints(second))), type_of(first))
     rank = max(len(first), len(second))
     first, second = (jnp.pad(s, (rank - len(s), 0), constant_values=1) for s in (first, second))
     return jnp.where(first == 1, second, first)
-
-
-def int_type(x: Tensor) -> np.dtype:
-    return INT32 if x.dtype == object else x.dtype
 
 
 def tile(x: Tensor, multiples: Tensor) -> Tensor:

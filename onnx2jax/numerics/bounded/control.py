@@ -8,21 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
 
 from onnx2jax.numerics import compat
 from onnx2jax.numerics.bounded.interpreter import Padder, rule, shapes_of
 from onnx2jax.numerics.bounded.sizes import is_bounded
 from onnx2jax.numerics.expansion import jvp_of_some
-from onnx2jax.numerics.jaxprs import bind, trace
+from onnx2jax.numerics.jaxprs import bind, rewrap, trace
 from onnx2jax.numerics.linear import linear_map
-from onnx2jax.numerics.loops import while_loop
+from onnx2jax.numerics.loops import is_open_loop, while_loop
 
 
 @rule("closed_call jit")
 def _call(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     (body,) = filter(compat.is_jaxpr, eqn.params.values())
     return padder.run(body, *args)
+
+
+@rule(primitives.remat_p.name)
+def _checkpoint(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
+    return rewrap(lambda body, *xs: padder.inner().run(body, *xs), eqn, *args)
 
 
 @rule("linear_map")
@@ -51,7 +56,7 @@ def _linear_map(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
 @rule("custom_jvp_call")
 def _custom_jvp(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     body = eqn.params["call_jaxpr"]
-    if any(inner.primitive.name == "while" for inner in body.eqns):
+    if is_open_loop(body):
         return padder.run(body, *args)  # The rule for `while` gives it the same derivative again.
     function = jax.custom_jvp(lambda padder, args: padder.inner().run(body, *args))
 

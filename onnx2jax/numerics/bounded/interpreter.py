@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from onnx2jax.numerics import compat
 from onnx2jax.numerics.bounded.sizes import Dim, Sizes, is_bounded
 from onnx2jax.numerics.jaxprs import Closure, bind
 
@@ -137,7 +136,5 @@ def _is_concerned(eqn: JaxprEqn) -> bool:
     dims = (dim for shape in shapes_of([*eqn.invars, *eqn.outvars]) for dim in shape)
     if eqn.primitive.name == "while" or any(map(is_bounded, dims)):
         return True
-    return any(
-        any(map(_is_concerned, value.eqns)) if compat.is_jaxpr(value) else is_bounded(value)
-        for value in jax.tree.leaves(eqn.params)
-    )
+    inner = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
+    return any(map(is_bounded, jax.tree.leaves(eqn.params))) or any(map(_is_concerned, inner))

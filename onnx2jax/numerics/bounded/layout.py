@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -36,7 +37,9 @@ def _with_shape(padder: Padder, eqn: JaxprEqn, *args: Array) -> Array:
 
 @rule("dim_as_value")
 def _size(padder: Padder, eqn: JaxprEqn) -> Array:
-    return padder.size(eqn.params["dim"]).astype(result_type(eqn).dtype)
+    dtype = result_type(eqn).dtype  # A multiple of a size may need all 64 bits.
+    true = {index: size.astype(dtype) for index, size in padder.true.items()}
+    return replace(padder, true=true).size(eqn.params["dim"])
 
 
 @rule("random_bits")

@@ -119,12 +119,25 @@ def _conv(padder: Padder, eqn: JaxprEqn, x: Array, w: Array) -> Array:
 @rule("kernel")
 def _kernel(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     """It stays a kernel, so that its fast lowering is chosen for the capacity."""
+    name = eqn.params["call"].kernel.name
+    function = _dot if dimension_numbers(eqn) else _KERNELS.get(name)
+    if function is None:
+        raise Unbounded(f"the kernel {name} is not defined on padded arrays")
+    return function(padder, eqn, *args)
+
+
+def _along_fixed_axis(_: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
+    """For a kernel that combines entries only along one axis of its first operand."""
+    call, (shape, *others) = eqn.params["call"], shapes_of(eqn.invars)
+    axis = dict(call.static).get("axis", -1)
+    if any(map(is_bounded, jax.tree.leaves((shape[axis], others)))):
+        raise Unbounded(f"the kernel {call.kernel.name} works along a bounded axis")
+    return bind(eqn, *args)
+
+
+def _in_windows(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     call, (shape, *others) = eqn.params["call"], shapes_of(eqn.invars)
     static = dict(call.static)
-    if dimension_numbers(eqn):
-        return _dot(padder, eqn, *args)
-    if "window" not in static:
-        return bind(eqn, *args)
     window = static["window"]
     _refuse_bounded(others, window.shape, shape[-1] if others else ())
     if call.kernel.name == "conv_transpose" and any(map(is_bounded, jax.tree.leaves(window))):
@@ -139,3 +152,10 @@ def _kernel(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     # The weights' gradient sums over the batch.
     x = padder.masked(x, shape, [0] if others else [], fill)
     return bind(eqn, x, *args[1:], call=call._replace(static=tuple(static.items())))
+
+
+_KERNELS: dict[str, Any] = {
+    "materialized": lambda _, eqn, *args: bind(eqn, *args),
+    **dict.fromkeys(["argmax", "packed_product", "running", "top_k"], _along_fixed_axis),
+    **dict.fromkeys(["conv", "conv_transpose", "max_pool", "sum_pool"], _in_windows),
+}

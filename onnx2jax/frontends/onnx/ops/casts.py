@@ -12,9 +12,8 @@ from onnx import TensorProto
 from onnx2jax.core import static
 from onnx2jax.core.dtypes import STRING, X64_ADVICE, canonical, is_float
 from onnx2jax.core.graph import Node
-from onnx2jax.core.static import Tensor, is_static, to_device
+from onnx2jax.core.static import Tensor, is_static, to_device, type_of
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import element_type
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics.casting import saturating_cast, to_power_of_two
 
@@ -39,7 +38,7 @@ def cast(x: Tensor, *, to: int | str, saturate: int = 1, round_mode: str = "up")
 
 @op("CastLike", folds=True)
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return _converted(x, element_type(like), bool(saturate), round_mode)
+    return _converted(x, type_of(like), bool(saturate), round_mode)
 
 
 def _converted(x: Tensor, dtype: np.dtype, saturate: bool, round_mode: str) -> Tensor:

@@ -19,9 +19,10 @@ from onnx2jax.core.static import (
     scalar,
     symbolic_range,
     to_device,
+    type_of,
 )
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import Ints, element_type, placed
+from onnx2jax.frontends.onnx.ops.operands import Ints, placed
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.elementwise import widened
@@ -53,7 +54,7 @@ def constant_fill(
 def range_(
     start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int = 1
 ) -> Tensor:
-    first, step, dtype = start.reshape(()), delta.reshape(()), element_type(start)
+    first, step, dtype = start.reshape(()), delta.reshape(()), type_of(start)
     if scalar(step) == 0:
         raise ValueError("the step is 0")
     if not is_integer(delta) and (is_symbolic(start) or is_symbolic(limit)):

@@ -39,10 +39,6 @@ def cut(x: Tensor, axis: int, start: Any, stop: Any, step: Any = 1) -> Tensor:
     return lax.slice_in_dim(x, start, stop, stride, axis)
 
 
-def element_type(x: Tensor) -> np.dtype:
-    return np.dtype(np.int64) if is_symbolic(x) else x.dtype
-
-
 def placed(shape: Sequence[Any], *values: Tensor) -> tuple[Any, ...]:
     """The namespace that should compute a result of `shape`, then the values, ready for it."""
     if any(isinstance(size, int) and size < 0 for size in shape):

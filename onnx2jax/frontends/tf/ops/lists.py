@@ -139,8 +139,7 @@ def stack(items: Value, element_shape: Value) -> Array:
 
 @op("TensorListLength", shape_only=True)
 def length(items: Value) -> np.ndarray:
-    size = from_dims(_length(items))
-    return size if is_symbolic(size) else size.astype(np.int32)
+    return from_dims(_length(items), np.int32)
 
 
 @op("TensorListElementShape", shape_only=True)
@@ -149,8 +148,7 @@ def element_shape_of(items: Value, *, shape_type: np.dtype) -> np.ndarray:
         shape = items.element_shape
     else:
         shape = None if isinstance(items, list) else items.shape[1:]
-    dims = from_dims(-1 if shape is None else [-1 if d is None else d for d in shape])
-    return dims if is_symbolic(dims) else dims.astype(shape_type)
+    return from_dims(-1 if shape is None else [-1 if d is None else d for d in shape], shape_type)
 
 
 @op("TensorListGetItem", "TensorListGather", maybe_static=["index", "element_shape"])

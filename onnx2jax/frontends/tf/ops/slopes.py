@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.static import Tensor, cast, from_dims, ints, scalar
-from onnx2jax.frontends.shared.shapes import INT32, int_type
+from onnx2jax.core.static import Tensor, cast, from_dims, ints, scalar, type_of
+from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.tf.ops.activations import SELU_ALPHA, SELU_SCALE
 from onnx2jax.frontends.tf.ops.functions import multiply_no_nan
 from onnx2jax.frontends.tf.ops.windows import Layout
@@ -93,7 +93,7 @@ def broadcast_axes(first: Tensor, second: Tensor) -> tuple[Tensor, ...]:
     rank, differ = max(len(first), len(second)), ints(first) != ints(second)
     shapes = ((1,) * (rank - len(shape)) + ints(shape) for shape in (first, second))
     axes = ([a for a, n in enumerate(shape) if differ and n == 1] for shape in shapes)
-    return tuple(np.array(found, int_type(first)) for found in axes)
+    return tuple(np.array(found, type_of(first)) for found in axes)
 
 
 @op("ConcatOffset", static=["axis", "shapes"], folds=True)
