@@ -41,17 +41,27 @@ def batch_statistics(graph: Graph) -> set[str]:
 
 
 def folded_statistics(graph: Graph) -> set[str]:
-    """The means and deviations in `(x - mean) / deviation`, where a layer or a bias follows.
+    """The means and deviations in `(x - mean) / deviation`, which is what folding constants leaves.
 
-    An exporter that folds constants leaves this of a batch normalisation.
+    Where the division has become a product, a layer or a bias must follow. A result that is squared
+    is the distance from a learnt centre.
     """
     powers = _powers(graph)
-    centred, found = _centred(graph, powers), set()
+    centred, squared, followed = _centred(graph, powers), set[str](), set[str]()
     for node in graph.walk():
-        is_bias = kind_of(node) == "add" and any(map(powers.get, node.inputs))
-        if is_bias or (node.rule and node.rule.product):
-            for mean, factor in (centred[name] for name in node.inputs if name in centred):
-                found |= {mean, *(name for name, n in factor.items() if n < 0)} if factor else set()
+        kind = kind_of(node)
+        if kind == "power" or (kind == "multiply" and len(node.reads) == 1):
+            squared.update(node.inputs)
+        elif (kind == "add" and any(map(powers.get, node.inputs))) or (
+            node.rule and node.rule.product
+        ):
+            followed.update(node.inputs)
+    found: set[str] = set()
+    for name, (mean, factor) in centred.items():
+        deviations = [weight for weight, n in factor.items() if n < 0]
+        if factor and name not in squared and (deviations or name in followed):
+            # Of two factors in a row, only the last is a gain.
+            found |= {mean, *(deviations or list(factor)[:-1])}
     return found
 
 
@@ -78,7 +88,9 @@ def _powers(graph: Graph) -> dict[str, Powers]:
         if kind in _EXPONENTS:
             return _product({}, operands[0], _EXPONENTS[kind])
         if kind == "power":
-            exponent = scalars.get(node.inputs[-1], np.zeros(()))
+            exponent = (
+                scalars.get(node.inputs[-1], np.zeros(())) if node.inputs[1:] else np.array(2.0)
+            )
             return _product({}, operands[0], exponent.item() if is_float(exponent) else 0)
         # An epsilon is added, or is a lower bound.
         large = [name for name in node.reads if name not in scalars]

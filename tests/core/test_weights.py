@@ -153,6 +153,8 @@ SHIFTED = "t = Mul(m, s)  o = Sub(bias, t)  u = Mul(x, s)  y = Add(u, o)"
         ),
         (f"r = Sqrt(v)  d = Max(r, eps)  c = Sub(x, m)  z = Div(c, d)  {AFFINE}", "mv"),
         (f"d = Reshape(v, row)  c = Sub(x, m)  z = Div(c, d)  {AFFINE}", "mv"),
+        (f"c = Sub(x, m)  z = Mul(c, v)  {AFFINE}", "mv"),
+        ("a = Mul(x, gain) b = Add(a, bias) d = Reshape(v, row) c = Sub(b, m) y = Div(c, d)", "mv"),
         (f"d = Sqrt(v)  c = Mul(x, d)  z = Add(c, m)  {AFFINE}", ""),
         (f"d = Reshape(v, row)  c = Sub(x, m)  r = Div(c, d)  z = Mul(r, r)  {AFFINE}", ""),
         (f"p = Softplus(v)  d = Sqrt(p)  c = Add(x, m)  z = Div(c, d)  {AFFINE}", ""),

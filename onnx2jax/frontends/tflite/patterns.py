@@ -7,7 +7,7 @@ from onnx2jax.frontends.tflite.registry import op
 op.add_facts("SUB", kind="subtract")
 op.add_facts("NEG", kind="negate")
 op.add_facts("DIV", kind="divide")
-op.add_facts("POW", kind="power")
+op.add_facts("POW SQUARE", kind="power")
 op.add_facts("SQRT", kind="sqrt")
 op.add_facts("RSQRT", kind="rsqrt")
 op.add_facts("LOG_SOFTMAX SOFTMAX", kind="softmax")
