@@ -178,7 +178,7 @@ def checked_cast(x: Value, dtype: np.dtype, place: str, tensors: tuple[str, ...]
     xp, dtype = namespace(x), dtype if isinstance(x, np.ndarray) else canonical(dtype)
     with np.errstate(all="ignore"):
         y = x.astype(dtype)
-    if x.dtype != bool and dtype != np.bool_ and not _has_room(x.dtype, dtype):
+    if x.size != 0 and x.dtype != bool and dtype != np.bool_ and not _has_room(x.dtype, dtype):
         is_kept = xp.isfinite(y) == xp.isfinite(x)
         if is_integer(y):
             is_kept = (y.astype(x.dtype) == x) & ((y < 0) == (x < 0))

@@ -3,7 +3,7 @@
     from onnx2jax import backend
     (y,) = backend.prepare(onnx.load("model.onnx")).run([x])
 
-64-bit types follow JAX's x64 setting, as they do everywhere else.
+Outputs follow JAX's x64 setting, as they do everywhere else.
 """
 
 from collections.abc import Mapping, Sequence
