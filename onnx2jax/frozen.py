@@ -151,7 +151,7 @@ def call(
         results = program(
             weights, *arguments.as_values(program.graph, program.by_value, feeds), rng
         )
-    return settled(program.graph, results, [*earlier, *found]) if earlier or found else results
+    return settled(program.graph, results, [*earlier, *found]) if found or earlier else results
 
 
 def _is_exact_and_eager(blueprint: Blueprint, feeds: Mapping[str, Any]) -> bool:

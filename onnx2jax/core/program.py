@@ -24,7 +24,7 @@ from onnx2jax.core.static import SMALL, Value, is_host_only, is_static, is_trace
 from onnx2jax.core.tracer import evaluate, interpret
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.numerics.faults import Fault, report, watched
-from onnx2jax.numerics.settings import setting
+from onnx2jax.numerics.settings import is_wide, setting
 from onnx2jax.numerics.x64 import put
 
 _INVALID = "a size that is 0, or differs from another that it must equal"
@@ -53,6 +53,7 @@ class Program:
         stage = partitioned_by_xla(partial(run_stage, setup, graph.weights))
         self._stage = jax.jit(stage, static_argnums=0)
         self._is_plain = _is_plain(graph) and not self._pads
+        self._takes_64_bits = any(is_wide(graph.spec(name)) for name in graph.inputs)
         self._at_once = jax.jit(
             partial(_in_one_stage, graph, self._stage, advice), static_argnums=0
         )
@@ -64,9 +65,10 @@ class Program:
         """
         graph, extents, arrays = self.graph, None, [*values.values()]
         is_usual = self._is_plain and not known and len(arrays) == len(graph.inputs)
-        for index, x in enumerate(arrays):
+        for x in arrays:
             is_usual = is_usual and not isinstance(x, _UNUSUAL)
-            arrays[index] = put(x) if is_usual else x
+        if is_usual and self._takes_64_bits:
+            arrays = list(map(put, arrays))
         prng = setting("jax_default_prng_impl")
         if is_usual and (outcome := self._at_once(prng, weights, arrays, rng)) is not None:
             if outcome[1]:

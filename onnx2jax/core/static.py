@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jax.typing import DTypeLike
 
@@ -28,6 +29,10 @@ Tensor = Any
 
 SMALL = 256
 """Larger results are left to XLA, so that they do not swell the program as constants."""
+
+
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 
 
 class Unreadable(DynamicShapeError):
@@ -148,6 +153,8 @@ def is_traced(tree: Any) -> bool:
 
 def is_unreadable(tree: Any) -> bool:
     """Whether what is computed from these values cannot be read. Inside `jit`, nothing can."""
+    if get_opaque_trace_state() == _UNTRACED:
+        return False
     return any(map(is_abstract, jax.tree.leaves(tree))) or is_abstract(lax.iota(np.int32, 1))
 
 

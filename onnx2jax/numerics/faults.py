@@ -4,8 +4,7 @@ Compiled code cannot raise. So an operator states what it `require`s, the answer
 beside its results, and the program's caller acts on them.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -66,15 +65,18 @@ def report(faults: Iterable[Fault]) -> None:
         fault.raise_if_failed() if found is None else found.append(fault)
 
 
-@contextmanager
-def collected() -> Iterator[list[Fault]]:
-    """Gives the list that gets the faults reported inside the block."""
-    found: list[Fault] = []
-    token = _found.set(found)
-    try:
-        yield found
-    finally:
-        _found.reset(token)
+class collected:
+    """A context that gives the list of the faults reported inside it."""
+
+    __slots__ = ("_token",)  # Every call enters one, and a generator would cost twice as much.
+
+    def __enter__(self) -> list[Fault]:
+        found: list[Fault] = []
+        self._token = _found.set(found)
+        return found
+
+    def __exit__(self, *_: object) -> None:
+        _found.reset(self._token)
 
 
 def is_collected() -> bool:

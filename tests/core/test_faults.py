@@ -72,6 +72,16 @@ def test_a_branch_that_is_not_taken_and_padding_make_no_fault():
     assert_close(jax.jit(model)(X, Padded(BAD, {0: 1})).trim(), X[:1])
 
 
+def test_work_on_weights_alone_is_a_fault_only_in_the_branch_that_is_taken():
+    text = """g (bool go) => (y) <int64 at = {3}> { y = If(go) <
+        then_branch = a () => (float t) { t = Gather(table, at) },
+        else_branch = b () => (float e) { e = ReduceSum<keepdims = 0>(table) }> }"""
+    model = convert(parse(text, table=X))
+    assert model(False) == jax.jit(model)(False) == 18
+    with pytest.raises(Onnx2JaxError, match="index 3"):
+        model(True)
+
+
 def test_a_fault_is_raised_before_its_value_decides_a_size():
     model = convert(network(f"{LOOKUP}  n = Cast<to = 7>(picked)  y = ConstantOfShape(n)"))
     assert model(X, GOOD)[0].shape == (6, 5)
