@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core.context import Env
-from onnx2jax.core.dtypes import STRING, canonical, fits, is_float, is_integer
+from onnx2jax.core.dtypes import STRING, canonical, fits, is_float, is_integer, narrow
 from onnx2jax.core.faults import undecided
 from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.core.padded import Padded
@@ -91,7 +91,7 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
         if name in by_value and hasattr(x, "shape") and not is_traced(x):
             known[name] = np.asarray(x, spec.dtype)
         else:
-            values[name] = _own_copy(x)
+            values[name] = _own_copy(x, spec)
     return values, known
 
 
@@ -116,18 +116,20 @@ def _refuse_batch(graph: Graph, feeds: Mapping[str, Any]) -> None:
 
 
 def _as_padded(x: Padded, spec: TensorSpec) -> Padded:
-    array = _own_copy(as_declared(x.array, spec))
+    array = _own_copy(as_declared(x.array, spec), spec)
     if is_host_only(array) or any(spec.shape and isinstance(spec.shape[a], int) for a in x.sizes):
         raise InputError(f"only the free axes of numbers can be padded, but the input is {spec}")
     return Padded(array, x.sizes)
 
 
-def _own_copy(x: Value) -> Value:
+def _own_copy(x: Value, spec: TensorSpec) -> Value:
     """JAX may still be reading a NumPy array when the call has returned."""
     if isinstance(x, list):
-        return list(map(_own_copy, x))
+        return [_own_copy(item, spec) for item in x]
     if not isinstance(x, np.ndarray) or is_host_only(x):
         return x
+    if spec.dtype is None:  # NumPy's default for floats says nothing about the model.
+        return np.array(narrow(x) if is_float(x) else x)
     # Integers that lose nothing travel as JAX's own do, and share their compiled programs.
     return np.array(x, canonical(x.dtype) if is_integer(x) and fits(x) else None)
 

@@ -22,7 +22,7 @@ from onnx2jax.numerics.settings import NARROWER, is_wide
 
 def widened(graph: Graph, values: Mapping[Any, Value]) -> Env:
     """The values, with each input and weight that JAX holds in 32 bits as the model's type."""
-    declared = {name: graph.spec(name).dtype for name in graph.inputs}
+    declared = {name: graph.spec(name).dtype for name in (*graph.inputs, *graph.overridable)}
     declared |= {name: x.dtype for name, x in graph.narrowed.items()}
     changed: Env = {
         name: jax.tree.map(partial(_widened, dtype, graph.narrowed.get(name)), values[name])

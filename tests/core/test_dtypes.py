@@ -68,6 +68,17 @@ def test_numpy_inputs_keep_all_their_bits(call):
     assert CALLS[call](onnx2jax.convert(proto), np.full(300, BIG)).tolist() == [BIG % 1000] * 300
 
 
+def test_every_kind_of_input_is_wide():
+    text = """g (int64[1] x, int64[1] k, float[1] f) => (y) <int64[1] bins = {7}> {
+        a = Mul(x, x)  b = Mul(k, k)  c = Add(a, b)  n = Mod(c, bins)  y = Expand(f, n) }"""
+    proto, x, f = parse(text, k=np.int64([1])), np.int64([100_000]), np.ones(1, np.float32)
+    model, want = onnx2jax.convert(proto), np.ones(2 * 10**10 % 7, np.float32)
+    assert_close(model(x=x, k=x, f=f), want)
+    assert_close(jax.jit(lambda f: model(x=x, k=x, f=f))(f), want)
+    undeclared = parse("g (x) => (y) { a = Mul(x, x)  y = Div(a, x) }")
+    assert_close(onnx2jax.convert(undeclared)(x), x)
+
+
 def test_a_double_weight_has_the_files_digits_until_it_is_tuned():
     w = np.array([101325.123456, 2.0])
     proto, x = parse("g (double[2] x) => (y) { y = Sub(x, w) }", w=w), w + 1e-3
