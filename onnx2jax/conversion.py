@@ -26,6 +26,7 @@ from onnx2jax.frontends.source import Source
 from onnx2jax.lora import Adapter, Types
 from onnx2jax.model import Model, parts_of
 from onnx2jax.options import Options, Trainable
+from onnx2jax.passes.assertions import without_assertions
 from onnx2jax.placing import Shardings, placed
 
 _blueprints: WeakValueDictionary[Hashable, Blueprint] = WeakValueDictionary()
@@ -151,7 +152,9 @@ def edited_graph(
     graph = graph.replace(weights={**graph.weights, **(loose or {})})
 
     fixed = [graph.aliases.get(name, name) for name in options.constants]
-    roles = weights.roles(graph, {*analysis.shape_arithmetic(graph), *fixed})
+    bare = without_assertions(graph)  # What only an assertion needs is a constant.
+    roles: dict[str, Role] = dict.fromkeys(graph.weights, "constant")
+    roles |= weights.roles(bare, {*analysis.shape_arithmetic(bare), *fixed})
     if options.trainable is not None:
         roles = editing.with_trainable(graph, roles, options.trainable)
     # The weights of a dead branch stay, since stored params and checkpoints hold them.

@@ -18,6 +18,7 @@ from onnx2jax.core.rule import Rule
 from onnx2jax.core.weights import Role
 from onnx2jax.errors import InputError, ModelError, nearest
 from onnx2jax.options import Trainable
+from onnx2jax.passes.assertions import with_assertions, without_assertions
 from onnx2jax.passes.branches import take_fixed_branches
 
 
@@ -58,18 +59,16 @@ def cut(
         graph = _with_inputs(graph, resolve(graph, "inputs", inputs, tensors))
 
     fixed = _fixed(graph, constants, whole.inputs)
-    graph = prune(
-        graph.replace(
-            inputs=tuple(name for name in graph.inputs if name not in fixed),
-            weights={**graph.weights, **fixed},
-            overridable=graph.overridable - fixed.keys(),
-            origins={name: key for name, key in graph.origins.items() if name not in fixed},
-        )
+    graph = graph.replace(
+        inputs=tuple(name for name in graph.inputs if name not in fixed),
+        weights={**graph.weights, **fixed},
+        overridable=graph.overridable - fixed.keys(),
+        origins={name: key for name, key in graph.origins.items() if name not in fixed},
     )
     if outputs is not None and inputs is None:
-        used = _used(graph)
+        used = _used(prune(without_assertions(graph)))
         graph = graph.replace(inputs=tuple(name for name in graph.inputs if name in used))
-    return _without_unused_rows(graph)
+    return _without_unused_rows(prune(with_assertions(graph)))
 
 
 def without_dead_branches(graph: Graph, constants: Mapping[str, np.ndarray]) -> Graph:

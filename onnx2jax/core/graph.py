@@ -7,7 +7,7 @@ graph, and a subgraph captures them like any other outer value.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -121,6 +121,8 @@ class Graph:
     narrowed: Mapping[str, np.ndarray] = field(default_factory=dict)
     # For each of the weights that the source stores as one, the name of that.
     merged: Mapping[str, str] = field(default_factory=dict)
+    # For a tensor, the tokens of the assertions that it waits for (see `core/tokens.py`).
+    waits: Mapping[str, Collection[str]] = field(default_factory=dict)
     # If dropped branches alone used some inputs: all the inputs that a call may give, in order.
     accepted: tuple[str, ...] = ()
     # The inputs as the model's author passed them, if the format gave them another order.

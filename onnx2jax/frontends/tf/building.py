@@ -15,7 +15,7 @@ from onnx2jax.frontends.shared.signatures import chosen_signature
 from onnx2jax.frontends.shared.simplifying import simplified
 from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.frontends.tf import inlining, protos, tables, tensors, variables
-from onnx2jax.frontends.tf.counting import with_fixed_bins, with_narrow_sentinels
+from onnx2jax.frontends.tf.counting import with_fixed_bins
 from onnx2jax.frontends.tf.input_order import authors_order
 from onnx2jax.frontends.tf.operations import Function, Operation, name_of, ref_of
 from onnx2jax.frontends.tf.outputs import BATCH_NORMS
@@ -53,6 +53,7 @@ def build(
     graph = graph.replace(
         nodes=tuple(scope.nodes),
         weights=store.weights,
+        waits={x: waits for x, waits in store.waits.items() if isinstance(x, str) and scope.tokens},
         origins={name: key for key, name in store.stored_as.items()},
         updates={
             variable.name: name
@@ -66,8 +67,8 @@ def build(
         trainable={**dict.fromkeys(batch_statistics(graph), False), **store.trainable},
     )
     # In a bare graph, the user may ask for any tensor.
-    graph = simplified(graph, graph.producers if source.format == "graph_def" else ())
-    graph = with_fixed_bins(with_narrow_sentinels(with_seeds_marked(graph)))
+    graph = simplified(graph, graph.producers if source.format == "graph_def" else scope.tokens)
+    graph = with_fixed_bins(with_seeds_marked(graph))
     return with_widths(graph, {op for _, op in replaced})
 
 
@@ -91,7 +92,9 @@ def _signature_graph(scope: Scope, parser: Parser, meta: Message, signature: Mes
     store.trainable_is_stated = any(o.op in variables.DECLARATIONS for o in operations)
     values = inlining.run(scope, Function(tuple(fed), tuple(operations), tuple(fetched)), [*inputs])
     for name, ref in zip(outputs, fetched, strict=True):
-        scope.nodes.append(alias(name, scope.read(inlining.lookup(values, ref))))
+        value = inlining.lookup(values, ref)
+        scope.nodes.append(alias(name, scope.read(value)))
+        store.waits[name] = store.waits.get(value, frozenset())
     specs = {
         name: TensorSpec(name, tensors.dtype_of(info.dtype), tensors.shape_of(info.tensor_shape))
         for name, info in (inputs | outputs).items()

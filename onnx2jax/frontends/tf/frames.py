@@ -223,12 +223,22 @@ class _Branching:
             stack += found[operation.name].needs
         return {name: found[name] for name in sorted(found, key=self.positions.__getitem__)}
 
+    def awaited(self, merge: Operation, value: int) -> list[Ref]:
+        """The operations in one branch that a Merge waits for, such as an Assert."""
+        predicate = self.choices[merge.name][0]
+        return [(x, 0) for x in merge.after if self.guards.get(x, {}).get(predicate) == value]
+
+    def branches_of(self, merge: Operation) -> dict[str, Operation]:
+        predicate, refs = self.choices[merge.name]
+        awaited = (ref for value in range(len(refs)) for ref in self.awaited(merge, value))
+        return self.region(predicate, [*refs, *awaited])
+
     def groups(self, merges: Sequence[Operation]) -> Iterator[list[Operation]]:
         """The Merge nodes, together where their branches share work."""
         links: dict[str, list[str]] = defaultdict(list)
         for merge in merges:
             links[merge.name] += []
-            for name, operation in self.region(*self.choices[merge.name]).items():
+            for name, operation in self.branches_of(merge).items():
                 if operation.op not in _FREE:
                     links[merge.name].append(name)
                     links[name].append(merge.name)
@@ -241,20 +251,21 @@ class _Branching:
 
     def can_repeat(self, merges: Sequence[Operation]) -> bool:
         """Whether the branches neither draw random numbers nor assign variables."""
-        regions = (self.region(*self.choices[merge.name]).values() for merge in merges)
+        regions = (self.branches_of(merge).values() for merge in merges)
         return not any(_EFFECTS.search(o.op) for region in regions for o in region)
 
     def case(self, merges: Sequence[Operation], depth: int) -> list[Operation]:
         """A Case, and the operations that give its results the names of the Merge nodes."""
         name, predicate = f"{merges[0].name}/Case", self.choices[merges[0].name][0]
-        branches = []
+        branches: list[tuple[list[Operation], tuple[Ref, ...]]] = []
         for refs in zip(*(self.choices[merge.name][1] for merge in merges), strict=True):
             # The second output of a Merge tells which of its inputs arrived.
             indices = [
                 Operation(f"{m.name}/index", "Const", attributes={"value": np.int32(index)})
                 for m, index in zip(merges, map(_position, merges, refs), strict=True)
             ]
-            region = [*self.region(predicate, refs).values(), *indices]
+            awaited = (ref for merge in merges for ref in self.awaited(merge, len(branches)))
+            region = [*self.region(predicate, [*refs, *awaited]).values(), *indices]
             branches.append((region, (*refs, *((index.name, 0) for index in indices))))
         free = [_free_names(region, results) for region, results in branches]
         arguments = tuple(dict.fromkeys(ref for refs, _ in free for ref in refs))

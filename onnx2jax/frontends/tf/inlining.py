@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from onnx2jax.core import tokens
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.limits import MAX_NODES
 from onnx2jax.core.registry import IDENTITY, alias
 from onnx2jax.core.rule import Rule
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.tf import gradients, tables, variables
+from onnx2jax.frontends.tf import asserts, gradients, tables, variables
 from onnx2jax.frontends.tf.operations import Function, Operation, Ref
 from onnx2jax.frontends.tf.outputs import output_count
 from onnx2jax.frontends.tf.registry import op as rules
@@ -30,20 +31,35 @@ def run(scope: Scope, function: Function, args: Sequence[Value]) -> dict[Ref, Va
     given = dict(zip(function.arguments, args, strict=True))
     values: dict[Ref, Value] = dict(given)
     scope = dataclasses.replace(scope, running={**scope.running, function.name: values, "": values})
+    waits: dict[str, frozenset[str]] = {}
     for operation in function.operations:
         inputs = [lookup(values, ref) for ref in operation.inputs]
         used = function.widths.get(operation.name, 0)
+        before = _union([scope.waits, *(waits[name] for name in operation.needs if name in waits)])
+        own = scope if before is scope.waits else dataclasses.replace(scope, waits=before)
+        first_node, first_token = len(scope.nodes), len(scope.tokens)
         try:
             if gradients.is_overridden(function, operation) and not scope.store.is_loading:
-                results = _with_gradient(scope, operation, inputs, used)
+                results = _with_gradient(own, operation, inputs, used)
             else:
-                results = _evaluate(scope, operation, inputs, used)
+                results = _evaluate(own, operation, inputs, used)
         except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise ModelError(f"{operation} is malformed: {summary(error)}") from None
+        for name in (name for node in scope.nodes[first_node:] for name in node.writes):
+            scope.store.waits.setdefault(name, before)
+        waits[operation.name] = _union([before, frozenset(scope.tokens[first_token:])])
         for index, value in enumerate(results):
             ref = (operation.name, index)
             values[ref] = given.get(ref) or _named(scope, ref, value)
+            scope.store.waits.setdefault(values[ref], waits[operation.name])
     return values
+
+
+def _union(sets: Sequence[frozenset[str]]) -> frozenset[str]:
+    """All the tokens of the sets. If one set has them all, it is shared and not copied."""
+    largest = max(sets, key=len)
+    others = [x for x in sets if x is not largest and not x <= largest]
+    return largest.union(*others) if others else largest
 
 
 def lookup(values: Mapping[Ref, Value], ref: Ref) -> Value:
@@ -158,12 +174,16 @@ def _branch(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[V
 
     choices = list(zip(*results, strict=True))
     varying = [index for index, values in enumerate(choices) if len(set(values)) > 1]
-    graphs = tuple(
-        Graph(tuple(inner.nodes), (), tuple(_tensor(inner, values[i]) for i in varying))
-        for inner, values in zip(scopes, results, strict=True)
-    )
+    has_token = any(inner.tokens for inner in scopes)
+
+    def graph(inner: Scope, values: list[Value]) -> Graph:
+        outputs = [_tensor(inner, values[i]) for i in varying]
+        outputs += [inner.join(operation.name, inner.tokens)] if has_token else []
+        return Graph(tuple(inner.nodes), (), tuple(outputs))
+
+    graphs = tuple(map(graph, scopes, results))
     subgraphs = dict(zip(names, graphs, strict=True)) if is_if else {"branches": graphs}
-    merged = _add_control(scope, operation, args[:1], results[0], varying, subgraphs)
+    merged = _add_control(scope, operation, args[:1], results[0], varying, subgraphs, has_token)
     count = len(merged) - len(written)
     scope.assigned.update(zip(written, map(scope.read, merged[count:]), strict=True))
     return merged[:count]
@@ -195,17 +215,25 @@ def _loop(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Val
     if cond_after != cond_state[len(args) :]:
         raise ValueError("its condition must give one value and assign no variable")
 
+    has_token = bool(cond.tokens or body.tokens)
+    if cond.tokens:
+        token = cond.join(operation.name, cond.tokens)
+        cond.nodes.append(tokens.after(token, _tensor(cond, proceed), [token]))
+        (proceed,) = cond.nodes[-1].outputs
+
     def graph(inner: Scope, state: list[Value], results: list[Value]) -> Graph:
         inputs = tuple(_tensor(inner, state[i]) for i in varying)
         outer = {x: y for x, y in zip(state, init, strict=True) if x not in inputs}
         outputs = tuple(_tensor(inner, x) for x in results)
+        inputs += (inner.token(operation.name),) if has_token else ()
         return _renamed(Graph(tuple(inner.nodes), inputs, outputs), outer)
 
-    subgraphs = {
-        "cond": graph(cond, cond_state, [proceed]),
-        "body": graph(body, state, [after[i] for i in varying]),
-    }
-    final = _add_control(scope, operation, [init[i] for i in varying], init, varying, subgraphs)
+    starts, ends = [init[i] for i in varying], [after[i] for i in varying]
+    if has_token:  # The loop carries it like any other value.
+        starts.append(scope.join(operation.name, ()))
+        ends.append(body.join(operation.name, body.tokens))
+    subgraphs = {"cond": graph(cond, cond_state, [proceed]), "body": graph(body, state, ends)}
+    final = _add_control(scope, operation, starts, init, varying, subgraphs, has_token)
     for index in varying:
         if index >= len(args):
             scope.assigned[known[index - len(args)]] = scope.read(final[index])
@@ -219,12 +247,15 @@ def _add_control(
     values: Sequence[Value],
     varying: Sequence[int],
     subgraphs: Mapping[str, Any],
+    has_token: bool,
 ) -> list[Value]:
     """Adds the node for a branch or loop. Returns `values`, with its outputs at `varying`."""
     outputs = {index: scope.name(operation.name, index) for index in varying}
-    if outputs:
+    token = [scope.token(operation.name)] if has_token else []
+    scope.tokens.extend(token)
+    if names := (*outputs.values(), *token):
         name, op, inputs = operation.name, operation.op, tuple(map(scope.read, args))
-        node = Node(name, op, inputs, tuple(outputs.values()), subgraphs, rules.find(op), DOMAIN)
+        node = Node(name, op, inputs, names, subgraphs, rules.find(op), DOMAIN)
         scope.nodes.append(node)
     return [outputs.get(index, x) for index, x in enumerate(values)]
 
@@ -252,7 +283,9 @@ HANDLERS: dict[str, Callable[[Scope, Operation, Sequence[Value]], list[Value]]] 
     **dict.fromkeys(["Const", "HostConst"], _constant),
     **dict.fromkeys(["Placeholder", "PlaceholderV2"], _placeholder),
     **dict.fromkeys(["Identity", "IdentityN", "PlaceholderWithDefault", "RefIdentity"], _identity),
-    **dict.fromkeys(["NoOp", "Assert", "ControlTrigger", "DisableCopyOnRead"], lambda *_: []),
+    **dict.fromkeys(["NoOp", "ControlTrigger", "DisableCopyOnRead"], lambda *_: []),
+    "Assert": asserts.add_assert,
+    **dict.fromkeys(["CheckNumerics", "CheckNumericsV2"], asserts.add_check_numerics),
     **dict.fromkeys(["PartitionedCall", "StatefulPartitionedCall"], _inline),
     **dict.fromkeys(["If", "StatelessIf", "Case", "StatelessCase"], _branch),
     **dict.fromkeys(["While", "StatelessWhile"], _loop),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ import numpy as np
 from onnx2jax.core.graph import Node
 from onnx2jax.core.limits import MAX_NODES
 from onnx2jax.core.registry import alias
+from onnx2jax.core.rewriting import internal
+from onnx2jax.core.tokens import joined, token_name
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tf import patterns as _  # noqa: F401  Importing it registers the rules.
 from onnx2jax.frontends.tf.operations import Operation, Ref, name_of
@@ -57,6 +59,8 @@ class Store:
     variables: dict[str, Variable] = field(default_factory=dict)  # By the name of their node.
     tables: dict[Value, Table] = field(default_factory=dict)
     table_writes: list[tuple[Variable, Operation, list[str]]] = field(default_factory=list)
+    # For a tensor, the tokens of the assertions that TensorFlow runs before it.
+    waits: dict[Value, frozenset[str]] = field(default_factory=dict)
 
     def claim(self, name: str) -> str:
         """A name that no other tensor has."""
@@ -84,12 +88,16 @@ class Scope:
     # The nodes compute a gradient. They leave the model's names and weights as they would be.
     is_private: bool = False
     branch: int = 0  # The number of the innermost branch around the nodes.
+    tokens: list[str] = field(default_factory=list)  # Those of the assertions among the nodes.
+    waits: frozenset[str] = frozenset()  # The tokens that the running operation waits for.
 
     def inlined(self, owner: str) -> Scope:
         return dataclasses.replace(self, prefix=f"{owner}/")
 
     def subgraph(self, owner: str) -> Scope:
-        return dataclasses.replace(self.inlined(owner), nodes=[], assigned=dict(self.assigned))
+        return dataclasses.replace(
+            self.inlined(owner), nodes=[], assigned=dict(self.assigned), tokens=[]
+        )
 
     def name(self, node: str, index: int = 0) -> str:
         """Names an output. In a function, a name that clashes gets its owner's in front."""
@@ -118,6 +126,16 @@ class Scope:
         outputs = tuple(self.name(name, index) for index in range(count))
         self.nodes.append(Node(name, op, tuple(map(self.read, args)), outputs, given, rule, DOMAIN))
         return list(outputs)
+
+    def token(self, owner: str) -> str:
+        """The name for a new token."""
+        unique = self.store.claim(internal(self.prefix + owner, "assertion"))
+        return token_name(unique)
+
+    def join(self, owner: str, tensors: Iterable[str]) -> str:
+        """Adds a node whose token stands for the faults of the tensors."""
+        self.nodes.append(joined(token := self.token(owner), tensors))
+        return token
 
     def weight(self, name: str, x: np.ndarray, key: str | None = None) -> str:
         self.store.weights[name] = x

@@ -175,7 +175,7 @@ def test_files_and_python_are_never_touched(tmp_path):
     calls, file = [], str(tmp_path / "written")
 
     def build(x):
-        effects = [tf.io.write_file(file, "text"), tf.print(x), tf.Assert(False, [x])]
+        effects = [tf.io.write_file(file, "text"), tf.print(x), tf.Assert(True, [x])]
         with tf.control_dependencies(effects):
             tf.identity(x, "y")
         tf.identity(tf.io.read_file(file), "read")

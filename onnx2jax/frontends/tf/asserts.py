@@ -1,0 +1,44 @@
+"""Assert and CheckNumerics, which run even if no operation takes a tensor from them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx2jax.core.dtypes import STRING
+from onnx2jax.core.graph import Node
+from onnx2jax.core.rule import Rule
+from onnx2jax.core.static import Tensor
+from onnx2jax.errors import printable
+from onnx2jax.frontends.tf.operations import Operation
+from onnx2jax.frontends.tf.scope import DOMAIN, Scope, Value
+from onnx2jax.numerics.faults import escaped, require
+
+MAX_TEXT = 500
+
+
+def add_assert(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    """The message is the constant text among the data. The rest of that is never computed."""
+    if scope.store.is_loading:
+        return []
+    constants = (scope.store.weights.get(scope.read(x)) for x in args[1:])
+    texts = [text for x in constants if x is not None and x.dtype == STRING for text in x.flat]
+    text = " ".join(" ".join(texts[:MAX_TEXT]).split())[:MAX_TEXT]
+    name, token = scope.prefix + operation.name, scope.token(operation.name)
+    node = Node(name, "Assert", (scope.read(args[0]),), (token,), {"text": text}, _ASSERT, DOMAIN)
+    scope.nodes.append(node)
+    scope.tokens.append(token)
+    return []
+
+
+def add_check_numerics(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
+    results = scope.add(operation.name, operation.op, args, 1, **operation.attributes)
+    scope.tokens.append(scope.join(operation.name, results))
+    return results
+
+
+def _assert(condition: Tensor, *, text: str) -> Tensor:
+    require(condition, f"the assertion failed{': ' * bool(text)}{escaped(printable(text))}")
+    return np.True_
+
+
+_ASSERT = Rule(_assert, maybe_static=["condition"])
