@@ -70,14 +70,7 @@ NOT_IN_JIT = {
 }
 
 FAILURES_WITHOUT_X64 = {
-    Reason("its values do not fit in 32 bits", OperatorError): [
-        "bitcast_float64_to_int64",
-        "bitcast_int64_to_float64",
-        "unpack_uint32_axis_expanded",
-    ],
-    Reason("its input rounds to -1 in float32", AssertionError): [
-        "log1p_near_negative_one_float64",
-    ],
+    Reason("its result does not fit in 32 bits", OperatorError): ["bitcast_float64_to_int64"],
 }
 
 

@@ -69,7 +69,7 @@ def switch(ctx: Context, index: Value, branches: Sequence[Graph]) -> list[Value]
     """Runs `branches[index]`. A static index traces that branch alone."""
     reason = "chooses between branches that differ in shape"
     if not is_static(index) and not ctx.between_stages:
-        index = index.reshape(()).astype(int)
+        index = index.reshape(()).astype(np.int32)
         inside = [_within(ctx, index == number) for number in range(len(branches))]
         traced: Any = list(map(attempt, inside, [partial(_call, graph) for graph in branches]))
         if pause := next((x for x in traced if isinstance(x, Pause)), None):

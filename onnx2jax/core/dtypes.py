@@ -52,12 +52,3 @@ def narrow(x: np.ndarray) -> np.ndarray:
         worst = max(x.min(), x.max(), key=lambda v: abs(float(v)))
         raise InputError(f"the {x.dtype} value {worst} does not fit in 32 bits; {X64_ADVICE}")
     return x.astype(canonical(x.dtype), copy=False)
-
-
-def saturate(x: Any) -> Any:
-    """Narrows a bound (a slice end, clip limit or trip count), for which "huge" is all it means."""
-    if not isinstance(x, np.ndarray) or fits(x):
-        return x
-    dtype = canonical(x.dtype)
-    info = jnp.finfo(dtype) if x.dtype.kind == "f" else jnp.iinfo(dtype)
-    return np.asarray(np.clip(x, info.min, info.max), dtype)

@@ -51,6 +51,8 @@ class Rule:
     counts: Collection[str] = ()
     # Inputs that arrive as NumPy values when they happen to be known, still 64 bits wide.
     maybe_static: Collection[str] = ()
+    # Inputs that may make a fault. Known integers arrive as NumPy, to be checked while tracing.
+    checks: Collection[str] = ()
     # Inputs whose weights no optimiser may move, such as statistics and quantisation scales.
     buffers: Collection[str] = ()
     # Inputs whose weights are learnt even when they have a single element.

@@ -92,8 +92,7 @@ def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:
         return call_foreign(ctx.setup, function, args) if rule.foreign else function(*args)
 
     def on_device() -> list[Value]:
-        kept = {*rule.static, *rule.maybe_static}
-        return [x if rule.slot(i) in kept else to_device(x) for i, x in enumerate(args)]
+        return [x if _stays_static(rule, i, x) else to_device(x) for i, x in enumerate(args)]
 
     if rule.shape_only:
         return _as_static(ctx, call(args))
@@ -118,6 +117,13 @@ def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:
         if wanted and given and not symbolic and not rule.takes_context:
             return _fold_with_jax(lambda: call(on_device()))
     return precision.compute(ctx, call, on_device())
+
+
+def _stays_static(rule: Rule, index: int, x: Value) -> bool:
+    slot = rule.slot(index)
+    if slot in rule.checks and is_static(x) and x.dtype.kind in "iu":
+        return True
+    return slot in rule.static or slot in rule.maybe_static
 
 
 def _with_static_inputs(ctx: Context, rule: Rule, args: list[Value]) -> list[Value]:

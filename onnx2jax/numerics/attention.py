@@ -31,12 +31,12 @@ def attention(
 
 def scores(q: Array, k: Array, scale: float | None = None) -> Array:
     """The scaled products of queries and keys, at least 32 bits wide."""
-    scale = jnp.asarray(q.shape[-1]) ** -0.5 if scale is None else scale  # type: ignore[assignment]
     # The range of float16 is too small for the products; that of bfloat16 is not.
     if q.dtype == jnp.float16:
         q, k = widened(q), widened(k)
     products = widened(jnp.einsum("bhgqd,bhkd->bhgqk", _by_shared_head(q, k.shape[1]), k))
-    return products.reshape(*q.shape[:3], k.shape[2]) * scale
+    factor = jnp.asarray(q.shape[-1], products.dtype) ** -0.5 if scale is None else scale
+    return products.reshape(*q.shape[:3], k.shape[2]) * factor
 
 
 def capped(logits: Array, softcap: float) -> Array:

@@ -13,7 +13,6 @@ from jax import Array, lax
 from onnx2jax.numerics import compat
 from onnx2jax.numerics.dense import Matrix
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.indexing import take
 from onnx2jax.numerics.kernels import Kernel
 from onnx2jax.numerics.packing import in_groups, regroup
 
@@ -56,7 +55,7 @@ class Packed:
         def spread(x: Array) -> Array:
             if self.groups is None:
                 return widened(x[:, None])
-            return widened(take(x, in_groups(self.groups, len(x), self.block), 0))
+            return widened(jnp.take(x, in_groups(self.groups, len(x), self.block), 0, mode="clip"))
 
         w = w if self.zeros is None else w - spread(self.zeros)
         return lax.collapse(w * spread(self.scales), 0, 2)[: self.shape[0]]

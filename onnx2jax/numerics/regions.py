@@ -1,7 +1,7 @@
 """Pools regions of `x[N, H, W, C]` into bins, which gives [regions, rows, columns, C].
 
 Each step reads one sample for each bin of many regions. `starts` and `sizes` have the shape
-[regions, 2], with the vertical part first. A region of an image that does not exist is NaN.
+[regions, 2], with the vertical part first.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from onnx2jax.numerics import loops
@@ -59,7 +60,7 @@ def roi_align(
         return (jnp.add if average else maximum)(y, read(x, regions, place))
 
     if samples > 0:
-        y = lax.fori_loop(0, samples**2, step, vary_together(y, x, regions))
+        y = lax.fori_loop(np.int32(0), np.int32(samples**2), step, vary_together(y, x, regions))
     else:
         y = _fold(read, x, regions, counts, _add_at if average else _maximum_at, y)
     total = counts.prod(1, dtype=counts.dtype)[:, None, None, None]
@@ -157,4 +158,4 @@ def _bilinear_taps(
 
 def _pixels(x: Array, images: Array, rows: Array, columns: Array) -> Array:
     places = x.at[images[:, None, None], rows[:, :, None], columns[:, None, :]]
-    return places.get(mode="fill", wrap_negative_indices=False)
+    return places.get(mode="clip", wrap_negative_indices=False)

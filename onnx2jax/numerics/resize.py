@@ -104,7 +104,9 @@ def neighbours(coordinates: Any, kernel: Kernel, stretch: float = 1.0) -> tuple[
     steps = np.arange(1 - reach, reach + 1, dtype=np.int32)
     taps = xp.floor(coordinates)[..., None] + steps
     # Unlike `abs`, this gives a whole coordinate the slope on its right, as PyTorch does.
-    distances = xp.where(steps > 0, 1, -1) * (taps - coordinates[..., None]) / stretch
+    distances = (
+        np.where(steps > 0, 1, -1).astype(np.int8) * (taps - coordinates[..., None]) / stretch
+    )
     return taps, xp.where(distances <= kernel.radius, kernel.weight(distances), 0)
 
 

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.kernels import materialized
+from onnx2jax.numerics.ranges import counting
 from onnx2jax.numerics.sharding import vary_together
 
 Activation = Callable[[Array], Array]
@@ -45,7 +46,7 @@ def unroll(
 
 def within(lengths: Array, steps: int) -> Array:
     """A mask of shape [time, batch, 1] for the steps that belong to each sequence."""
-    return jnp.arange(steps)[:, None, None] < lengths[:, None]
+    return counting(steps)[:, None, None] < lengths[:, None]
 
 
 def simple_cell(r: Array, activation: Activation) -> Cell:

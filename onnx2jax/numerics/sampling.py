@@ -6,6 +6,7 @@ from functools import reduce
 from operator import mul
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -54,6 +55,6 @@ def _folded(taps: Array, size: Any, padding: str) -> Array:
     if padding == "edge":
         return jnp.clip(indices, 0, size - 1)
     repeats = int(padding == "symmetric")
-    period = jnp.maximum(2 * (size - 1 + repeats), 1)
+    period = jax.core.max_dim(2 * (size - 1 + repeats), 1)
     indices %= period
     return jnp.minimum(indices, period - repeats - indices)

@@ -1,6 +1,7 @@
 """Writing into an array by index, with exact gradients where indices repeat."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,14 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.indexing import checked
+from onnx2jax.numerics.indexing import positions
+from onnx2jax.numerics.ranges import Integers, index_type
 
 
-def scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+def scatter(x: Array, index: Sequence[Integers], updates: Array, reduction: str) -> Array:
     """Combines `updates` into `x[index]`, where `index` has one array for each leading axis.
 
     The reduction is none (the last write wins), add, mul, min, max or mean (which counts the old
-    value too). A negative index counts from the end, and one out of range is a fault.
+    value too). An update whose index is negative or out of range is left out.
     """
     if reduction not in _REDUCTIONS:
         raise ValueError(f"the reduction '{reduction}' is unknown; use one of {list(_REDUCTIONS)}")
@@ -28,9 +30,10 @@ def scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) 
     if 0 in x.shape or 0 in grid:
         return x
 
-    size, slots, valid = math.prod(leading), jnp.zeros(grid, int), jnp.ones(grid, bool)
+    size = math.prod(leading)
+    slots, valid = jnp.zeros(grid, index_type(size + math.prod(grid))), jnp.ones(grid, bool)
     for indices, n in zip(index, leading, strict=True):
-        position = jnp.broadcast_to(checked(indices, n), grid)
+        position = jnp.broadcast_to(positions(indices, n, from_end=False), grid)
         slots, valid = slots * n + position, valid & (position < n)
     slots = jnp.where(valid, slots, size).ravel()
     rows = updates.astype(x.dtype).reshape(slots.size, *row)
@@ -43,7 +46,7 @@ def _per_row(values: Array, rows: Array) -> Array:
 
 def _set_where(keep: Array, x: Array, slots: Array, rows: Array) -> Array:
     """Writes the rows to keep, whose slots must differ. Each other row gets its own dead slot."""
-    slots = jnp.where(keep, slots, x.shape[0] + jnp.arange(slots.size))
+    slots = jnp.where(keep, slots, x.shape[0] + jnp.arange(slots.size, dtype=slots.dtype))
     return x.at[slots].set(rows, mode="drop", unique_indices=True)
 
 
@@ -51,7 +54,7 @@ def _replace(x: Array, slots: Array, rows: Array) -> Array:
     if slots.size == 1:
         return x.at[slots].set(rows, mode="drop", unique_indices=True)
     # XLA leaves the order of writes open, so only the last one to each slot is made.
-    order = jnp.arange(slots.size)
+    order = jnp.arange(slots.size, dtype=slots.dtype)
     last = jnp.full(x.shape[0], -1, order.dtype).at[slots].max(order, mode="drop")
     return _set_where(last.at[slots].get(mode="fill") == order, x, slots, rows)
 
@@ -84,7 +87,7 @@ def _multiply_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _mean(x: Array, slots: Array, rows: Array) -> Array:
-    counts = _per_row(jnp.ones(x.shape[0], int).at[slots].add(1, mode="drop"), rows)
+    counts = _per_row(jnp.ones(x.shape[0], slots.dtype).at[slots].add(1, mode="drop"), rows)
     if jnp.issubdtype(x.dtype, jnp.floating):
         total = _add(widened(x), slots, widened(rows))
         return (total / counts.astype(total.dtype)).astype(x.dtype)

@@ -206,8 +206,6 @@ class _Builder:
         decoded = {
             name: self.attribute(a, at, f"{owner}/{name}/") for name, (a, at) in given.items()
         }
-        if rule and "input_type" in rule.attributes:  # Without x64, an array does not show it.
-            decoded["input_type"] = self.type_of(proto.input[0]).tensor_type.elem_type
         inputs = list(node.inputs)
         while inputs and not inputs[-1]:
             inputs.pop()

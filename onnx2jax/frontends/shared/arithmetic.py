@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import X64_ADVICE, canonical, is_integer
+from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.static import Tensor, is_static, is_symbolic, namespace, to_device
 from onnx2jax.numerics import elementwise
+from onnx2jax.numerics.faults import require
+from onnx2jax.numerics.ranges import require_divisor
 
 
 def unary(name: str) -> Callable[[Tensor], Tensor]:
@@ -32,10 +34,12 @@ def divide(x: Tensor, y: Tensor) -> Tensor:
 
 def floor_divide(x: Tensor, y: Tensor) -> Tensor:
     """Floats round their quotient first, so `1 // 0.1` is 10 and not NumPy's 9."""
+    require_divisor(y)
     return x // y if is_integer(x) else namespace(x, y).floor(x / y)
 
 
 def floor_mod(x: Tensor, y: Tensor) -> Tensor:
+    require_divisor(y)
     if is_integer(x) or namespace(x, y) is np:
         return x % y
     return _float_mod(*jnp.broadcast_arrays(x, y))
@@ -53,14 +57,22 @@ def truncate_divide(x: Tensor, y: Tensor) -> Tensor:
     xp = namespace(x, y)
     if not is_integer(x):
         return xp.trunc(x / y)
+    require_divisor(y)
     if is_symbolic(x) or is_symbolic(y):
         return np.where((x < 0) == (y < 0), x // y, -(-x // y))
     return (x - xp.fmod(x, y)) // y
 
 
+def truncate_mod(x: Tensor, y: Tensor) -> Tensor:
+    require_divisor(y)
+    return namespace(x, y).fmod(x, y)
+
+
 def power(x: Tensor, y: Tensor) -> Tensor:
     if namespace(x, y) is np:
         return np.power(x, y)
+    if y.dtype.kind == "i":
+        require(y >= 0, "it raises an integer to the negative power {}", y.min(initial=0))
     if is_static(y) and y.shape == () and y.item() in range(-8, 9) and not is_integer(x):
         return lax.integer_pow(x, int(y.real))
     if is_static(y) or is_integer(x) or x.dtype.kind == "c":
@@ -105,8 +117,6 @@ def bitcast(x: Tensor, *, type: np.dtype) -> Tensor:
             return flat.reshape(x.shape[:-1])
         parts = x.dtype.itemsize // type.itemsize
         return flat.reshape(x.shape + (parts,) * (parts > 1))
-    if canonical(type) != type:
-        raise ValueError(f"the bits of a {type} do not fit in 32 bits; {X64_ADVICE}")
     if x.dtype.kind == "c":
         return bitcast(jnp.stack([x.real, x.imag], -1), type=type)
     if type.kind == "c":

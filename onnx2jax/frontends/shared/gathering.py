@@ -1,9 +1,7 @@
 """Reading and writing at indices, which never count from the end."""
 
 from collections.abc import Callable
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +13,7 @@ from onnx2jax.core.static import (
     Tensor,
     ints,
     is_host_only,
+    is_symbolic,
     namespace_for,
     scalar,
     to_device,
@@ -22,16 +21,11 @@ from onnx2jax.core.static import (
 from onnx2jax.frontends.shared.arithmetic import divide
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.faults import reported, watched
+from onnx2jax.numerics.faults import require
+from onnx2jax.numerics.ranges import index_type, require_between, signed
 from onnx2jax.numerics.scatter import scatter
 
 FIRST_AXIS = np.array(0)
-
-
-def unwrapped(indices: Array) -> Array:
-    """Moves negative indices past the end, where they are out of range for JAX too."""
-    indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
-    return jnp.where(indices < 0, jnp.iinfo(indices.dtype).max, indices)
 
 
 def gather(x: Tensor, indices: Tensor, axis: Tensor = FIRST_AXIS, *, batch_dims: int = 0) -> Tensor:
@@ -44,10 +38,12 @@ def gather(x: Tensor, indices: Tensor, axis: Tensor = FIRST_AXIS, *, batch_dims:
         if indices.min(initial=0) < 0:
             raise ValueError(f"the index {indices.min()} is negative")
         return np.take(x, indices, along)
-    take = watched(partial(indexing.take, axis=along - batch_dims))
-    for _ in range(batch_dims):
-        take = jax.vmap(take)  # type: ignore[assignment]
-    return reported(take(to_device(x), unwrapped(to_device(indices))))
+    indices = to_device(indices) if is_symbolic(indices) else indices
+    return indexing.take(to_device(x), indices, along, from_end=False, batch_dims=batch_dims)
+
+
+def gather_nd(x: Array, indices: Tensor) -> Array:
+    return indexing.gather_nd(x, indices, from_end=False)
 
 
 def one_hot(indices: Array, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
@@ -57,24 +53,30 @@ def one_hot(indices: Array, depth: Tensor, on: Tensor, off: Tensor, *, axis: int
     return namespace_for(hot.shape, on, off).where(hot, on, off)
 
 
-def scatter_at(x: Array, indices: Array, updates: Array, reduction: str) -> Array:
+def scatter_at(
+    x: Array, indices: Tensor, updates: Array, reduction: str, lenient: bool = False
+) -> Array:
+    """Combines `updates` into `x`. If `lenient`, an index out of range is passed over."""
     indices = indices[:, None] if indices.ndim == 1 else indices
     if updates.shape != indices.shape[:-1] + x.shape[indices.shape[-1] :]:
         raise ValueError("the updates do not have the shape of what the indices select")
-    return scatter(x, jnp.unstack(unwrapped(indices), axis=-1), updates, reduction)
+    if lenient:
+        return scatter(x, jnp.unstack(jnp.asarray(indices), axis=-1), updates, reduction)
+    return scatter(x, indexing.checked_tuples(indices, x.shape, from_end=False), updates, reduction)
 
 
-def sparse_to_dense(indices: Array, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
+def sparse_to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
     if is_host_only(values):
         texts = np.full(ints(shape), default, values.dtype)
-        texts[*np.reshape(indices, (-1, texts.ndim)).T] = values
+        places = np.ravel_multi_index(tuple(np.reshape(indices, (-1, texts.ndim)).T), texts.shape)
+        texts.reshape(-1)[places] = values
         return texts
-    indices = jnp.atleast_1d(indices)
+    indices = indices if indices.ndim else indices[None]
     values = jnp.broadcast_to(values, indices.shape[:1])
     return scatter_at(jnp.full(ints(shape), default), indices, values, "none")
 
 
-def _by_segment(x: Array, ids: Array, count: int, reduction: str) -> Array:
+def _by_segment(x: Array, ids: Tensor, count: int, reduction: str) -> Array:
     """An empty segment gets the reduction's neutral value, which TensorFlow keeps finite."""
     if ids.shape != x.shape[: ids.ndim]:
         raise ValueError("the shape of the data must start with that of the segment ids")
@@ -84,19 +86,32 @@ def _by_segment(x: Array, ids: Array, count: int, reduction: str) -> Array:
     else:
         x, neutral = widened(x), reduction == "mul"
     start = jnp.full((count, *x.shape[ids.ndim :]), neutral, x.dtype)
-    return scatter(start, (unwrapped(ids),), x, reduction)
+    return scatter(start, (ids,), x, reduction)
 
 
 def unsorted_segments(reduction: str) -> Callable[..., Array]:
-    return lambda x, ids, count: _by_segment(x, ids, scalar(count), reduction).astype(x.dtype)
+    def rule(x: Array, ids: Tensor, count: Tensor) -> Array:
+        """An entry whose id is negative is left out."""
+        size, message = scalar(count), "the segment id {} is out of range for {} segments"
+        require_between(signed(ids, size).max(initial=-1), -1, size - 1, message, size)
+        return _by_segment(x, ids, size, reduction).astype(x.dtype)
+
+    return rule
 
 
 def sorted_segments(reduction: str, average: bool = False) -> Callable[..., Array]:
     def rule(ctx: Context, x: Array, ids: Tensor) -> Array:
         count = 1 + scalar(ctx.read(ids.max(initial=-1), "needs the number of its segments"))
+        for steps in (ids[:1], ids[1:] - ids[:-1]):
+            require(steps >= 0, "the segment ids are negative or not in order")
         ids = to_device(ids)
         y = _by_segment(x, ids, count, reduction)
-        sizes = jnp.bincount(ids, length=count).reshape(count, *[1] * (x.ndim - 1))
+        sizes = (
+            jnp.zeros(count, index_type(ids.size))
+            .at[ids]
+            .add(1)
+            .reshape(count, *[1] * (x.ndim - 1))
+        )
         y = divide(y, jnp.maximum(sizes, 1).astype(y.dtype)) if average else y
         return (jnp.where(sizes == 0, 0, y) if reduction in ("min", "max") else y).astype(x.dtype)
 

@@ -8,10 +8,23 @@ import jax
 import numpy as np
 
 from onnx2jax.core import control
-from onnx2jax.core.context import Context
+from onnx2jax.core.context import Context, values_of
 from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.static import Value, from_dims, is_static, scalar
+from onnx2jax.numerics.ranges import is_ordered
+
+_COUNTERS = "", "counters"
+"""The key under which a body finds each counter of its loop, with its first and last values."""
+
+
+def counts_within(ctx: Context, index: Any, size: Any) -> bool:
+    """Whether `index` is a counter of the loop around the node, and stays in `range(size)`."""
+    counters = ctx.env.get(_COUNTERS, ())
+    return any(
+        x is index and is_ordered(0, first) and is_ordered(last, size - 1)
+        for x, first, last in counters
+    )
 
 
 def run_while(
@@ -31,7 +44,13 @@ def run_while(
         return truth(ctx.call(cond, *state)[0]) if trips is None else np.True_
 
     def step(ctx: Context, trip: Value, state: list[Value]) -> tuple[Value, list, list]:
-        state = ctx.call(body, *state)
+        env = values_of(body.captures, ctx.env) | dict(zip(body.inputs, state, strict=True))
+        if trips is not None and not ctx.between_stages:
+            env[_COUNTERS] = [
+                (state[index], scalar(start), scalar(start) + (trips - 1) * scalar(stride))
+                for index, (start, _, stride) in zip(counters, ranges, strict=True)
+            ]
+        state = ctx.run(ctx, body, env)
         return proceeds(ctx, state), state, []
 
     if trips is None:

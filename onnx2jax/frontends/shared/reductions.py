@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import canonical, is_float
+from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.static import Tensor, ints, is_static, is_symbolic, namespace, scalar
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.numerics import ranking, reductions
@@ -57,12 +57,12 @@ def any_(x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
 
 def arg_max(x: Array, axis: Tensor, *, output_type: np.dtype = INT64) -> Array:
     along = normalize_axis_index(scalar(axis), x.ndim)
-    return ranking.arg_best(x, along, largest=True).astype(canonical(output_type))
+    return ranking.arg_best(x, along, largest=True).astype(output_type)
 
 
 def arg_min(x: Array, axis: Tensor, *, output_type: np.dtype = INT64) -> Array:
     along = normalize_axis_index(scalar(axis), x.ndim)
-    return ranking.arg_best(x, along, largest=False).astype(canonical(output_type))
+    return ranking.arg_best(x, along, largest=False).astype(output_type)
 
 
 def running(total: Callable[..., Array]) -> Callable[..., Array]:
@@ -76,7 +76,7 @@ def running(total: Callable[..., Array]) -> Callable[..., Array]:
 def top_k(x: Array, k: Tensor, *, index_type: np.dtype = INT32) -> tuple[Array, Array]:
     """The result is always sorted, which `sorted=False` allows."""
     values, indices = ranking.top_k(x, scalar(k))
-    return values, indices.astype(canonical(index_type))
+    return values, indices.astype(index_type)
 
 
 def bucketize(x: Array, *, boundaries: tuple[float, ...]) -> Array:

@@ -5,7 +5,6 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, is_static, scalar
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.numerics import indexing
@@ -29,7 +28,7 @@ def where(ctx: Context, x: Tensor) -> Tensor:
 
 def unique(ctx: Context, x: Array, *, out_idx: np.dtype = INT32) -> tuple[Array, ...]:
     values, _, inverse, _, count = distinct(x, 0, False, equal_nan=False)
-    return *ctx.trim(count, [values], [0]), inverse.astype(canonical(out_idx))
+    return *ctx.trim(count, [values], [0]), inverse.astype(out_idx)
 
 
 def suppress_and_count(

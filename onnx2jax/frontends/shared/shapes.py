@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from onnx2jax.core.dtypes import canonical, is_integer
+from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.static import (
     Tensor,
     cast,
@@ -25,6 +25,7 @@ from onnx2jax.core.static import (
     type_of,
     unit_axes,
 )
+from onnx2jax.numerics.faults import require
 
 INT32 = np.dtype(np.int32)
 
@@ -59,6 +60,7 @@ def broadcast_args(first: Tensor, second: Tensor) -> Tensor:
         return cast(from_dims(jnp.broadcast_shapes(ints(first), ints(second))), type_of(first))
     rank = max(len(first), len(second))
     first, second = (jnp.pad(s, (rank - len(s), 0), constant_values=1) for s in (first, second))
+    require((first == second) | (first == 1) | (second == 1), "the shapes do not broadcast")
     return jnp.where(first == 1, second, first)
 
 
@@ -137,5 +139,4 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     count = -((first - end) // step) if is_integer(start) else math.ceil((limit - start) / delta)
     if namespace_for([count]) is np:
         return (start + np.arange(count).astype(start.dtype) * delta).astype(start.dtype)
-    to_device(np.asarray(first + (count - 1) * step, start.dtype))  # Refuses what would wrap.
-    return to_device(start) + jnp.arange(count, dtype=canonical(start.dtype)) * to_device(delta)
+    return to_device(start) + jnp.arange(count, dtype=start.dtype) * to_device(delta)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import checkify
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.static import (
@@ -18,6 +17,10 @@ from onnx2jax.core.static import (
     scalar,
     to_device,
 )
+from onnx2jax.frontends.shared.loops import counts_within
+from onnx2jax.numerics.faults import require
+from onnx2jax.numerics.indexing import require_indices
+from onnx2jax.numerics.ranges import require_between
 
 
 def pack(ctx: Context, *values: Tensor, axis: int = 0) -> Tensor:
@@ -52,10 +55,14 @@ def slice_(ctx: Context, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
         if all(isinstance(v, int) for v in (at, n, whole)) and not 0 <= at <= at + n <= whole:
             raise ValueError(f"{n} entries from {at} on do not fit in an axis of {whole}")
     if any(map(is_traced, starts)):
-        # Unlike `dynamic_slice`, a gather does not move a window that sticks out.
+        message = "from {} on, {} entries do not fit in an axis of {}"
+        for axis, (at, n, whole) in enumerate(zip(starts, lengths, x.shape, strict=True)):
+            if not counts_within(ctx, at, whole - n + 1):
+                start = np.asarray(at) if isinstance(at, int) else begin[axis]
+                require_between(start, 0, whole - n, message, n, whole)
         axes = tuple(range(x.ndim))
         return lax.gather(
-            x, begin, lax.GatherDimensionNumbers(axes, (), axes), lengths, mode="fill"
+            x, begin, lax.GatherDimensionNumbers(axes, (), axes), lengths, mode="clip"
         )
     stops = [at + n for at, n in zip(starts, lengths, strict=True)]
     return x[tuple(map(slice, starts, stops))] if is_static(x) else lax.slice(x, starts, stops)
@@ -80,9 +87,9 @@ class Index(NamedTuple):
 
     def read(self, x: Tensor) -> Tensor:
         for axis, places in self.places:
-            x = _along(to_device(x), axis, places).get(mode="fill")
+            x = _along(to_device(x), axis, places).get(mode="clip")
         if any(map(is_traced, self.entries)):
-            return to_device(x).at[self.entries].get(mode="fill")
+            return to_device(x).at[self.entries].get(mode="clip")
         return x[self.entries]
 
     def write(self, x: Array, value: Array) -> Array:
@@ -117,9 +124,9 @@ def strided_index(
     for position, axis in _axes(index, len(shape)):
         item, size = index[position], shape[axis]
         if isinstance(item, int) and isinstance(size, int) and not -size <= item < size:
-            raise ValueError(
-                f"the index {item} is out of range for axis {axis}"
-            )  # JAX would clamp.
+            raise ValueError(f"the index {item} is out of range for axis {axis}")
+        if isinstance(item, int | Array) and not counts_within(ctx, item, size):
+            require_indices(item if isinstance(item, Array) else np.asarray(item), size)
         # Where values can be read, a window gets shorter at the edge, as it does in TensorFlow.
         if isinstance(item, slice) and position in widths and not ctx.setup.can_read:
             count = -(-widths[position] // item.step)
@@ -148,10 +155,11 @@ def _axes(index: Sequence[Any], rank: int) -> Iterator[tuple[int, int]]:
 
 
 def _window(window: slice, width: Any, count: Any, size: Any) -> Array:
-    """The places in a window. Those that TensorFlow would leave out lie beyond the axis."""
+    """The places in a window. It cannot get shorter, so crossing the edge is a fault."""
     start, stop = window.start, window.stop
-    places = jnp.where(start < 0, start + size, start) + window.step * jnp.arange(count)
+    steps = window.step * jnp.arange(count, dtype=start.dtype)
+    places = jnp.where(start < 0, start + size, start) + steps
     is_plain = ((start < 0) == (stop < 0)) & (stop - start == width)
-    inside = is_plain & (places >= 0) & (places < size)
-    checkify.debug_check(inside.all(), "a slice of fixed width crosses the edge of its tensor")
-    return jnp.where(inside, places, size)
+    message = "the slice {}:{} crosses the edge of its axis, and cannot shrink inside jax.jit"
+    require(is_plain & (places >= 0) & (places < size), message, start, stop)
+    return places

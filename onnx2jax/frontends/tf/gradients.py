@@ -32,15 +32,15 @@ def is_overridden(function: Function, operation: Operation) -> bool:
 
 def _is_swish(function: Function, operation: Operation) -> bool:
     """Whether it is `tf.nn.silu`, whose custom gradient is the true one and only saves memory."""
-    if operation.op != "IdentityN" or len(operation.inputs) != 3:
+    if operation.op != "IdentityN" or len(operation.inputs) not in (2, 3):
         return False
-    gradient, (y, x, beta) = operation.attributes[OVERRIDE], operation.inputs
+    gradient, (y, x, *beta) = operation.attributes[OVERRIDE], operation.inputs
     stored = (
         {o.op for o in gradient.function.operations} if isinstance(gradient, Gradient) else None
     )
     if stored is not None and not stored >= {"Sigmoid", "Square", "Sum"}:
         return False
-    for op, first in [("Mul", (x,)), ("Sigmoid", ()), ("Mul", (beta,))]:
+    for op, first in [("Mul", (x,)), ("Sigmoid", ()), *(("Mul", (factor,)) for factor in beta)]:
         producer = function.by_name.get(y[0])
         if (
             not producer
@@ -56,7 +56,7 @@ def _is_swish(function: Function, operation: Operation) -> bool:
 def override(
     scope: Scope, operation: Operation, args: list[Value], results: list[Value], call: Call
 ) -> list[Value]:
-    """The operation's results with the gradient that it names, or else with a warning."""
+    """The operation's results with the gradient that it names, or else with none."""
     places = [i for i, x in enumerate(results) if isinstance(x, str) or x.is_reference]
     inputs = [scope.read(results[i]) for i in places]
     attributes: dict[str, Graph | str]
@@ -68,6 +68,8 @@ def override(
         rule, attributes = overrides.CUSTOM, {"backward": backward}
     except (ModelError, ValueError, LookupError) as error:
         rule, attributes = overrides.UNKNOWN, {"reason": summary(error)}
+        if (DOMAIN, operation.op) in scope.store.replaced:
+            rule, attributes = overrides.USERS, {}
     names = {i: scope.name(operation.name, i) for i in places}
     if names:
         outputs = tuple(names.values())

@@ -54,8 +54,7 @@ def test_untouched_model_saves_to_an_equal_proto(tmp_path, name):
 
 def test_float64_weights_lose_nothing_without_x64(tmp_path):
     proto = parse("g (double[2] x) => (double[2] y) { y = Mul(x, w) }", w=np.array([0.1, 0.7]))
-    with pytest.warns(UserWarning, match="x64"):
-        model = onnx2jax.convert(proto)
+    model = onnx2jax.convert(proto)
     model.save(tmp_path / "m.onnx")
     assert onnx.load(tmp_path / "m.onnx") == proto
     shifted(model).save(tmp_path / "m.onnx")

@@ -1,13 +1,13 @@
-"""Gradients that a graph replaces are followed, or differentiating says that they are not."""
+"""Gradients that a graph replaces are followed, or differentiating is refused."""
 
 import pickle
-import warnings
 
 import jax
 import numpy as np
 import pytest
 
 import onnx2jax
+from onnx2jax.errors import UnsupportedError
 from tests.frontends.tf.programs import (
     assert_close,
     assert_matches,
@@ -71,7 +71,6 @@ def with_variables(self, x):
     return layer(x)
 
 
-@pytest.mark.filterwarnings("error:.*custom gradient")
 @pytest.mark.parametrize(
     "body", [nonlinear, several_results, captures_from_outside, in_a_loop, with_variables]
 )
@@ -143,21 +142,39 @@ def test_gradients_of_version_1_functions():
     assert_close([model(X)[1], jax.grad(lambda x: model(x)[0].sum())(X)], [wanted] * 2)
 
 
-def test_a_gradient_that_is_not_stored_warns_when_it_is_needed():
-    model = onnx2jax.convert(traced(lambda x: 3 * clipped(x), X))
-    swish = onnx2jax.convert(traced(tf.nn.silu, X))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*custom gradient")
-        assert_close(model(X), 3 * X)
-        assert_matches(swish, tf.nn.silu, X)
-    with pytest.warns(UserWarning, match="node 'IdentityN' has a custom gradient"):
-        assert_close(jax.grad(lambda x: model(x).sum())(X), np.full_like(X, 3))
+def test_a_gradient_that_is_not_stored_is_refused_when_it_is_needed():
+    function = traced(lambda x, w: w * clipped(x), X, X)
+    model = onnx2jax.convert(function)
+    assert_close(jax.grad(lambda w: model(X, w).sum())(X), X)
+    with pytest.raises(UnsupportedError, match="node 'IdentityN' has a custom gradient"):
+        jax.grad(lambda x: model(x, X).sum())(X)
+    plain = onnx2jax.convert(function, rules={("tensorflow", "IdentityN"): lambda *xs: xs})
+    assert_close(jax.grad(lambda x: plain(x, X).sum())(X), X)
+    assert_matches(onnx2jax.convert(traced(tf.nn.silu, X)), tf.nn.silu, X)
+
+
+def test_a_gradient_that_tensorflow_prevents_is_refused():
+    model = onnx2jax.convert(traced(lambda x: tf.raw_ops.PreventGradient(input=x, message="no"), X))
+    assert_close(model(X), X)
+    with pytest.raises(UnsupportedError, match=r"PreventGradient.*forbids a gradient. no"):
+        jax.grad(lambda x: model(x).sum())(X)
+
+
+def test_a_fault_in_a_gradient_makes_it_nan(tmp_path):
+    def body(self, x):
+        rows = tf.cast(x[:, 0], tf.int32)
+        return tf.custom_gradient(lambda x: (x * 2, lambda dy: tf.gather(dy, rows)))(x)
+
+    slope = jax.grad(lambda x: model(x).sum())
+    model = saved(tmp_path, Network(body), X)
+    assert_close(slope(0 * X + 4), np.ones_like(X))
+    assert np.isnan(slope(0 * X + 5)).all()
 
 
 def test_a_gradient_without_rules_does_not_block_the_model(tmp_path):
     odd = tf.custom_gradient(lambda x: (x * 2, lambda dy: tf.image.rgb_to_hsv(dy)))
     model = saved(tmp_path, Network(lambda self, x: odd(x)), X)
-    with pytest.warns(UserWarning, match="no rule for tensorflow.RGBToHSV"):
+    with pytest.raises(UnsupportedError, match=r"no rule for tensorflow\.RGBToHSV"):
         jax.grad(lambda x: model(x).sum())(X)
 
 

@@ -112,7 +112,7 @@ def test_assets_of_version_1(tmp_path, vocabulary, as_text):
 
 
 @pytest.mark.parametrize("count", [3, 300])
-def test_integer_lookups_fit_inside_jit(count):
+def test_integer_lookups_fit_inside_jit(count, x64):
     with version_1_graph() as graph, v1.Session() as session:
         x, keys = v1.placeholder(tf.int64, [None, 2]), np.append(np.arange(count) * 7, 2**32 + 1)
         reader = tf.lookup.KeyValueTensorInitializer(keys, normal(count + 1))

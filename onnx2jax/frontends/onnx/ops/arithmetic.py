@@ -12,12 +12,12 @@ from jax import Array, lax
 from jax.core import max_dim, min_dim
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import canonical, is_float, is_integer
+from onnx2jax.core.dtypes import is_float, is_integer
 from onnx2jax.core.static import Tensor, is_static, is_symbolic, namespace, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import as_bound
 from onnx2jax.numerics.elementwise import clamp, widened
+from onnx2jax.numerics.ranges import require_divisor
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 elementwise = partial(op, folds=True, elementwise=True)
@@ -79,6 +79,7 @@ def equal(a: Tensor, b: Tensor) -> Tensor:
 @binary("Div", maybe_static=["b"])
 def divide(a: Tensor, b: Tensor) -> Tensor:
     """Integers round towards zero."""
+    require_divisor(b)
     b = b if is_static(a) else to_device(b)
     if not (is_integer(a) and is_integer(b)):
         return a / b
@@ -93,9 +94,10 @@ def _divide_dims(a: Any, b: Any) -> Any:
     return _divide_dims(-a, -b) if b < 0 else max_dim(a, 0) // b - max_dim(-a, 0) // b
 
 
-@elementwise("Mod")
+@elementwise("Mod", checks=["b"])
 def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
     check_choice("fmod", fmod, (0, 1))
+    require_divisor(b)
     xp = namespace(a, b)
     if fmod:
         return a - divide(a, b) * b if is_symbolic(a) or is_symbolic(b) else xp.fmod(a, b)
@@ -125,8 +127,7 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
     if is_integer(x) and is_integer(exponent):
         whole = x ** abs(exponent).astype(x.dtype)
         return xp.where((exponent < 0) & (abs(x) != 1), xp.zeros_like(whole), whole)
-    double = np.float64 if xp is np else canonical(np.float64)
-    wide = widened(x).dtype if is_float(x) and exponent.dtype != np.float64 else double
+    wide = widened(x).dtype if is_float(x) and exponent.dtype != np.float64 else np.float64
     return (x.astype(wide) ** exponent.astype(wide)).astype(x.dtype)
 
 
@@ -154,7 +155,7 @@ def mean(*inputs: Array) -> Array:
 @elementwise("Min", maybe_static=["inputs"])
 def smallest(*inputs: Tensor) -> Tensor:
     if namespace(*inputs) is jnp:
-        return reduce(jnp.minimum, [as_bound(x, upper=True) for x in inputs])
+        return reduce(jnp.minimum, map(to_device, inputs))
     symbolic = any(map(is_symbolic, inputs))
     return np.asarray(reduce(np.frompyfunc(min_dim, 2, 1) if symbolic else np.minimum, inputs))
 
@@ -162,7 +163,7 @@ def smallest(*inputs: Tensor) -> Tensor:
 @elementwise("Max", maybe_static=["inputs"])
 def largest(*inputs: Tensor) -> Tensor:
     if namespace(*inputs) is jnp:
-        return reduce(jnp.maximum, [as_bound(x, upper=False) for x in inputs])
+        return reduce(jnp.maximum, map(to_device, inputs))
     symbolic = any(map(is_symbolic, inputs))
     return np.asarray(reduce(np.frompyfunc(max_dim, 2, 1) if symbolic else np.maximum, inputs))
 
@@ -176,8 +177,8 @@ def clip(x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
         return x if high is None else smallest(x, high)
     return clamp(
         x,
-        None if low is None else as_bound(low, upper=False).astype(x.dtype),
-        None if high is None else as_bound(high, upper=True).astype(x.dtype),
+        None if low is None else to_device(low).astype(x.dtype),
+        None if high is None else to_device(high).astype(x.dtype),
     )
 
 

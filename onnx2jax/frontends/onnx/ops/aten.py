@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.dtypes import canonical
-from onnx2jax.core.static import ints, is_static, scalar, to_device
+from onnx2jax.core.static import ints, is_static, is_symbolic, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import aten, op
 from onnx2jax.numerics import indexing, normalization
+from onnx2jax.numerics.ranges import require_between
 
 Setting = Any
 """A number or a list that must be known while tracing."""
@@ -36,11 +36,12 @@ def _embedding_bag(
 ) -> Array:
     check_choice("mode", mode := scalar(mode), (0, 1, 2))
     indices, offsets = indices.ravel(), offsets.ravel()
+    require_between(offsets, 0, indices.size, "the offset {} is not between 0 and {}", indices.size)
     count = offsets.size - scalar(include_last_offset)
     bags = jnp.searchsorted(offsets, jnp.arange(indices.size), side="right") - 1
     if scalar(padding_idx) >= 0:
         bags = jnp.where(indices == scalar(padding_idx), count, bags)
-    rows = indexing.take(weight, indices, 0)
+    rows = indexing.take(weight, indices, 0, from_end=False)
     rows = rows if per_sample_weights is None else rows * per_sample_weights.reshape(-1, 1)
     sizes = jax.ops.segment_sum(jnp.ones_like(indices), bags, count)[:, None]
     if mode == 2:
@@ -56,7 +57,7 @@ def _embedding(
     scale_grad_by_freq: Setting = 0,
     sparse: Setting = 0,
 ) -> Array:
-    return indexing.take(weight, indices, 0)
+    return indexing.take(weight, indices, 0, from_end=False)
 
 
 def _layer_norm(
@@ -86,7 +87,7 @@ def _group_norm(
 
 def _cumsum(x: Array, dim: Setting) -> Array:
     is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
-    return jnp.cumsum(x, scalar(dim), None if is_inexact else canonical(np.int64))
+    return jnp.cumsum(x, scalar(dim), None if is_inexact else np.int64)
 
 
 def _triu(x: Array, diagonal: Setting = 0) -> Array:
@@ -110,7 +111,9 @@ def _unfold(x: Array, dimension: Setting, size: Setting, step: Setting) -> Array
 def _index(x: Array, *indices: Array | None) -> Array:
     if any(index is not None and index.dtype in (jnp.bool_, jnp.uint8) for index in indices):
         raise ValueError("indexing with a mask is not supported; export it at opset 11 or later")
-    return x.at[tuple(slice(None) if i is None else i for i in indices)].get(mode="fill")
+    axes = zip(indices, x.shape[: len(indices)], strict=True)
+    index = tuple(slice(None) if i is None else indexing.checked(i, size) for i, size in axes)
+    return x.at[index].get(mode="clip")
 
 
 _OPERATORS: dict[str, Callable[..., Array]] = {
@@ -137,7 +140,9 @@ def aten_operator(*inputs: Any, operator: str, overload_name: str = "", **settin
             f"{', '.join(_OPERATORS)}. Export the model at a newer opset, or convert it with rules="
         )
     if function is _index:
-        return _index(*map(to_device, inputs))
+        return _index(
+            to_device(inputs[0]), *(to_device(i) if is_symbolic(i) else i for i in inputs[1:])
+        )
     parameters = inspect.signature(function).parameters
     names = [name for name in parameters if name not in settings]
     if any(x is not None for x in inputs[len(names) :]):

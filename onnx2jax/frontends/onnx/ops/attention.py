@@ -6,7 +6,6 @@ from jax import Array
 from onnx import TensorProto, helper
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.static import to_device
 from onnx2jax.frontends.onnx.choices import check_choice
@@ -15,11 +14,11 @@ from onnx2jax.frontends.onnx.ops.conv import conv
 from onnx2jax.numerics import attention as steps
 from onnx2jax.numerics.attention import merge_heads, split_heads
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.indexing import take
 from onnx2jax.numerics.linear_attention import linear_attention
+from onnx2jax.numerics.ranges import counting, narrowest, require_between, require_lengths
 
 
-@op("Attention", since=23, product=True, buffers=["attn_mask"])
+@op("Attention", since=23, product=True, buffers=["attn_mask"], checks=["lengths"])
 def attention(
     q: Array,
     k: Array,
@@ -60,7 +59,7 @@ def attention(
     capped = steps.capped(scores, softcap)
     logits = steps.masked(capped, bias, mask)
     precise = softmax_precision == TensorProto.DOUBLE
-    weights = steps.probabilities(logits.astype(canonical(jnp.float64)) if precise else logits)
+    weights = steps.probabilities(logits.astype(jnp.float64) if precise else logits)
     y = steps.mix(weights, v).astype(q.dtype)
     shown = (scores, capped, logits, weights)[qk_matmul_output_mode]
     return merge_heads(y) if packed else y, k, v, shown.astype(q.dtype)
@@ -82,9 +81,10 @@ def _visible_keys(
     queries: int, keys: int, past: int, lengths: Array | None, left: int, right: int
 ) -> list[Array]:
     """The conditions on a key's position. Queries follow the past, or end with their sequence."""
-    key, query, conditions = jnp.arange(keys), jnp.arange(queries)[:, None] + past, []
+    key, query, conditions = counting(keys), counting(queries)[:, None] + past, []
     if lengths is not None:
-        lengths = lengths.reshape(-1, 1, 1, 1)
+        require_lengths(lengths, keys)
+        lengths = lengths.reshape(-1, 1, 1, 1).astype(key.dtype)
         query = query + lengths - queries
         conditions.append(key < lengths)
     for distance, bound in ((query - key, left), (key - query, right)):
@@ -109,7 +109,7 @@ def flex_attention(
         if graph is None:
             return x
         if softmax_precision:
-            x = x.astype(canonical(helper.tensor_dtype_to_np_dtype(softmax_precision)))
+            x = x.astype(helper.tensor_dtype_to_np_dtype(softmax_precision))
         return widened(to_device(ctx.call(graph, x)[0]))
 
     weights = steps.probabilities(modified(score_mod, steps.scores(q, k, scale)))
@@ -156,7 +156,15 @@ def linear_attention_rule(
     return merge_heads(y).astype(dtype), *(s.astype(past.dtype) for s in states if s is not None)
 
 
-@op("RotaryEmbedding", since=23, buffers=["cos", "sin"])
+def angles_at(positions: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
+    """The rows of a rotary embedding's two tables at the positions."""
+    message = "the position {} is out of range for a table of {}"
+    require_between(positions, 0, cos.shape[0] - 1, message, cos.shape[0])
+    rows = narrowest(positions)
+    return jnp.take(cos, rows, 0, mode="clip"), jnp.take(sin, rows, 0, mode="clip")
+
+
+@op("RotaryEmbedding", since=23, buffers=["cos", "sin"], checks=["position_ids"])
 def rotary_embedding(
     x: Array,
     cos: Array,
@@ -172,7 +180,7 @@ def rotary_embedding(
     if cos.shape[-1] != half:
         raise ValueError(f"the caches must hold {half} angles for each position")
     if position_ids is not None:
-        cos, sin = take(cos, position_ids, 0), take(sin, position_ids, 0)
+        cos, sin = angles_at(position_ids, cos, sin)
     y = steps.rotate(heads, cos[..., None, :, :], sin[..., None, :, :], bool(interleaved))
     return merge_heads(y) if x.ndim == 3 else y
 

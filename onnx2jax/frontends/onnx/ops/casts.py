@@ -10,7 +10,7 @@ from jax import Array, lax
 from onnx import TensorProto
 
 from onnx2jax.core import static
-from onnx2jax.core.dtypes import STRING, X64_ADVICE, canonical, is_float
+from onnx2jax.core.dtypes import STRING, check_supported, is_float
 from onnx2jax.core.graph import Node
 from onnx2jax.core.static import Tensor, is_static, to_device, type_of
 from onnx2jax.frontends.onnx.domains import op
@@ -50,6 +50,7 @@ def _converted(x: Tensor, dtype: np.dtype, saturate: bool, round_mode: str) -> T
         x = _parsed(x, dtype)
     if is_static(x) and dtype.isbuiltin == 1:
         return static.cast(x, dtype)
+    check_supported(dtype)
     x = to_device(x)
     if dtype == jnp.float8_e8m0fnu:
         return to_power_of_two(x, round_mode, saturate)
@@ -57,7 +58,7 @@ def _converted(x: Tensor, dtype: np.dtype, saturate: bool, round_mode: str) -> T
         # Out of range is undefined. As in NumPy, it wraps, or gives 0 for less than a byte.
         x, info = x.astype(jnp.int32), jnp.iinfo(dtype)
         x = x if info.bits >= 8 else jnp.where((x < info.min) | (x > info.max), 0, x)
-    return saturating_cast(x, canonical(dtype), saturate)
+    return saturating_cast(x, dtype, saturate)
 
 
 def _printed(x: np.ndarray) -> np.ndarray:
@@ -90,8 +91,6 @@ def _whole_number(text: str) -> int:
 @op("BitCast", elementwise=True)
 def bit_cast(x: Array, *, to: int) -> Array:
     dtype = dtype_of(to)
-    if canonical(dtype) != dtype:
-        raise ValueError(f"the bits of {dtype} need 64-bit types; {X64_ADVICE}")
     if dtype.itemsize != x.dtype.itemsize:
         raise ValueError(f"{x.dtype} and {dtype} differ in width")
     if bool in (x.dtype, dtype) or "c" in (x.dtype.kind, dtype.kind):

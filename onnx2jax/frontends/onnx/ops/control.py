@@ -1,6 +1,7 @@
 """If, Loop, Scan and SequenceMap."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from onnx2jax.core.context import Context
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.static import Value
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.numerics.faults import reported, watched
+from onnx2jax.numerics.ranges import require_lengths
 
 
 def _chosen(cond: Value, *, then_branch: Graph, else_branch: Graph) -> Graph:
@@ -91,8 +94,9 @@ def scan_batched(
         return [*results[:count], *ys]
 
     if lengths is None and not ctx.between_stages:
-        return tuple(jax.vmap(lambda *inputs: one(steps, *inputs))(*inputs))
+        return tuple(reported(jax.vmap(watched(partial(one, steps)))(*inputs)))
     lengths = np.full(batch, steps) if lengths is None else lengths
+    require_lengths(lengths, steps)
     items = [one(int(lengths[b]), *(x[b] for x in inputs)) for b in range(batch)]
     return tuple(jnp.stack(parts) for parts in zip(*items, strict=True))
 

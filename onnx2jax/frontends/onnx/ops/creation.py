@@ -9,10 +9,9 @@ from jax import Array, lax
 from jax.core import max_dim
 from onnx import TensorProto
 
-from onnx2jax.core.dtypes import canonical, is_integer, saturate
+from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.static import (
     Tensor,
-    from_dims,
     ints,
     is_symbolic,
     namespace,
@@ -26,6 +25,7 @@ from onnx2jax.frontends.onnx.ops.operands import Ints, placed
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.ranges import narrowest
 
 
 @op("ConstantOfShape", folds=True, static=["shape"])
@@ -62,32 +62,30 @@ def range_(
     if is_integer(start):
         span = scalar(limit) - scalar(first)
         count = max_dim(span if scalar(step) == 1 else -(-span // scalar(step)), 0)
-        last = from_dims(scalar(first) + max_dim(count - 1, 0) * scalar(step))
     else:
         # As in onnxruntime, the length is found in float64, whatever the type.
         count = max(math.ceil((scalar(limit) - scalar(first)) / scalar(step)), 0)
-        first, step, last = map(widened, (first, step, first))
-    # The last value goes along, so that one too large for 32 bits is refused.
-    xp, first, step, _ = placed([count], first, step, last)
+        first, step = widened(first), widened(step)
+    xp, first, step = placed([count], first, step)
     if is_symbolic(first) or is_symbolic(step):
         return first + np.arange(count) * step
     values = first + xp.arange(count, dtype=first.dtype) * step.astype(first.dtype)
-    return values.astype(dtype if xp is np else canonical(dtype))
+    return values.astype(dtype)
 
 
 @op("EyeLike")
 def eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> Array:
     if x.ndim != 2:
         raise ValueError("the input must be a matrix")
-    diagonal = _diagonals(x) == to_device(saturate(np.array(k)))
-    return diagonal.astype(x.dtype if dtype is None else canonical(dtype_of(dtype)))
+    diagonal = _diagonals(x) == to_device(narrowest(np.array(k)))
+    return diagonal.astype(x.dtype if dtype is None else dtype_of(dtype))
 
 
 @op("Trilu", maybe_static=["k"])
 def trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
     if x.ndim < 2:
         raise ValueError("the input must have at least two dimensions")
-    offset = 0 if k is None else to_device(saturate(k)).reshape(())
+    offset = 0 if k is None else to_device(narrowest(k)).reshape(())
     keep = _diagonals(x) >= offset if upper else _diagonals(x) <= offset
     return namespace(x).where(keep, x, np.zeros((), x.dtype))
 

@@ -8,17 +8,17 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, is_static, scalar
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import boxes as selection
 from onnx2jax.numerics import regions
 from onnx2jax.numerics.elementwise import clamp, widened
+from onnx2jax.numerics.indexing import checked
 from onnx2jax.numerics.layout import channels_first, channels_last
 
 
-@op("RoiAlign", since=16)
+@op("RoiAlign", since=16, checks=["batch_indices"])
 def roi_align(
     x: Array,
     rois: Array,
@@ -39,11 +39,12 @@ def roi_align(
     starts, sizes = corners[:, 2:], corners[:, :2] - corners[:, 2:]
     sizes = sizes if transform == "half_pixel" else clamp(sizes, 1, None)
     image, samples = widened(channels_last(x)), max(sampling_ratio, 0)
-    y = regions.roi_align(image, batch_indices, starts, sizes, bins, samples, mode.lower() == "avg")
+    images = checked(batch_indices, x.shape[0], from_end=False)
+    y = regions.roi_align(image, images, starts, sizes, bins, samples, mode.lower() == "avg")
     return channels_first(y.astype(x.dtype))
 
 
-@op("RoiAlign", since=10)
+@op("RoiAlign", since=10, checks=["inputs"])
 def roi_align_unshifted(
     *inputs: Array, coordinate_transformation_mode: str = "output_half_pixel", **attributes: Any
 ) -> Array:
@@ -58,7 +59,7 @@ def max_roi_pool(
     _check_regions(x, rois, 5, pooled_shape)
     corners = lax.round(widened(rois)[:, :0:-1] * spatial_scale).astype(np.int32)
     starts, sizes = corners[:, 2:], jnp.maximum(corners[:, :2] - corners[:, 2:] + 1, 1)
-    images = rois[:, 0].astype(np.int32)
+    images = checked(rois[:, 0].astype(np.int32), x.shape[0], from_end=False)
     return channels_first(
         regions.roi_max_pool(channels_last(x), images, starts, sizes, pooled_shape)
     )
@@ -91,7 +92,7 @@ def non_max_suppression(
     settings = _setting(limit, 0), _setting(iou_threshold, 0.0), _setting(score_threshold, -np.inf)
     kept, counts = selection.suppress_by_class(boxes, scores, *settings)
 
-    dtype = canonical(np.int64)
+    dtype = np.int64
     image, label, rank = (lax.broadcasted_iota(dtype, kept.shape, axis) for axis in range(3))
     rows = jnp.stack([image, label, kept.astype(dtype)], -1)
     firsts = (jnp.cumsum(counts).reshape(counts.shape) - counts)[..., None]

@@ -10,12 +10,14 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import STRING, canonical
+from onnx2jax.core.dtypes import STRING
 from onnx2jax.core.static import Tensor, is_host_only, is_static, is_symbolic, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import cut
 from onnx2jax.numerics import indexing, ranking
+from onnx2jax.numerics.faults import require
+from onnx2jax.numerics.ranges import counting, index_type, narrowest, require_between
 from onnx2jax.numerics.scatter import scatter
 
 
@@ -33,10 +35,7 @@ def _also_for_strings(rule: Callable[..., Array]) -> Callable[..., Tensor]:
             if is_host_only(x):
                 table, x = np.append(table, x), table.size + np.arange(x.size).reshape(x.shape)
             numbered.append(to_device(x))
-        numbers = np.asarray(rule(*numbered, **attributes))
-        if (numbers < 0).any():
-            raise ValueError("an index is out of range")
-        return np.asarray(table[numbers], STRING)
+        return np.asarray(table[np.asarray(rule(*numbered, **attributes))], STRING)
 
     return moved
 
@@ -50,7 +49,9 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return np.take(x, known, axis)
     if known is not None and (run := _as_run(known.ravel())):
         return cut(x, axis, *run).reshape((*x.shape[:axis], *known.shape, *x.shape[axis + 1 :]))
-    return indexing.take(to_device(x), indices if known is not None else to_device(indices), axis)
+    return indexing.take(
+        to_device(x), to_device(indices) if is_symbolic(indices) else indices, axis
+    )
 
 
 def _known_positions(indices: Tensor, size: Any) -> np.ndarray | None:
@@ -80,7 +81,7 @@ def _exceeds(a: Any, b: Any) -> bool:
     return not is_symbolic_dim(a - b) and a > b
 
 
-@op("GatherElements")
+@op("GatherElements", checks=["indices"])
 @_also_for_strings
 def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     axis = normalize_axis_index(axis, x.ndim)
@@ -89,13 +90,13 @@ def gather_elements(x: Array, indices: Array, *, axis: int = 0) -> Array:
     return indexing.take_along(lax.slice(x, [0] * x.ndim, covered), indices, axis)
 
 
-@op("GatherND")
+@op("GatherND", checks=["indices"])
 @_also_for_strings
 def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     return indexing.gather_nd(x, indices, batch_dims)
 
 
-@op("Scatter", "ScatterElements")
+@op("Scatter", "ScatterElements", checks=["indices"])
 @_also_for_strings
 def scatter_elements(
     x: Array, indices: Array, updates: Array, *, axis: int = 0, reduction: str = "none"
@@ -104,25 +105,26 @@ def scatter_elements(
     _check_covers(x, indices, axis)
     if indices.shape != updates.shape:
         raise ValueError("the indices and updates must have the same shape")
-    index = [lax.broadcasted_iota(jnp.int32, indices.shape, a) for a in range(x.ndim)]
-    return scatter(x, (*index[:axis], indices, *index[axis + 1 :]), updates, reduction)
+    index = [lax.broadcasted_iota(index_type(n), indices.shape, a) for a, n in enumerate(x.shape)]
+    index[axis] = indexing.checked(indices, x.shape[axis])
+    return scatter(x, index, updates, reduction)
 
 
-@op("ScatterND")
+@op("ScatterND", checks=["indices"])
 @_also_for_strings
 def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "none") -> Array:
     shape = (*indices.shape[:-1], *x.shape[indices.shape[-1] :])
     if updates.shape != shape:
         raise ValueError(f"the updates must have the shape {shape}")
-    return scatter(x, tuple(indices[..., i] for i in range(indices.shape[-1])), updates, reduction)
+    return scatter(x, indexing.checked_tuples(indices, x.shape), updates, reduction)
 
 
-@op("TensorScatter")
+@op("TensorScatter", checks=["starts"])
 @_also_for_strings
 def tensor_scatter(
     cache: Array,
     update: Array,
-    starts: Array | None = None,
+    starts: Tensor = None,
     *,
     axis: int = -2,
     mode: str = "linear",
@@ -134,15 +136,21 @@ def tensor_scatter(
     batch, capacity, length = cache.shape[0], cache.shape[axis], update.shape[axis]
     if _exceeds(length, capacity):
         raise ValueError("the update is longer than the cache")
-    steps = (jnp.zeros(batch, int) if starts is None else starts)[:, None] + jnp.arange(length)
-    slots = steps % capacity if mode == "circular" else jnp.where(steps < 0, capacity, steps)
+    starts = np.zeros(1, np.int32) if starts is None else starts
+    if mode == "circular":
+        require(starts >= 0, "it cannot write from the position {}", starts.min(initial=0))
+        slots = ((to_device(narrowest(starts)) % capacity)[:, None] + counting(length)) % capacity
+    else:
+        message = "from position {} on, {} entries do not fit in a cache of {}"
+        require_between(starts, 0, capacity - length, message, length, capacity)
+        slots = narrowest(starts)[:, None] + counting(length)
     # The two index arrays put the batch and sequence axes first.
-    index = (jnp.arange(batch)[:, None], *[slice(None)] * (axis - 1))
+    index = (counting(batch)[:, None], *[slice(None)] * (axis - 1))
     rows = jnp.moveaxis(update, axis, 1)
-    return cache.at[(*index, indexing.positions(slots, capacity))].set(rows, mode="drop")
+    return cache.at[(*index, slots)].set(rows, mode="clip")
 
 
-@op("ReverseSequence")
+@op("ReverseSequence", checks=["lengths"])
 @_also_for_strings
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int = 1, time_axis: int = 0) -> Array:
     if {batch_axis, time_axis} != {0, 1}:
@@ -155,4 +163,4 @@ def top_k(
     x: Array, k: np.ndarray | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
     values, indices = ranking.top_k(x, scalar(k), axis, bool(largest))
-    return values, indices.astype(canonical(np.int64))
+    return values, indices.astype(np.int64)

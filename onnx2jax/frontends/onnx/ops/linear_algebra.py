@@ -10,7 +10,7 @@ from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics.attention import is_like_mixing, mixing_product
 from onnx2jax.numerics.dense import as_factor, matrix
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.indexing import take, take_along
+from onnx2jax.numerics.indexing import checked
 from onnx2jax.numerics.packed import product
 from onnx2jax.numerics.preparation import preparation
 
@@ -54,17 +54,18 @@ def _scaled(x: Array, factor: float) -> Array:
     return x * (int(factor) if x.dtype.kind in "iu" and factor in range(128) else factor)
 
 
-@op("GroupedMatMul", product=True)
+@op("GroupedMatMul", product=True, checks=["groups"])
 def grouped_matmul(
     x: Array, weights: Array, groups: Array, bias: Array | None = None, *, transB: int = 0
 ) -> Array:
     count, layout = weights.shape[0], "nk" if transB else "kn"
-    groups = jnp.where(groups < 0, count, groups)
+    groups = checked(groups, count, from_end=False)
     if not is_symbolic_dim(groups.size) and groups.size <= count:
-        y = jnp.einsum(f"mk,ms{layout}->msn", x, take(weights, groups, 0))
+        y = jnp.einsum(f"mk,ms{layout}->msn", x, jnp.take(weights, groups, 0, mode="clip"))
     else:  # One product with every group is cheaper than a copy of the weights for each token.
-        y = take_along(jnp.einsum(f"mk,g{layout}->mgn", x, weights), groups[..., None], 1)
-    return y if bias is None else y + take(bias, groups, 0)
+        products = jnp.einsum(f"mk,g{layout}->mgn", x, weights)
+        y = jnp.take_along_axis(products, groups[..., None], 1, mode="clip")
+    return y if bias is None else y + jnp.take(bias, groups, 0, mode="clip")
 
 
 @op("Einsum", product=True)

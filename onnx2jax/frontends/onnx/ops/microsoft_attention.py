@@ -11,9 +11,11 @@ from jax import Array
 
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
+from onnx2jax.frontends.onnx.ops.attention import angles_at
 from onnx2jax.numerics import attention as numerics
 from onnx2jax.numerics.attention import merge_heads, rotate, split_heads
 from onnx2jax.numerics.indexing import take
+from onnx2jax.numerics.ranges import counting, require_between
 
 
 @microsoft("Attention", product=True)
@@ -54,7 +56,7 @@ def attend_to_self(
     past_k, past_v = (None, None) if past is None else past
     if do_rotary:
         size = rotary_embedding_dim or q.shape[3]
-        positions = _start(past_k, past_length) + jnp.arange(q.shape[2])
+        positions = _start(past_k, past_length) + counting(q.shape[2])
         angles = positions[:, None] * 10000.0 ** -(jnp.arange(0, size, 2, jnp.float32) / size)
         q, k = (rotate(x, jnp.cos(angles), jnp.sin(angles), False) for x in (q, k))
     y, k, v, _ = _attend(q, k, v, mask, attention_bias, past_k, past_v, past_length, **attributes)
@@ -112,23 +114,25 @@ def _attend(
 ) -> tuple[Array, Array, Array, Array]:
     """The result, all keys and values, and the logits. With `past_length`, the past is a buffer."""
     start, count = _start(past_k, past_length), k.shape[2]
-    queries, mask = start + jnp.arange(q.shape[2])[:, None], None
+    queries, mask = start + counting(q.shape[2])[:, None], None
     if past_k is not None and past_v is not None:
         if past_length is None:
             k, v = jnp.concatenate([past_k, k], 2), jnp.concatenate([past_v, v], 2)
         else:
-            rows = (start + jnp.arange(count))[None]
+            message, room = "after {} tokens, {} more do not fit in a cache of {}", past_k.shape[2]
+            require_between(start, 0, room - count, message, count, room)
+            rows = (start + counting(count))[None]
             k, v = written(past_k, rows, k), written(past_v, rows, v)
-            mask = jnp.arange(k.shape[2]) < start + count
+            mask = counting(k.shape[2]) < start + count
             bias = None if bias is None else fitted(bias, k.shape[2])
             if padding is not None and padding.ndim > 1:
                 padding = fitted(padding, k.shape[2])
     if unidirectional and q.shape[2] != 1:
-        mask = jnp.arange(k.shape[2]) <= queries
+        mask = counting(k.shape[2]) <= queries
     logits = numerics.masked(numerics.scores(q, k, scale or None), bias, mask)
     if padding is not None:
         kept = _kept_keys(padding, q.shape[0], queries[:, 0], k.shape[2])
-        logits += jnp.where(kept, 0, mask_filter_value)
+        logits += jnp.where(kept, 0, jnp.asarray(mask_filter_value, logits.dtype))
     y = numerics.mix(numerics.probabilities(logits), v)
     return merge_heads(y), k, v, logits.astype(q.dtype)
 
@@ -139,9 +143,9 @@ def _start(past: Array | None, past_length: Array | None) -> Any:
 
 
 def written(cache: Array, rows: Array, x: Array) -> Array:
-    """Writes each sample's new tokens to its `rows`. Rows beyond the cache are dropped."""
+    """Writes each sample's new tokens to its `rows`. A token with a negative row is left out."""
     # With a slice for the heads, XLA would transpose the whole cache to put the rows before them.
-    samples, heads = jnp.arange(cache.shape[0]), jnp.arange(cache.shape[1])
+    samples, heads = counting(cache.shape[0]), counting(cache.shape[1])
     slots = cache.at[samples[:, None, None], heads[:, None], rows[:, None]]
     return slots.set(x, mode="drop", wrap_negative_indices=False)
 
@@ -157,14 +161,14 @@ def _kept_keys(padding: Array, batch: Any, queries: Array, keys: Any) -> Array:
     """Any of the forms of a padding mask, as one for [batch, heads, queries, keys]."""
     if padding.ndim == 1:  # Where the keys end, and then perhaps where they start.
         starts = padding[batch:, None] if padding.shape[0] == 2 * batch else 0
-        columns = jnp.arange(keys)
+        columns = counting(keys)
         return ((starts <= columns) & (columns < padding[:batch, None]))[:, None, None]
     if padding.ndim == 4:  # It has rows and columns for the longest sequence.
         return fitted(take(padding, queries, 2), keys) > 0
     return jnp.expand_dims(padding > 0, range(1, 5 - padding.ndim))
 
 
-@microsoft("RotaryEmbedding", buffers=["cos", "sin"])
+@microsoft("RotaryEmbedding", buffers=["cos", "sin"], checks=["positions"])
 def rotary_embedding(
     x: Array,
     positions: Array,
@@ -179,7 +183,7 @@ def rotary_embedding(
 ) -> Array:
     heads = x if x.ndim == 4 else split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     if positions.ndim < 2:
-        positions = positions.reshape(1, 1) + jnp.arange(heads.shape[2])
+        positions = positions.reshape(1, 1) + counting(heads.shape[2])
     half = rotary_embedding_dim // 2 or cos.shape[1]
     y = rotated(heads, positions, cos[:, :half], sin[:, :half], interleaved)
     return y if x.ndim == 4 else merge_heads(y)
@@ -211,13 +215,13 @@ def multimodal_rotary_embedding(
     streams = in_turns if mrope_layout else np.repeat(np.arange(3), sections)
     is_used = (streams == np.arange(3)[:, None])[:, None, None]
     cos, sin = (
-        scale * jnp.where(is_used, take(table[:, :half], positions, 0), 0).sum(0)[:, None]
-        for table in (cos, sin)
+        scale * jnp.where(is_used, rows, 0).sum(0)[:, None]
+        for rows in angles_at(positions, cos[:, :half], sin[:, :half])
     )
     y = rotate(heads, cos, sin, bool(interleaved))
     return y if x.ndim == 4 else merge_heads(y)
 
 
 def rotated(x: Array, positions: Array, cos: Array, sin: Array, interleaved: int) -> Array:
-    cos, sin = (take(table, positions, 0)[:, None] for table in (cos, sin))
+    cos, sin = (rows[:, None] for rows in angles_at(positions, cos, sin))
     return rotate(x, cos, sin, bool(interleaved))

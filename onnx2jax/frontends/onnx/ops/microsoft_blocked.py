@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
+from onnx2jax.numerics.indexing import require_indices
 from onnx2jax.numerics.packed import Packed, packed, product
 from onnx2jax.numerics.packing import regroup
 from onnx2jax.numerics.preparation import preparation
@@ -46,6 +47,8 @@ def _nbits_matrix(
         raise ValueError(f"the weights are not {N} rows of {blocks} blocks of {block_size} codes")
     if zero_points is not None and not is_float(zero_points):
         zero_points = regroup(zero_points.reshape(N, -1), 8, bits, blocks)
+    if g_idx is not None:
+        require_indices(g_idx, blocks, from_end=False)
     zeros = None if zero_points is None else zero_points.reshape(N, blocks)
     data, scales = b.reshape(N, blocks, -1), scales.reshape(N, blocks)
     return packed(data, scales, zeros, g_idx, rows=K, bits=bits, block=block_size)

@@ -12,7 +12,6 @@ from onnx2jax.frontends.onnx.choices import check_choice, chosen
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.numerics import row_formats
 from onnx2jax.numerics.elementwise import clamp, gelu, relu, widened
-from onnx2jax.numerics.indexing import take
 from onnx2jax.numerics.ranking import top_k
 from onnx2jax.numerics.routing import Product, routed
 
@@ -40,8 +39,12 @@ class _Layer(NamedTuple):
 
     def __call__(self, x: Array, experts: Array) -> Array:
         y = routed(self.product, experts, x, *self.weights)
-        y = y if self.scale is None else y * take(self.scale, experts, 0)[..., None]
-        return y if self.bias is None else y + take(self.bias, experts, 0)
+        y = (
+            y
+            if self.scale is None
+            else y * jnp.take(self.scale, experts, 0, mode="clip")[..., None]
+        )
+        return y if self.bias is None else y + jnp.take(self.bias, experts, 0, mode="clip")
 
 
 # They are `typed`, or the float16 weights of all experts would be widened in each call.

@@ -1,11 +1,14 @@
 """The fused activations, normalisations and products that onnxruntime's optimisers write."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.frontends.onnx.choices import check_choice
@@ -109,10 +112,12 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 0,
 ) -> tuple[Array, ...]:
-    position_ids = jnp.arange(ids.shape[1]) if position_ids is None else position_ids
-    total = widened(take(words, ids, 0)) + take(positions, position_ids, 0)
+    count, look_up = ids.shape[1], partial(take, axis=0, from_end=False)
+    steps = jnp.arange(count) if is_symbolic_dim(count) else np.arange(count)
+    total = widened(look_up(words, ids))
+    total += look_up(positions, steps if position_ids is None else position_ids)
     if segments is not None and segment_ids is not None:
-        total += take(segments, segment_ids, 0)
+        total += look_up(segments, segment_ids)
     lengths = jnp.sum(jnp.zeros_like(ids) if mask is None else mask == 1, 1, jnp.int32)
     y = layer_norm(total, scale, bias, -1, epsilon)
     return y.astype(words.dtype), lengths, total.astype(words.dtype)

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from onnx import TensorProto
 
-from onnx2jax.core.dtypes import X64_ADVICE
 from onnx2jax.core.static import Tensor, is_host_only
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
@@ -45,20 +42,13 @@ def _squares_by_product(a: Array, b: Array) -> Array:
 
 
 @microsoft("MurmurHash3", typed=True)
-def murmur_hash(x: Tensor, *, input_type: int, positive: int = 1, seed: int = 0) -> Tensor:
-    """The 32-bit hash of each element's bytes, in the type that the file gives it."""
+def murmur_hash(x: Tensor, *, positive: int = 1, seed: int = 0) -> Tensor:
+    """The 32-bit hash of each element's bytes."""
     dtype = np.dtype(np.uint32 if positive else np.int32)
     if is_host_only(x):
         return _hash_texts([text.encode() for text in x.flat], seed).view(dtype).reshape(x.shape)
     words = lax.bitcast_convert_type(x, jnp.uint32)
-    if x.dtype.itemsize == 8:
-        blocks = list(jnp.unstack(words, axis=-1))
-    elif input_type in (TensorProto.INT64, TensorProto.UINT64):
-        blocks = [words, jnp.where(x < 0, ~np.uint32(0), np.uint32(0))]
-    elif input_type in (TensorProto.DOUBLE, TensorProto.UNDEFINED) and not jax.enable_x64.value:
-        raise ValueError(f"its input may be 64 bits wide; {X64_ADVICE}")
-    else:
-        blocks = [words]
+    blocks = jnp.unstack(words, axis=-1) if x.dtype.itemsize == 8 else [words]
     return lax.bitcast_convert_type(_hash(blocks, 4 * len(blocks), seed), dtype)
 
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import checkify
 
 from onnx2jax.core.static import Tensor, is_static, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
@@ -17,6 +16,7 @@ from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.normalization import rms_norm
 from onnx2jax.numerics.packing import regroup
 from onnx2jax.numerics.quantization import dequantize, quantize
+from onnx2jax.numerics.ranges import counting, require_between
 
 
 @microsoft(
@@ -76,7 +76,7 @@ def group_query_attention(
     # A first prompt may be padded on the right, and then has fewer tokens than it is long.
     ends = last_positions.reshape(-1, 1) + 1
     count = q.shape[2] if query_lengths is None else query_lengths.reshape(-1, 1)
-    steps = jnp.arange(q.shape[2])
+    steps = counting(q.shape[2])
     positions = jnp.maximum(ends - count, 0) + steps
     if do_rotary:
         if cos is None or sin is None:
@@ -85,6 +85,7 @@ def group_query_attention(
         if position_ids is not None and query_lengths is None:
             # A first prompt counts on from the first position, in every sample.
             at = jnp.where(to_device(total_length) == count, at[:1, :1] + steps, at)
+        at = jnp.where(steps < count, at, 0)  # Padding may lie beyond the tables.
         q, k = (rotated(x, at[:, : x.shape[2]], cos, sin, rotary_interleaved) for x in (q, k))
     # With no new keys, the cache is another layer's and holds this step's tokens already.
     starts = ends if k.shape[2] == 0 else positions[:, :1]
@@ -107,13 +108,14 @@ def group_query_attention(
         raise ValueError("a traced total_sequence_length needs a cache with room, and no qk_output")
     else:  # The cache cannot grow, so it must be a buffer.
         total = past_key.shape[2]
-        fits = (total_length <= total).all()
-        checkify.debug_check(fits, "total_sequence_length exceeds the cache of GroupQueryAttention")
-        q, k, v = (x * jnp.where(fits, 1, jnp.nan).astype(x.dtype) for x in (q, k, v))
+        message = "total_sequence_length is {}, but inside jax.jit its cache of {} cannot grow"
+        require_between(total_length, 0, total, message, total)
+    if not sliding_window_cache:
+        _require_room(ends, starts, past_key.shape[2], total, query_lengths is None)
     k, v = (_cached(*xs, starts - evicted, count, total) for xs in ((past_key, k), (past_value, v)))
 
     keys, queries = (
-        (evicted + jnp.arange(k.shape[2]))[..., None, None, :],
+        (evicted + counting(k.shape[2]))[..., None, None, :],
         positions[:, None, :, None],
     )
     mask = keys < ends[:, None, None]
@@ -127,14 +129,22 @@ def group_query_attention(
         bias = fitted(attention_bias, k.shape[2])
     logits = numerics.capped(numerics.scores(q, k, scale or None), softcap)
     logits = numerics.masked(logits, bias, mask)
-    sink = jnp.zeros(1) if head_sink is None and smooth_softmax == 1 else head_sink
+    sink = jnp.zeros(1, logits.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     weights = _probabilities(logits, sink)
     shown = (weights if qk_output == 2 else jnp.where(mask, logits, 0))[..., :total]
     y = merge_heads(numerics.mix(weights, v))
     if sliding_window_cache:
-        kept = _evicted(ends, capacity, local_window_size) - evicted + jnp.arange(capacity)
+        kept = _evicted(ends, capacity, local_window_size) - evicted + counting(capacity)
         k, v = (jnp.take_along_axis(x, kept[:, None, :, None], 2, fill_value=0) for x in (k, v))
     return y, k_format.encoded(k), v_format.encoded(v), shown.astype(q.dtype)
+
+
+def _require_room(ends: Array, starts: Array, past: Any, total: Any, has_tokens: bool) -> None:
+    """Reports a fault unless the past holds each sample's old tokens, and the present all."""
+    room = jax.core.max_dim(past, total)
+    message = "seqlens_k holds {}, which is out of range for a cache of {}"
+    require_between(ends - 1, 0 if has_tokens else -1, room - 1, message, room)
+    require_between(starts, 0, past, "seqlens_k counts {} earlier tokens in a past of {}", past)
 
 
 def _evicted(length: Array, capacity: int, window: int) -> Array:
@@ -190,8 +200,8 @@ def _cached(past: Array, x: Array, starts: Array, count: Any, total_length: Any)
     growth = jax.core.max_dim(total_length - past.shape[2], 0)
     past = jnp.pad(past, [(0, 0), (0, 0), (0, growth), (0, 0)])
     # What a buffer holds beyond its tokens may be anything, even NaN.
-    is_token = jnp.arange(past.shape[2])[:, None] < starts[:, None, :, None]
-    steps = jnp.arange(x.shape[2])
+    is_token = counting(past.shape[2])[:, None] < starts[:, None, :, None]
+    steps = counting(x.shape[2])
     return written(jnp.where(is_token, past, 0), jnp.where(steps < count, starts + steps, -1), x)
 
 

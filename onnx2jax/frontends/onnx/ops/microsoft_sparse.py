@@ -9,6 +9,7 @@ from jax import Array
 from onnx2jax.core.static import Tensor, is_static, scalar
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.frontends.onnx.ops.microsoft_grouped import group_query_attention
+from onnx2jax.numerics.ranges import require_lengths
 
 
 @microsoft(
@@ -39,6 +40,7 @@ def sparse_attention(
     count, room = query.shape[1], 0 if past_key is None else past_key.shape[2]
     room = jax.core.max_dim(room, scalar(total_length)) if is_static(total_length) else room
     layouts = jax.vmap(_as_mask)(row_starts, columns)[jnp.arange(num_heads) % len(columns)]
+    require_lengths(lengths, layouts.shape[1] * sparse_block_size)
     queries = jnp.maximum(lengths.reshape(-1, 1) - count, 0) + jnp.arange(count)
     seen = jnp.take(layouts, queries // sparse_block_size, 1, mode="clip").swapaxes(0, 1)
     seen = jnp.take(seen, jnp.arange(room) // sparse_block_size, 3, mode="clip")
@@ -52,7 +54,7 @@ def sparse_attention(
         total_length,
         cos,
         sin,
-        attention_bias=jnp.where(seen, 0, -jnp.inf),
+        attention_bias=jnp.where(seen, 0, jnp.float32(-jnp.inf)),
         num_heads=num_heads,
         **attributes,
     )[:3]

@@ -17,7 +17,8 @@ from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import ml
 from onnx2jax.frontends.onnx.ops.ml_models import Floats, as_rows
 from onnx2jax.numerics.elementwise import absolute
-from onnx2jax.numerics.indexing import take
+from onnx2jax.numerics.faults import require
+from onnx2jax.numerics.indexing import require_indices, take
 from onnx2jax.numerics.lookup import positions
 
 Ints = Sequence[int]
@@ -75,10 +76,13 @@ def imputer(
     return jnp.where(positions(missing, x) == 0, to_device(fill).astype(x.dtype), x)
 
 
-@ml("ArrayFeatureExtractor", buffers=["x"])
+@ml("ArrayFeatureExtractor", buffers=["x"], checks=["indices"])
 def array_feature_extractor(x: Tensor, indices: Tensor) -> Tensor:
     x, indices = x[None] if x.ndim == 1 else x, indices.reshape(-1)
-    return x[..., indices] if is_static(x) else take(x, indices, x.ndim - 1)
+    if not is_static(x):
+        return take(x, indices, -1, from_end=False)
+    require_indices(indices, x.shape[-1], from_end=False)
+    return x.take(indices, -1, mode="clip")
 
 
 @ml("FeatureVectorizer")
@@ -168,12 +172,13 @@ def one_hot_encoder(
     if not categories:
         raise ValueError("it has no categories")
     found = _found(categories, jnp.trunc(x) if is_float(x) else x)[..., None]
-    rows = (found == xp.arange(len(categories))).astype(np.float32)
+    rows = (found == xp.arange(len(categories), dtype=np.int32)).astype(np.float32)
     if zeros:
         return rows
     if is_static(x) and (found < 0).any():
         raise ValueError(f"{x[found[..., 0] < 0][0]!r} is none of its categories")
-    return xp.where(found < 0, np.float32(np.nan), rows)
+    require(found >= 0, "a value is none of its categories")
+    return rows
 
 
 @ml("ZipMap", host=True)

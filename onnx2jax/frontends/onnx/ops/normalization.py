@@ -10,7 +10,6 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto, helper
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import normalization as numerics
@@ -116,7 +115,7 @@ def layer_normalization(
 ) -> tuple[Array, Array, Array]:
     mean, variance = numerics.moments(_stashed(x, stash_type), _axes_from(axis, x))
     y = numerics.batch_norm(x, scale, bias, mean, variance, epsilon)
-    dtype = canonical(helper.tensor_dtype_to_np_dtype(stash_type))
+    dtype = helper.tensor_dtype_to_np_dtype(stash_type)
     return y, mean.astype(dtype), lax.rsqrt(variance + epsilon).astype(dtype)
 
 
@@ -135,7 +134,7 @@ def rms_normalization(
 
 def _stashed(x: Array, stash_type: int) -> Array:
     """`x` with at least the precision that the node asks for its statistics."""
-    return x.astype(canonical(np.float64)) if stash_type == TensorProto.DOUBLE else widened(x)
+    return x.astype(np.float64) if stash_type == TensorProto.DOUBLE else widened(x)
 
 
 def _axes_from(axis: int, x: Array) -> tuple[int, ...]:

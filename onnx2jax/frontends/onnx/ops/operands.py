@@ -9,7 +9,6 @@ from jax import lax
 from jax.core import max_dim, min_dim
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from onnx2jax.core.dtypes import saturate
 from onnx2jax.core.static import (
     Tensor,
     ints,
@@ -45,10 +44,3 @@ def placed(shape: Sequence[Any], *values: Tensor) -> tuple[Any, ...]:
         raise ValueError(f"the result would have the shape {tuple(shape)}, with a negative size")
     xp = namespace_for(shape, *values)
     return xp, *(map(to_device, values) if xp is jnp else values)
-
-
-def as_bound(x: Tensor, upper: bool) -> Tensor:
-    """Hands a limit over to JAX. One too loose for 32 bits limits nothing, and still does so."""
-    if is_static(x) and not is_symbolic(x):
-        x = np.where(x > 0 if upper else x < 0, saturate(np.asarray(x)), x)
-    return to_device(x)

@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 from onnx import TensorProto
 
-from onnx2jax.core.dtypes import X64_ADVICE, canonical
 from onnx2jax.core.static import scalar
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.tensors import dtype_of
@@ -64,8 +63,6 @@ def _digits(bits: int | None, radix: int | None, size: int | None) -> tuple[int,
         raise ValueError("radix must be from 2 to 256, and radix ** group_size below 2 ** 63")
     width = (radix**size - 1).bit_length()
     dtype = np.uint32 if width <= 32 else np.uint64
-    if canonical(dtype) != dtype:
-        raise ValueError(f"a group takes {width} bits; {X64_ADVICE}")
     return radix, np.array([radix**place for place in range(size)], dtype), width
 
 
@@ -82,7 +79,7 @@ def dequantize_packed(
     layouts = {f"gguf:{name}": layout for name, layout in gguf.FORMATS.items()}
     if format not in layouts:
         raise ValueError(f"the format '{format}' is not supported; use one of {', '.join(layouts)}")
-    layout, dtype = layouts[format], canonical(dtype_of(output_dtype))
+    layout, dtype = layouts[format], dtype_of(output_dtype)
     blocks = math.prod(shape) // layout.elements
     if shape[-1] % layout.elements or x.shape != (blocks * layout.bytes,):
         raise ValueError(

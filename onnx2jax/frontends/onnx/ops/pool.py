@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import ints
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.windows import place_transposed_window, place_window
 from onnx2jax.numerics import pool
 from onnx2jax.numerics.elementwise import absolute, widened
+from onnx2jax.numerics.indexing import checked
 from onnx2jax.numerics.layout import channels_first, channels_last
 from onnx2jax.numerics.normalization import root
 
@@ -27,7 +27,7 @@ def max_pool(
     y = channels_first(pool.max_pool(channels_last(x), kernel_shape, **at))
     if not any(ctx.node.outputs[1:]):
         return y
-    labels = channels_last(jnp.arange(x.size, dtype=canonical(np.int64)).reshape(x.shape))
+    labels = channels_last(jnp.arange(x.size, dtype=np.int64).reshape(x.shape))
     indices = channels_first(pool.argmax_pool(channels_last(x), labels, kernel_shape, **at))
     return y, _column_major(indices, x.shape[2:]) if storage_order else indices
 
@@ -93,7 +93,7 @@ def _powers(x: Array, p: float) -> Array:
     return absolute(widened(x)) ** p
 
 
-@op("MaxUnpool", since=9, static=["output_shape"])
+@op("MaxUnpool", since=9, static=["output_shape"], checks=["indices"])
 def max_unpool(
     x: Array,
     indices: Array,
@@ -108,5 +108,6 @@ def max_unpool(
     shape = (*x.shape[:2], *sizes) if output_shape is None else ints(output_shape)
     if indices.shape != x.shape or len(shape) != x.ndim:
         raise ValueError("the indices must have the input's shape, and output_shape its rank")
-    slots = jnp.zeros(math.prod(shape), x.dtype).at[indices]
-    return slots.set(x, mode="drop", wrap_negative_indices=False).reshape(shape)
+    size = math.prod(shape)
+    slots = jnp.zeros(size, x.dtype).at[checked(indices, size, from_end=False)]
+    return slots.set(x, mode="drop").reshape(shape)

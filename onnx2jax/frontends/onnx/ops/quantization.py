@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import canonical, is_float, is_integer
+from onnx2jax.core.dtypes import is_float, is_integer
 from onnx2jax.frontends.onnx import windows
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.quantized import quantized
@@ -37,7 +37,7 @@ def quantize_linear(
     dtype = dtype_of(output_dtype) if output_dtype else getattr(zero_point, "dtype", jnp.uint8)
     if zero_point is not None and zero_point.dtype != dtype:
         raise ValueError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
-    working = canonical(dtype_of(precision)) if precision else _arithmetic_type(scale)
+    working = dtype_of(precision) if precision else _arithmetic_type(scale)
     steps = x.astype(working) / spread(scale, x, axis, block_size).astype(working)
     zero_point = None if zero_point is None else spread(zero_point, x, axis, block_size)
     return numerics.to_codes(steps, zero_point, dtype, bool(saturate))
@@ -81,7 +81,7 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Array:
-    dtype = canonical(dtype_of(output_dtype)) if output_dtype else _arithmetic_type(scale)
+    dtype = dtype_of(output_dtype) if output_dtype else _arithmetic_type(scale)
     zero_point = None if zero_point is None else spread(zero_point, exact(x), axis, block_size)
     y = numerics.dequantize(x, spread(scale, exact(x), axis, block_size), zero_point)
     return y.astype(dtype)

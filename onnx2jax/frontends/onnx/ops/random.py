@@ -9,16 +9,16 @@ from jax import Array
 from onnx import TensorProto
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, is_static, scalar, to_device
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.faults import require
 
 
 def _result_type(code: int | None, like: Array | None) -> np.dtype:
     if code is not None:
-        return canonical(dtype_of(code))
+        return dtype_of(code)
     return np.dtype(np.float32) if like is None else like.dtype
 
 
@@ -91,6 +91,8 @@ def dropout(
     if is_static(ratio) and not 0 <= scalar(ratio) < 1:
         raise ValueError(f"the ratio {scalar(ratio)} is outside [0, 1)")
     keep = 1 - jnp.where(to_device(training), widened(to_device(ratio)), 0).reshape(())
+    if not is_static(ratio):
+        require((keep > 0) & (keep <= 1), "the ratio is outside [0, 1)")
     mask = jax.random.bernoulli(ctx.key(seed), keep, x.shape)
     return jnp.where(mask, widened(x) / keep, 0).astype(x.dtype), mask
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.core import max_dim, min_dim
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import canonical, is_integer
+from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.static import Tensor, ints, is_symbolic
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of
@@ -104,7 +104,7 @@ def _register_search(name: str, largest: bool) -> None:
         axis = normalize_axis_index(axis, x.ndim)
         # onnxruntime starts from the first entry, and nothing compares better than NaN.
         found = arg_best(x, axis, largest, last=bool(select_last_index), leading_nan_wins=True)
-        return (jnp.expand_dims(found, axis) if keepdims else found).astype(canonical(np.int64))
+        return (jnp.expand_dims(found, axis) if keepdims else found).astype(np.int64)
 
 
 _register_search("ArgMax", largest=True)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from onnx2jax.core.dtypes import canonical, is_float
+from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.core.static import Tensor, ints, namespace
 from onnx2jax.frontends.onnx.choices import check_choice
@@ -201,7 +201,6 @@ def _coordinates(change: Change, transform: str, region: Tensor, dtype: Any) -> 
     """Where in the input each output entry lies."""
     _, before, after, scale = change
     xp: Any = jnp if is_symbolic(before) or is_symbolic(after) else np
-    dtype = dtype if xp is np else canonical(dtype)
     index = xp.arange(after, dtype=dtype)
     before, last, scale = (xp.asarray(x, dtype) for x in (before, after - 1, scale))
     if transform == "asymmetric":
@@ -211,7 +210,7 @@ def _coordinates(change: Change, transform: str, region: Tensor, dtype: Any) -> 
     if transform == CROP:
         share = xp.where(last == 0, 0.5, index / xp.maximum(last, 1))
         if region is not None:
-            start, end = region.astype(dtype if namespace(region) is np else canonical(dtype))
+            start, end = region.astype(dtype)
             share = start * (1 - share) + end * share
         return share * (before - 1)
     centres = (index + 0.5) / scale
@@ -225,7 +224,7 @@ def _coordinates(change: Change, transform: str, region: Tensor, dtype: Any) -> 
 def _as_float(x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.inexact):
         return widened(x) if is_float(x) else x
-    return x.astype(canonical(np.float64 if x.dtype.itemsize > 2 else np.float32))
+    return x.astype(np.float64 if x.dtype.itemsize > 2 else np.float32)
 
 
 def _back_to(y: Array, dtype: np.dtype) -> Array:

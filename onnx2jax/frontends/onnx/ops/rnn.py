@@ -14,6 +14,7 @@ from onnx2jax.numerics import rnn as numerics
 from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.elementwise import clamp, elu, leaky_relu, ramp, relu, softplus, widened
 from onnx2jax.numerics.preparation import preparation
+from onnx2jax.numerics.ranges import require_lengths
 from onnx2jax.numerics.rnn import Activation, Cell
 
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -47,7 +48,9 @@ def _factors(w: Array) -> Any:
     return [as_factor(w[side], transposed=True) for side in range(len(w))]
 
 
-layer_op = partial(op, product=True, prepare={"w": _by_direction, "r": _by_direction})
+layer_op = partial(
+    op, product=True, checks=["lengths"], prepare={"w": _by_direction, "r": _by_direction}
+)
 
 
 @layer_op("RNN")
@@ -150,6 +153,7 @@ def _run_layer(
         x = x.swapaxes(0, 1)
         initial = [None if s is None else s.swapaxes(0, 1) for s in initial]
     if lengths is not None:  # What lies beyond a sequence's end must not reach a gradient.
+        require_lengths(lengths, x.shape[0])
         x = jnp.where(numerics.within(lengths, x.shape[0]), x, 0)
 
     results = []

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import canonical, is_integer
+from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.static import ints
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
@@ -46,7 +46,7 @@ def grid_sample(
         for p, size in zip(jnp.unstack(grid, axis=-1)[::-1], x.shape[2:], strict=True)
     ]
     blends_integers = is_integer(x) and mode != "nearest"
-    image = channels_last(x.astype(canonical(np.float64)) if blends_integers else x)
+    image = channels_last(x.astype(np.float64) if blends_integers else x)
     read = partial(sample, kernel=KERNELS[mode], padding=paddings[padding_mode])
     return channels_first(jax.vmap(read)(image, points).astype(x.dtype))
 
@@ -60,7 +60,9 @@ def affine_grid(theta: Array, size: np.ndarray, *, align_corners: int = 0) -> Ar
     grid = columns[-1]
     for axis, count in enumerate(sizes):
         index = lax.broadcasted_iota(wide.dtype, (*sizes, 1), axis)
-        steps = 2 * index / jnp.maximum(count - 1, 1) if align_corners else (2 * index + 1) / count
+        steps = (
+            2 * index / jax.core.max_dim(count - 1, 1) if align_corners else (2 * index + 1) / count
+        )
         grid = grid + columns[-2 - axis] * (steps - 1)
     return grid.astype(theta.dtype)
 

@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.static import Tensor, is_host_only, is_static, namespace, to_device
+from onnx2jax.core.static import Tensor, is_host_only, is_static, namespace
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.distinct import distinct
@@ -38,7 +38,7 @@ def compress(ctx: Context, x: Tensor, condition: Tensor, *, axis: int | None = N
     found, count = _true_positions(condition[: x.shape[axis]])
     if ctx.node.bound is None:  # Then only what is kept need be read.
         (found,) = ctx.trim(count, [found], [0])
-    kept = np.take(x, found, axis) if is_static(x) else indexing.take(x, to_device(found), axis)
+    kept = np.take(x, found, axis) if is_static(x) else jnp.take(x, found, axis, mode="clip")
     return kept if ctx.node.bound is None else ctx.trim(count, [kept], [axis])[0]
 
 

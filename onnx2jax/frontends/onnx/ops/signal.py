@@ -10,11 +10,11 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto, helper
 
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.core.static import Tensor, cast, namespace, scalar, to_device
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.ranges import index_type
 
 SHORT_FRAME = 64
 
@@ -61,7 +61,10 @@ def stft(
         raise ValueError(f"the window must have the frame's length, {size}")
     if not jax.export.is_symbolic_dim(x.shape[1] - size) and x.shape[1] < size:
         raise ValueError(f"the signal is shorter than one frame of {size}")
-    signal, starts = _signal(x), jnp.arange((x.shape[1] - size) // step + 1) * step
+    signal, starts = (
+        _signal(x),
+        jnp.arange((x.shape[1] - size) // step + 1, dtype=index_type(x.shape[1])) * step,
+    )
     frames = jax.vmap(lambda i: lax.dynamic_slice_in_dim(signal, i, size, 1), out_axes=1)(starts)
     frames = frames if window is None else frames * window
     if x.shape[-1] == 1 and not jax.export.is_symbolic_dim(size) and size <= SHORT_FRAME:
@@ -147,7 +150,7 @@ def _cosine_window(
     periodic: int = 1,
 ) -> Array:
     count = scalar(size)
-    turns = jnp.arange(count, dtype=canonical(np.float64)) / (count if periodic else count - 1)
+    turns = jnp.arange(count, dtype=np.float64) / (count if periodic else count - 1)
     y = sum(c * jnp.cos(2 * np.pi * k * turns) for k, c in enumerate(coefficients))
     return cast(y, helper.tensor_dtype_to_np_dtype(output_datatype))
 

@@ -6,6 +6,8 @@ from jax import Array, lax
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics import elementwise, reductions
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.indexing import checked
+from onnx2jax.numerics.ranges import counting
 
 SELU_SCALE = 1.0507009873554805
 SELU_ALPHA = 1.6732632423543772
@@ -74,13 +76,11 @@ def softmax_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     return loss.astype(logits.dtype), softmax(logits) - labels
 
 
-@op("SparseSoftmaxCrossEntropyWithLogits")
+@op("SparseSoftmaxCrossEntropyWithLogits", checks=["labels"])
 def sparse_softmax_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     classes = logits.shape[-1]
-    chosen = labels[:, None] == jnp.arange(classes)
-    loss = -jnp.sum(jnp.where(chosen, log_softmax(logits), 0), -1)
-    known = jnp.where((labels >= 0) & (labels < classes), 1, jnp.nan).astype(logits.dtype)
-    return loss * known, (softmax(logits) - chosen) * known[:, None]
+    chosen = checked(labels, classes, from_end=False)[:, None] == counting(classes)
+    return -jnp.sum(jnp.where(chosen, log_softmax(logits), 0), -1), softmax(logits) - chosen
 
 
 @op("L2Loss")

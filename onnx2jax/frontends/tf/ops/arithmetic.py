@@ -26,6 +26,7 @@ from onnx2jax.frontends.shared.arithmetic import (
     select_v2,
     shift_count,
     truncate_divide,
+    truncate_mod,
     unary,
 )
 from onnx2jax.frontends.tf.ops.lists import Unwritten
@@ -51,8 +52,6 @@ BINARY = {
     "AddV2": "add",
     "Sub": "subtract",
     "Mul": "multiply",
-    "Mod": "fmod",
-    "TruncateMod": "fmod",
     "Greater": "greater",
     "GreaterEqual": "greater_equal",
     "Less": "less",
@@ -112,10 +111,13 @@ def _squared_modulus(z: Array) -> Array:
 _squared_modulus.defjvps(lambda dz, _, z: 2 * z.conj() * dz)
 
 
-folding("Div", "RealDiv")(divide)
-folding("FloorDiv")(floor_divide)
-folding("FloorMod")(floor_mod)
-folding("TruncateDiv")(truncate_divide)
+dividing = functools.partial(folding, checks=["y"])
+
+dividing("Div", "RealDiv")(divide)
+dividing("FloorDiv")(floor_divide)
+dividing("FloorMod")(floor_mod)
+dividing("TruncateDiv")(truncate_divide)
+dividing("Mod", "TruncateMod")(truncate_mod)
 folding("Pow", maybe_static=["y"])(power)
 folding("Maximum")(maximum)
 folding("Minimum")(minimum)

@@ -70,7 +70,7 @@ def _filling(graph: Graph, types: dict[int, Any]) -> Graph:
 def _result_types(ctx: Context, graph: Graph, args: Sequence[Value]) -> dict[int, Any]:
     """The type of each array and optional that the subgraph returns, if it can be traced."""
     traced = control.attempt(ctx, lambda ctx, xs: ctx.call(graph, *xs), to_device(list(args)))
-    types = traced.result_types if isinstance(traced, Closure) else []
+    types = traced.result_types[0] if isinstance(traced, Closure) else []
     return {i: x for i, x in enumerate(types) if isinstance(x, jax.core.ShapedArray | Optional)}
 
 

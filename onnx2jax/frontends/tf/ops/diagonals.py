@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.dtypes import saturate
-from onnx2jax.core.static import Tensor, ints, scalar
+from onnx2jax.core.static import Tensor, ints, scalar, to_device
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.ranges import counting, narrowest
 
 MAIN = np.array(0)
 
 
 @op("MatrixBandPart", "BatchMatrixBandPart", maybe_static=["lower", "upper"])
 def band_part(x: Array, lower: Tensor, upper: Tensor) -> Array:
-    lower, upper = saturate(lower), saturate(upper)
-    above = jnp.arange(x.shape[-1]) - jnp.arange(x.shape[-2])[:, None]
+    lower, upper = to_device(narrowest(lower)), to_device(narrowest(upper))
+    above = counting(x.shape[-1]) - counting(x.shape[-2])[:, None]
     inside = ((lower < 0) | (-above <= lower)) & ((upper < 0) | (above <= upper))
     return jnp.where(inside, x, jnp.zeros((), x.dtype))
 

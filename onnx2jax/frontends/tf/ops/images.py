@@ -14,6 +14,8 @@ from onnx2jax.frontends.shared.images import (
     sample_points,
 )
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.faults import require
+from onnx2jax.numerics.indexing import checked
 from onnx2jax.numerics.resize import cubic, interpolate
 
 CUBIC_STEPS = 1024
@@ -77,7 +79,7 @@ def scale_and_translate(
     )
 
 
-@op("CropAndResize", static=["size"])
+@op("CropAndResize", static=["size"], checks=["sources"])
 def crop_and_resize(
     images: Array,
     boxes: Array,
@@ -89,6 +91,8 @@ def crop_and_resize(
 ) -> Array:
     if method not in ("bilinear", "nearest"):
         raise ValueError(f"the method '{method}' is neither bilinear nor nearest")
+    sources = checked(sources, images.shape[0], from_end=False)
+    require(jnp.isfinite(boxes), "a box holds NaN or infinity")
 
     def samples(axis: int) -> tuple[list[tuple[Array, Any]], Array]:
         """The pixels to read along an axis with their weights, and which samples lie inside."""
@@ -110,7 +114,4 @@ def crop_and_resize(
 
     (rows, inside_rows), (columns, inside_columns) = samples(0), samples(1)
     crops = sum(pixels(row, column) * (u * v) for row, u in rows for column, v in columns)
-    known = jnp.expand_dims((sources >= 0) & (sources < images.shape[0]), (1, 2, 3))
-    return jnp.where(
-        known, jnp.where(inside_rows & inside_columns, crops, extrapolation_value), np.nan
-    )
+    return jnp.where(inside_rows & inside_columns, crops, extrapolation_value)

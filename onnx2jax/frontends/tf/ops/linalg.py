@@ -1,6 +1,5 @@
 """Matrix products, decompositions and solvers."""
 
-import warnings
 from functools import partial
 from typing import Any
 
@@ -9,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import canonical
+from onnx2jax.errors import warn
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics.dense import as_factor
+from onnx2jax.numerics.faults import require
 from onnx2jax.numerics.preparation import preparation
 
 
@@ -42,9 +42,9 @@ def batch_matmul_v3(
     x: Array, y: Array, *, Tout: np.dtype, adj_x: bool = False, adj_y: bool = False
 ) -> Array:
     if x.dtype != y.dtype:
-        x, y = x.astype(canonical(Tout)), y.astype(canonical(Tout))
+        x, y = x.astype(Tout), y.astype(Tout)
     x, y = _adjoint(x, adj_x), _adjoint(y, adj_y)
-    return jnp.matmul(x, y, preferred_element_type=canonical(Tout))
+    return jnp.matmul(x, y, preferred_element_type=Tout)
 
 
 @op("Einsum", product=True)
@@ -86,7 +86,7 @@ def cholesky(x: Array) -> Array:
 
 
 def _warn_about_freedom(op: str, what: str = "its vectors may differ in sign or phase") -> None:
-    warnings.warn(f"{op} has many right results: {what} from TensorFlow's", stacklevel=2)
+    warn(f"{op} has many right results: {what} from TensorFlow's")
 
 
 @op("SelfAdjointEigV2")
@@ -158,14 +158,21 @@ def triangular_solve(
     )
 
 
+def _invertible(x: Array) -> Array:
+    """`x`, with a fault if it is singular by TensorFlow's test: a pivot is zero."""
+    pivots = jnp.diagonal(lax.linalg.lu(lax.stop_gradient(x))[0], 0, -2, -1)
+    require(jnp.abs(pivots) > 0, "a matrix is not invertible")
+    return x
+
+
 @op("MatrixSolve")
 def solve(matrix: Array, rhs: Array, *, adjoint: bool = False) -> Array:
-    return jnp.linalg.solve(_adjoint(matrix, adjoint), rhs)
+    return jnp.linalg.solve(_invertible(_adjoint(matrix, adjoint)), rhs)
 
 
 @op("MatrixInverse")
 def inverse(x: Array, *, adjoint: bool = False) -> Array:
-    return jnp.linalg.inv(_adjoint(x, adjoint))
+    return jnp.linalg.inv(_invertible(_adjoint(x, adjoint)))
 
 
 @op("MatrixDeterminant")

@@ -13,9 +13,12 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical, is_integer
+from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.static import Value, from_dims, ints, is_static, is_symbolic, scalar, to_device
+from onnx2jax.frontends.shared.loops import counts_within
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.indexing import readable
+from onnx2jax.numerics.ranges import require_between
 
 PartialShape = tuple[Any, ...] | None
 
@@ -40,7 +43,7 @@ class Unwritten:
         dims = [next((d for d in ds if d is not None), None) for ds in zip(*shapes, strict=True)]
         if not shapes or any(d is None for d in dims):
             return self
-        return jnp.zeros((self.length, *dims), canonical(self.dtype))
+        return jnp.zeros((self.length, *dims), self.dtype)
 
 
 def _partial_shape(shape: Value) -> PartialShape:
@@ -74,10 +77,11 @@ def _resized(items: Value, length: Any) -> Value:
 def _read(ctx: Context, items: Value, index: Value, hint: PartialShape) -> Array:
     if isinstance(items, list):
         index = ctx.read(index, "reads a list whose elements differ in shape")
-        _check_index(index, len(items))
+        _check_index(ctx, index, len(items))
         return jnp.stack([items[i] for i in index]) if index.ndim else items[scalar(index)]
-    _check_index(index, _length(items))
-    return _stacked(items, hint).at[to_device(index)].get(mode="fill", wrap_negative_indices=False)
+    _check_index(ctx, index, _length(items))
+    rows = readable(_stacked(items, hint), [0])
+    return rows.at[to_device(index)].get(mode="clip", wrap_negative_indices=False)
 
 
 def _write(ctx: Context, items: Value, index: Value, rows: Array, grows: bool) -> Value:
@@ -89,18 +93,21 @@ def _write(ctx: Context, items: Value, index: Value, rows: Array, grows: bool) -
         index = ctx.read(index, "writes to a list that grows or whose elements differ in shape")
     if grows and index.size:
         items = _resized(items, jax.core.max_dim(_length(items), max(ints(index)) + 1))
-    _check_index(index, _length(items))
+    _check_index(ctx, index, _length(items))
     if not is_ragged:
         return items.at[to_device(index)].set(rows, mode="drop", wrap_negative_indices=False)
     written = dict(zip(ints(index), rows if index.ndim else [rows], strict=True))
     return [written.get(i, item) for i, item in enumerate(items)]
 
 
-def _check_index(index: Value, length: Any) -> None:
-    if not is_static(index) or is_symbolic(index) or jax.export.is_symbolic_dim(length):
-        return
-    if np.any((index < 0) | (index >= length)):
-        raise ValueError(f"the index {index} is outside a list of {length} elements")
+def _check_index(ctx: Context, index: Value, length: Any) -> None:
+    message = "the index {} is outside a list of {} elements"
+    if is_static(index) and not is_symbolic(index) and not jax.export.is_symbolic_dim(length):
+        if np.any((index < 0) | (index >= length)):
+            raise ValueError(message.format(index, length))
+    elif not counts_within(ctx, index, length):
+        index = to_device(index) if is_symbolic(index) else index
+        require_between(index, 0, length - 1, message, length)
 
 
 def _concatenated(items: Value, hint: PartialShape) -> tuple[Array, Value]:
@@ -108,7 +115,7 @@ def _concatenated(items: Value, hint: PartialShape) -> tuple[Array, Value]:
         return jnp.concatenate(items), from_dims([item.shape[0] for item in items])
     rows = _stacked(items, hint)
     count, length, *rest = rows.shape
-    return rows.reshape(count * length, *rest), jnp.full(count, length, canonical(np.int64))
+    return rows.reshape(count * length, *rest), jnp.full(count, length, np.int64)
 
 
 def _split(x: Array, lengths: np.ndarray) -> Value:
@@ -202,7 +209,8 @@ def push_back(items: Value, item: Value) -> Value:
 
 @op("TensorListPopBack", maybe_static=["items", "element_shape"])
 def pop_back(items: Value, element_shape: Value) -> tuple[Value, Array]:
-    _check_index(np.asarray(0), _length(items))
+    if _length(items) == 0:
+        raise ValueError("the list is empty")
     items = items if isinstance(items, list) else stack(items, element_shape)
     return items[:-1], items[-1] if isinstance(items, list) else items[-1, ...]
 

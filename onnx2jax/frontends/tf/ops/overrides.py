@@ -1,6 +1,5 @@
 """The rules for nodes with a gradient of their own, and for the gradient of a whole function."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,12 +9,14 @@ from jax import Array
 
 from onnx2jax.core import control
 from onnx2jax.core.context import Context
+from onnx2jax.core.faults import spoilt
 from onnx2jax.core.graph import Graph
 from onnx2jax.core.rule import Rule
 from onnx2jax.core.static import Value, is_host_only, is_static, to_device
-from onnx2jax.errors import printable, summary
+from onnx2jax.errors import UnsupportedError, summary
 from onnx2jax.numerics.custom_gradient import with_gradient
-from onnx2jax.numerics.jaxprs import Closure
+from onnx2jax.numerics.faults import report, watched
+from onnx2jax.numerics.jaxprs import Closure, trace
 
 
 def _is_numeric(x: Value) -> bool:
@@ -41,25 +42,25 @@ def _conjugated(xs: dict[int, Array]) -> dict[int, Array]:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_warning(message: str, x: Array) -> Array:
-    """`x`, which warns when it is differentiated."""
+def without_gradient(message: str, x: Array) -> Array:
+    """`x`, which raises when it is differentiated."""
     return x
 
 
-@with_warning.defjvp
-def _warn(message: str, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    warnings.warn(printable(message), stacklevel=2)
-    return primals[0], tangents[0]
+@without_gradient.defjvp
+def _refuse(message: str, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise UnsupportedError(message)
 
 
 def _unknown(ctx: Context, *values: Value, reason: str) -> tuple[Value, ...]:
     message = (
-        f"node '{ctx.node.name}' has a custom gradient that cannot be followed: {reason}. Its "
-        f"gradient here is that of its forward computation. tf.saved_model.save stores custom "
-        f"gradients"
+        f"node '{ctx.node.name}' has a custom gradient that cannot be followed: {reason}. Convert "
+        f"what tf.saved_model.save writes, which holds custom gradients, or give the node's "
+        f"operator a rule. With rules={{('tensorflow', 'IdentityN'): lambda *xs: xs}}, a "
+        f"tf.custom_gradient has the gradient of its forward computation"
     )
     traced = {i: x for i, x in _floats(values).items() if not is_static(values[i])}
-    return _put(values, {i: with_warning(message, x) for i, x in traced.items()})
+    return _put(values, {i: without_gradient(message, x) for i, x in traced.items()})
 
 
 def _custom(ctx: Context, *values: Value, backward: Graph) -> tuple[Value, ...]:
@@ -80,7 +81,12 @@ def _custom(ctx: Context, *values: Value, backward: Graph) -> tuple[Value, ...]:
     traced = control.attempt(ctx, pull, ys)
     if not isinstance(traced, Closure):
         return _unknown(ctx, *results, reason=summary(traced))
-    return _put(results, with_gradient(ys, xs, traced))
+
+    def checked(dys: dict[int, Array]) -> list[Array]:
+        """A gradient runs after the call has ended, so its faults can only make it NaN."""
+        return spoilt(*traced(dys))
+
+    return _put(results, with_gradient(ys, xs, trace(checked, ys)))
 
 
 def _symbolic(ctx: Context, *values: Value, f: Graph) -> tuple[Value, ...]:
@@ -89,7 +95,8 @@ def _symbolic(ctx: Context, *values: Value, f: Graph) -> tuple[Value, ...]:
     def forward(xs: dict[int, Array]) -> dict[int, Array]:
         return _floats(ctx.call(f, *_put(args, xs)))
 
-    ys, pull = jax.vjp(forward, _floats(args))
+    ys, pull, found = jax.vjp(watched(forward), _floats(args), has_aux=True)
+    report(found)
     dys = {i: jnp.broadcast_to(to_device(cotangents[i]), y.shape) for i, y in ys.items()}
     return _put(list(map(_zeros_like, args)), _conjugated(pull(_conjugated(dys))[0]))
 
@@ -97,3 +104,5 @@ def _symbolic(ctx: Context, *values: Value, f: Graph) -> tuple[Value, ...]:
 CUSTOM = Rule(_custom, maybe_static=["values"], own_gradient=True)
 UNKNOWN = Rule(_unknown, maybe_static=["values"], folds=True)
 SYMBOLIC = Rule(_symbolic, maybe_static=["values"])
+USERS = Rule(lambda *values: values, maybe_static=["values"], folds=True)
+"""For an unknown gradient of an operator that the user gave a rule, whose gradient then counts."""

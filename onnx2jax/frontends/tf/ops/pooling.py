@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.shared.reductions import INT64
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs, patches
@@ -70,7 +69,7 @@ def max_pool_with_argmax(
     window, steps = NHWC.spatial(ksize), NHWC.spatial(strides)
     widths = padding_pairs(padding, x.shape[1:3], window, steps, (1, 1))
     shape = x.shape if include_batch_in_index else (1, *x.shape[1:])
-    places = jnp.arange(math.prod(shape), dtype=canonical(Targmax)).reshape(shape)
+    places = jnp.arange(math.prod(shape), dtype=Targmax).reshape(shape)
     places = jnp.broadcast_to(places, x.shape)
     best = argmax_pool(x, places, window, strides=steps, padding=widths, dilations=(1, 1))
     return max_pool_2d(x, ksize=ksize, strides=strides, padding=padding), best

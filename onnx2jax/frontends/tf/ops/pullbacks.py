@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, from_dims, ints
 from onnx2jax.frontends.shared.shapes import mirror_pad, pairs
 from onnx2jax.frontends.tf.ops import (  # noqa: F401  Importing the rules registers them.
@@ -22,6 +21,7 @@ from onnx2jax.frontends.tf.ops import (  # noqa: F401  Importing the rules regis
 )
 from onnx2jax.frontends.tf.ops.windows import Layout
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.faults import report, watched
 from onnx2jax.numerics.normalization import batch_norm, moments
 
 Forward = Callable[..., Any]
@@ -53,7 +53,8 @@ def _derived(names: dict[str, str], **facts: Any) -> Callable[[Callable[..., Any
 
 def _pulled(function: Forward, dy: Array, *xs: Array) -> Any:
     """The gradient for the one argument, or a tuple of them for several."""
-    y, pull = jax.vjp(function, *xs)
+    y, pull, found = jax.vjp(watched(function), *xs, has_aux=True)
+    report(found)
     dxs = pull(dy.astype(y.dtype))
     return dxs if len(xs) > 1 else dxs[0]
 
@@ -169,7 +170,7 @@ def crop_image_grad(
     dy: Array, boxes: Array, sources: Array, shape: Tensor, *, T: np.dtype, method: str = "bilinear"
 ) -> Array:
     crop = partial(images.crop_and_resize, size=from_dims(dy.shape[1:3]), method=method)
-    return _transposed(lambda x: crop(x, boxes, sources), dy, shape).astype(canonical(T))
+    return _transposed(lambda x: crop(x, boxes, sources), dy, shape).astype(T)
 
 
 @op("CropAndResizeGradBoxes")

@@ -8,7 +8,6 @@ from jax import Array
 
 from onnx2jax.core.graph import Node
 from onnx2jax.core.static import Tensor, ints, namespace, scalar
-from onnx2jax.frontends.shared.gathering import unwrapped
 from onnx2jax.frontends.tf.ops.scattering import counted
 from onnx2jax.frontends.tf.registry import op
 
@@ -69,4 +68,4 @@ def bincount(
 ) -> Array:
     rows = jnp.searchsorted(splits, jnp.arange(x.shape[0]), side="right") - 1
     shape = splits.shape[0] - 1, scalar(size)
-    return counted(shape, (rows, unwrapped(x)), weights, binary_output)
+    return counted(shape, (rows,), x, weights, binary_output)

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor
 from onnx2jax.frontends.shared.reductions import (
     all_,
@@ -51,7 +50,7 @@ op("TopKV2", static=["k"])(top_k)
 
 @op("InTopKV2")
 def in_top_k(predictions: Array, targets: Array, k: Array) -> Array:
-    chosen = jnp.take_along_axis(predictions, targets[:, None], 1, mode="fill")
+    chosen = jnp.take_along_axis(predictions, targets[:, None], 1, mode="clip")
     valid = (targets >= 0) & (targets < predictions.shape[1]) & jnp.isfinite(predictions).all(1)
     return valid & (jnp.sum(predictions > chosen, 1) < k)
 
@@ -59,13 +58,13 @@ def in_top_k(predictions: Array, targets: Array, k: Array) -> Array:
 @op("LowerBound")
 def lower_bound(rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Array:
     found = jax.vmap(jnp.searchsorted)(rows, values)
-    return jnp.where(jnp.isnan(values), 0, found).astype(canonical(out_type))
+    return jnp.where(jnp.isnan(values), 0, found).astype(out_type)
 
 
 @op("UpperBound")
 def upper_bound(rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Array:
     search = jax.vmap(lambda row, v: jnp.searchsorted(row, v, side="right"))
-    return search(rows, values).astype(canonical(out_type))
+    return search(rows, values).astype(out_type)
 
 
 op("Bucketize", elementwise=True)(bucketize)

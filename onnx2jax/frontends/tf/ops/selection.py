@@ -6,7 +6,6 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.graph import Node
 from onnx2jax.core.static import Tensor, cast, namespace, scalar
 from onnx2jax.frontends.shared.selection import (
@@ -38,8 +37,8 @@ op("Unique", sized=[0])(unique)
 @op("UniqueWithCounts", sized=[0, 2])
 def unique_with_counts(ctx: Context, x: Array, *, out_idx: np.dtype = INT32) -> tuple[Array, ...]:
     values, _, inverse, counts, count = distinct(x, 0, False, equal_nan=False)
-    values, counts = ctx.trim(count, [values, counts.astype(canonical(out_idx))], [0, 0])
-    return values, inverse.astype(canonical(out_idx)), counts
+    values, counts = ctx.trim(count, [values, counts.astype(out_idx)], [0, 0])
+    return values, inverse.astype(out_idx), counts
 
 
 @op("DynamicPartition", maybe_static=["partitions"])

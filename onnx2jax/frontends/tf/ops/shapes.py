@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import checkify
 
 from onnx2jax.core.context import Context
 from onnx2jax.core.static import (
@@ -35,8 +34,9 @@ from onnx2jax.frontends.shared.shapes import (
     unpack,
 )
 from onnx2jax.frontends.shared.slices import pack
-from onnx2jax.frontends.tf.ops.overrides import with_warning
+from onnx2jax.frontends.tf.ops.overrides import without_gradient
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics.faults import escaped, require
 
 op("Shape", shape_only=True)(shape_of)
 
@@ -65,16 +65,13 @@ def stop_gradient(x: Tensor) -> Tensor:
 
 
 @op("PreventGradient", folds=True, elementwise=True)
-def prevent_gradient(x: Tensor, *, message: str = "") -> Tensor:
-    text = f"a PreventGradient node gives the gradient zero, where TensorFlow raises. {message}"
-    return x if is_static(x) else lax.stop_gradient(with_warning(text, x))
+def prevent_gradient(ctx: Context, x: Tensor, *, message: str = "") -> Tensor:
+    return x if is_static(x) else without_gradient(f"{ctx.node} forbids a gradient. {message}", x)
 
 
 @op("CheckNumerics", "CheckNumericsV2")
 def check_numerics(x: Array, *, message: str) -> Array:
-    """Compiled code cannot raise, so only `checkify` sees this check."""
-    text = printable(message).replace("{", "{{").replace("}", "}}")
-    checkify.debug_check(jnp.isfinite(x).all(), f"{text}: a tensor holds NaN or infinity")
+    require(jnp.isfinite(x), f"its input holds NaN or infinity: {escaped(printable(message))}")
     return x
 
 
@@ -85,6 +82,10 @@ def ensure_shape(x: Tensor, *, shape: tuple[int | None, ...] | None) -> Tensor:
 
     if shape is not None and (len(shape) != x.ndim or any(map(differs, x.shape, shape))):
         raise ValueError(f"the model requires the shape {list(shape)} here")
+    for size, expected in zip(x.shape, shape or (), strict=False):
+        if not isinstance(size, int) and expected not in (None, -1):
+            message = f"an axis has the size {{}}, where the model requires {expected}"
+            require(jnp.asarray(size) == expected, message, size)
     return x
 
 
@@ -110,7 +111,10 @@ def conjugate_transpose(x: Array, perm: Tensor) -> Array:
 
 @op("InvertPermutation", folds=True)
 def invert_permutation(x: Tensor) -> Tensor:
-    return namespace(x).argsort(x).astype(x.dtype)
+    xp = namespace(x)
+    order = xp.argsort(x).astype(x.dtype)
+    require(x[order] == xp.arange(x.size, dtype=x.dtype), "its input is no permutation")
+    return order
 
 
 op("BroadcastTo", static=["shape"], folds=True)(broadcast_to)

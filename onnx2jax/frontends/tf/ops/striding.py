@@ -1,7 +1,6 @@
 """Slices in NumPy's notation: reading them, writing them, and their gradient."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,9 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.static import Tensor, ints, is_static, scalar
-from onnx2jax.errors import printable
 from onnx2jax.frontends.shared.slices import strided_index
 from onnx2jax.frontends.tf.registry import op
 
@@ -40,8 +37,6 @@ def strided_slice(
 ) -> Tensor:
     masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
     index = strided_index(ctx, x.shape, strides, masks, _known(widths, factors))
-    if index.places and not is_float(x):
-        _warn_about_edge(ctx)
     return index.read(x)
 
 
@@ -63,8 +58,6 @@ def strided_slice_update(
 ) -> Array:
     masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
     index = strided_index(ctx, x.shape, strides, masks, _known(widths, factors))
-    if index.places and value.size == 1:  # A larger value would not fit a shorter window.
-        _warn_about_edge(ctx)
     return index.write(x, value)
 
 
@@ -87,14 +80,6 @@ def strided_slice_grad(
     masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
     index = strided_index(ctx, ints(shape), strides, masks, _known(widths, factors))
     return jax.vjp(index.read, jnp.zeros(ints(shape), dy.dtype))[1](dy)[0]
-
-
-def _warn_about_edge(ctx: Context) -> None:
-    message = (
-        f"inside jax.jit, the slice of {ctx.node} keeps its width. If it crosses the edge of its "
-        f"tensor the result is wrong, and only checkify tells"
-    )
-    warnings.warn(printable(message), stacklevel=2)
 
 
 def _known(widths: Widths, factors: Sequence[Tensor]) -> dict[int, Any]:

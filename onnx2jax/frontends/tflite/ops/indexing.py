@@ -17,10 +17,12 @@ reading = partial(op, passes_codes=slice(1))
 
 reading("SLICE", static=["size"], maybe_static=["begin"], folds=True)(slice_)
 op("ONE_HOT", static=["depth"])(shared.one_hot)
-op("SPARSE_TO_DENSE", static=["shape"])(shared.sparse_to_dense)
+op("SPARSE_TO_DENSE", static=["shape"], checks=["indices"])(shared.sparse_to_dense)
 op("SEGMENT_SUM", maybe_static=["ids"])(shared.sorted_segments("add"))
 for _name, _reduction in {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN": "min"}.items():
-    op(f"UNSORTED_SEGMENT_{_name}", static=["count"])(shared.unsorted_segments(_reduction))
+    op(f"UNSORTED_SEGMENT_{_name}", static=["count"], checks=["ids"])(
+        shared.unsorted_segments(_reduction)
+    )
 
 
 @reading("STRIDED_SLICE", static=["strides"], maybe_static=["begin", "end"], folds=True)
@@ -32,27 +34,25 @@ def strided_slice(
     return strided_index(ctx, x.shape, strides, ordered, {}).read(x)
 
 
-@reading("GATHER", folds=True)
+@reading("GATHER", folds=True, checks=["indices"])
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Tensor:
     return shared.gather(x, indices, np.asarray(axis), batch_dims=batch_dims)
 
 
-@reading("GATHER_ND")
-def gather_nd(x: Array, indices: Array) -> Array:
-    return indexing.gather_nd(x, shared.unwrapped(indices))
+reading("GATHER_ND", checks=["indices"])(shared.gather_nd)
 
 
-@op("EMBEDDING_LOOKUP")
+@op("EMBEDDING_LOOKUP", checks=["ids"])
 def embedding_lookup(ids: Array, table: Array) -> Array:
     return shared.gather(table, ids)
 
 
-@reading("REVERSE_SEQUENCE")
+@reading("REVERSE_SEQUENCE", checks=["lengths"])
 def reverse_sequence(x: Array, lengths: Array, *, seq_dim: int, batch_dim: int) -> Array:
     return indexing.reverse_sequence(x, lengths, seq_dim, batch_dim)
 
 
-@op("SCATTER_ND", static=["shape"])
+@op("SCATTER_ND", static=["shape"], checks=["indices"])
 def scatter_nd(indices: Array, updates: Array, shape: Tensor) -> Array:
     return shared.scatter_at(jnp.zeros(ints(shape), updates.dtype), indices, updates, "add")
 

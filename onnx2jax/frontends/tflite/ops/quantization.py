@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.numerics import quantization
 from onnx2jax.numerics.fake_quantization import fake_quantize
@@ -31,7 +30,7 @@ def quantize(
     x: Array, *, scale: Any, zero_point: Any, quantized_dimension: int, dtype: np.dtype
 ) -> Codes:
     scale, zero_point = (_along(p, x, quantized_dimension) for p in (scale, zero_point))
-    return quantization.quantize(x.astype(np.float32), scale, zero_point, canonical(dtype))
+    return quantization.quantize(x.astype(np.float32), scale, zero_point, dtype)
 
 
 @op("DEQUANTIZE", codes=["x"], buffers=["x"])

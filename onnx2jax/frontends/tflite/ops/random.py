@@ -5,22 +5,21 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.static import Tensor, ints, scalar
 from onnx2jax.frontends.tflite.registry import op
 
 
 @op("RANDOM_UNIFORM", static=["shape"])
 def uniform(ctx: Context, shape: Tensor, *, dtype: np.dtype) -> Array:
-    return jax.random.uniform(ctx.key(), ints(shape), canonical(dtype))
+    return jax.random.uniform(ctx.key(), ints(shape), dtype)
 
 
 @op("RANDOM_STANDARD_NORMAL", static=["shape"])
 def normal(ctx: Context, shape: Tensor, *, dtype: np.dtype) -> Array:
-    return jax.random.normal(ctx.key(), ints(shape), canonical(dtype))
+    return jax.random.normal(ctx.key(), ints(shape), dtype)
 
 
 @op("MULTINOMIAL", static=["count"])
 def multinomial(ctx: Context, logits: Array, count: Tensor, *, dtype: np.dtype) -> Array:
     draws = jax.random.categorical(ctx.key(), logits, shape=(scalar(count), logits.shape[0]))
-    return draws.T.astype(canonical(dtype))
+    return draws.T.astype(dtype)

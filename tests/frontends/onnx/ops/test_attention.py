@@ -83,12 +83,6 @@ def test_flex_attention_applies_its_subgraphs():
     assert_close(got, 2 * run_case(Case("Attention", [Q, K, V], {"scale": 0.5}), 23))
 
 
-def test_a_position_out_of_range_gives_nan():
-    case = rotations()[0]
-    case.inputs[3][0, 1] = 9
-    assert np.isnan(run_case(case, 23)).any((1, 3)).tolist() == [[0, 1, 0], [0, 0, 0]]
-
-
 def test_symbolic_sizes():
     shapes = ["b, 4, q, 6", "b, 2, k, 6", "b, 2, k, 3", None, "b, 2, p, 6", "b, 2, p, 3"]
     case = attentions()[0]

@@ -34,11 +34,9 @@ def test_region_pooling():
     assert_cases([roi_align("avg", 0), max_roi_pool()], 10)
 
 
-def test_no_regions_and_a_missing_image():
+def test_no_regions():
     case = roi_align("avg", 0)
     assert run_case(case._replace(inputs=[X, ROIS[:0], IMAGES[:0]])).shape == (0, 3, 2, 3)
-    y = run_case(case._replace(inputs=[X, ROIS, np.array([1, 2, -1, 0])]))
-    assert np.isnan(y).any((1, 2, 3)).tolist() == [False, True, True, False]
 
 
 @pytest.mark.long

@@ -1,9 +1,8 @@
-"""The gathers and scatters: random cases, repeated indices, and indices out of range."""
+"""The gathers and scatters: random cases, and repeated indices."""
 
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -122,12 +121,12 @@ def test_repeated_indices_under_jit_vmap_and_grad(op, reduction, x64):
 
 
 def test_the_gradient_of_mul_is_right_with_zeros_to_second_order(x64):
-    indices = np.array([0, 0, 0, 1, 1, 1, 2, 2, 9])
-    x, updates = np.array([2.0, 3, 0, 7]), np.array([0.0, 4, 5, 0, 0, 6, 2, 3, np.nan])
+    indices = np.array([0, 0, 0, 1, 1, 1, 2, 2])
+    x, updates = np.array([2.0, 3, 0, 7]), np.array([0.0, 4, 5, 0, 0, 6, 2, 3])
     function = scatter_model("ScatterElements", x, indices, updates, "mul")
     gradient = jax.jit(jax.grad(lambda x, u: function(x, u).sum(), (0, 1)))
-    assert_close(gradient(x, updates), [np.array([0.0, 0, 6, 1]), np.array([40.0, *[0] * 8])])
-    assert_gradient(gradient, x, np.nan_to_num(updates))
+    assert_close(gradient(x, updates), [np.array([0.0, 0, 6, 1]), np.array([40.0, *[0] * 7])])
+    assert_gradient(gradient, x, updates)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32])
@@ -142,38 +141,6 @@ def test_an_unknown_reduction_is_refused():
     x = normal(2)
     with pytest.raises(onnx2jax.Onnx2JaxError, match=r"'sum' is unknown; use one of .*'mean'"):
         scatter_model("ScatterND", x, np.array([0, 1]), x, "sum")(x, x)
-
-
-@pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_writes_out_of_range_are_dropped(reduction, x64):
-    x = normal(2, 3)
-    indices = np.array([[0, 3], [1, -4], [2, 0], [-3, 0], [0, 2**32 + 1]])
-    model, feeds = single_node("ScatterND", [x, indices, normal(5)], opset=29, reduction=reduction)
-    assert_matches(model, feeds, want=[x], jit=False)
-
-
-@pytest.mark.parametrize("wide", [False, True])
-def test_reads_out_of_range_give_nan_or_the_lowest_integer(wide):
-    indices = np.array([3, -4, -3, 2**32 + 1 if wide else 99])
-
-    def expected(op, inputs, attributes):
-        x = inputs[0]
-        missing = np.nan if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-        return np.array([missing, missing, x[0] if x.size else missing, missing], x.dtype)
-
-    nodes = [
-        (op, [x, indices[:, None] if op == "GatherND" else indices], {})
-        for op in ("Gather", "GatherElements", "GatherND")
-        for x in (normal(3), np.int32([1, 2, 3]), normal(0))
-    ]
-    with jax.enable_x64(wide):
-        assert_nodes_match(nodes, 21, expected)
-
-
-def test_a_cache_write_past_the_end_is_dropped_not_shifted():
-    inputs = [np.zeros((2, 3, 1), np.float32), np.ones((2, 2, 1), np.float32), np.array([2, -1])]
-    want = np.float32([[0, 0, 1], [1, 0, 0]])[..., None]
-    assert_matches(*single_node("TensorScatter", inputs, opset=24), want=[want])
 
 
 def test_strings_are_gathered_and_scattered():
@@ -197,10 +164,12 @@ def test_top_k_breaks_ties_by_position_even_at_the_lowest_integer(largest):
 def test_grouped_products_agree_for_few_and_many_tokens():
     weights = normal(3, 4, 2)
     for tokens in (1, 5):
-        x, groups = normal(tokens, 4), np.arange(2 * tokens).reshape(tokens, 2) % 5 - 1
-        want = np.einsum("mk,mskn->msn", x, weights[groups % 3])
-        want[(groups < 0) | (groups > 2)] = jnp.nan
+        x, groups = normal(tokens, 4), np.arange(2 * tokens).reshape(tokens, 2) % 3
+        want = np.einsum("mk,mskn->msn", x, weights[groups])
         assert_matches(*single_node("GroupedMatMul", [x, weights, groups], opset=29), want=[want])
+    proto, feeds = single_node("GroupedMatMul", [x, weights, groups - 1], opset=29)
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="index -1 is out of range"):
+        onnx2jax.convert(proto)(feeds)
 
 
 @pytest.mark.parametrize("largest", [0, 1])

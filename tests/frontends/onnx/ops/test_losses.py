@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.onnx_cases import Case, assert_case_gradients, assert_cases, assert_exports, run_case
+from tests.onnx_cases import Case, assert_case_gradients, assert_cases, assert_exports
 from tests.onnx_models import normal
 
 
@@ -21,12 +21,6 @@ def test_against_onnxruntime():
 
 def test_gradients(x64):
     assert_case_gradients(losses())
-
-
-def test_a_class_out_of_range_gives_nan():
-    inputs = [normal(3, 4), np.array([-1, 4, 3])]
-    loss = run_case(Case("NegativeLogLikelihoodLoss", inputs, {"reduction": "none"}))
-    assert np.isnan(loss).tolist() == [True, True, False]
 
 
 def test_symbolic_sizes():

@@ -59,9 +59,8 @@ def test_hashes_of_wide_values(x64):
 
 def test_a_hash_goes_by_the_type_in_the_file():
     text = "g (int32[2] x) => (y) { wide = Cast<to = %d>(x)  y = com.microsoft.MurmurHash3(wide) }"
-    assert_matches(parse(text % 7), {"x": np.int32([4, -4])})
-    with pytest.raises(onnx2jax.Onnx2JaxError, match="turn on x64"):
-        onnx2jax.convert(parse(text % 11))(np.int32([4, -4]))
+    for code in (7, 11):
+        assert_matches(parse(text % code), {"x": np.int32([4, -4])})
 
 
 def test_products_with_small_floats():

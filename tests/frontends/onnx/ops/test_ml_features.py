@@ -53,7 +53,10 @@ def test_encoders_between_numbers_need_no_host():
         ("Scaler", {"offset": [0.5], "scale": [2.0]}),
     ]
     proto = side_by_side(x, cases, opset=4)
-    assert_close(jax.jit(onnx2jax.convert(proto))(x), run_onnxruntime(proto, {"x": x}))
+    model, want = onnx2jax.convert(proto), run_onnxruntime(proto, {"x": x})
+    assert_close(model(x), want)
+    with jax.enable_x64(True):  # A key is beyond 32 bits, so jit must not narrow the input.
+        assert_close(jax.jit(model)(x), want)
     tensors = {name: numpy_helper.from_array(value) for name, value in short.items()}
     words = {"keys_strings": list(map(str, keys)), **tensors}
     assert_all_match(texts("40", "37", "x"), [("LabelEncoder", words)], opset=4, jit=False)
@@ -77,10 +80,7 @@ def test_encoders_with_strings(x):
     assert_all_match(x, cases, jit=False)
 
 
-def test_an_unknown_category_that_must_not_pass():
-    strict = {"cats_int64s": [4, 2], "zeros": 0}
-    want = np.array([[0, 1], [np.nan, np.nan]], np.float32)
-    assert_all_match(np.array([2, 3]), [("OneHotEncoder", strict)], want=want, jit=False)
+def test_an_unknown_text_that_must_not_pass():
     x, strict = texts("a", "z"), {"cats_strings": ["a"], "zeros": 0}
     with pytest.raises(onnx2jax.Onnx2JaxError, match="'z' is none of its categories"):
         onnx2jax.convert(side_by_side(x, [("OneHotEncoder", strict)]))(x)

@@ -29,7 +29,7 @@ def test_pack_and_unpack(word):
         assert_round_trip(radix, word, radix=radix, group_size=size)
 
 
-def test_wide_groups(x64):
+def test_wide_groups():
     assert_round_trip(3, TensorProto.UINT32, radix=3, group_size=39)
 
 
@@ -49,7 +49,6 @@ def test_gguf_formats(name):
     ("op", "inputs", "attributes", "message"),
     [
         ("Pack", [], {"bits": 2, "radix": 3}, "either bits"),
-        ("Pack", [], {"radix": 3, "group_size": 30}, "x64"),
         ("Unpack", [np.int64(10**9)], {"bits": 4}, "18 words do not hold"),
         ("DequantizePacked", [], {"format": "gguf:q4_0", "shape": [64]}, "18 bytes"),
         ("DequantizePacked", [], {"format": "gguf:iq1_s", "shape": [256]}, "gguf:iq1_s"),

@@ -99,11 +99,6 @@ def test_padding_and_later_ties_never_give_the_index():
     assert_cases([Case("MaxPool", [x.astype(np.float32)], attributes, 2)])
 
 
-def test_unpooling_drops_indices_out_of_range():
-    inputs = [np.ones((1, 1, 3), np.float32), np.array([[[-1, 1, 4]]])]
-    assert run_case(Case("MaxUnpool", inputs, {"kernel_shape": [2]})).tolist() == [[[0, 1, 0, 0]]]
-
-
 def test_a_window_that_only_fits_with_ceil_mode():
     attributes = {"kernel_shape": [3], "strides": [2], "ceil_mode": 1, "count_include_pad": 1}
     assert run_case(Case("AveragePool", [np.float32([[[1, 3]]])], attributes)).tolist() == [[[2]]]

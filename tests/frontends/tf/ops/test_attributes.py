@@ -35,7 +35,7 @@ WITHOUT_EFFECT = {
     "grad_x": "a hint for XLA",
     "grad_y": "a hint for XLA",
     "use_cudnn_on_gpu": "a choice of kernel",
-    "validate_indices": "indices out of range give NaN",
+    "Gather.validate_indices": "indices are always checked",
     "AccumulateNV2.shape": "follows from the inputs",
     "ParallelConcat.shape": "follows from the inputs",
     "SplitV.num_split": "follows from the inputs",

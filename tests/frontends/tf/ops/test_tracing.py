@@ -12,7 +12,6 @@ from tests.frontends.tf.ops.operator_cases import (
     check,
     convert,
     each,
-    f32,
     i32,
     normal,
     tf,
@@ -78,16 +77,6 @@ def test_a_traced_index_beside_known_bounds_fits_inside_jit():
     results = jax.jit(jax.vmap(model, (None, 0)))(CUBE, i32([2, 4]))
     assert_same([y[0] for y in results], function(tf.constant(CUBE), 2))
     assert all(np.isnan(y[1]).all() for y in results)
-
-
-def test_indices_out_of_range_read_nan_and_write_nothing():
-    def function(x, i):
-        written = tf.tensor_scatter_nd_update(x, i[:, None], [7.0, 7.0, 7.0])
-        return [tf.gather(x, i), tf.gather_nd(x, i[:, None]), written]
-
-    model = convert(function, ([2], tf.float32), ([3], tf.int32))
-    read = f32([np.nan, 1, np.nan])
-    assert_same(model(f32([1, 2]), i32([-1, 0, 2])), [read, read, f32([7, 2])])
 
 
 @pytest.mark.parametrize("axis", [-1, 0])
@@ -198,7 +187,6 @@ def test_64_bit_types(x64, case):
             "kernel 'gaussian'",
         ),
         (lambda x: tf.range(tf.size(x), 0, 1), "never lead"),
-        (lambda x: tf.bitcast(x[..., :2], tf.int64), "x64"),
     ],
 )
 def test_refusals(function, message):
