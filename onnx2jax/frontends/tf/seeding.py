@@ -11,17 +11,17 @@ _SEEDS = ("seed", "key")
 
 
 def with_seeds_marked(graph: Graph) -> Graph:
-    """Each stateless draw takes its seed through a node that knows where the seed comes from."""
+    """Each stateless draw whose seed is state takes it through a node that follows `rng=`."""
     if not any(_seed_of(node) is not None for node in graph.walk()):
         return graph
     from_state = {name for name in graph.updates if is_integer(graph.weights[name])}
     _spread(graph, from_state)
 
     def change(node: Node) -> list[Node]:
-        if (index := _seed_of(node)) is None:
+        if (index := _seed_of(node)) is None or node.inputs[index] not in from_state:
             return [node]
         seed, name = node.inputs[index], f"{node.writes[0]} (seed)"
-        marker = Node(node.name, "Seed", (seed,), (name,), {"is_state": seed in from_state}, RESEED)
+        marker = Node(node.name, "Seed", (seed,), (name,), rule=RESEED)
         inputs = (*node.inputs[:index], name, *node.inputs[index + 1 :])
         return [marker, dataclasses.replace(node, inputs=inputs)]
 

@@ -1,8 +1,8 @@
-"""Random numbers. They match TensorFlow's in distribution, not in value."""
+"""Random numbers. Stateless ones are TensorFlow's own, and the others match in distribution."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,22 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import canonical
 from onnx2jax.core.rule import Rule
-from onnx2jax.core.static import Tensor, ints, is_symbolic, scalar, to_device
-from onnx2jax.errors import printable
+from onnx2jax.core.static import Tensor, ints, scalar, to_device
+from onnx2jax.errors import warn
 from onnx2jax.frontends.shared.reductions import INT64
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.numerics import philox
+from onnx2jax.numerics.faults import require
+from onnx2jax.numerics.philox import Stream
 
 FLOAT32, UINT64 = np.dtype(np.float32), np.dtype(np.uint64)
-PHILOX = 1
+PHILOX, AUTOMATIC = 1, 3
 
-Sampler = Callable[[Array, tuple[int, ...], np.dtype], Array]
+Sampler = Callable[[Any, tuple[int, ...], np.dtype], Array]
+"""From a JAX key or a `Stream`, a shape and a type to the numbers."""
 
-stateless = partial(op, static=["shape", "count"], maybe_static=["seed", "key", "counter"])
+stateless = partial(op, static=["shape", "count"], checks=["alg", "low", "high"])
 
 
 def _node_key(ctx: Context, seed: int, seed2: int) -> Array:
@@ -34,35 +37,29 @@ def _node_key(ctx: Context, seed: int, seed2: int) -> Array:
 
 def _warn_about_seed(ctx: Context, more: str) -> None:
     message = f"from its seed, node '{ctx.node.name}' draws other numbers than TensorFlow{more}"
-    warnings.warn(printable(message), stacklevel=2)
+    warn(message)
 
 
-def _reseed(ctx: Context, seed: Tensor, *, is_state: bool) -> Tensor:
+def _reseed(ctx: Context, seed: Array) -> Array:
     """A seed that is the model's state follows `rng=`. Equal seeds still give equal numbers."""
-    if is_state and ctx.ambient.rng is not None:
-        words = _words(seed)
-        return words ^ jax.random.bits(ctx.ambient.rng, words.shape, words.dtype)
-    advice = ", and the same ones until `step` advances it. Pass rng= to choose them"
-    _warn_about_seed(ctx, advice if is_state else ", with the same distribution")
-    return seed
+    if ctx.ambient.rng is None:
+        advice = "until `step` advances its seed. Pass rng= to choose them"
+        warn(f"node '{ctx.node.name}' draws the same numbers in every call {advice}")
+        return seed
+    return seed ^ jax.random.bits(ctx.ambient.rng, seed.shape, np.uint32).astype(seed.dtype)
 
 
-RESEED = Rule(_reseed, maybe_static=["seed"])
+RESEED = Rule(_reseed)
 
 
-def _words(x: Tensor) -> Array:
-    """Integers as uint32. Those that need more bits have their upper half mixed in."""
-    x = to_device(x) if is_symbolic(x) else x.ravel()
-    if x.dtype.itemsize == 8:
-        x = x ^ ((x >> 32) ^ (x >> 63)) * 0x9E3779B1
-    return jnp.asarray(x.astype(np.uint32))
+def _stream(key: Array, counter: Array, alg: Tensor) -> Stream:
+    require((alg == PHILOX) | (alg == AUTOMATIC), "its algorithm is {}, and not Philox", alg)
+    return Stream(key, counter)
 
 
-def _key_from(*seeds: Tensor) -> Array:
-    key = jax.random.key(0)
-    for word in jnp.concatenate(list(map(_words, seeds))):
-        key = jax.random.fold_in(key, word)
-    return key
+def _bounds(low: Tensor, high: Tensor) -> tuple[Array, Array]:
+    require(low < high, "there is no integer from {} to below {}", low, high)
+    return to_device(low), to_device(high)
 
 
 def _truncated_normal(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
@@ -74,31 +71,27 @@ def _normal(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return jax.random.normal(key, shape, jnp.promote_types(dtype, np.float32)).astype(dtype)
 
 
-def _full_range(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    return jax.random.bits(key, shape, np.dtype(f"u{dtype.itemsize}")).view(dtype)
-
-
 def _stateful(sample: Sampler) -> Callable[..., Array]:
     def rule(
         ctx: Context, shape: Tensor, *, dtype: np.dtype, seed: int = 0, seed2: int = 0
     ) -> Array:
-        return sample(_node_key(ctx, seed, seed2), ints(shape), canonical(dtype))
+        return sample(_node_key(ctx, seed, seed2), ints(shape), dtype)
 
     return rule
 
 
 def _seeded(sample: Sampler, default: np.dtype = FLOAT32) -> Callable[..., Array]:
-    def rule(shape: Tensor, seed: Tensor, *, dtype: np.dtype = default) -> Array:
-        return sample(_key_from(seed), ints(shape), canonical(dtype))
+    def rule(shape: Tensor, seed: Array, *, dtype: np.dtype = default) -> Array:
+        return sample(Stream.seeded(seed), ints(shape), dtype)
 
     return rule
 
 
 def _counted(sample: Sampler, default: np.dtype = FLOAT32) -> Callable[..., Array]:
     def rule(
-        shape: Tensor, key: Tensor, counter: Tensor, alg: Array, *, dtype: np.dtype = default
+        shape: Tensor, key: Array, counter: Array, alg: Tensor, *, dtype: np.dtype = default
     ) -> Array:
-        return sample(_key_from(key, counter), ints(shape), canonical(dtype))
+        return sample(_stream(key, counter, alg), ints(shape), dtype)
 
     return rule
 
@@ -106,14 +99,14 @@ def _counted(sample: Sampler, default: np.dtype = FLOAT32) -> Callable[..., Arra
 op("RandomUniform", static=["shape"])(_stateful(jax.random.uniform))
 op("RandomStandardNormal", static=["shape"])(_stateful(_normal))
 op("TruncatedNormal", static=["shape"])(_stateful(_truncated_normal))
-stateless("StatelessRandomUniform")(_seeded(jax.random.uniform))
-stateless("StatelessRandomNormal")(_seeded(_normal))
-stateless("StatelessTruncatedNormal")(_seeded(_truncated_normal))
-stateless("StatelessRandomUniformFullInt")(_seeded(_full_range, UINT64))
-stateless("StatelessRandomUniformV2")(_counted(jax.random.uniform))
-stateless("StatelessRandomNormalV2")(_counted(_normal))
-stateless("StatelessTruncatedNormalV2")(_counted(_truncated_normal))
-stateless("StatelessRandomUniformFullIntV2")(_counted(_full_range, UINT64))
+stateless("StatelessRandomUniform")(_seeded(philox.uniform))
+stateless("StatelessRandomNormal")(_seeded(philox.normal))
+stateless("StatelessTruncatedNormal")(_seeded(philox.truncated_normal))
+stateless("StatelessRandomUniformFullInt")(_seeded(philox.bits, UINT64))
+stateless("StatelessRandomUniformV2")(_counted(philox.uniform))
+stateless("StatelessRandomNormalV2")(_counted(philox.normal))
+stateless("StatelessTruncatedNormalV2")(_counted(philox.truncated_normal))
+stateless("StatelessRandomUniformFullIntV2")(_counted(philox.bits, UINT64))
 
 
 @op("StatelessRandomGetAlg", folds=True)
@@ -122,34 +115,35 @@ def get_algorithm() -> Tensor:
 
 
 @stateless("StatelessRandomGetKeyCounter")
-def get_key_counter(seed: Tensor) -> tuple[Array, Array]:
-    words = jnp.pad(_words(seed), (0, 1)).astype(canonical(UINT64))
-    return words[:1], words[1:]
+def get_key_counter(seed: Array) -> tuple[Array, Array]:
+    key, counter = Stream.seeded(seed)
+    return key, counter
 
 
-@op("RandomUniformInt", static=["shape"])
+@op("RandomUniformInt", static=["shape"], checks=["low", "high"])
 def uniform_int(
-    ctx: Context, shape: Tensor, low: Array, high: Array, *, seed: int = 0, seed2: int = 0
+    ctx: Context, shape: Tensor, low: Tensor, high: Tensor, *, seed: int = 0, seed2: int = 0
 ) -> Array:
-    return jax.random.randint(_node_key(ctx, seed, seed2), ints(shape), low, high, low.dtype)
+    key = _node_key(ctx, seed, seed2)
+    return jax.random.randint(key, ints(shape), *_bounds(low, high), low.dtype)
 
 
 @stateless("StatelessRandomUniformInt")
-def seeded_uniform_int(shape: Tensor, seed: Tensor, low: Array, high: Array) -> Array:
-    return jax.random.randint(_key_from(seed), ints(shape), low, high, low.dtype)
+def seeded_uniform_int(shape: Tensor, seed: Array, low: Tensor, high: Tensor) -> Array:
+    return philox.integers(Stream.seeded(seed), ints(shape), *_bounds(low, high))
 
 
 @stateless("StatelessRandomUniformIntV2")
 def counted_uniform_int(
-    shape: Tensor, key: Tensor, counter: Tensor, alg: Array, low: Array, high: Array
+    shape: Tensor, key: Array, counter: Array, alg: Tensor, low: Tensor, high: Tensor
 ) -> Array:
-    return jax.random.randint(_key_from(key, counter), ints(shape), low, high, low.dtype)
+    return philox.integers(_stream(key, counter, alg), ints(shape), *_bounds(low, high))
 
 
 def _categories(key: Array, logits: Array, count: Tensor, dtype: np.dtype) -> Array:
     wide = logits.astype(jnp.promote_types(logits.dtype, np.float32))
     shape = logits.shape[0], scalar(count)
-    return jax.random.categorical(key, wide[:, None], shape=shape).astype(canonical(dtype))
+    return jax.random.categorical(key, wide[:, None], shape=shape).astype(dtype)
 
 
 @op("Multinomial", static=["count"])
@@ -167,9 +161,12 @@ def multinomial(
 
 @stateless("StatelessMultinomial")
 def seeded_multinomial(
-    logits: Array, count: Tensor, seed: Tensor, *, output_dtype: np.dtype = INT64
+    ctx: Context, logits: Array, count: Tensor, seed: Array, *, output_dtype: np.dtype = INT64
 ) -> Array:
-    return _categories(_key_from(seed), logits, count, output_dtype)
+    """TensorFlow's own draws differ between its devices."""
+    _warn_about_seed(ctx, ", with the same distribution")
+    key = jax.random.wrap_key_data(Stream.seeded(seed).key.view(np.uint32), impl="threefry2x32")
+    return _categories(key, logits, count, output_dtype)
 
 
 @op("RandomShuffle")
@@ -178,5 +175,6 @@ def shuffle(ctx: Context, x: Array, *, seed: int = 0, seed2: int = 0) -> Array:
 
 
 @stateless("StatelessShuffle")
-def counted_shuffle(x: Array, key: Tensor, counter: Tensor, alg: Array) -> Array:
-    return jax.random.permutation(_key_from(key, counter), x) if x.ndim else x
+def counted_shuffle(x: Array, key: Array, counter: Array, alg: Tensor) -> Array:
+    stream = _stream(key, counter, alg)
+    return x[philox.permutation(stream, x.shape[0])] if x.ndim and x.size != 0 else x

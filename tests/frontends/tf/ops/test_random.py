@@ -1,4 +1,4 @@
-"""Random operators match TensorFlow's in distribution."""
+"""Stateless random operators give TensorFlow's numbers, and the others its distributions."""
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from onnx2jax import Onnx2JaxError
 from onnx2jax.core.dtypes import canonical
 from tests.frontends.tf.ops.operator_cases import Comparison, case, convert, each, i32, tf
 
-pytestmark = pytest.mark.filterwarnings("ignore:from its seed")
+pytestmark = pytest.mark.filterwarnings("ignore:from its seed", "ignore:.*advances its seed")
 
 SHAPE, SEED, SEEDS = [2, 1500], i32([1, 2]), {"seed": 3, "seed2": 4}
 COUNTED = np.array([5], np.uint64), np.array([6, 7], np.uint64), 1
@@ -50,6 +50,8 @@ def test_matches_in_distribution(case):
     (ours,) = comparison.ours(feeds)
     assert (ours.shape, ours.dtype) == (theirs.shape, canonical(theirs.dtype))
     np.testing.assert_array_equal(jax.jit(comparison.ours)(feeds)[0], ours)
+    if case.op.startswith("Stateless") and "Multinomial" not in case.op:
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
     for our_half, their_half in zip(np.reshape(ours, SHAPE), theirs.reshape(SHAPE), strict=True):
         assert stats.ks_2samp(np.asarray(our_half), their_half, method="asymp").pvalue > 1e-3
 
@@ -60,12 +62,25 @@ def test_stateless_numbers_follow_the_seed_alone():
         alg = tf.raw_ops.StatelessRandomGetAlg()
         return tf.raw_ops.StatelessRandomUniformV2(shape=[8], key=key, counter=counter, alg=alg)
 
-    fed = convert(draw, ([2], tf.int64))
-    fixed = convert(lambda: [draw(tf.constant([low, 2], tf.int64)) for low in (-1, 2**40 - 1)])
-    small, large = fixed()
-    np.testing.assert_array_equal(fed(np.array([-1, 2]), rng=jax.random.key(1)), small)
-    for other in (large, fed(np.array([-1, 3])), fed(np.array([2, -1]))):
-        assert not np.array_equal(other, small)
+    model = convert(draw, ([2], tf.int64))
+    for seed in np.array([[-1, 2], [2**40 - 1, 2]]):
+        np.testing.assert_array_equal(model(seed, rng=jax.random.key(1)), draw(seed))
+
+
+def test_stateless_numbers_of_every_type_are_tensorflows(x64):
+    def draw(seed):
+        floats = tf.float16, tf.bfloat16, tf.float32, tf.float64
+        return [
+            *(tf.random.stateless_uniform([3, 5], seed, dtype=t) for t in floats),
+            tf.random.stateless_normal([3, 5], seed, dtype=tf.float64),
+            *(tf.random.stateless_truncated_normal([9, 7], seed, dtype=t) for t in floats[2:]),
+            tf.random.stateless_uniform([5], seed, -3, 2**40, tf.int64),
+            tf.random.experimental.stateless_shuffle(tf.range(9), seed),
+        ]
+
+    results = jax.jit(convert(draw, ([2], tf.int32)))(i32([-7, 2]))
+    for ours, theirs in zip(results, draw(i32([-7, 2])), strict=True):
+        np.testing.assert_allclose(np.float64(ours), np.float64(theirs), rtol=0, atol=1e-5)
 
 
 def test_unseeded_nodes_need_a_key_and_differ():
@@ -79,7 +94,7 @@ def test_unseeded_nodes_need_a_key_and_differ():
 
 def test_a_seed_warns_that_the_numbers_differ():
     for draw in (
-        lambda: tf.random.stateless_normal([2], [1, 2]),
+        lambda: tf.random.stateless_categorical(LOGITS, 2, [1, 2]),
         lambda: tf.random.normal([2], seed=1),
     ):
         with pytest.warns(UserWarning, match="other numbers than TensorFlow"):
