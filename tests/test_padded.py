@@ -189,6 +189,12 @@ def test_what_cannot_be_bounded_runs_at_its_exact_size_with_one_warning():
         jax.jit(model)(Padded(xs[0], {1: 4}))
 
 
+def test_a_reshape_that_fits_one_size_drops_no_entries():
+    proto = parse("g (float[n, 2] x) => (y) <int64[1] flat = {2}> { y = Reshape(x, flat) }")
+    with pytest.raises(Onnx2JaxError, match="a reshape fits only some"):
+        jax.jit(onnx2jax.convert(proto))(Padded(normal(3, 2), {0: 2}))
+
+
 def test_many_shapes_warn_once_with_the_option_to_use():
     model = onnx2jax.convert(parse("g (float[2, length] many) => (y) { y = Neg(many) }"))
     with warnings.catch_warnings(record=True, action="always") as told:
