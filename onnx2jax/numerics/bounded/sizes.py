@@ -57,6 +57,7 @@ class Sizes:
         limits = [f"{_name(i)} <= {b.high - b.low + 1}" for i, b in enumerate(self.bounds)]
         self.scope = scope or jax.export.SymbolicScope(limits)
         self._ranges: dict[str, tuple[Dim, Dim]] = {}
+        self._capacities: dict[str, Dim] = {}
 
     def dim(self, index: int) -> Dim:
         low, high, _, equals, *_ = self.bounds[index]
@@ -96,8 +97,10 @@ class Sizes:
     def capacity(self, dim: Dim) -> Dim:
         if not is_bounded(dim):
             return dim
-        own = (b.capacity for i, b in enumerate(self.bounds) if b.capacity and self._is(dim, i))
-        return max_dim(self.range(dim)[1], max([1, *own]))
+        if (text := str(dim)) not in self._capacities:
+            own = (b.capacity for i, b in enumerate(self.bounds) if b.capacity and self._is(dim, i))
+            self._capacities[text] = max_dim(self.range(dim)[1], max([1, *own]))
+        return self._capacities[text]
 
     def stays(self, dim: Dim) -> bool:
         """Whether a result's axis of this size is a plain one."""
