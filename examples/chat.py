@@ -26,7 +26,7 @@ def feed(lm, cache, ids, mask):
 def answer(cache, text):
     """Text goes in by chunks of one size and answers by single tokens: two programs in all."""
     ids, stream = tokenizer.encode(text).ids, DecodeStream(skip_special_tokens=True)
-    if cache.length[0] + len(ids) + CHUNK + MAX_ANSWER > MAX_LENGTH:
+    if cache.length[0] + len(ids) + MAX_ANSWER > MAX_LENGTH:
         sys.exit(f"This chat does not fit in {MAX_LENGTH} tokens.")
     for chunk in np.pad(ids, (-len(ids) % CHUNK, 0), constant_values=-1).reshape(-1, 1, CHUNK):
         token, cache = feed(lm, cache, chunk, chunk >= 0)

@@ -1,7 +1,7 @@
 """`Decoder`: a language model with a cache of fixed capacity, and generation from it."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,12 +10,17 @@ from jax import Array
 
 from onnx2jax.core.padded import resized
 from onnx2jax.core.static import describe, is_traced, is_unreadable
-from onnx2jax.decoding import generation, steps
-from onnx2jax.decoding.steps import Cache, Network
-from onnx2jax.decoding.wiring import wiring_of
-from onnx2jax.errors import InputError
+from onnx2jax.decoding import generation, probes, steps
+from onnx2jax.decoding.cache import Cache, check_cache, empty_cache
+from onnx2jax.decoding.ledger import settled
+from onnx2jax.decoding.network import Arrays, Network
+from onnx2jax.decoding.prompts import check, check_room, token_counts, valid_ids
+from onnx2jax.decoding.steps import Plan
+from onnx2jax.decoding.wiring import Wiring, wiring_of
+from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.frozen import Frozen, check_key
 from onnx2jax.model import Model
+from onnx2jax.numerics.faults import collected
 from onnx2jax.options import as_names
 
 LEAST_CAPACITY = 128
@@ -32,7 +37,7 @@ class Decoder:
     `use_cache_branch`. It is a pytree of the frozen model's weights.
     """
 
-    __slots__ = ("__weakref__", "_network", "max_length")
+    __slots__ = ("__weakref__", "_found", "_network", "max_length")
 
     def __init__(self, model: Model | Frozen, max_length: int) -> None:
         if not isinstance(model, Model | Frozen):
@@ -40,6 +45,7 @@ class Decoder:
         frozen = model.frozen() if isinstance(model, Model) else model
         self.max_length = _count("max_length", max_length, least=1)
         self._network = Network(frozen, wiring_of(frozen))
+        self._found: dict[Hashable, tuple[Wiring, bool]] = {}
 
     def cache(self, batch: int = 1, **other_inputs: Any) -> Cache:
         """An empty cache. `cache.length` counts each row's tokens.
@@ -47,13 +53,12 @@ class Decoder:
         A cross-attention cache is made by the first call, or here if its inputs are given.
         """
         batch = _count("batch", batch, least=1)
-        cache = steps.empty_cache(self._network, batch, self.max_length)
+        cache = empty_cache(self._network, batch, self.max_length)
         if unknown := [name for name in other_inputs if name not in self._network.wiring.others]:
             raise InputError(f"cache takes batch= and the model's other inputs, not {unknown}")
         if cache.cross is not None or not other_inputs:
             return cache
-        prompt = self._inputs(np.zeros((batch, 1), np.int32), other_inputs)
-        return cache._replace(cross=steps.first(self._network, *prompt)[1].cross)
+        return cache._replace(cross=self(cache, np.zeros((batch, 1), int), **other_inputs)[1].cross)
 
     def __call__(
         self,
@@ -70,11 +75,11 @@ class Decoder:
         An `attention_mask` marks the ids that are only padding. Their logits are zeros.
         `taps` and `patches` are as for `Model.run`. With `taps`, their values are a third result.
         """
-        ids, valid, others = self._inputs(ids, other_inputs)
-        if not isinstance(cache, Cache) or cache.length.shape != ids.shape[:1]:
-            raise InputError(f"the first argument must be a cache for a batch of {len(ids)}")
-        used = 0 if is_traced(cache.length) else int(np.max(np.asarray(cache.length)))
-        self._check_room(used, ids.shape[1])
+        with collected() as found:
+            ids, mask, others = self._inputs(ids, other_inputs)
+            check_cache(cache, self._network.wiring, len(ids), self.max_length)
+            valid = valid_ids(ids, mask, cache.length)
+        check_room(cache.length, token_counts(ids, valid), self.max_length)
         capacities, names = self._capacities(ids.shape[1], growth=4), as_names("taps", taps) or []
         if (
             names
@@ -84,8 +89,14 @@ class Decoder:
             raise InputError("with taps, the attention_mask must be concrete, and pad on the right")
         # A tap's shape may depend on the capacity, which must then not depend on a traced value.
         capacities = capacities[-1:] if names else capacities
-        network = self._network.probed(names, patches)
-        (logits, tapped), cache = steps.advance(network, cache, ids, valid, others, capacities)
+
+        def run(network: Network, counts: tuple[int, ...]) -> Any:
+            plan = Plan(capacities, None, counts)
+            return steps.advance(network.probed(names, patches), cache, ids, valid, others, plan)
+
+        shown, cache, verdict = self._within_limits(run, ids, valid, others)
+        (logits, tapped), length = settled((shown, cache.length), found, [verdict])
+        cache = cache._replace(length=length)
         return (logits, cache) if taps is None else (logits, cache, tapped)
 
     def generate(
@@ -107,46 +118,77 @@ class Decoder:
         the padding in prompts of different lengths. `patches` act on each row's prompt, and then
         on each of its tokens.
         """
-        ids, valid, others = self._inputs(ids, other_inputs)
+        with collected() as found:
+            ids, mask, others = self._inputs(ids, other_inputs)
+            valid = np.ones(ids.shape, bool) if mask is None else valid_ids(ids, mask)
+            check(valid.any(1), "each row needs a token that attention_mask does not hide")
+            choice = generation.Choice(_stops(stop), *_sampling(temperature, rng))
         count, (batch, length) = _count("count", count, least=0), ids.shape
-        self._check_room(length, count)
-        choice = generation.Choice(_stops(stop), *_sampling(temperature, rng))
-        room = batch, min(max(1 << (length - 1).bit_length(), LEAST_PROMPT), self.max_length)
-        valid = np.ones(ids.shape, bool) if valid is None else valid
-        network = self._network.probed((), patches)
-        state = generation.start(network, resized(ids, room), resized(valid, room), others, choice)
-        tokens = np.zeros((batch, self.max_length), np.int32)
-        for capacity in self._capacities(room[1], growth=2):
-            state = generation.with_capacity(network.wiring, state, capacity)
-            state, tokens = generation.proceed(
-                network, state, tokens, others, choice, count, capacity
-            )
-            if capacity >= length + count or (not is_unreadable(state) and state.is_over(count)):
-                break
-        return resized(tokens, (batch, count))
+        check_room(token_counts(ids, valid), count, self.max_length)
+        room = batch, max(1 << (length - 1).bit_length(), LEAST_PROMPT)
+        prompt = resized(ids, room), resized(valid, room)
+        capacities = self._capacities(room[1], growth=2)
 
-    def _inputs(self, ids: Any, given: Mapping[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
-        """The ids, which of them are no padding, and the inputs that only the user can give."""
-        network, given = self._network, dict(given)
-        ids, mask = network.as_input(network.wiring.ids, ids), given.pop("attention_mask", None)
+        def run(network: Network, counts: tuple[int, ...]) -> Any:
+            if names := sorted(network.wiring.per_token):
+                raise InputError(f"generate has no {names} for new tokens; feed them in steps")
+            network = network.probed((), patches)
+            plan = Plan((min(room[1], self.max_length),), "empty", counts)
+            state, verdict = generation.start(network, *prompt, others, choice, plan=plan)
+            verdicts = [verdict]
+            tokens = np.zeros((batch, self.max_length), np.int32)
+            for capacity in capacities:
+                state = generation.with_capacity(network, state, capacity=capacity)
+                state, tokens, verdict = generation.proceed(
+                    network, state, tokens, others, choice, count, capacity=capacity
+                )
+                verdicts.append(verdict)
+                is_over = capacity >= length + count
+                if is_over or (not is_unreadable(state) and state.is_over(count)):
+                    break
+            return tokens, verdicts
+
+        tokens, verdicts = self._within_limits(run, ids, valid, others)
+        return settled(resized(tokens, (batch, count)), found, verdicts)
+
+    def _within_limits(
+        self, run: Callable[[Network, tuple[int, ...]], Any], ids: Any, valid: Any, others: Arrays
+    ) -> Any:
+        """`run(network, counts)`, in the most general way that the model can be traced for.
+
+        That is as declared; or else within the limits that its traces show; or else for each
+        number of tokens apart. The way is remembered, since JAX remembers no failed trace.
+        """
+        can_count = valid is not None and not is_traced(valid)
+        key = ids.shape, can_count, *((name, x.shape) for name, x in others.items())
+        wiring, is_exact = self._found.get(key, (self._network.wiring, False))
+        while True:
+            network = Network(self._network.model, wiring)
+            counts = np.unique(token_counts(ids, valid).clip(1)).tolist() if is_exact else ()
+            try:
+                result = run(network, tuple(counts))
+            except (DynamicShapeError, OperatorError):
+                limited = probes.with_limits(network, others, ids.shape, self.max_length)
+                if limited == wiring and (is_exact or not can_count):
+                    raise
+                wiring, is_exact = limited, limited == wiring
+            else:
+                if is_exact or wiring is not self._network.wiring:
+                    self._found[key] = wiring, is_exact
+                return result
+
+    def _inputs(self, ids: Any, given: Mapping[str, Any]) -> tuple[Any, Any, Arrays]:
+        """The ids, their mask, and the inputs that only the user can give."""
+        network, given, names = self._network, dict(given), self._network.wiring.others
+        ids = network.as_input(network.wiring.ids, ids)
+        mask = given.pop("decoder_" * ("attention_mask" in names) + "attention_mask", None)
         if ids.ndim != 2 or ids.size == 0:
             raise InputError(f"ids must be [batch, tokens] and not empty, but are {describe(ids)}")
-        if mask is not None:
-            mask = mask if isinstance(mask, jax.Array) else np.asarray(mask)
-            if mask.ndim != 2 or len(mask) != len(ids) or mask.shape[1] < ids.shape[1]:
-                raise InputError(f"attention_mask is {describe(mask)}, but ids are {describe(ids)}")
-            mask = (mask if is_traced(mask) else np.asarray(mask))[:, -ids.shape[1] :] != 0
-        if given.keys() != set(network.wiring.others):
-            raise InputError(
-                f"the model's other inputs are {list(network.wiring.others)}, but got {list(given)}"
-            )
+        if ids.dtype != network.ids_type:
+            raise InputError("an id does not fit in 32 bits, and so is beyond the vocabulary")
+        if given.keys() != set(names):
+            raise InputError(f"the model's other inputs are {list(names)}, but got {list(given)}")
         return ids, mask, {name: network.as_input(name, x) for name, x in given.items()}
-
-    def _check_room(self, used: int, more: int) -> None:
-        if used + more > self.max_length:
-            raise InputError(
-                f"{used} tokens and {more} more do not fit in max_length={self.max_length}"
-            )
 
     def _capacities(self, least: int, growth: int) -> tuple[int, ...]:
         """The lengths of cache that steps are compiled for."""
@@ -162,7 +204,7 @@ class Decoder:
     @classmethod
     def tree_unflatten(cls, max_length: int, children: Sequence[Network]) -> "Decoder":
         decoder = object.__new__(cls)
-        (decoder._network,), decoder.max_length = children, max_length
+        (decoder._network,), decoder.max_length, decoder._found = children, max_length, {}
         return decoder
 
     def __repr__(self) -> str:
@@ -180,13 +222,13 @@ def _stops(stop: Any) -> Any:
     stops = stop if is_traced(stop) else np.asarray([] if stop is None else stop)
     if stops.size and stops.dtype.kind not in "iu":
         raise InputError(f"stop must be a token's id or a list of them, not {stop!r}")
+    check(stops.astype(np.int32) == stops, "stop must be a token's id, which fits in 32 bits")
     return stops.astype(np.int32).ravel()
 
 
 def _sampling(temperature: Any, rng: Any) -> tuple[Any, Any]:
     """The temperature, and no key if it is known to be 0."""
-    if not is_traced(temperature) and not temperature >= 0:
-        raise InputError(f"temperature must be at least 0, not {temperature!r}")
+    check((temperature >= 0) & (temperature < np.inf), "temperature must be finite and at least 0")
     if not is_traced(temperature) and temperature == 0:
         return np.float32(0), None
     check_key(rng)

@@ -116,7 +116,6 @@ def test_gradients_through_the_cache_are_those_of_one_call(kind):
 
 
 @pytest.mark.long
-@pytest.mark.long
 @pytest.mark.parametrize("kind", ["hybrid", "recurrent"])
 def test_generation_with_states(kind):
     lm = Decoder(built(kind)[1], max_length=200)

@@ -95,6 +95,8 @@ class Rule:
     typed: bool = False
     # From the attributes to how many tokens a cache among its inputs holds, if it slides.
     window: Callable[[Mapping[str, Any]], int | None] | None = None
+    # For an output's position, that of the input which it repeats before anything that it adds.
+    extends: Mapping[int, int] = field(default_factory=dict)
     # Its gradient is by design not the slope of its values.
     own_gradient: bool = False
     # The user wrote it, so it may do anything.

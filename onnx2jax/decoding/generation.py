@@ -1,6 +1,7 @@
 """The compiled loop that chooses tokens and feeds them back."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.decoding import steps
-from onnx2jax.decoding.steps import Arrays, Cache, Network
-from onnx2jax.decoding.wiring import Wiring
+from onnx2jax.decoding.cache import Cache, empty_cache
+from onnx2jax.decoding.chunks import Chunk, compacted, last_logits, where_rows
+from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_entries, spoilt_rows
+from onnx2jax.decoding.network import Arrays, Network
+from onnx2jax.decoding.steps import Feeder, Outcome, Plan, require_numbers
+from onnx2jax.decoding.widths import in_x64
+from onnx2jax.errors import OperatorError
+from onnx2jax.numerics.faults import require
 from onnx2jax.numerics.settings import promotion
 
 
@@ -22,7 +28,7 @@ class Choice(NamedTuple):
     rng: Array | None
 
     def token(self, logits: Array, number: Any) -> Array:
-        logits = logits.astype(jnp.float32)
+        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
         if self.rng is not None:
             noise = jax.random.gumbel(
                 jax.random.fold_in(self.rng, number), logits.shape, jnp.float32
@@ -38,32 +44,64 @@ class State(NamedTuple):
     cache: Cache
     token: Array  # Each row's last one, which the cache does not hold yet.
     made: Array  # How many tokens each row has got.
-    has_stopped: Array
+    has_stopped: Array  # Also with a fault, and then its token is the least integer.
 
     def is_over(self, count: int) -> bool:
         return bool(np.asarray(self.made) >= count or np.asarray(self.has_stopped).all())
 
 
-@jax.jit
-@promotion()
-def start(network: Network, ids: Array, valid: Array, others: Arrays, choice: Choice) -> State:
-    (logits, _), cache = lax.stop_gradient(steps.first(network, ids, valid, others))
-    last = jnp.where(valid, jnp.arange(ids.shape[1]), 0).max(1)
-    token = choice.token(logits[jnp.arange(len(ids)), 0 if network.wiring.is_pruned else last], 0)
-    return State(cache, token, jnp.int32(1), choice.is_stop(token))
+def _in_model_types(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The cache and the logits never leave `generate`, so they are not narrowed."""
+
+    @wraps(function)
+    def call(network: Network, *args: Any, **static: Any) -> Any:
+        run = partial(function, **static)
+        with promotion():
+            return in_x64(run, network, *args) if network.is_wide else run(network, *args)
+
+    return call
 
 
-@partial(jax.jit, static_argnums=(0, 2))
-def with_capacity(wiring: Wiring, state: State, capacity: int) -> State:
+@partial(jax.jit, static_argnames="plan")
+@_in_model_types
+def start(
+    network: Network, ids: Array, valid: Array, others: Arrays, choice: Choice, *, plan: Plan
+) -> tuple[State, Verdict]:
+    """Feeds the prompts to an empty cache, and chooses each row's first token."""
+    network, others = lax.stop_gradient((network, others))
+    feeder, chunk = Feeder(network, plan, Ledger()), compacted(network.wiring, ids, valid, others)
+    outcome = feeder.feed(empty_cache(network, len(ids), plan.capacities[-1]), chunk)
+    token, entries = _next_tokens(feeder.ledger, outcome, chunk, choice, 0)
+    state = State(outcome.cache, token, jnp.int32(1), choice.is_stop(token) | has_failed(entries))
+    return state, feeder.ledger.verdict(entries)
+
+
+def _next_tokens(
+    ledger: Ledger, outcome: Outcome, chunk: Chunk, choice: Choice, number: Any
+) -> tuple[Array, Array]:
+    """Each row's token, and the entry for its fault."""
+
+    def check(logits: Array) -> None:
+        require_numbers(logits)
+        require(logits.max() > -jnp.inf, "all of the model's logits are -inf", error=OperatorError)
+
+    logits = last_logits(outcome.shown.logits, chunk)
+    entries = earlier(outcome.entries, jax.vmap(ledger.watched(check))(logits)[1])
+    return spoilt_rows(choice.token(logits, number), has_failed(entries)), entries
+
+
+@partial(jax.jit, static_argnames="capacity")
+@_in_model_types
+def with_capacity(network: Network, state: State, *, capacity: int) -> State:
     def grown(x: Array, axis: int) -> Array:
         return jnp.pad(x, [(0, (capacity - n) * (a == axis)) for a, n in enumerate(x.shape)])
 
-    past = {p.past: grown(state.cache.past[p.past], 1 + p.axis) for p in wiring.growing}
+    past = {p.past: grown(state.cache.past[p.past], 1 + p.axis) for p in network.wiring.growing}
     return state._replace(cache=state.cache._replace(past=state.cache.past | past))
 
 
 @partial(jax.jit, donate_argnames="state", static_argnames="capacity")
-@promotion()
+@_in_model_types
 def proceed(
     network: Network,
     state: State,
@@ -71,28 +109,36 @@ def proceed(
     others: Arrays,
     choice: Choice,
     count: Array,
+    *,
     capacity: int,
-) -> tuple[State, Array]:
+) -> tuple[State, Array, Verdict]:
     """Goes on until there are `count` tokens, all rows have stopped, or the cache is full."""
     network, others = lax.stop_gradient((network, others))
+    feeder = Feeder(network, Plan((capacity,), "started"), Ledger())
 
     def filled(state: State, tokens: Array) -> Array:
         """Each row's last token also stands for all that follow."""
-        return jnp.where(
-            jnp.arange(tokens.shape[1]) >= state.made - 1, state.token[:, None], tokens
-        )
+        is_due = jnp.arange(tokens.shape[1]) >= state.made - 1
+        return jnp.where(is_due | (state.token[:, None] < 0), state.token[:, None], tokens)
 
-    def goes_on(carry: tuple[State, Array]) -> Array:
+    def goes_on(carry: tuple[State, Array, Array]) -> Array:
         state = carry[0]
-        return (
-            (state.made < count) & ~state.has_stopped.all() & (state.cache.length.max() < capacity)
-        )
+        has_room = (state.cache.length < capacity) | state.has_stopped | is_last
+        return (state.made < count) & ~state.has_stopped.all() & has_room.all()
 
-    def step(carry: tuple[State, Array]) -> tuple[State, Array]:
-        state, ids = carry[0], carry[0].token[:, None].astype(network.ids_type)
-        (logits, _), cache = steps.advance(network, state.cache, ids, None, others, (capacity,))
-        token = jnp.where(state.has_stopped, state.token, choice.token(logits[:, 0], state.made))
-        state = State(cache, token, state.made + 1, choice.is_stop(token))
-        return state, filled(state, carry[1])
+    def step(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
+        """Rows that have stopped run on, since that is quickest, but their results are dropped."""
+        state, tokens, before = carry
+        chunk = Chunk(state.token[:, None].astype(network.ids_type), others)
+        outcome = feeder.feed(state.cache, chunk)
+        token, entries = _next_tokens(feeder.ledger, outcome, chunk, choice, state.made)
+        token = jnp.where(state.has_stopped, state.token, token)
+        entries = where_rows(state.has_stopped, before, entries)
+        has_stopped = choice.is_stop(token) | state.has_stopped | has_failed(entries)
+        state = State(outcome.cache, token, state.made + 1, has_stopped)
+        return state, filled(state, tokens), entries
 
-    return lax.while_loop(goes_on, step, (state, filled(state, tokens)))
+    is_last = capacity == tokens.shape[1]
+    carry = state, filled(state, tokens), no_entries(len(tokens))
+    state, tokens, entries = lax.while_loop(goes_on, step, carry)
+    return state, tokens, feeder.ledger.verdict(entries)

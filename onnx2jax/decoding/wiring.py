@@ -1,20 +1,20 @@
 """Finds out from their names and shapes what a language model's inputs and outputs are."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from onnx2jax.core.graph import TensorSpec
+from onnx2jax.core.graph import Graph, TensorSpec
+from onnx2jax.decoding.masks import Mask
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.frozen import Frozen
 from onnx2jax.numerics.faults import watched
 
 SUPPLIED = {
-    "attention_mask": "mask",
-    "decoder_attention_mask": "mask",
     "position_ids": "positions",
     "cache_position": "positions",
     "seqlens_k": "last",
@@ -37,6 +37,11 @@ class Pair:
     dtype: np.dtype
     axis: int  # That of the tokens, or `FIXED`.
     is_cross: bool  # It holds an encoder's tokens, and is computed once.
+    is_appended: bool  # The present begins with the past as it was.
+
+    @property
+    def grows(self) -> bool:
+        return not self.is_cross and self.axis != FIXED
 
     def shape_for(self, length: Any) -> tuple[Any, ...]:
         return tuple(length if axis == self.axis else n for axis, n in enumerate(self.shape))
@@ -47,44 +52,108 @@ class Wiring:
     ids: str
     logits: str
     pairs: tuple[Pair, ...]
+    masks: tuple[Mask, ...]
     supplied: tuple[TensorSpec, ...]
     others: tuple[str, ...]
-    shared: frozenset[str]  # Those of the others whose first axis is declared not to be the batch.
-    # With a cache, the model takes one token at a time.
-    is_stepwise: bool
-    # It gives the logits of the last token alone.
-    is_pruned: bool
+    # Those of the others whose first axis is not the batch, and those of which it is not declared.
+    shared: frozenset[str]
+    doubtful: frozenset[str]
+    # Those of the others whose second axis has the name that it has in the ids.
+    named_like_ids: frozenset[str]
+    # These two hold True for the first call, and False for later ones. They say where the model
+    # takes one token at a time, and where its exporter may have seen only one.
+    stepwise: frozenset[bool]
+    traced_on_one: frozenset[bool]
+    # Only `probes.with_limits` finds these.
+    per_token: frozenset[str] = frozenset()  # The others that have an entry for each id.
+    most_tokens: int | None = None
 
     @property
     def growing(self) -> list[Pair]:
-        return [pair for pair in self.pairs if not pair.is_cross and pair.axis != FIXED]
+        return [pair for pair in self.pairs if pair.grows]
 
     @property
-    def states(self) -> list[Pair]:
-        return [pair for pair in self.pairs if not pair.is_cross and pair.axis == FIXED]
+    def has_branch(self) -> bool:
+        """Whether the first call takes another way through the model."""
+        return any(SUPPLIED[spec.name] == "branch" for spec in self.supplied)
+
+    def own_inputs(self, others: Mapping[str, Any], batch: int) -> list[str]:
+        """Those of the other inputs of which each row gets its own part."""
+        return [n for n, x in others.items() if x.shape[:1] == (batch,) and n not in self.shared]
 
 
 def wiring_of(model: Frozen) -> Wiring:
     inputs = {spec.name: spec for spec in model.inputs}
-    pasts = [spec for spec in model.inputs if spec.name.startswith("past")]
-    presents = {_layer(s.name): s.name for s in model.outputs if s.name.startswith("present")}
-    ids = next((name for name in inputs if name.endswith("input_ids")), None)
-    if ids is None or not pasts:
+    names = ["decoder_input_ids", "input_ids", *(n for n in inputs if n.endswith("input_ids"))]
+    ids = next((name for name in names if name in inputs), None)
+    if ids is None or not any(name.startswith("past") for name in inputs):
         raise InputError(
             f"Decoder needs the inputs input_ids and past_*, but the model has {list(inputs)[:8]}. "
             f"Export it with its cache, as optimum's task text-generation-with-past does"
         )
+    batch, length = inputs[ids].shape if len(inputs[ids].shape or ()) == 2 else (None, None)  # type: ignore[misc]
+    pairs = _pairs(model, batch)
+    # Several positions for each token, as in [batch, 2, tokens], follow a scheme of the model's.
+    plain = (spec for spec in model.inputs if set(least_shape(spec)[1:-1]) <= {1})
+    supplied = tuple(spec for spec in plain if spec.name in SUPPLIED)
+    taken = {ids, *(pair.past for pair in pairs), *(spec.name for spec in supplied)}
+    masks = _masks([spec for name, spec in inputs.items() if name not in taken], length)
+    others = [s for s in model.inputs if s.name not in {*taken, *(m.spec.name for m in masks)}]
+    firsts = {spec.name: spec.shape[0] if spec.shape else None for spec in others}
+    positions = [spec for spec in supplied if SUPPLIED[spec.name] == "positions"]
+    takes_one = any((spec.shape or ())[-1:] == (1,) for spec in (inputs[ids], *positions))
+    sums = [dim for spec in (*model.inputs, *model.outputs) for dim in spec.shape or ()]
+    adds_one = any(re.search(r"\+ *1$", str(dim)) for dim in sums)
+    return Wiring(
+        ids=ids,
+        logits=_logits(model),
+        pairs=pairs,
+        masks=masks,
+        supplied=supplied,
+        others=tuple(firsts),
+        shared=frozenset(n for n, dim in firsts.items() if _is_batch(dim, batch) is False),
+        doubtful=frozenset(n for n, dim in firsts.items() if _is_batch(dim, batch) is None),
+        named_like_ids=frozenset(s.name for s in others if (s.shape or ())[1:2] == (length,)),
+        stepwise=frozenset([True, False] * takes_one),
+        traced_on_one=frozenset(
+            [False] if "use_cache_branch" in inputs else [True, False] * adds_one
+        ),
+    )
+
+
+def _logits(model: Frozen) -> str:
+    names = [spec.name for spec in model.outputs if not spec.name.startswith("present")]
+    found = [n for n in names if n == "logits"] or [n for n in names if "logits" in n] or names
+    if not found:
+        raise InputError("the model has no output for logits")
+    if len(found) > 1:
+        raise InputError(
+            f"cannot tell which of {found[:4]} are the logits; drop the others with outputs="
+        )
+    return found[0]
+
+
+def _masks(specs: Sequence[TensorSpec], length: Any) -> tuple[Mask, ...]:
+    """The mask over the decoder's own tokens. Any other one belongs to an encoder."""
+    named = {spec.name: spec for spec in specs}
+    mask = named.get("decoder_attention_mask") or named.get("attention_mask")
+    if mask is None:
+        return ()
+    keys = mask.shape[-1] if mask.shape else None
+    encoded = (spec.shape or () for spec in specs if "encoder" in spec.name)
+    if isinstance(keys, str) and keys != length and any(keys in shape for shape in encoded):
+        return ()
+    return (Mask.of(mask, length),)
+
+
+def _pairs(model: Frozen, batch: Any) -> tuple[Pair, ...]:
+    pasts = [spec for spec in model.inputs if spec.name.startswith("past")]
+    presents = {_layer(s.name): s.name for s in model.outputs if s.name.startswith("present")}
     if lonely := [spec.name for spec in pasts if _layer(spec.name) not in presents]:
         raise InputError(
             f"cannot pair the cache's input '{lonely[0]}' with an output; those named present* are "
             f"{list(presents.values())[:4]}. Of an encoder-decoder, convert the merged decoder"
         )
-    results = [s for s in model.outputs if not s.name.startswith("present")]
-    if not results:
-        raise InputError("the model has no output for logits")
-    supplied = tuple(spec for name, spec in inputs.items() if name in SUPPLIED)
-    taken = {ids, *(spec.name for spec in (*pasts, *supplied))}
-    batch, length = inputs[ids].shape if len(inputs[ids].shape or ()) == 2 else (None, None)  # type: ignore[misc]
     windows = _windows(model)
     pasts = [
         _with_window(spec, windows[spec.name]) if spec.name in windows else spec for spec in pasts
@@ -93,24 +162,31 @@ def wiring_of(model: Frozen) -> Wiring:
     shapes = {s.name: _empty_shape(s, axes[s.name], batch) for s in pasts}
     if any(None in shape for shape in shapes.values()):
         shapes = _traced_shapes(model, {name: presents[_layer(name)] for name in shapes}, shapes)
-    logits = next((spec for spec in results if spec.name == "logits"), results[0])
 
     def pair(spec: TensorSpec) -> Pair:
-        is_cross = bool(re.search("encoder|cross", spec.name))
-        name, dtype = spec.name, spec.dtype or np.dtype(np.float32)
-        return Pair(name, presents[_layer(name)], shapes[name], dtype, axes[name], is_cross)
+        name, present = spec.name, presents[_layer(spec.name)]
+        is_cross = bool(re.search("encoder|cross", name))
+        dtype, is_appended = (
+            spec.dtype or np.dtype(np.float32),
+            _start(model._graph, present) == name,
+        )
+        return Pair(name, present, shapes[name], dtype, axes[name], is_cross, is_appended)
 
-    return Wiring(
-        ids=ids,
-        logits=logits.name,
-        pairs=tuple(map(pair, pasts)),
-        supplied=supplied,
-        others=tuple(name for name in inputs if name not in taken),
-        shared=frozenset(name for name, spec in inputs.items() if _lacks_batch(spec, batch)),
-        # Older exports of the branch for a cache have no causal mask.
-        is_stepwise=length == 1 or "use_cache_branch" in inputs,
-        is_pruned=length != 1 and (logits.shape or ())[1:2] == (1,),
-    )
+    return tuple(map(pair, pasts))
+
+
+def _start(graph: Graph, name: str) -> str:
+    """The earliest tensor that this one begins with, in a call that has a cache."""
+    while (node := graph.producers.get(name)) and node.rule and name in node.outputs:
+        index = node.outputs.index(name)
+        if node.rule.chooses and node.inputs[:1] == ("use_cache_branch",):
+            branch = node.rule.chooses(np.True_, **node.attributes)
+            name = _start(branch, branch.outputs[index])
+        elif node.rule.extends.get(index, len(node.inputs)) < len(node.inputs):
+            name = node.inputs[node.rule.extends[index]]
+        else:
+            break
+    return name
 
 
 def _layer(name: str) -> str:
@@ -121,11 +197,11 @@ def least_shape(spec: TensorSpec) -> tuple[int, ...]:
     return tuple(dim if isinstance(dim, int) else 1 for dim in spec.shape or ())
 
 
-def _lacks_batch(spec: TensorSpec, batch: Any) -> bool:
-    first = spec.shape[0] if spec.shape else None
-    if isinstance(first, str):
-        return isinstance(batch, str) and first != batch and "batch" not in first.lower()
-    return first is not None and first > 1
+def _is_batch(dim: Any, batch: Any) -> bool | None:
+    """Whether an axis is declared to be the batch, or not to be. `None` if neither."""
+    if isinstance(dim, int):
+        return dim in (1, batch)
+    return True if dim is not None and (dim == batch or "batch" in dim.lower()) else None
 
 
 def _windows(model: Frozen) -> dict[str, int]:
@@ -170,7 +246,7 @@ def _traced_shapes(
         feeds[name] = None if None in shape else np.zeros(shape, feeds[name].dtype)
 
     def shapes(model: Frozen) -> dict[str, Any]:
-        results, _ = watched(model._program)(model._weights, feeds, {}, None)
+        results = watched(model._program)(model._weights, feeds, {}, None)[0]
         return dict(zip((spec.name for spec in model.outputs), results, strict=True))
 
     try:

@@ -249,6 +249,8 @@ def test_weights_go_straight_to_their_shards_and_generate_there(kind):
     assert sum(not x.is_fully_replicated for x in jax.tree.leaves(lm)) >= 4
     want, _ = language_models.generate_in_onnxruntime(proto, [3, 1, 4], 9)
     assert lm.generate([[3, 1, 4]], 9).tolist() == [want]
+    logits, _ = lm(lm.cache(), [[0, 3, 1, 4]], attention_mask=[[0, 1, 1, 1]])
+    assert np.asarray(logits)[0, -1].argmax() == want[0]
     adapted = model.with_lora(["wq", "head"])
     assert onnx2jax.Decoder(adapted, 32).generate([[3, 1, 4]], 9).tolist() == [want]
 

@@ -39,6 +39,11 @@ microsoft.add_facts(
     "GroupQueryAttention",
     window=lambda a: a.get("local_window_size", 0) if a.get("sliding_window_cache") else None,
 )
+op.add_facts("Concat Identity", extends={0: 0})
+op.add_facts("Attention", extends={1: 4, 2: 5})
+microsoft.add_facts("Attention", extends={1: 4})
+microsoft.add_facts("GroupQueryAttention", extends={1: 3, 2: 4})
+microsoft.add_facts("MultiHeadAttention", extends={1: 6, 2: 7})
 
 op.add_facts(
     """DepthToSpace Expand Flatten Gather GatherElements GatherND Identity MaxPool ReduceMax

@@ -1,0 +1,70 @@
+"""The cache of a `Decoder`, and how a model's results are written into it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from onnx2jax.core.dtypes import canonical
+from onnx2jax.core.padded import resized
+from onnx2jax.decoding.chunks import map_rows, where_rows
+from onnx2jax.decoding.network import Arrays, Network, Row
+from onnx2jax.decoding.wiring import Pair, Wiring
+from onnx2jax.errors import InputError
+
+
+class Cache(NamedTuple):
+    """Each array has an axis for the batch in front of the model's own shape for one row."""
+
+    length: Array
+    past: Arrays
+    cross: Arrays | None  # `None` until the model has seen its encoder's output.
+
+
+def empty_cache(network: Network, batch: int, capacity: int) -> Cache:
+    pairs = [pair for pair in network.wiring.pairs if not pair.is_cross]
+    past = {p.past: jnp.zeros((batch, *p.shape_for(capacity)), canonical(p.dtype)) for p in pairs}
+    return Cache(
+        jnp.zeros(batch, jnp.int32), past, {} if len(pairs) == len(network.wiring.pairs) else None
+    )
+
+
+def check_cache(cache: Any, wiring: Wiring, batch: int, capacity: int) -> None:
+    shapes = {p.past: (batch, *p.shape_for(capacity)) for p in wiring.pairs if not p.is_cross}
+    is_cache = isinstance(cache, Cache) and cache.length.shape == (batch,)
+    if not is_cache or {name: x.shape for name, x in cache.past.items()} != shapes:
+        raise InputError(
+            f"the first argument must be a cache for a batch of {batch}, from a Decoder with this "
+            f"model and max_length"
+        )
+
+
+def changed(pair: Pair, present: Array, start: Array, row: Row, capacity: int) -> Array:
+    """The window from `start` on that holds the new tokens, or all if old ones may change."""
+    if not pair.is_appended:
+        return resized(present, pair.shape_for(capacity))
+    room = len(row.ids)
+    if row.past is None:
+        return resized(present, pair.shape_for(room))
+    if row.filled is not None:
+        present = resized(present, pair.shape_for(present.shape[pair.axis] + room))
+    return lax.dynamic_slice_in_dim(present, start, room, pair.axis)
+
+
+def written(pair: Pair, old: Array, new: Array, starts: Array, active: Array | None) -> Array:
+    sharding = jax.typeof(new).sharding
+    if sharding.mesh.explicit_axes:  # An empty cache is on no mesh yet.
+        old = jax.sharding.reshard(old, sharding)
+    if not (pair.grows and pair.is_appended):
+        return where_rows(active, new, old)
+
+    def write(old: Array, new: Array, start: Array, active: Array | None) -> Array:
+        if active is not None:
+            room = new.shape[pair.axis]
+            new = jnp.where(active, new, lax.dynamic_slice_in_dim(old, start, room, pair.axis))
+        return lax.dynamic_update_slice_in_dim(
+            old, new, start, pair.axis, allow_negative_indices=False
+        )
+
+    return map_rows(write, old, new, starts, active)

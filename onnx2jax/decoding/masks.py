@@ -1,0 +1,56 @@
+"""The `attention_mask` that `Decoder` makes for a model."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from onnx2jax.core.dtypes import canonical, is_float
+from onnx2jax.core.graph import TensorSpec
+
+
+class Mask(NamedTuple):
+    """A mask input. Its last axis runs over all tokens, and the one before maybe over the new."""
+
+    spec: TensorSpec
+    has_queries: bool
+    # The entries for a token that may be attended to, and for one that may not.
+    shown: float = 1
+    hidden: float = 0
+    first: int = 0  # The tokens before this one are hidden too.
+
+    @classmethod
+    def of(cls, spec: TensorSpec, new_tokens: Any) -> "Mask":
+        """`new_tokens` is the size that the model declares for the last axis of its ids."""
+        shape = spec.shape or (None, None)
+        if len(shape) > 2:
+            return cls(spec, shape[-2] != 1)
+        return cls(spec, isinstance(new_tokens, str) and shape[:-1] == (new_tokens,))
+
+    @property
+    def dtype(self) -> Any:
+        return canonical(self.spec.dtype or jnp.int64)
+
+    @property
+    def is_conventional(self) -> bool:
+        """Whether it is a tokenizer's: [batch, tokens], with 1 for a token."""
+        return len(self.spec.shape or "bt") == 2 and not self.has_queries
+
+    def meanings(self) -> list[tuple[float, float]]:
+        """What `shown` and `hidden` may be. The first one that works on a model is its own."""
+        additive = [(0.0, float(jnp.finfo(self.dtype).min))] if is_float(self) else []
+        return [(1, 0), (0, 1), *additive]
+
+    def shape_for(self, queries: Any, keys: Any) -> tuple[Any, ...]:
+        last = (queries, keys) if self.has_queries else (keys,)
+        front = (self.spec.shape or (1, 1))[: -len(last)]
+        return *(n if axis and isinstance(n, int) else 1 for axis, n in enumerate(front)), *last
+
+    def causal(self, positions: Array, keys: int) -> Array:
+        """The mask with which a token at each of the `positions` sees those up to itself."""
+        is_seen = jnp.arange(keys) >= self.first
+        if self.has_queries:
+            is_seen = is_seen & (jnp.arange(keys) <= positions[:, None])
+        shown, hidden = (jnp.array(x, self.dtype) for x in (self.shown, self.hidden))
+        shape = self.shape_for(len(positions), keys)
+        return jnp.broadcast_to(jnp.where(is_seen, shown, hidden), shape)
