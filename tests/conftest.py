@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from tests.extras import ABSENT
 
 TESTS = Path(__file__).parent
 ALWAYS_OPTIMISED = [TESTS / name for name in ("models", "numerics", "passes", "test_examples.py")]
+
+gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage in cycles.
 
 
 def pytest_addoption(parser):
@@ -26,10 +29,11 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     seen = Counter()
     for item in items:
-        if marker := item.get_closest_marker("sampled"):
-            if seen[item.function] % marker.args[0]:
-                item.add_marker("long")
-            seen[item.function] += 1
+        for name, others in [("sampled", "long"), ("thinned", "slow")]:
+            marker = item.get_closest_marker(name)
+            if marker and seen[item.function] % marker.args[0]:
+                item.add_marker(others)
+        seen[item.function] += 1
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -14,7 +14,7 @@ from onnx import TensorProto, numpy_helper
 import onnx2jax
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.model import parts_of
-from tests.onnx_suite import Reason, is_float, marks_for, node_cases
+from tests.onnx_suite import Reason, is_float, marks_for, node_cases, sample
 from tests.slopes import STEP, assert_slopes
 
 FAILURES = {
@@ -104,8 +104,11 @@ def spaced(x):
 
 
 def sweep():
-    for case in operator_cases():
-        marks = [*marks_for(case, FAILURES), pytest.mark.long]
+    cases = operator_cases()
+    usual = sample(cases)
+    for index, case in enumerate(cases):
+        speed = pytest.mark.long if case in usual or index % 8 == 0 else pytest.mark.slow
+        marks = [*marks_for(case, FAILURES), speed]
         yield pytest.param(case, id=case.name, marks=marks)
 
 

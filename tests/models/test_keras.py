@@ -138,6 +138,7 @@ def slow(*values):
     ],
 )
 @pytest.mark.long
+@pytest.mark.thinned(2)
 def test_saved_and_frozen(name, dtype, tmp_path):
     model, make = build(name, dtype)
     inputs, variables = [make(1), make(3)], model.trainable_variables

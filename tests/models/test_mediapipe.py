@@ -15,6 +15,7 @@ pytestmark = pytest.mark.download
 
 
 @pytest.mark.optimised(worthwhile=False)
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("name", MEDIAPIPE)
 def test_matches_litert_inside_jit_and_has_an_input_gradient(name):
     path = download(name)
@@ -30,6 +31,7 @@ def test_matches_litert_inside_jit_and_has_an_input_gradient(name):
     assert np.isfinite(gradient).all() and np.abs(gradient).max() > 0
 
 
+@pytest.mark.optimised(worthwhile=False)
 def test_tuned_sparse_weights_reach_litert_and_the_metadata_stays(tmp_path):
     path, saved = download("face_detection_full_range_sparse"), tmp_path / "tuned.tflite"
     model = onnx2jax.convert(path)

@@ -58,6 +58,7 @@ def test_silero_vad_chooses_a_network_by_its_sample_rate():
     assert_agrees(onnx2jax.convert(path)(feeds), run_onnxruntime(path, feeds))
 
 
+@pytest.mark.optimised(worthwhile=False)
 def test_piper_matches_onnxruntime_and_can_learn_durations():
     path = download("piper")
     feeds = {"input": integers(1, 100, 1, 12), "input_lengths": [12], "scales": [0.667, 1, 0.8]}

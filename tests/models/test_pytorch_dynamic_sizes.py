@@ -9,6 +9,8 @@ import onnx2jax
 from tests.onnx_models import assert_close, normal, onnxruntime_session, run_onnxruntime
 from tests.torch_models import export, randomised, torch
 
+pytestmark = pytest.mark.optimised(worthwhile=False)
+
 
 class GreedyDecoder(torch.nn.Module):
     """Attends to all tokens so far and appends the best next one, until that is `stop`."""

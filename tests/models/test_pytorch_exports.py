@@ -45,6 +45,7 @@ def assert_matches_on(path, *calls, tolerance=1e-5):
         assert_close(model(feeds), session.run(None, feeds), tolerance)
 
 
+@pytest.mark.optimised(worthwhile=False)
 @both_exporters
 @pytest.mark.parametrize("build", [resnet, vision_transformer])
 def test_image_classifiers_at_two_batch_sizes(build, dynamo, tmp_path):
@@ -69,6 +70,7 @@ def assert_gradients_match(module, feeds, path):
     assert_close(got, (want, x_torch.grad.numpy()), 1e-4)
 
 
+@pytest.mark.optimised(worthwhile=False)
 @both_exporters
 def test_resnet_gradients(dynamo, tmp_path):
     module, feeds = resnet(), {"x": normal(2, 3, 32, 32)}
@@ -76,6 +78,7 @@ def test_resnet_gradients(dynamo, tmp_path):
     assert_gradients_match(module, feeds, path)
 
 
+@pytest.mark.optimised(worthwhile=False)
 @both_exporters
 def test_bert_gradients(dynamo, tmp_path):
     def classify(bert, shift, ids, mask):
@@ -92,6 +95,7 @@ def test_bert_gradients(dynamo, tmp_path):
 
 
 @pytest.mark.download
+@pytest.mark.thinned(2)
 @both_exporters
 def test_dinov2_small(dynamo, tmp_path):
     dino = transformers.AutoModel.from_pretrained(hub_folder("facebook/dinov2-small"))
@@ -106,6 +110,7 @@ def whisper():
 
 
 @pytest.mark.download
+@pytest.mark.thinned(2)
 @both_exporters
 def test_whisper_tiny_encoder(whisper, dynamo, tmp_path):
     feeds = {"x": 0.5 * normal(1, 80, 3000)}
