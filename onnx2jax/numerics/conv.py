@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from onnx2jax.numerics.absorbing_conv import absorbing_conv
 from onnx2jax.numerics.cpu import conv as cpu
 from onnx2jax.numerics.kernels import Kernel
 from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose
@@ -64,6 +65,8 @@ _CONV = Kernel(
     lambda x, w, _, **how: [plain_conv(x, w, **how)],
     cpu=lambda x, w, forms, **how: [cpu.conv(x, w, forms=forms or {}, **how)],
     cpu_transformable=lambda x, w, _, **how: [cpu.conv(x, w, **how)],
+    transformable=lambda x, w, _, **how: [absorbing_conv(plain_conv, False, x=x, w=w, **how)],
+    guards_first=True,
     is_bilinear=True,
 )
 _CONV_TRANSPOSE = Kernel(
@@ -71,5 +74,9 @@ _CONV_TRANSPOSE = Kernel(
     lambda x, w, _, **how: [plain_conv_transpose(x, w, **how)],
     cpu=lambda x, w, forms, **how: [cpu.conv_transpose(x, w, forms=forms or {}, **how)],
     cpu_transformable=lambda x, w, _, **how: [cpu.conv_transpose(x, w, **how)],
+    transformable=lambda x, w, _, **how: [
+        absorbing_conv(plain_conv_transpose, True, x=x, w=w, **how)
+    ],
+    guards_first=True,
     is_bilinear=True,
 )

@@ -105,11 +105,8 @@ _ABSORBING: Rules = {
     primitives.div_p: partial(_absorbing, absorbing_divide),
 }
 
-# How likely a value is not to be finite: it is a weight, it comes from an input, or it has also
-# been through a function that has a pole or a limited domain.
-_WEIGHT, _DATA, _SINGULAR = range(3)
-_SINGULAR_NAMES = "acos acosh asin atanh div erf_inv lgamma log log1p pow rsqrt sqrt"
-_SINGULARITIES = {getattr(lax, f"{name}_p") for name in _SINGULAR_NAMES.split()}
+# Whether a value may not be finite: it is a weight, or it comes from an input.
+_WEIGHT, _DATA = range(2)
 
 
 def _careful_rules(code: Code) -> Rules:
@@ -118,10 +115,9 @@ def _careful_rules(code: Code) -> Rules:
     _spread_risks(code, risks)
 
     def product(eqn: JaxprEqn, *args: Array) -> Any:
-        # A convolution's gradient is limited by memory, so it is guarded only where need be.
-        least_risk = _DATA if dimension_numbers(eqn) else _SINGULAR
-        factors = enumerate(eqn.invars[:2])
-        risky = {i for i, x in factors if isinstance(x, Var) and risks.get(x, 0) >= least_risk}
+        is_guarded = eqn.primitive is kernel_p and eqn.params["call"].kernel.guards_first
+        factors = list(enumerate(eqn.invars[:2]))[is_guarded:]
+        risky = {i for i, x in factors if isinstance(x, Var) and risks.get(x, 0) >= _DATA}
         is_bilinear = eqn.primitive is not kernel_p or eqn.params["call"].kernel.is_bilinear
         if risky and is_bilinear and _is_inexact(result_type(eqn)):
             return _guarded_product(eqn, risky, args)
@@ -163,9 +159,6 @@ def _spread_risks(code: Code, risks: dict[Var, int]) -> None:
                 risks[var] = max(risk_of(var), risk if var.aval in carried else risk_of(atom))
             _spread_risks(inner, risks)
             risk = max([risk, *map(risk_of, inner.outputs)])
-        operands = eqn.invars[1:] if eqn.primitive is primitives.div_p else eqn.invars
-        if eqn.primitive in _SINGULARITIES and any(map(risk_of, operands)):
-            risk = _SINGULAR
         risks.update(dict.fromkeys(eqn.outvars, risk))
 
 

@@ -27,6 +27,10 @@ class Kernel:
     cpu: Callable[..., Sequence[Array]] | None = None
     # What `jax.grad` and `jax.vmap` transform on a CPU, if that is not `cpu`.
     cpu_transformable: Callable[..., Sequence[Array]] | None = None
+    # What they transform elsewhere, if that is not `plain`.
+    transformable: Callable[..., Sequence[Array]] | None = None
+    # Its own derivatives keep what is unused of its first operand out of the second's gradient.
+    guards_first: bool = False
     # It is linear in each of its first two operands.
     is_bilinear: bool = False
     # It multiplies its first operand by packed weights, in that operand's type.
@@ -77,10 +81,11 @@ def _on_cpu(*leaves: Array, call: Call) -> list[Array]:
 
 
 def _transformable(*leaves: Array, call: Call) -> list[Array]:
-    plain, cpu = partial(_plain, call=call), call.kernel.cpu_transformable or call.kernel.cpu
-    if cpu in (None, call.kernel.plain):
-        return plain(*leaves)
-    return lax.platform_dependent(*leaves, cpu=partial(call.by, cpu), default=plain)
+    kernel = call.kernel
+    default = partial(call.by, kernel.transformable or kernel.plain)
+    if (cpu := kernel.cpu_transformable or kernel.cpu) in (None, kernel.plain):
+        return default(*leaves)
+    return lax.platform_dependent(*leaves, cpu=partial(call.by, cpu), default=default)
 
 
 kernel_p = Primitive("kernel")

@@ -29,7 +29,7 @@ def _xla_conv(
 ) -> Array:
     padding, spacing = window.padding, spacing or [1] * len(window.shape)
     if any(jax.export.is_symbolic_dim(width) for pair in padding for width in pair):
-        x = _spread(x, padding, spacing)
+        x = spread(x, padding, spacing)
         padding, spacing = ((0, 0),) * len(padding), [1] * len(padding)
     last = x.ndim - 1
     layout = (0, last, *range(1, last))
@@ -52,7 +52,7 @@ def patch_product(
 ) -> Array:
     """A GPU has no convolution that gives integers, and one in floats need not be exact."""
     rank = len(window.shape)
-    x = _spread(x, window.padding, spacing or [1] * rank)
+    x = spread(x, window.padding, spacing or [1] * rank)
     counts = window._replace(padding=((0, 0),) * rank).positions(x)
     counts, outputs = [jax.core.max_dim(n, 0) for n in counts], w.shape[-1]
     if 0 in (*counts, *w.shape):
@@ -68,7 +68,8 @@ def patch_product(
     return y.reshape(x.shape[0], *counts, outputs)
 
 
-def _spread(x: Array, padding: Padding, spacing: Sequence[int]) -> Array:
+def spread(x: Array, padding: Padding, spacing: Sequence[int]) -> Array:
+    """`x` with zeros around its spatial axes, and between entries that are set `spacing` apart."""
     widths = [(*pair, step - 1) for pair, step in zip(padding, spacing, strict=True)]
     return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
 

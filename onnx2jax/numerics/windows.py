@@ -69,6 +69,10 @@ class Window(NamedTuple):
         ]
         return self._replace(padding=tuple(padding))
 
+    def unpadded(self) -> "Window":
+        """The same window, for an input that has been padded already."""
+        return self._replace(padding=((0, 0),) * len(self.shape))
+
     def reversed(self) -> "Window":
         """For the transposed convolution, once its input has been spread out by the strides."""
         axes = zip(self.spans, self.padding, strict=True)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from onnx2jax.numerics.absorbing_conv import absorbing_conv
 from onnx2jax.numerics.cpu import methods
 from onnx2jax.numerics.cpu.methods import Forms
 from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, grouped_product
@@ -43,14 +44,13 @@ def transposed_forms(w: Array, window: Window, groups: int) -> Forms:
 def conv(x: Array, w: Array, window: Window, groups: int, forms: Forms | None = None) -> Array:
     """With `forms`, even empty ones, the result is quick to compute and not to differentiate."""
     if not _takes(w, x) or not window.is_concrete_on(x):
-        return plain_conv(x, w, window, groups)
+        return absorbing_conv(plain_conv, False, window, groups, x, w)
     w, used = _without_idle_taps(x, w, window)
-    is_matrix = groups == 1 and math.prod(used.shape) == 1
-    if forms is not None or is_matrix or x.dtype == jnp.int8:
+    if forms is not None or x.dtype == jnp.int8:
         return _lowered(x, w, used, groups, forms if forms and used == window else {})
     # Under `shard_map`, this is what sums the shards' gradients for a replicated operand.
     x, w = vary_together((x, w))
-    return _differentiable(x, w, used, groups)
+    return _differentiable("y", used, groups, {"x": x, "w": w})
 
 
 def conv_transpose(
@@ -60,9 +60,11 @@ def conv_transpose(
     sizes = window.covered(x)
     is_concrete = all(isinstance(n, int) and n > 0 for n in (*x.shape[1:], *sizes))
     if _takes(w, x) and is_concrete and _multiplies_first(w, window):
-        return _overlapped(x, forms[()] if forms else _by_input(w, groups), window, groups)
+        if forms:
+            return _overlapped(x, forms[()], window, groups)
+        return absorbing_conv(_overlapped_kernel, True, window, groups, x, w)
     if not (_takes(w, x) and is_concrete and _goes_by_phases(window)):
-        return plain_conv_transpose(x, w, window, groups)
+        return absorbing_conv(plain_conv_transpose, True, window, groups, x, w)
     counts = [-(-size // stride) for size, stride in zip(sizes, window.strides, strict=True)]
     w = reversed_kernel(w, groups)
 
@@ -115,6 +117,10 @@ def _by_input(w: Array, groups: int) -> Array:
     return lax.collapse(w.transpose(2, 1, 0), 1)
 
 
+def _overlapped_kernel(x: Array, w: Array, window: Window, groups: int) -> Array:
+    return _overlapped(x, _by_input(w, groups), window, groups)
+
+
 def _overlapped(x: Array, matrix: Array, window: Window, groups: int) -> Array:
     """Each entry of `x` gives a whole window of results, and those are added where they overlap."""
     rows = x.reshape(-1, groups, len(matrix))
@@ -149,35 +155,36 @@ def _without_idle_taps(x: Array, w: Array, window: Window) -> tuple[Array, Windo
     return w, Window.of(w.shape[:-2], window.strides, padding, window.dilations)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _differentiable(x: Array, w: Array, window: Window, groups: int) -> Array:
-    return _lowered(x, w, window, groups, {})
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _differentiable(wanted: str, window: Window, groups: int, given: dict[str, Array]) -> Array:
+    """From two of the input "x", the weights "w" and the result "y", what belongs to the third.
+
+    The convolution and its two gradients are each other's transposes.
+    """
+    if wanted == "y":
+        return _lowered(given["x"], given["w"], window, groups, {})
+    return methods.kernel_gradient(given["x"], given["y"], window, groups).astype(given["x"].dtype)
 
 
 @partial(_differentiable.defjvp, symbolic_zeros=True)
-def _jvp(window: Window, groups: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _jvp(wanted: str, window: Window, groups: int, primals: Any, tangents: Any) -> Any:
     """The transposes of slices are slow, so the input's gradient is a convolution in its turn."""
-    (x, w), (dx, dw) = primals, tangents
-    back = window.leading_to(x.shape[1:-1])
+    (given,), (moves,) = primals, tangents
+    back = window.leading_to(given["x"].shape[1:-1])
 
-    def forward(fixed: Any, linear: Any) -> list[Array]:
-        return [_differentiable(*linear, *fixed, window, groups)]
-
-    def transpose(fixed: Any, linear: Any) -> list[Array]:
-        return [conv_transpose(linear[0], fixed[0], back, groups)]
-
-    def weigh(fixed: Any, linear: Any) -> list[Array]:
-        return [_differentiable(*fixed, *linear, window, groups)]
-
-    def correlate(fixed: Any, linear: Any) -> list[Array]:
-        return [methods.kernel_gradient(fixed[0], linear[0], window, groups).astype(fixed[0].dtype)]
+    def product(result: str, first: str, second: str, fixed: Any, linear: Any) -> list[Array]:
+        pair = {first: fixed[0], second: linear[0]}
+        if result == "x":
+            return [conv_transpose(pair["y"], pair["w"], back, groups)]
+        return [_differentiable(result, window, groups, pair)]
 
     terms = []
-    if not isinstance(dx, SymbolicZero):
-        terms += linear_map(forward, transpose, [w], [dx])
-    if not isinstance(dw, SymbolicZero):
-        terms += linear_map(weigh, correlate, [x], [dw])
-    return _differentiable(x, w, window, groups), reduce(jnp.add, terms)
+    for moving, other in itertools.permutations(given):
+        if not isinstance(moves[moving], SymbolicZero):
+            forward = partial(product, wanted, other, moving)
+            transpose = partial(product, moving, other, wanted)
+            terms += linear_map(forward, transpose, [given[other]], [moves[moving]])
+    return _differentiable(wanted, window, groups, given), reduce(jnp.add, terms)
 
 
 def _lowered(x: Array, w: Array, window: Window, groups: int, forms: Forms) -> Array:

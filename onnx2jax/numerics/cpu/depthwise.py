@@ -32,7 +32,11 @@ def kernel_gradient(x: Array, dy: Array, window: Window) -> Array:
 
     factors = rows(dy.astype(accumulator(dy.dtype)))
     taps = _taps(x, dy.shape[-1], window)
-    sums = jnp.stack([reduce(lax.add, map(lax.mul, rows(tap), factors)) for tap in taps])
+
+    def product(tap: Array, factor: Array) -> Array:
+        return jnp.where(factor == 0, 0, tap * factor)  # An unused NaN stays out.
+
+    sums = jnp.stack([reduce(lax.add, map(product, rows(tap), factors)) for tap in taps])
     totals = sums.reshape(math.prod(window.shape), -1, dy.shape[-1]).sum(1)
     return totals.reshape(*window.shape, 1, -1)
 

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.numerics.cpu import depthwise, parts, unfolding, winograd
+from onnx2jax.numerics.absorbing_conv import any_in_window
+from onnx2jax.numerics.cpu import depthwise, parts, repair, unfolding, winograd
+from onnx2jax.numerics.cpu.magnitudes import largest_magnitude
 from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, bundled, suits_transposing
 from onnx2jax.numerics.plain_conv import plain_conv
 from onnx2jax.numerics.sharding import vary_together
-from onnx2jax.numerics.windows import MAX_TAPS, Window
+from onnx2jax.numerics.windows import MAX_TAPS, Window, pad
 
 NARROW_IMAGE = 24
 """XLA's kernel multiplies one row of results at a time, which is slow for fewer than these."""
@@ -86,6 +88,7 @@ def kernel_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
         return parts.joined(of_taps, window.shape[axis], length, axis)
     if _is_depthwise(w, groups):
         return depthwise.kernel_gradient(x, dy, window)
+    x = _without_unused(x, dy, window, groups)
 
     def transposed(x: Array, window: Window, dy: Array) -> Array:
         if (
@@ -107,6 +110,15 @@ def kernel_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
 
         return parts.summed(of_rows, dy.shape[1], rows)
     return transposed(x, window, dy)
+
+
+def _without_unused(x: Array, dy: Array, window: Window, groups: int) -> Array:
+    """Zero where only results with no gradient read `x`, so that a NaN there reaches no sum."""
+    rows = dy.reshape(*dy.shape[:-1], groups, dy.shape[-1] // groups)
+    back = window.leading_to(x.shape[1:-1]).reversed()
+    is_used = any_in_window(largest_magnitude(rows) > 0, back, window.strides)
+    grouped = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+    return jnp.where(is_used[..., None], grouped, 0).reshape(x.shape)
 
 
 def _piece(
@@ -152,8 +164,10 @@ def _at_once(
     if _is_tiling(window, groups):
         return unfolding.tiled(x, w, window, forms.get(_TRANSPOSED))
     if _has_long_phases(w, window, groups):
-        x = unfolding.unstrided_input(x, window)
-        return _at_once(x, *unfolding.unstrided_kernel(w, window), groups, forms, is_tangent)
+        phases = unfolding.unstrided_input(x, window)
+        y = _at_once(phases, *unfolding.unstrided_kernel(w, window), groups, forms, is_tangent)
+        has_zeros = window.shape[0] % window.strides[0] != 0
+        return _within_windows(y, x, w, window) if has_zeros and not is_tangent else y
     if len(window.shape) > 2:
         planes = unfolding.planes(x, window, groups)
         y = _at_once(planes, *unfolding.planar_kernel(w, window), groups, forms, is_tangent)
@@ -165,10 +179,22 @@ def _at_once(
     whole, count = bundled(w, groups)
     if tiles := winograd.plan(x, w, window, groups, forms):
         made = forms[tiles] if tiles in forms else winograd.kernel_at_points(whole, tiles)
-        return winograd.conv(x, made, count, window, tiles)
+        return winograd.conv(x, w, made, count, window, tiles, is_tangent)
     if _has_few_outputs(w, groups) and not _unfolds(x, window, groups, is_tangent):
         return unfolding.multiplied_first(x, w, window)
-    return unfolding.unfolded(x, forms.get(_BUNDLED, whole), count, window, forms.get(_TRANSPOSED))
+    if count == groups or is_tangent:
+        return unfolding.unfolded(x, whole, count, window, forms.get(_TRANSPOSED))
+    x, window = pad(x, window.padding), window.unpadded()
+    y = unfolding.unfolded(x, forms.get(_BUNDLED, whole), count, window, None)
+    return _within_windows(y, x, w, window)
+
+
+def _within_windows(y: Array, x: Array, w: Array, window: Window) -> Array:
+    """`y` comes from `w` with zeros added, which would spread a NaN or an infinity in `x`."""
+    if x.dtype == jnp.int8:
+        return y
+    rows = y.reshape(-1, y.shape[-1])  # With axes of one entry, jax 0.10 would copy it.
+    return repair.conv(jnp.isnan((y * 0).sum()), rows, x, w, window, y.shape[1:-1]).reshape(y.shape)
 
 
 def _is_left_to_xla(

@@ -18,6 +18,9 @@ from onnx2jax.numerics.cpu.products import (
 )
 from onnx2jax.numerics.windows import Window, pad
 
+CACHE_PERIOD = 1024
+"""Rows of a multiple of this many floats evict each other from the cache, so they get some more."""
+
 
 def unstrided_kernel(w: Array, window: Window) -> tuple[Array, Window]:
     """For the same 1-D convolution with the phases of its stride as further channels."""
@@ -81,8 +84,13 @@ def _product(rows: Array, w: Array, transposed: Array | None) -> Array:
 
 def by_images(x: Array, w: Array, window: Window) -> Array:
     """For few channels in one group."""
+    *counts, width = window.positions(x)
+    places = x.shape[0] * math.prod(counts) * width
+    if isinstance(places, int) and places % CACHE_PERIOD == 0:
+        *others, (low, high) = window.padding
+        window = window._replace(padding=(*others, (low, high + window.strides[-1])))
     y = lax.optimization_barrier(lax.collapse(w, 0, w.ndim - 1).T @ _images(x, window))
-    return y.T.reshape(x.shape[0], *window.positions(x), w.shape[-1])
+    return y.T.reshape(x.shape[0], *window.positions(x), w.shape[-1])[..., :width, :]
 
 
 def kernel_gradient(x: Array, dy: Array, window: Window) -> Array:

@@ -14,6 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.numerics.compat import firm_barrier
+from onnx2jax.numerics.cpu import repair
+from onnx2jax.numerics.cpu.magnitudes import largest_magnitude, magnitude
 from onnx2jax.numerics.cpu.products import MIN_GROUP, grouped_product
 from onnx2jax.numerics.windows import Window, pad
 
@@ -34,12 +37,19 @@ class Tile(NamedTuple):
     def pieces(self, size: int) -> int:
         return math.ceil(size / self.taps)
 
+    def reach(self, size: int) -> int:
+        """The taps of a kernel, with the zeros that fill its last piece."""
+        return self.pieces(size) * self.taps
+
     def covering(self, results: int, dilation: int) -> int:
         """How many tiles give that many results, in each phase of the dilation."""
         return math.ceil(results / (self.results * dilation))
 
 
 Tiles = tuple[Tile, ...]
+
+MAX_RATIO, LARGEST = np.float32(2**8), np.float32(2.0**100)
+"""How many times an entry may exceed all those of a window in its tile, and its own limit."""
 
 MAX_FORM = 2**24
 """The most elements of a transformed kernel that is kept. A larger one is made in each call."""
@@ -92,28 +102,80 @@ def plan(x: Array, w: Array, window: Window, groups: int, made: Container[Tiles]
     return best if cost(best) < 0.9 * direct else None
 
 
-def conv(x: Array, u: Array, groups: int, window: Window, tiles: Tiles) -> Array:
-    """`u` is from `kernel_at_points`."""
-    v = _input_at_points(x, window, tiles)
-    rows = v.reshape(len(v), -1, groups, v.shape[-1] // groups)
-    y = grouped_product(rows, u)
-    y = y.reshape(*v.shape[:-1], -1)
-    return _interpolated(y, window.shape, tuple(window.positions(x)), tiles)
+def conv(
+    x: Array, w: Array, u: Array, groups: int, window: Window, tiles: Tiles, is_tangent: bool
+) -> Array:
+    """`u` is `w` after `kernel_at_points`, in that many `groups`.
+
+    All of a tile's entries enter each of its results, and then cancel. So what is not finite would
+    spread, and so would the rounding error of an entry that dwarfs a window beside it. Such an
+    input is convolved again directly. That cannot be transposed, so a tangent goes without.
+    """
+    sizes = window.positions(x)
+    x, window = _padded(x, window, tiles), window.unpadded()
+    v = _input_at_points(x, window.dilations, tiles)
+    y = grouped_product(v.reshape(len(v), -1, groups, v.shape[-1] // groups), u)
+    y = _along_second_axis(y.reshape(*v.shape[:-1], -1), window.shape, tiles)
+    if is_tangent:
+        return _results(y, np.False_, tiles[0])[:, *map(slice, sizes)]
+
+    def in_place_of_points(results: Array) -> Array:
+        """XLA stores `y` anyway, whereas it fuses the results with the work that follows."""
+        tiled = results.reshape(*y.shape[1:3], tiles[0].results, *y.shape[3:])
+        unused = [(0, len(y) - tiles[0].results)] + [(0, 0)] * (y.ndim - 1)
+        return jnp.pad(jnp.moveaxis(tiled, 2, 0), unused)
+
+    is_uneven, is_blank = _survey(x, window, tiles)
+    # XLA is quickest if the loop takes `y` in the shape that it was stacked in.
+    run = [tiles[1].results, window.dilations[1] * y.shape[-1]] if tiles[1:] else y.shape[-1:]
+    rows, counts = y.reshape(-1, *run), is_blank.shape[1:-1]
+    y = repair.conv(is_uneven, rows, x, w, window, counts, in_place_of_points).reshape(y.shape)
+    return jnp.where(is_blank, 0, _results(y, is_uneven, tiles[0]))[:, *map(slice, sizes)]
+
+
+def _padded(x: Array, window: Window, tiles: Tiles) -> Array:
+    """`x` with the window's padding, and with as much more as fills whole tiles."""
+    padding = []
+    for axis, (tile, count) in enumerate(zip(tiles, window.positions(x), strict=True)):
+        dilation, (low, _) = window.dilations[axis], window.padding[axis]
+        length = tile.covering(count, dilation) * tile.results + tile.reach(window.shape[axis]) - 1
+        padding.append((low, length * dilation - low - x.shape[1 + axis]))
+    return lax.optimization_barrier(pad(x, padding))
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _input_at_points(x: Array, window: Window, tiles: Tiles) -> Array:
-    """[points, N, *(tile, phase of the dilation) for each axis, channels]."""
-    counts = list(map(Tile.covering, tiles, window.positions(x), window.dilations))
-    pieces = list(map(Tile.pieces, tiles, window.shape))
-    padding, shape = [], []
-    for axis, (tile, dilation) in enumerate(zip(tiles, window.dilations, strict=True)):
-        length = counts[axis] * tile.results + pieces[axis] * tile.taps - 1
-        low = window.padding[axis][0]
-        padding.append((low, length * dilation - low - x.shape[1 + axis]))
-        shape += [length, dilation]
-    v = lax.optimization_barrier(pad(x, padding)).reshape(1, x.shape[0], *shape, x.shape[-1])
+def _survey(x: Array, window: Window, tiles: Tiles) -> tuple[Array, Array]:
+    """Whether some tile would spoil a result, and which windows hold only zeros."""
+    own = near = largest_magnitude(x)
+    for axis, (tile, size) in enumerate(zip(tiles, window.shape, strict=True)):
+        dilation = window.dilations[axis]
+        length = x.shape[1 + axis] - (tile.reach(size) - 1) * dilation
+        own = _running_max(own, 1 + axis, size, dilation, length)
+        near = _running_max(near, 1 + axis, tile.reach(size), dilation, length)
+    own = firm_barrier(own)
+    near = own if all(n == t.reach(n) for n, t in zip(window.shape, tiles, strict=True)) else near
+    shape = [x.shape[0]]
+    for tile, length, dilation in zip(tiles, own.shape[1:], window.dilations, strict=True):
+        shape += [length // (tile.results * dilation), tile.results, dilation]
+    within = range(2, len(shape), 3)
+    top = near.reshape(shape).max(within)
+    least = jnp.where(own > 0, own, magnitude(LARGEST)).reshape(shape).min(within)
+    gap = magnitude(MAX_RATIO) - magnitude(np.float32(1))
+    is_uneven = (top > magnitude(LARGEST)) | (top - least > gap)
+    return is_uneven.any(), (own == 0)[..., None]
 
+
+def _running_max(x: Array, axis: int, size: int, dilation: int, length: int) -> Array:
+    """The largest of each `size` entries that lie `dilation` apart, for `length` starts."""
+    starts = range(0, size * dilation, dilation)
+    return reduce(lax.max, (lax.slice_in_dim(x, i, i + length, axis=axis) for i in starts))
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _input_at_points(x: Array, dilations: tuple[int, ...], tiles: Tiles) -> Array:
+    """[points, N, *(tile, phase of the dilation) for each axis, channels]."""
+    shape = [n for size, d in zip(x.shape[1:-1], dilations, strict=True) for n in (size // d, d)]
+    v = x.reshape(1, x.shape[0], *shape, x.shape[-1])
     places = range(2, v.ndim - 1, 2)
     for place, tile in zip(places, tiles, strict=True):
         length = v.shape[place] - tile.points + 1
@@ -124,19 +186,27 @@ def _input_at_points(x: Array, window: Window, tiles: Tiles) -> Array:
     return v
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _interpolated(y: Array, kernel: tuple[int, ...], sizes: tuple[int, ...], tiles: Tiles) -> Array:
+@partial(jax.jit, static_argnums=(1, 2))
+def _along_second_axis(y: Array, kernel: tuple[int, ...], tiles: Tiles) -> Array:
+    """Interpolates along the second axis, if any: [points, N, tile, phase, places, channels]."""
     for axis, pieces in enumerate(map(Tile.pieces, tiles, kernel)):
         count = y.shape[2 + 2 * axis] - pieces + 1
         shifts = enumerate(jnp.split(y, pieces, -1) if pieces > 1 else [y])
         y = reduce(lax.add, (lax.slice_in_dim(p, i, i + count, 1, 2 + 2 * axis) for i, p in shifts))
-    for axis, tile in reversed(list(enumerate(tiles))):
-        step = len(y) // tile.points
-        parts = [lax.slice_in_dim(y, start, start + step) for start in range(0, len(y), step)]
-        y = jnp.stack(_combine(_matrices(tile).results, parts), 3 + 2 * axis)
-    for axis in range(2, 2 + len(tiles)):
-        y = lax.collapse(y, axis, axis + 3)
-    return y[0, :, *map(slice, sizes)]
+    if len(tiles) == 1:
+        return y
+    points = y.reshape(tiles[1].points, -1, y.shape[-2] * y.shape[-1])
+    parts = [lax.index_in_dim(points, i, keepdims=False) for i in range(len(points))]
+    rows = jnp.stack(_combine(_matrices(tiles[1]).results, parts), 1)
+    return rows.reshape(tiles[0].points, *y.shape[1:4], -1, y.shape[-1])
+
+
+@partial(jax.jit, static_argnums=2)
+def _results(y: Array, is_repaired: Array, tile: Tile) -> Array:
+    """Interpolates along the first axis, unless the first points hold the results already."""
+    points = [lax.index_in_dim(y, i, keepdims=False) for i in range(tile.points)]
+    pairs = zip(points, _combine(_matrices(tile).results, points), strict=False)
+    return lax.collapse(jnp.stack([jnp.where(is_repaired, *pair) for pair in pairs], 2), 1, 4)
 
 
 def kernel_at_points(w: Array, tiles: Tiles) -> Array:

@@ -1,5 +1,6 @@
 """Each CPU lowering of a convolution against XLA's own operation."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from onnx2jax.numerics.absorbing_conv import absorbing_conv
 from onnx2jax.numerics.conv import Filter, convolve
 from onnx2jax.numerics.cpu import methods, winograd
 from onnx2jax.numerics.plain_conv import patch_product, plain_conv, plain_conv_transpose
@@ -35,6 +37,7 @@ CASES = {
     "idle taps": ((2, 2, 9, 4), (5, 5, 1, 4), 1, (4, 5), 2),
     "idle taps with a stride": ((2, 1, 3, 4), (5, 6, 4, 3), 2, (2, 3), 1),
     "groups": ((2, 6, 5, 12), (3, 3, 2, 18), 2, (1, 1), 1),
+    "long phases": ((2, 200, 16), (11, 16, 8), 4, (2, 3), 1),
     "Winograd": ((2, 21, 18, 96), (3, 3, 96, 64), 1, (1, 1), 1),
     "Winograd in groups": ((2, 16, 15, 64), (3, 3, 4, 64), 1, (1, 1), 1),
     "Winograd on one axis": ((1, 200, 1, 96), (5, 1, 96, 96), 1, (0, 0), 1),
@@ -158,6 +161,60 @@ def test_narrow_types(name, dtype):
     ours, plain = pair(*CASES[name])
     x, w = ((normal(shape) * 30).astype(dtype) for shape in CASES[name][:2])
     assert_near(jax.jit(ours)(x, w), jax.jit(plain)(x, w), 0 if dtype == jnp.int8 else 1e-2)
+
+
+def by_definition(x, w, window, groups):
+    """In float64, and with no term beyond the windows."""
+    y, w = 0, np.float64(w).reshape(-1, w.shape[-2], groups, w.shape[-1] // groups)
+    for tap, matrix in zip(window.taps(x), w, strict=True):
+        tap = np.float64(tap).reshape(*tap.shape[:-1], groups, -1)
+        y = y + np.einsum("...gc,cgm->...gm", tap, matrix)
+    return y.reshape(*y.shape[:-2], -1)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Winograd", "groups", "Winograd in dilated pieces", "long phases", "Winograd in groups"],
+)
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_an_odd_entry_spoils_only_the_windows_that_hold_it(name):
+    ours, plain = pair(*CASES[name])
+    call = jax.jit(jax.vmap(ours, (0, None)))
+    x, w = normal(CASES[name][0]), normal(CASES[name][1], 1)
+    x[-1, : x.shape[1] // 2] = 0
+    for fill, spot in itertools.product([np.nan, -np.inf, 1e20, 3e37, -99999, 1], [0, -1]):
+        odd = x.copy()
+        odd[spot, *[n // 3 + 1 for n in x.shape[1:]]] = fill
+        got, want = call(odd[None], w)[0], by_definition(odd, w, **plain.keywords)
+        np.testing.assert_allclose(got, want, 1e-3, 1e-3)
+        np.testing.assert_array_equal(got == 0, want == 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "platform"),
+    [
+        *((name, "cpu") for name in ("pointwise", "depthwise", "groups", "first layer")),
+        *((name, "cpu") for name in ("Winograd", "transposed", "transposed with long strides")),
+        *((name, "other") for name in ("groups", "transposed")),
+    ],
+)
+def test_an_odd_entry_reaches_a_gradient_only_if_its_results_are_used(name, platform):
+    is_transposed = name.startswith("transposed")
+    case = ((2, 5, 5, 3), (4, 4, 3, 3), 2 + ("long" in name), (1, 0), 1)
+    case = case if is_transposed else CASES[name]
+    ours, plain = pair(*case, is_transposed)
+    if platform == "other":
+        ours = partial(absorbing_conv, plain.func, is_transposed, *plain.keywords.values())
+    x, w = normal(case[0]), normal(case[1], 1)
+    spot = np.zeros(x.shape, np.float32)
+    spot[0, 2:4, 2:4, 1] = 1
+    is_unused = np.asarray(plain(spot, np.ones_like(w))) > 0
+    dy = normal(is_unused.shape, 2)
+    got, want = (jax.jit(lambda x, dy, f=f: jax.vjp(f, x, w)[1](dy)) for f in (ours, plain))
+    for fill in (np.nan, np.inf, 1e20):
+        odd = np.where(spot, np.float32(fill), x)
+        assert_near(got(odd, dy * ~is_unused), want(x, dy * ~is_unused))
+    assert np.isnan(got(np.where(spot, np.nan, x), dy)[1]).any()
 
 
 def test_the_highest_precision_turns_winograd_off():
