@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.numerics.linear import linear_map
 from onnx2jax.numerics.sharding import vary_together
 
 Positions = Any
@@ -16,6 +18,9 @@ Positions = Any
 
 UNROLLED_TAPS = 4
 """Up to this many neighbours are read one by one, which XLA fuses into a single loop."""
+
+NO_WEIGHT = 1e-9
+"""A smaller weight comes only from the rounding of a position."""
 
 
 class Kernel(NamedTuple):
@@ -60,18 +65,20 @@ def interpolate(
     *,
     stretch: float = 1.0,
     exclude_outside: bool = False,
+    reads_unweighted: bool = True,
 ) -> Array:
     """The values of a float array at `coordinates`, where entry `i` lies at `i`.
 
     A `stretch` above 1 widens the kernel, against aliasing. Beyond an edge the last entry is
-    repeated, or with `exclude_outside` the other entries share its weight.
+    repeated, or with `exclude_outside` the other entries share its weight. Unless it
+    `reads_unweighted` neighbours, as some runtimes do, a NaN with no weight reaches no result.
     """
     axis, size = axis % x.ndim, x.shape[axis]
     xp = _namespace(coordinates, size)
     if xp is np and kernel is LINEAR and stretch == 1:
         offsets = _repeating_offsets(coordinates, size)
         if offsets is not None:
-            return _upsample_linearly(x, axis, offsets)
+            return _upsample_linearly(x, axis, offsets, reads_unweighted)
 
     taps, weights = neighbours(coordinates, kernel, stretch)
     if exclude_outside:
@@ -79,6 +86,9 @@ def interpolate(
     if exclude_outside or stretch != 1:
         totals = weights.sum(1, keepdims=True)
         weights = weights / xp.where(totals == 0, 1, totals)
+    if not reads_unweighted:
+        closest = xp.round(coordinates)[:, None]
+        taps = xp.where(abs(weights) < NO_WEIGHT, closest, taps)
     taps = xp.clip(taps, 0, size - 1).astype(np.int32)
     weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
     if taps.shape[1] > UNROLLED_TAPS:
@@ -119,7 +129,7 @@ def _repeating_offsets(coordinates: np.ndarray, size: int) -> np.ndarray | None:
     return offsets[0] if shared else None
 
 
-def _upsample_linearly(x: Array, axis: int, offsets: np.ndarray) -> Array:
+def _upsample_linearly(x: Array, axis: int, offsets: np.ndarray, reads_unweighted: bool) -> Array:
     size = x.shape[axis]
     offsets = offsets.reshape(-1, *[1] * (x.ndim - axis - 1))
     x = jnp.expand_dims(x, axis + 1)
@@ -130,7 +140,41 @@ def _upsample_linearly(x: Array, axis: int, offsets: np.ndarray) -> Array:
     before = jnp.concatenate([part(0, 1), part(0, size - 1)], axis)
     after = jnp.concatenate([part(1, size), part(size - 1, size)], axis)
     shares = np.abs(offsets).astype(x.dtype)
-    return _merged(x * (1 - shares) + jnp.where(offsets < 0, before, after) * shares, axis)
+    other = jnp.where(offsets < 0, before, after)
+    other = other if reads_unweighted else jnp.where(shares < NO_WEIGHT, x, other)
+    return _merged(x * (1 - shares) + other * shares, axis)
+
+
+def by_matrix(x: Array, axis: int, shares: Array) -> Array:
+    """Resamples by `shares[new, old]`. A NaN or an infinity reaches only where it has a share."""
+    return jnp.moveaxis(_mixed(lax.stop_gradient(shares), jnp.moveaxis(x, axis, 0)), 0, axis)
+
+
+@jax.custom_jvp
+def _mixed(shares: Array, x: Array) -> Array:
+    product = partial(jnp.tensordot, axes=1, precision="highest")
+
+    def with_odd_entries() -> Array:
+        """Counts the terms of either infinity. NaN counts as both."""
+        is_odd, signs = ~jnp.isfinite(x), jnp.sign(shares)
+        count = product(abs(signs), is_odd.astype(x.dtype))
+        balance = product(signs, jnp.where(jnp.isinf(x), jnp.sign(x), 0))
+        y = product(shares, jnp.where(is_odd, 0, x))
+        y = jnp.where(count + balance > 0, y + np.inf, y)
+        return jnp.where(count - balance > 0, y - np.inf, y)
+
+    return lax.cond(jnp.isfinite(x).all(), lambda: product(shares, x), with_odd_entries)
+
+
+@_mixed.defjvp
+def _mixed_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (slope,) = linear_map(
+        lambda fixed, linear: [_mixed(fixed[0], linear[0])],
+        lambda fixed, linear: [_mixed(fixed[0].T, linear[0])],
+        primals[:1],
+        tangents[1:],
+    )
+    return _mixed(*primals), slope
 
 
 def _merged(x: Array, axis: int) -> Array:

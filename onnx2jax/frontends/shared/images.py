@@ -44,7 +44,7 @@ def resize_bilinear(
 ) -> Array:
     y = x.astype(np.float32)
     for axis, coordinates in sample_points(x, size, align_corners, half_pixel_centers, np.float64):
-        y = interpolate(y, axis, coordinates)
+        y = interpolate(y, axis, coordinates, reads_unweighted=False)
     return y
 
 

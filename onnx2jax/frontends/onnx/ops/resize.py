@@ -17,6 +17,7 @@ from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import resize as numerics
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.kernels import materialized
 from onnx2jax.numerics.layout import channels_first, channels_last
 
 CROP = "tf_crop_and_resize"
@@ -86,6 +87,8 @@ def resize(
     shrinks = antialias and any(_stretch(change) > 1 for change, _ in steps if mode != "nearest")
     is_image = is_image and not (shrinks and isinstance(x.shape[1], int) and x.shape[1] < 8)
     y = channels_last(y) if is_image else y
+    if is_image and steps and not shrinks:  # XLA would compute a pixel again for each of its uses.
+        y = materialized(y, firmly=True)
     for change, region in steps if shrinks else reversed(steps):
         axis = change.axis - is_image
         if mode == "nearest":
@@ -96,7 +99,13 @@ def resize(
             where = _coordinates(change, transform, region, np.float64)
             stretch = _stretch(change) if antialias else 1.0
             y = numerics.interpolate(
-                y, axis, where, kernel, stretch=stretch, exclude_outside=exclude_outside > 0
+                y,
+                axis,
+                where,
+                kernel,
+                stretch=stretch,
+                exclude_outside=exclude_outside > 0,
+                reads_unweighted=not antialias,
             )
         if region is not None:
             beyond = (where < 0) | (where > change.before - 1)

@@ -16,7 +16,7 @@ from onnx2jax.frontends.shared.images import (
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics.faults import require
 from onnx2jax.numerics.indexing import checked
-from onnx2jax.numerics.resize import cubic, interpolate
+from onnx2jax.numerics.resize import by_matrix, cubic, interpolate
 
 CUBIC_STEPS = 1024
 """TensorFlow looks cubic weights up in a table with this many entries between two pixels."""
@@ -55,8 +55,7 @@ def resize_area(x: Array, size: Tensor, *, align_corners: bool = False) -> Array
         edges, pixels = jnp.arange(new + 1, dtype=y.dtype)[:, None] * scale, jnp.arange(old)
         ends = jnp.where(pixels == old - 1, np.inf, pixels + 1)  # The last pixel repeats.
         shares = (jnp.minimum(edges[1:], ends) - jnp.maximum(edges[:-1], pixels)).clip(0) / scale
-        y = jnp.tensordot(shares.astype(y.dtype), y, (1, axis), precision="highest")
-        y = jnp.moveaxis(y, 0, axis)
+        y = by_matrix(y, axis, shares.astype(y.dtype))
     return y
 
 
@@ -72,11 +71,11 @@ def scale_and_translate(
 ) -> Array:
     if kernel_type not in KERNELS:
         raise ValueError(f"the kernel '{kernel_type}' is not supported; use one of {list(KERNELS)}")
-    shape = (x.shape[0], *ints(size), x.shape[3])
-    scale, translation = lax.stop_gradient((scale, translation))
-    return jax.image.scale_and_translate(
-        x.astype(np.float32), shape, (1, 2), scale, translation, KERNELS[kernel_type], antialias
-    )
+    y, how = x.astype(np.float32), (KERNELS[kernel_type], antialias)
+    for i, (old, new) in enumerate(zip(x.shape[1:3], ints(size), strict=True)):
+        ones, moves = jnp.eye(old, dtype=y.dtype), (scale[i : i + 1], translation[i : i + 1])
+        y = by_matrix(y, 1 + i, jax.image.scale_and_translate(ones, (new, old), [0], *moves, *how))
+    return y
 
 
 @op("CropAndResize", static=["size"], checks=["sources"])

@@ -56,17 +56,17 @@ def einsum(*operands: Array, equation: str) -> Array:
     if distinct == labels:
         return y
     # TensorFlow lets an output label repeat, which puts the values on a diagonal.
-    spare = (c for c in map(chr, range(0x100, 0x200)) if c not in equation)
-    terms, eyes, result = [distinct], [], ""
+    terms: list[int] = []  # For each axis of the result, the axis of `y` that it stands for.
     for label in labels:
-        if label in result:
-            axis = distinct.index(label)
-            size = y.shape[axis - len(distinct) if "." in distinct[:axis] else axis]
-            eyes.append(jnp.eye(size, dtype=y.dtype))
-            terms.append(label + next(spare))
-        result += terms[-1][1] if label in result else label
-    spread = f"{','.join(terms)}->{result}".replace(".", "...")
-    return jnp.einsum(spread, y, *eyes, precision="highest")
+        axis, extra = distinct.index(label), y.ndim - len(distinct)
+        start = axis + extra * ("." in distinct[:axis])
+        terms += range(start, start + 1 + extra * (label == "."))
+    shape = [y.shape[axis] for axis in terms]
+    y = lax.broadcast_in_dim(y, shape, [terms.index(axis) for axis in range(y.ndim)])
+    places = [lax.broadcasted_iota(np.int32, shape, axis) for axis in range(len(shape))]
+    for place, axis in zip(places, terms, strict=True):
+        y = jnp.where(place == places[terms.index(axis)], y, 0)
+    return y
 
 
 @op("Cross")

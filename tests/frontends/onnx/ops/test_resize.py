@@ -124,3 +124,10 @@ def test_symbolic_sizes(mode):
 def test_bad_settings(options, message):
     with pytest.raises(onnx2jax.Onnx2JaxError, match=message):
         run_case(resize(normal(2, 3), **options))
+
+
+def test_antialiasing_spreads_a_nan_no_further_than_its_kernel():
+    x = np.ones((1, 1, 12, 12), np.float32)
+    x[0, 0, 5, 6] = np.nan
+    inputs = [x, None, None, np.int64([1, 1, 12, 5])]
+    assert_cases([Case("Resize", inputs, {"mode": "linear", "antialias": 1}, fixed=(3,))], 21)

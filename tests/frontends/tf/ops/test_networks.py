@@ -1,5 +1,8 @@
 """Convolutions, pooling, normalisation, images, recurrent cells and quantisation."""
 
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
 
@@ -7,6 +10,7 @@ from tests.frontends.tf.ops.operator_cases import (
     apply,
     case,
     check,
+    convert,
     each,
     f32,
     i32,
@@ -237,3 +241,19 @@ CASES = CONVOLUTIONS + POOLING + NORMALISATION + IMAGES + CELLS + QUANTISATION
 @pytest.mark.sampled(8)
 def test_matches_tensorflow(case):
     check(case)
+
+
+@pytest.mark.parametrize(
+    ("method", "antialias"), [("area", False), ("bilinear", False), ("bicubic", True)]
+)
+def test_a_nan_spoils_only_its_own_part_of_a_resized_image_or_its_gradient(method, antialias):
+    x, dy = normal(1, 12, 12, 1), normal(1, 5, 24, 1)
+    x[0, 5, 6], dy[0, 0, 20] = np.nan, np.nan
+    resize = partial(tf.image.resize, size=[5, 24], method=method, antialias=antialias)
+    model = convert(resize, (x.shape, x.dtype))
+    for call in (model, jax.jit(model)):
+        got, want = call(x), resize(x).numpy()  # TensorFlow reads some pixels with no weight too.
+        assert np.isnan(got).any() or not np.isnan(want).any()
+        np.testing.assert_allclose(got[~np.isnan(want)], want[~np.isnan(want)], atol=1e-5)
+    (dx,) = jax.vjp(model, x)[1](dy)
+    assert np.isnan(dx).any() and np.isfinite(dx[0, 8:]).all() and np.isfinite(dx[0, :, :7]).all()
