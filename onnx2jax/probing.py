@@ -1,6 +1,5 @@
 """Taps, which read a tensor of the main graph, and patches, which replace one."""
 
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from onnx2jax.core.context import Context, Pause, unrounded
-from onnx2jax.core.dtypes import narrow
+from onnx2jax.core.dtypes import is_integer, narrow
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.ordering import prune
 from onnx2jax.core.padded import Padded
@@ -20,6 +19,8 @@ from onnx2jax.core.rule import Rule
 from onnx2jax.core.static import Value, describe
 from onnx2jax.editing import resolve, tensors_of
 from onnx2jax.errors import InputError
+from onnx2jax.numerics.faults import require
+from onnx2jax.numerics.quantization import Codes, Quantized, centered, with_slope_of
 from onnx2jax.options import as_mapping, as_names
 from onnx2jax.passes.twins import twinned
 
@@ -30,6 +31,7 @@ class Probe(NamedTuple):
     taps: tuple[str, ...]
     patched: frozenset[str]
     between_stages: bool  # Some patch runs there, on arrays of their true sizes.
+    functions: frozenset[str]  # The patched tensors that are not simply given a value.
 
 
 def probe_of(
@@ -56,19 +58,21 @@ def probe_of(
 
     trees = {_key(name): as_pytree(x) for name, x in zip(names, patches.values(), strict=True)}
     pauses = any(isinstance(tree, _Outside) for tree in trees.values())
-    return Probe(tuple(tapped), frozenset(names), pauses), trees
+    functions = frozenset(n for n, x in zip(names, patches.values(), strict=True) if callable(x))
+    return Probe(tuple(tapped), frozenset(names), pauses, functions), trees
 
 
 def probed(graph: Graph, probe: Probe) -> Graph:
     """Its outputs end with the taps. One of a patched tensor sees the patch's result."""
-    if probe.patched and (codes := sorted(probe.patched & twinned(graph))):
-        warnings.warn(f"no gradient passes a patch of the quantised codes {codes}", stacklevel=5)
+    codes = probe.functions & twinned(graph) if probe.functions else frozenset()
     renamed = {name: internal(name, "patched") for name in sorted(probe.patched)}
     graph = redirected(graph.replace(outputs=(*graph.outputs, *probe.taps)), renamed)
-    patches = (
-        Node(name, "Patch", (name, _key(name)), (new,), rule=_PATCH)
-        for name, new in renamed.items()
-    )
+    patches = []
+    for name, new in renamed.items():
+        result = internal(name, "patched codes") if name in codes else new
+        patches.append(Node(name, "Patch", (name, _key(name)), (result,), rule=_PATCH))
+        if name in codes:
+            patches.append(Node(name, "Patch", (name, result), (new,), {"name": name}, _NO_SLOPE))
     max_dims = {} if probe.between_stages else graph.max_dims
     return prune(graph.replace(nodes=(*graph.nodes, *patches), max_dims=max_dims))
 
@@ -123,10 +127,26 @@ def _patch(ctx: Context, x: Value, patch: Callable[[Value], Value]) -> Value:
     new, old = ([jnp.issubdtype(a.dtype, kind) for kind in kinds].index(True) for a in (y, x))
     if y.shape not in (x.shape, ()) or new > old:
         raise ValueError(f"it must return {describe(x)} or a scalar, not {describe(y)}")
+    if is_integer(x) and y.dtype != x.dtype:
+        is_kept = (y.astype(x.dtype).astype(y.dtype) == y) & ((y.astype(x.dtype) < 0) == (y < 0))
+        require(is_kept, f"it returns a value that does not fit in {x.dtype}")
     y = jnp.broadcast_to(y, x.shape)
     if unrounded(name) in ctx.env:
         ctx.env[unrounded(result)] = y.astype(np.float32)
     return y.astype(x.dtype)
 
 
+def _without_slope(before: Quantized, after: jax.Array, *, name: str) -> Codes:
+    """The patched codes. A derivative that would have to pass them is an error, and not zero."""
+
+    def refuse(_: jax.Array) -> jax.Array:
+        raise InputError(
+            f"no gradient can pass a function that patches the quantised codes '{name}'; "
+            f"patch the floats before or after them"
+        )
+
+    return Codes(after, with_slope_of(refuse, centered(after), centered(before)))
+
+
+_NO_SLOPE = Rule(_without_slope, codes=["before"], twin_at=1)
 _PATCH = Rule(_patch, foreign=True, maybe_static=["patch"])

@@ -223,11 +223,21 @@ def test_a_patch_keeps_what_overflows_float16_only_between_nodes(patch):
     assert onnx2jax.convert(proto).run({"x": [300.0]}, patches={"h": patch})["y"] == 300
 
 
-def test_a_patch_of_codes_warns_that_it_blocks_gradients():
-    text = "g (float[3] x) => (float[3] y) { q = QuantizeLinear(x, s) y = DequantizeLinear(q, s) }"
-    model = onnx2jax.convert(parse(text, s=np.float32(0.5)))
-    with pytest.warns(UserWarning, match="no gradient passes"):
-        assert model.run({"x": X[0]}, patches={"q": 3})["y"].tolist() == [1.5] * 3
+def test_a_patch_of_codes_gives_no_wrong_gradient_or_value():
+    text = """g (float[3] x) => (float[3] y) {
+        q = QuantizeLinear(x, s) d = DequantizeLinear(q, s) y = Mul(d, w) }"""
+    model, x = onnx2jax.convert(parse(text, s=np.float32(0.5), w=np.ones(3, "f"))), np.ones(3, "f")
+
+    def total(x, params, patch):
+        return model.with_params(params).run({"x": x}, patches={"q": patch})["y"].sum()
+
+    assert total(x, model.params, 3) == 4.5
+    assert not jax.grad(total)(x, model.params, 3).any()
+    assert jax.grad(total, 1)(x, model.params, lambda q: q + 1)["w"].tolist() == [1.5] * 3
+    with pytest.raises(Onnx2JaxError, match="no gradient can pass"):
+        jax.grad(total)(x, model.params, lambda q: q + 1)
+    with pytest.raises(Onnx2JaxError, match="does not fit in uint8"):
+        total(x, model.params, 300)
 
 
 def test_a_decoder_refuses_a_patch_of_its_cache():

@@ -12,6 +12,7 @@ from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.distinct import distinct
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.faults import require
 
 
 def _true_positions(mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,6 +52,8 @@ def unique(
         keys = jnp.asarray(np.unique(x, return_inverse=True)[1].reshape(x.shape), int)
     elif is_float(x) and (axis is None or x.ndim == 1):
         keys = _nan_as_least(jnp.ravel(keys))
+    elif is_float(x):  # What onnxruntime does then depends on the shape of its search tree.
+        require(~jnp.isnan(keys), "slices that hold NaN have no order")
     found: tuple[Tensor, ...] = distinct(keys, axis, bool(sorted))
     _, first, inverse, counts, count = found
     values = np.take(x, np.asarray(first), axis) if is_host_only(x) else jnp.take(x, first, axis)

@@ -32,6 +32,12 @@ def test_unique_with_nan(order):
         assert_matches(proto, feeds, jit=False)
 
 
+def test_unique_slices_with_nan_are_refused():
+    proto, feeds = single_node("Unique", [np.float32([[1, np.nan], [1, 2]])], axis=0)
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="hold NaN"):
+        onnx2jax.convert(proto)(feeds)
+
+
 def test_unique_of_nothing_and_of_strings():
     assert_matches(*single_node("Unique", [X[:0]], outputs=4), jit=False)
     words = np.array(["b", "a", "b"], object)
