@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax import editing, migrations, storing
 from onnx2jax.blueprint import Blueprint
-from onnx2jax.core import analysis, positions, weights
+from onnx2jax.core import analysis, positions, precision, weights
 from onnx2jax.core.dtypes import is_integer, narrow
 from onnx2jax.core.float_types import in_float32, in_float64
 from onnx2jax.core.graph import Graph
@@ -174,6 +174,7 @@ def _assemble(
     validate(graph)
     graph = in_float64(graph) if options.dtype == "float64" else graph
     graph = in_float32(graph) if options.dtype == "float32" else graph
+    stored = graph.weights
     leaves = placed(graph, [name for name in graph.weights if roles[name] != "constant"], shardings)
 
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in leaves.items()}
@@ -190,7 +191,7 @@ def _assemble(
     key = object() if options.rules else (_fingerprint(source, options), learnt, repr(types))
     if (blueprint := _blueprints.get(key)) is None:
         by_value = frozenset(analysis.shape_arithmetic(graph).intersection(graph.inputs))
-        graph = graph if options.dtype in (None, "float64") else positions.kept_wide(graph)
+        graph = positions.kept_exact(graph, options.dtype in ("bfloat16", "float16"))
         graph = graph.replace(
             weights={n: x for n, x in graph.weights.items() if n not in leaves},
             narrowed=_narrowed(graph, types, options),
@@ -206,6 +207,8 @@ def _assemble(
             source,
             options,
         )
+    if options.dtype == "float16":
+        precision.check_factors(blueprint.graph, stored, np.dtype(np.float16))
     blueprint.advice.forget()
     blueprint.changes.moved.update(moved)
     return Model(blueprint, leaves, stacks)

@@ -40,8 +40,13 @@ class Pause(Exception):
 
 
 def unrounded(name: str) -> str:
-    """The key of a float16 tensor's value as it was computed, in float32."""
+    """The key of a 16-bit tensor's value as it was computed, in float32."""
     return f"{name} (unrounded)"
+
+
+def collector(name: str) -> str:
+    """The key of the float32 value in which subgraphs sum their gradients for a 16-bit tensor."""
+    return f"{name} (collector)"
 
 
 def values_of(names: Iterable[str], env: Env) -> Env:
@@ -97,7 +102,7 @@ class Context:
 
     def call(self, graph: Graph, *args: Value) -> list[Value]:
         """Runs a subgraph of the node."""
-        env = values_of(graph.captures, self.env)
+        env = values_of([*graph.captures, *map(collector, graph.captures)], self.env)
         return self.run(self, graph, env | dict(zip(graph.inputs, args, strict=True)))
 
     def read(self, x: Value, reason: str, option: str | None = None) -> np.ndarray:

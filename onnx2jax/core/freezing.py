@@ -83,7 +83,7 @@ def _preparations(node: Node, setup: Setup) -> Iterator[tuple[int, Node]]:
     named = {rule.slot(index): (index, name) for index, name in enumerate(node.inputs) if name}
     for slot in rule.prepare.keys() & named.keys():
         index, name = named[slot]
-        step = _preparing(rule.prepare[slot], setup.dtype if rule.product else None)
+        step = _preparing(rule.prepare[slot], setup.dtype if rule.may_narrow else None)
         _, *others = (p for p in inspect.signature(rule.prepare[slot]).parameters.values())
         inputs = [named.get(p.name, (0, ""))[1] for p in others if p.kind is not p.KEYWORD_ONLY]
         attributes = {p.name: node.attributes[p.name] for p in others if p.name in node.attributes}

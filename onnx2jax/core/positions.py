@@ -1,7 +1,8 @@
 """Finds the arithmetic on positions and masks, which is part of a model's structure."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from onnx2jax.core.analysis import kind_of
 from onnx2jax.core.dtypes import is_float
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.rewriting import rewrite, rule_of
+from onnx2jax.core.rule import Rule
 
 MASK_FILL = 1e4
 """No learnt weight is this negative, but an additive attention mask is."""
@@ -18,31 +20,80 @@ def is_mask(x: np.ndarray) -> bool:
     return is_float(x) and x.size > 0 and not x.min() > -MASK_FILL / 1.01
 
 
-def kept_wide(graph: Graph) -> Graph:
-    """Spares the products of angles, positions and masks, which no narrow float could hold."""
+def kept_exact(graph: Graph, is_narrowed: bool) -> Graph:
+    """Marks the products that stand for integers or make angles, which need all their digits.
+
+    With a narrow `dtype=`, it also marks those of masks, and leaves those of quantised values.
+    """
+    nodes = list(graph.walk())
+    if not any(rule_of(node).product for node in nodes):
+        return graph
     floats = {name for name, x in graph.weights.items() if is_float(x) and x.size > 1}
-    counted, source_of = counted_tensors(graph, floats), sole_weights(graph, floats)
+    wide = counted_tensors(graph, floats) | (_masks(graph, nodes) if is_narrowed else set())
+    stepped = set() if is_narrowed else _stepped(nodes)
+    angles, ends = _plain_angles(graph, nodes, floats), _before_angles_or_integers(graph, nodes)
+
+    def marked(node: Node) -> list[Node]:
+        rule, result = rule_of(node), node.writes[0]
+        is_exact = rule.product and (
+            result in angles
+            or (result in ends and not rule.spatial)
+            or not wide.isdisjoint(node.inputs[:2])
+            or sum(name in stepped for name in node.inputs) > 1
+        )
+        return [dataclasses.replace(node, rule=_exact(rule)) if is_exact else node]
+
+    return rewrite(graph, marked)
+
+
+@cache
+def _exact(rule: Rule) -> Rule:
+    return dataclasses.replace(rule, exact=True)
+
+
+def _masks(graph: Graph, nodes: Sequence[Node]) -> set[str]:
     masks = {name for name, x in graph.weights.items() if x.size < 2**24 and is_mask(x)}
-    angles: set[str] = set()
-    for node in graph.walk():
-        if (
-            node.rule
-            and node.rule.folds
-            and not _is_shape(node)
-            and masks.intersection(node.inputs)
-        ):
+    for node in nodes:
+        if rule_of(node).folds and not _is_shape(node) and masks.intersection(node.inputs):
             masks.update(node.writes)
-    for node in reversed(list(graph.walk())):
+    return masks
+
+
+def _stepped(nodes: Sequence[Node]) -> set[str]:
+    """The floats that are whole numbers of a quantisation's steps."""
+    stepped: set[str] = set()
+    for node in nodes:
+        rule = rule_of(node)
+        is_moved = (rule.passes_codes or rule.kind == "transpose") and node.inputs[0] in stepped
+        if rule.kind == "dequantize" or rule.own_gradient or is_moved:
+            stepped.update(node.writes)
+    return stepped
+
+
+def _plain_angles(graph: Graph, nodes: Sequence[Node], floats: Collection[str]) -> set[str]:
+    """The tensors that lead to a sine or a cosine, and come from at most one of the weights."""
+    angles: set[str] = set()
+    for node in reversed(nodes):
         if kind_of(node) == "periodic" or not angles.isdisjoint(node.writes):
             angles.update(() if _is_shape(node) else node.inputs)
+    weighted = set(floats)
+    for node in nodes if angles else ():
+        if not _is_shape(node) and not weighted.isdisjoint(node.reads):
+            weighted.update(node.writes)
+    return angles and angles - (weighted - sole_weights(graph, floats).keys())
 
-    def spared(node: Node) -> list[Node]:
-        rule, is_angle = rule_of(node), node.writes[0] in angles and node.writes[0] in source_of
-        if rule.product and (is_angle or any(x in masks or x in counted for x in node.inputs[:2])):
-            return [dataclasses.replace(node, rule=dataclasses.replace(rule, product=False))]
-        return [node]
 
-    return rewrite(graph, spared)
+def _before_angles_or_integers(graph: Graph, nodes: Sequence[Node]) -> set[str]:
+    """The tensors that reach a sine, a cosine or a cast to integers without meeting other data."""
+    found: set[str] = set()
+    for node in reversed(nodes):
+        rule, data = rule_of(node), {x for x in node.inputs if x and x not in graph.weights}
+        target = rule.casts_to(node.attributes) if rule.casts_to else None
+        is_end = rule.kind == "periodic" or (target is not None and target.kind in "iu")
+        is_step = (rule.elementwise or rule.passes_codes) and not found.isdisjoint(node.writes)
+        if is_end or (is_step and len(data) == 1):
+            found.update(data)
+    return found
 
 
 def _is_shape(node: Node) -> bool:

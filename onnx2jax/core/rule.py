@@ -70,6 +70,8 @@ class Rule:
     # It has matrix products or convolutions, which `dtype=` narrows. Unless `learnt` names some,
     # all its weights are learnt.
     product: bool = False
+    # Its products keep all digits, whatever `dtype=` and the device's default precision.
+    exact: bool = False
     # The function runs between stages, on NumPy values, strings and maps. A function of the node
     # may decide this, where an attribute asks for strings.
     host: bool | Callable[[Any], bool] = False
@@ -91,7 +93,7 @@ class Rule:
     chooses: Callable[..., Any] | None = None
     # Inputs where a weight with one value throughout is a mere filling, and is not learnt.
     filled: Collection[str] = ()
-    # The function depends on the exact float type of its inputs, so float16 is not widened for it.
+    # The function depends on the exact float type of its inputs, so 16 bits are not widened for it.
     typed: bool = False
     # From the attributes to how many tokens a cache among its inputs holds, if it slides.
     window: Callable[[Mapping[str, Any]], int | None] | None = None
@@ -127,6 +129,10 @@ class Rule:
         keywords = (Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD)
         names = tuple(p.name for p in self.signature.parameters.values() if p.kind not in keywords)
         return names[self.takes_context :] or ("",)
+
+    @property
+    def may_narrow(self) -> bool:
+        return self.product and not self.exact
 
     def on_host(self, node: Any) -> bool:
         return self.host(node) if callable(self.host) else self.host

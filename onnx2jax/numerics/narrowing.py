@@ -13,16 +13,18 @@ from onnx2jax.numerics.jaxprs import Rules, bind
 from onnx2jax.numerics.kernels import Kernel, dimension_numbers, kernel_p
 from onnx2jax.numerics.quantization import with_slope_of
 
+Platforms = tuple[str, ...] | None
 
-def narrowed(dtype: np.dtype, *, only_on_gpus: bool = False) -> Rules:
-    """Other devices than GPUs would only widen float16 factors again."""
+
+def narrowed(dtype: np.dtype, platforms: Platforms = None) -> Rules:
+    """The rules that cast factors to `dtype`: on those `platforms`, or by default on all."""
 
     def dot(eqn: JaxprEqn, a: Array, b: Array) -> Any:
         if not (_is_wider(a, dtype) and _is_wider(b, dtype)):
             return bind(eqn, a, b)
         is_kernel = eqn.primitive is kernel_p
         how = {"dimension_numbers": dimension_numbers(eqn)} if is_kernel else eqn.params
-        y = _PRODUCT(a, b, dtype=dtype, only_on_gpus=only_on_gpus, **how)
+        y = _PRODUCT(a, b, dtype=dtype, platforms=platforms, **how)
         return y if is_kernel else y[0]
 
     def kernel(eqn: JaxprEqn, *args: Array) -> list[Array]:
@@ -36,7 +38,7 @@ def narrowed(dtype: np.dtype, *, only_on_gpus: bool = False) -> Rules:
             others = rest if kernel.is_packed else [w.astype(dtype) for w in rest]
             return [y.astype(x.dtype) for y in wide(x.astype(dtype), *others)]
 
-        return _choose(only_on_gpus, narrow, wide, *args)
+        return _choose(platforms, narrow, wide, *args)
 
     return {lax.dot_general_p: dot, kernel_p: kernel}
 
@@ -46,14 +48,16 @@ def _is_wider(x: Array, dtype: np.dtype) -> bool:
 
 
 def _choose(
-    only_on_gpus: bool, narrow: Callable[..., Any], wide: Callable[..., Any], *args: Array
+    platforms: Platforms, narrow: Callable[..., Any], wide: Callable[..., Any], *args: Array
 ) -> Any:
-    if only_on_gpus:
-        return lax.platform_dependent(*args, cuda=narrow, rocm=narrow, default=wide)
-    return narrow(*args)
+    if platforms is None:
+        return narrow(*args)
+    return lax.platform_dependent(*args, **dict.fromkeys(platforms, narrow), default=wide)
 
 
-def _product(a: Array, b: Array, *, dtype: np.dtype, only_on_gpus: bool, **how: Any) -> list[Array]:
+def _product(
+    a: Array, b: Array, *, dtype: np.dtype, platforms: Platforms, **how: Any
+) -> list[Array]:
     """The sums stay wide. The gradient's products are narrow too."""
     wide: Callable[..., Array] = partial(lax.dot_general, **how)
 
@@ -63,7 +67,7 @@ def _product(a: Array, b: Array, *, dtype: np.dtype, only_on_gpus: bool, **how: 
         y = lax.stop_gradient(y).astype(how.get("preferred_element_type") or a.dtype)
         return with_slope_of(partial(wide, preferred_element_type=dtype), y, *factors)
 
-    return [_choose(only_on_gpus, narrow, wide, a, b)]
+    return [_choose(platforms, narrow, wide, a, b)]
 
 
 _PRODUCT = Kernel("narrowed_product", _product, is_bilinear=True)

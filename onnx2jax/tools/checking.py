@@ -53,6 +53,8 @@ class Report:
         return "\n".join(map(printable, lines))
 
 
+# The other runtimes run on a CPU, and by default a GPU or TPU would round each product's factors.
+@jax.default_matmul_precision("highest")
 def check(
     source: Any,
     feeds: Mapping[str, Any] | None = None,

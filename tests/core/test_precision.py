@@ -1,6 +1,7 @@
-"""float16 as a storage type, true division, and what `dtype=` narrows."""
+"""16-bit storage types, true division, what `dtype=` narrows, and what no device may round."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ from tests.onnx_models import (
     run_onnxruntime,
     single_node,
 )
+from tests.precisions import BFLOAT16, TF32, with_rounded_factors
 
 f16, f32 = np.float16, np.float32
 
@@ -177,3 +179,90 @@ def test_a_frozen_model_keeps_no_wide_copy_of_a_weight_that_is_only_moved():
         "g (float16[3, 2] x) => (y) { t = Transpose(w)  y = Add(x, t) }", w=normal(2, 3, dtype=f16)
     )
     assert [x.dtype for x in jax.tree.leaves(onnx2jax.convert(proto).frozen())] == [f16]
+
+
+HALVES = pytest.mark.parametrize("half", ["float16", "bfloat16"])
+MANY = 2304  # Ones add up to at most 256 in bfloat16, and to 2048 in float16.
+LOOP = """y = Loop(many, , x) <body = b (i, go, s) => (on, t) { on = Identity(go)  %s }>"""
+
+
+@HALVES
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Gather(w, zeros)",
+        "y = GatherElements(w, zeros)",
+        "e = Expand(x, length)  y = Add(e, w)",
+        "e = Expand(w, length)  y = ScatterElements<reduction = \"add\">(x, zeros, e)",
+        LOOP % "t = Add(s, w)",
+        LOOP % "t = If(go) <then_branch = a () => (p) { p = Add(s, w) }, "
+        "else_branch = b () => (q) { q = Neg(s) }>",
+        "p = Mul(w, most)  " + "  ".join(f"{n} = Add(x, w)" for n in "abcdefghijklmnoq")
+        + "  r = Sum(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, q)  y = Add(r, p)",
+    ],
+)  # fmt: skip
+def test_gradients_of_halves_are_summed_wide(nodes, half):
+    ones = np.ones(1, jnp.dtype(half))
+    counts = {"zeros": np.zeros(MANY, int), "many": np.int64(MANY), "length": np.int64([MANY])}
+    most = ones * (MANY - 16)
+    proto = parse(f"g ({half}[1] x) => (y) {{ {nodes} }}", w=ones, most=most, **counts)
+    model = onnx2jax.convert(proto, trainable=["w"])
+    slope = jax.grad(lambda m: m(ones).astype(f32).sum(), allow_int=True)
+    assert slope(model).params["w"].tolist() == [MANY]
+    assert jax.jit(slope)(model).params["w"].tolist() == [MANY]
+
+
+def test_bfloat16_is_rounded_by_a_cast_and_not_between_nodes():
+    proto = parse("""g (float[2] x) => (float[2] y) <bfloat16 large = {17536}> {
+        h = Cast<to = 16>(x)  s = Add(h, large)  d = Sub(s, large)  y = Cast<to = 1>(d) }""")
+    x = f32([1.001, 3])  # The constant has the bits of 1024.
+    assert_matches(proto, {"x": x}, want=f32([1, 3]), tolerance=0)
+    assert_matches(proto, {"x": x}, want=x, tolerance=1e-4, dtype="float32")
+
+
+def test_bfloat16_factors_stay_narrow_on_accelerators():
+    factors = [normal(*shape, dtype=jnp.bfloat16) for shape in [(2, 3), (3, 4)]]
+    proto, feeds = single_node("MatMul", factors, stored=[1])
+    traced = jax.jit(lambda model: model(feeds)).trace(onnx2jax.convert(proto))
+    for platform in ("cuda", "tpu"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "(tensor<2x3xbf16>, tensor<3x4xbf16>) -> tensor<2x4xf32>" in text
+
+
+@pytest.mark.parametrize("size", [7e4, -7e4])
+def test_a_factor_that_overflows_float16_is_refused(size):
+    text = "g (float[1, 2] x) => (y) { t = Transpose(w)  y = Gemm(x, t, b) }"
+    small, large = f32([[1, 2], [3, 4]]), f32([[1, 2], [3, size]])
+    feeds = {"x": f32([[1, 1]])}
+    assert_matches(parse(text, w=small, b=large[1]), feeds, dtype="float16")
+    with pytest.raises(onnx2jax.Onnx2JaxError, match=r"'w' .* too large for float16"):
+        onnx2jax.convert(parse(text, w=large, b=small[1]), dtype="float16")
+
+
+QDQ = (
+    "q = QuantizeLinear(x, step)  d = DequantizeLinear(q, step)  v = DequantizeLinear(codes, step)"
+)
+
+
+@pytest.mark.parametrize("mantissa", [TF32, BFLOAT16])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "p = Cast<to = 1>(at)  y = MatMul(p, w)",
+        "a = MatMul(x, w)  y = Sin(a)",
+        "t = Transpose(x)  a = MatMul(t, x)  y = Cos(a)",
+        "h = Mul(x, row)  a = MatMul(h, w)  b = Add(a, row)  y = Sin(b)",
+        "a = MatMul(x, w)  b = Div(a, step)  y = Cast<to = 6>(b)",
+        f"{QDQ}  t = Transpose(v)  y = MatMul(d, t)",
+    ],
+)
+def test_accelerators_keep_the_digits_of_integers_and_angles(nodes, mantissa):
+    weights = {"w": normal(3, 3), "row": normal(3), "step": f32(0.0137)}
+    weights["codes"] = np.int8(normal(3, 3) * 40)
+    feeds = {"at": np.int32(normal(4, 3) * 9000), "x": normal(4, 3) * 5}
+    text = "g (int32[4, 3] at, float[4, 3] x) => (y, plain) { %s  plain = MatMul(x, w) }"
+    proto = parse(text % nodes, **weights)
+    got = with_rounded_factors(onnx2jax.convert(proto), mantissa)(feeds)
+    want = run_onnxruntime(proto, feeds)
+    assert_close(got[0], want[0], 2e-5)
+    assert np.abs(got[1] - want[1]).max() > 1e-4

@@ -1,6 +1,7 @@
 import dataclasses
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -195,3 +196,15 @@ def test_tensorflow_files(tmp_path, name):
     assert "act' (tensorflow.Tanh)" in report.first_difference
     with pytest.raises(Onnx2JaxError, match="write a SavedModel"):
         onnx2jax.check(function)
+
+
+def test_check_asks_for_the_digits_that_a_cpu_gives():
+    asked = []
+
+    def matmul(a, b):
+        asked.append(jax.default_matmul_precision.value)
+        return a @ b
+
+    proto = parse("g (float[2, 3] x) => (y) { y = MatMul(x, w) }", w=normal(3, 4))
+    assert onnx2jax.check(proto, rules={("", "MatMul"): matmul})
+    assert set(asked) == {"highest"} and jax.default_matmul_precision.value is None

@@ -13,7 +13,6 @@ from onnx2jax.core.static import (
     Tensor,
     ints,
     is_static,
-    is_symbolic,
     namespace,
     namespace_for,
     to_device,

@@ -158,7 +158,13 @@ def requantized(sums: Array, scale: Array, y_scale: Array, y_zero_point: Array) 
 
 
 @quantized(
-    op, "QLinearMatMul", since=10, codes=["a", "b"], twin_at=1, prepare={"b": integer_matrix}
+    op,
+    "QLinearMatMul",
+    since=10,
+    exact=True,
+    codes=["a", "b"],
+    twin_at=1,
+    prepare={"b": integer_matrix},
 )
 def qlinear_matmul(
     a: Quantized,
