@@ -121,6 +121,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any) -> list[Array 
 
 _x64_p = Primitive("with_x64")
 _x64_p.multiple_results = True
+# JAX must not expand what is inside, such as `searchsorted`, before the lowering turns x64 on.
+_x64_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 _x64_p.def_impl(_in_x64(_run))
 _x64_p.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(_x64_p, _in_x64(_lower))
