@@ -11,12 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from onnx2jax.core.static import ints, is_static, is_symbolic, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import aten, op
 from onnx2jax.numerics import indexing, normalization
+from onnx2jax.numerics.quantization import with_slope_of
 from onnx2jax.numerics.ranges import require_between
 
 Setting = Any
@@ -41,7 +42,7 @@ def _embedding_bag(
     bags = jnp.searchsorted(offsets, jnp.arange(indices.size), side="right") - 1
     if scalar(padding_idx) >= 0:
         bags = jnp.where(indices == scalar(padding_idx), count, bags)
-    rows = indexing.take(weight, indices, 0, from_end=False)
+    rows = _embedding(weight, indices, scale_grad_by_freq=scale_grad_by_freq)
     rows = rows if per_sample_weights is None else rows * per_sample_weights.reshape(-1, 1)
     sizes = jax.ops.segment_sum(jnp.ones_like(indices), bags, count)[:, None]
     if mode == 2:
@@ -57,7 +58,14 @@ def _embedding(
     scale_grad_by_freq: Setting = 0,
     sparse: Setting = 0,
 ) -> Array:
-    return indexing.take(weight, indices, 0, from_end=False)
+    """The padding's row gets no gradient, and with `scale_grad_by_freq` the others their mean."""
+    rows = indexing.take(weight, indices, 0, from_end=False)
+    if scalar(padding_idx) >= 0:
+        rows = jnp.where(indices[..., None] == scalar(padding_idx), lax.stop_gradient(rows), rows)
+    if scalar(scale_grad_by_freq):
+        counts = jnp.zeros(weight.shape[0], np.int32).at[indices].add(1)[indices, None]
+        rows = with_slope_of(jnp.divide, lax.stop_gradient(rows), rows, counts.astype(rows.dtype))
+    return rows
 
 
 def _layer_norm(

@@ -1,4 +1,4 @@
-"""Arithmetic and casts: static and traced operands agree, and sentinels survive without x64."""
+"""Arithmetic and casts: static and traced operands agree."""
 
 import itertools
 
@@ -116,3 +116,9 @@ def test_rounding_to_a_power_of_two(attributes, codes, dtype, x64):
     model, feeds = single_node("Cast", [x], opset=24, to=TensorProto.FLOAT8E8M0, **attributes)
     got = onnx2jax.convert(model)(feeds)
     assert (got.dtype, np.asarray(got).view(np.uint8).tolist()) == (jnp.float8_e8m0fnu, codes)
+
+
+def test_a_cast_to_six_bits_is_refused():
+    proto, feeds = single_node("Cast", [np.float32([1])], opset=29, to=TensorProto.FLOAT6E2M3)
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="float6_e2m3fn is not supported"):
+        onnx2jax.convert(proto)(feeds)

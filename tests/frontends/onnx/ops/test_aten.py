@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -22,6 +23,16 @@ def test_embedding_bag_with_every_argument_as_an_input():
     rows = TABLE[INDICES] * weights[:, None]
     proto, feeds = single_node("ATen", inputs, stored=[3, 4, 5, 7, 8], operator="_embedding_bag")
     assert_matches(proto, feeds, want=[np.stack([rows[0] + rows[1], rows[4]])])
+
+
+def test_an_embedding_has_pytorchs_gradient():
+    settings = {"operator": "embedding", "padding_idx": 5, "scale_grad_by_freq": 1}
+    model = assert_matches(
+        *single_node("ATen", [TABLE, INDICES], **settings), want=[TABLE[INDICES]]
+    )
+    slope = jax.grad(lambda table: model(table, INDICES).sum(1) @ np.float32([1, 2, 4, 8, 16]))
+    for function in (slope, jax.jit(slope)):
+        assert function(TABLE)[:, 0].tolist() == [16, 1, (4 + 8) / 2, 0, 0, 0]
 
 
 def test_normalisations_keep_their_weights_trainable():
