@@ -9,6 +9,7 @@ import jax
 from onnx2jax import conversion
 from onnx2jax.core import validation
 from onnx2jax.core.graph import Graph
+from onnx2jax.core.rewriting import is_internal
 from onnx2jax.core.weights import Role
 from onnx2jax.errors import DynamicShapeError, InputError, listed, printable
 from onnx2jax.finding import users_of
@@ -47,7 +48,7 @@ def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) ->
         "inputs": specs(graph.inputs),
         "outputs": specs(graph.outputs),
         "weights": {role: totals(weights) for role, weights in groups.items()},
-        "operators": dict(Counter(node.operator for node in graph.walk()).most_common()),
+        "operators": dict(Counter(_operators(graph)).most_common()),
         "unsupported": dict(sorted(unsupported.items())),
         "jit": _fits_in_jit(model) if model else {"fits": None, "why": "operators are unsupported"},
     }
@@ -106,3 +107,9 @@ def as_text(facts: Mapping[str, Any]) -> str:
         nodes = listed(x["nodes"]) or "no node"
         rows.append((x["role"], f"{x['name']}: {x['dtype']}{list(x['shape'])}, in {nodes}"))
     return "\n".join(printable(f"{label:12} {text}") for label, text in rows)
+
+
+def _operators(graph: Graph) -> list[str]:
+    """That of each node, but for the nodes that only pass an assertion on."""
+    own = (node for node in graph.walk() if node.domain or not all(map(is_internal, node.writes)))
+    return [node.operator for node in own]

@@ -23,7 +23,7 @@ def add_assert(scope: Scope, operation: Operation, args: Sequence[Value]) -> lis
     constants = (scope.store.weights.get(scope.read(x)) for x in args[1:])
     texts = [text for x in constants if x is not None and x.dtype == STRING for text in x.flat]
     text = " ".join(" ".join(texts[:MAX_TEXT]).split())[:MAX_TEXT]
-    name, token = scope.prefix + operation.name, scope.token(operation.name)
+    name, token = operation.name, scope.token(operation.name)
     node = Node(name, "Assert", (scope.read(args[0]),), (token,), {"text": text}, _ASSERT, DOMAIN)
     scope.nodes.append(node)
     scope.tokens.append(token)

@@ -15,7 +15,7 @@ from onnx2jax.frontends.shared.signatures import chosen_signature
 from onnx2jax.frontends.shared.simplifying import simplified
 from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.frontends.tf import inlining, protos, tables, tensors, variables
-from onnx2jax.frontends.tf.counting import with_fixed_bins
+from onnx2jax.frontends.tf.counting import with_fixed_bins, with_plain_counts
 from onnx2jax.frontends.tf.input_order import authors_order
 from onnx2jax.frontends.tf.operations import Function, Operation, name_of, ref_of
 from onnx2jax.frontends.tf.outputs import BATCH_NORMS
@@ -68,8 +68,8 @@ def build(
     )
     # In a bare graph, the user may ask for any tensor.
     graph = simplified(graph, graph.producers if source.format == "graph_def" else scope.tokens)
-    graph = with_fixed_bins(with_seeds_marked(graph))
-    return with_widths(graph, {op for _, op in replaced})
+    graph, users = with_fixed_bins(with_seeds_marked(graph)), {op for _, op in replaced}
+    return with_widths(graph if users & {"Size", "Where"} else with_plain_counts(graph), users)
 
 
 def _signature_graph(scope: Scope, parser: Parser, meta: Message, signature: Message) -> Graph:

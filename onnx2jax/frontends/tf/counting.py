@@ -1,4 +1,6 @@
-"""A rewrite that lets the counts of Keras's lookups fit inside `jax.jit`."""
+"""Rewrites that let the counts of Keras's lookups fit inside `jax.jit`."""
+
+import dataclasses
 
 import numpy as np
 
@@ -6,6 +8,27 @@ from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.registry import alias
 from onnx2jax.core.rewriting import rewrite
+from onnx2jax.core.rule import Rule
+
+_SIZE_OF_WHERE = Rule(
+    lambda x, *, out_type=np.int32: ((x != 0).sum(dtype=out_type) * x.ndim).astype(out_type),
+    folds=True,
+)
+
+
+def with_plain_counts(graph: Graph) -> Graph:
+    """`size(where(x))` needs no result of unknown size, if it is only compared with a number."""
+    nodes = list(graph.walk())
+    masks = {node.outputs[0]: node.inputs for node in nodes if node.op == "Where" and node.outputs}
+    used_otherwise = {name for node in nodes if node.op != "Equal" for name in node.inputs}
+
+    def change(node: Node) -> list[Node]:
+        is_count = node.op == "Size" and len(node.inputs) == 1 and node.inputs[0] in masks
+        if not is_count or not used_otherwise.isdisjoint(node.outputs):
+            return [node]
+        return [dataclasses.replace(node, inputs=masks[node.inputs[0]], rule=_SIZE_OF_WHERE)]
+
+    return rewrite(graph, change) if masks else graph
 
 
 def with_fixed_bins(graph: Graph) -> Graph:

@@ -162,7 +162,7 @@ def test_an_assert_on_shapes_costs_nothing_and_its_data_is_not_computed():
 
 def test_an_assert_keeps_no_model_from_converting_or_out_of_jit():
     def function(x):
-        tf.Assert(tf.size(tf.where(x < 0)) == 0, ["negative"])
+        tf.Assert(tf.reduce_sum(x[x < 0]) == 0, ["negative"])
         tf.Assert(tf.image.rgb_to_hsv(x)[2] > 0, ["dark"])
         return x * x
 
@@ -172,6 +172,16 @@ def test_an_assert_keeps_no_model_from_converting_or_out_of_jit():
         model(BAD)
     with pytest.warns(UserWarning, match="inside jax.jit, the assertion"):
         assert_close(jax.jit(model)(GOOD), GOOD**2)
+
+
+def test_a_strict_keras_lookup_refuses_an_unknown_token_inside_jit():
+    import keras
+
+    x = keras.Input([2], dtype="int64")
+    lookup = keras.layers.IntegerLookup(vocabulary=[3, 5], num_oov_indices=0)
+    model = jax.jit(onnx2jax.convert(keras.Model(x, lookup(x))))
+    assert_close(model(np.int32([[5, 3]])), lookup(np.array([[5, 3]])))
+    assert (model(np.int32([[5, 4]])) == np.iinfo(np.int32).min).all()
 
 
 @pytest.mark.filterwarnings("error:.*exact size")
