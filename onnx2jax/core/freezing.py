@@ -56,7 +56,7 @@ def split(graph: Graph, weights: Collection[str], setup: Setup) -> tuple[Graph, 
         sizes = (name for i, name in enumerate(node.inputs) if rule.slot(i) in rule.static)
         is_pure = not (rule.foreign or rule.sized or rule.on_host(node))
         # An index in a branch or a loop body is out of range only if that part runs.
-        may_fault = bool(rule.maybe_static) and node.writes[0] not in graph.producers
+        may_fault = bool(rule.checks or rule.maybe_static) and node.writes[0] not in graph.producers
         if is_pure and not (rule.takes_context or may_fault) and is_early(*node.inputs):
             if rule.shape_only or derived.isdisjoint(node.inputs):
                 early.append(node)
