@@ -14,7 +14,7 @@ from onnx2jax.decoding import generation, probes, steps
 from onnx2jax.decoding.cache import Cache, check_cache, empty_cache
 from onnx2jax.decoding.ledger import settled
 from onnx2jax.decoding.network import Arrays, Network
-from onnx2jax.decoding.prompts import check, check_room, token_counts, valid_ids
+from onnx2jax.decoding.prompts import check, check_room, narrow_ids, token_counts, valid_ids
 from onnx2jax.decoding.steps import Plan
 from onnx2jax.decoding.wiring import Wiring, wiring_of
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
@@ -79,6 +79,7 @@ class Decoder:
             ids, mask, others = self._inputs(ids, other_inputs)
             check_cache(cache, self._network.wiring, len(ids), self.max_length)
             valid = valid_ids(ids, mask, cache.length)
+            ids = narrow_ids(ids, valid, self._network.ids_type)
         check_room(cache.length, token_counts(ids, valid), self.max_length)
         capacities, names = self._capacities(ids.shape[1], growth=4), as_names("taps", taps) or []
         if (
@@ -121,6 +122,7 @@ class Decoder:
         with collected() as found:
             ids, mask, others = self._inputs(ids, other_inputs)
             valid = np.ones(ids.shape, bool) if mask is None else valid_ids(ids, mask)
+            ids = narrow_ids(ids, valid, self._network.ids_type)
             check(valid.any(1), "each row needs a token that attention_mask does not hide")
             choice = generation.Choice(_stops(stop), *_sampling(temperature, rng))
         count, (batch, length) = _count("count", count, least=0), ids.shape
@@ -184,8 +186,6 @@ class Decoder:
         mask = given.pop("decoder_" * ("attention_mask" in names) + "attention_mask", None)
         if ids.ndim != 2 or ids.size == 0:
             raise InputError(f"ids must be [batch, tokens] and not empty, but are {describe(ids)}")
-        if ids.dtype != network.ids_type:
-            raise InputError("an id does not fit in 32 bits, and so is beyond the vocabulary")
         if given.keys() != set(names):
             raise InputError(f"the model's other inputs are {list(names)}, but got {list(given)}")
         return ids, mask, {name: network.as_input(name, x) for name, x in given.items()}

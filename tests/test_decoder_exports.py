@@ -110,6 +110,7 @@ def test_masks_that_do_not_describe_the_ids():
         (lambda: lm.generate([[3]], 2, attention_mask=[[1, 1]]), "but ids are"),
         (lambda: lm.generate([[3, 1]], 2, attention_mask=[[0, 0]]), "needs a token"),
         (lambda: lm.generate([[3, 1]], 2, attention_mask=[[-1e9, 0]]), "must be 1 for a token"),
+        (lambda: lm.generate([[2**32 + 1]], 2, attention_mask=[[1]]), "beyond 32 bits"),
         (lambda: lm(cache, [[4, 1]], attention_mask=[[1]]), "but ids are"),
         (lambda: lm(cache, [[4, 1]], attention_mask=[[1] * 5]), "count the tokens in the cache"),
         (lambda: decoder(Design().built(), 12)(cache, [[4]]), "this model and max_length"),

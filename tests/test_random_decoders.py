@@ -17,7 +17,7 @@ def padded_batch(rng, batch, room, least):
     counts = rng.integers(least, room + 1, batch)
     mask = rng.permuted(np.arange(room) < counts[:, None], axis=1)
     ids = rng.integers(0, VOCABULARY + (rng.random() < 0.25), mask.shape)
-    return np.where(mask, ids, 1000), mask
+    return np.where(mask, ids, 2**40 + 1000), mask
 
 
 def masked_step(lm, cache, ids, mask):

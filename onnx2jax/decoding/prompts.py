@@ -31,6 +31,16 @@ def valid_ids(ids: Any, mask: Any, held: Any = None) -> Any:
     return marks[:, extra:]
 
 
+def narrow_ids(ids: Any, valid: Any, dtype: np.dtype) -> Any:
+    """The ids in the type that JAX holds them in. Only padding may lose bits on the way."""
+    if ids.dtype == dtype:
+        return ids
+    ids = ids if is_traced(ids) else np.asarray(ids)
+    fits = ids.astype(dtype) == ids
+    check(fits if valid is None else fits | ~valid, "an id is beyond 32 bits and the vocabulary")
+    return ids.astype(dtype)
+
+
 def token_counts(ids: Any, valid: Any) -> Any:
     return np.full(len(ids), ids.shape[1]) if valid is None else valid.sum(1)
 
