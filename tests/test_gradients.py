@@ -207,3 +207,18 @@ def test_an_unused_value_gives_no_nan_inside_a_wrapper(wrapper):
     slope = jax.grad(lambda x: model(x).sum())
     for call in (slope, jax.jit(slope)):
         assert_close(call(np.float32([-1, 0, 4])), np.float32([1, 1, 0.25]))
+
+
+@pytest.mark.parametrize("optimise", [True, False])
+def test_a_nan_that_is_fed_in_and_cropped_away_reaches_no_weight(optimise):
+    proto = parse(
+        """g (float[1, 32, 24, 24] x) => (y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, w)  b = Tanh(a)
+            y = Conv<pads = [1, 1, 1, 1]>(b, v) }""",
+        w=normal(64, 32, 3, 3) / 17,
+        v=normal(64, 64, 3, 3) / 24,
+    )
+    model, x = onnx2jax.convert(proto, optimise=optimise), normal(1, 32, 24, 24)
+    slopes = jax.jit(jax.grad(lambda p, x: model.apply(p, x)[:, :, :9].sum()))
+    gaps = np.where(np.arange(24)[:, None] > 10, np.nan, x)
+    assert_close(slopes(model.params, gaps), slopes(model.params, x), 2e-3)
