@@ -41,7 +41,7 @@ def _jvp(
         slope = plain(jnp.where(is_finite, x, 0), dw)
         is_odd = ~is_finite.reshape(*x.shape[:-1], groups, x.shape[-1] // groups).all(-1)
         reach = (window.reversed(), window.strides) if is_transposed else (window, None)
-        is_spoilt = jnp.repeat(any_in_window(is_odd, *reach), slope.shape[-1] // groups, -1)
+        is_spoilt = jnp.repeat(_any_in_window(is_odd, *reach), slope.shape[-1] // groups, -1)
         return absorbing_multiply(slope, jnp.where(is_spoilt, jnp.nan, 1).astype(slope.dtype))
 
     (x, _), (dx, dw) = primals, tangents
@@ -50,7 +50,7 @@ def _jvp(
     return product(*primals), reduce(lax.add, terms)
 
 
-def any_in_window(flags: Array, window: Window, spacing: Sequence[int] | None) -> Array:
+def _any_in_window(flags: Array, window: Window, spacing: Sequence[int] | None) -> Array:
     """Whether each window holds one of `flags[N, *S, C]`, once those are set `spacing` apart."""
     flags = spread(flags, window.padding, spacing or [1] * len(window.shape))
     shape, strides, _, dilations = ((1, *values, 1) for values in window)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.numerics.absorbing_conv import any_in_window
-from onnx2jax.numerics.cpu import depthwise, parts, repair, unfolding, winograd
+from onnx2jax.numerics.compat import firm_barrier
+from onnx2jax.numerics.cpu import depthwise, parts, repair, sliding, unfolding, winograd
 from onnx2jax.numerics.cpu.magnitudes import largest_magnitude
 from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, bundled, suits_transposing
-from onnx2jax.numerics.plain_conv import plain_conv
+from onnx2jax.numerics.plain_conv import plain_conv, spread
 from onnx2jax.numerics.sharding import vary_together
 from onnx2jax.numerics.windows import MAX_TAPS, Window, pad
 
@@ -116,7 +116,8 @@ def _without_unused(x: Array, dy: Array, window: Window, groups: int) -> Array:
     """Zero where only results with no gradient read `x`, so that a NaN there reaches no sum."""
     rows = dy.reshape(*dy.shape[:-1], groups, dy.shape[-1] // groups)
     back = window.leading_to(x.shape[1:-1]).reversed()
-    is_used = any_in_window(largest_magnitude(rows) > 0, back, window.strides)
+    largest = spread(largest_magnitude(rows), back.padding, window.strides)
+    is_used = firm_barrier(sliding.slide(lax.max, largest, 0, back.unpadded())) > 0
     grouped = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
     return jnp.where(is_used[..., None], grouped, 0).reshape(x.shape)
 

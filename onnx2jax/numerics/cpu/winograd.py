@@ -196,15 +196,14 @@ def _along_second_axis(y: Array, kernel: tuple[int, ...], tiles: Tiles) -> Array
     if len(tiles) == 1:
         return y
     points = y.reshape(tiles[1].points, -1, y.shape[-2] * y.shape[-1])
-    parts = [lax.index_in_dim(points, i, keepdims=False) for i in range(len(points))]
-    rows = jnp.stack(_combine(_matrices(tiles[1]).results, parts), 1)
+    rows = jnp.stack(_combine(_matrices(tiles[1]).results, jnp.unstack(points)), 1)
     return rows.reshape(tiles[0].points, *y.shape[1:4], -1, y.shape[-1])
 
 
 @partial(jax.jit, static_argnums=2)
 def _results(y: Array, is_repaired: Array, tile: Tile) -> Array:
     """Interpolates along the first axis, unless the first points hold the results already."""
-    points = [lax.index_in_dim(y, i, keepdims=False) for i in range(tile.points)]
+    points = jnp.unstack(y)
     pairs = zip(points, _combine(_matrices(tile).results, points), strict=False)
     return lax.collapse(jnp.stack([jnp.where(is_repaired, *pair) for pair in pairs], 2), 1, 4)
 
