@@ -135,11 +135,12 @@ def _type_of(sizes: Sizes, x: Any) -> Any:
 def _evaluate(sizes: Sizes, stage: Closure, finish: Callable[..., Any], *args: Any) -> Any:
     *inputs, extents = args
     given = {i: (sizes.bounds[i], jnp.asarray(n, jnp.int32)) for i, n in extents.true.items()}
-    valid = reduce(jnp.logical_and, are_valid(sizes.bounds, extents.true), extents.valid)
     padder = Padder({i: jnp.clip(n, b.low, b.high) for i, (b, n) in given.items()}, sizes, finish)
 
     arrays = zip(jax.tree.leaves(inputs), stage.code.inputs, strict=True)
     flat = padder.run(stage, *(padder.fit(x, var.aval.shape) for x, var in arrays))  # type: ignore[attr-defined]
+    checks = are_valid(sizes.bounds, extents.true) + [padder.size(n) == 0 for n in sizes.zeros]
+    valid = reduce(jnp.logical_and, checks, extents.valid)
     progress, types = stage.result_types[0]
     (_, results), found = jax.tree.unflatten(stage.code.structure, flat)
     wrap = _between_stages if progress else partial(_as_result, padder)

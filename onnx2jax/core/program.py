@@ -283,10 +283,10 @@ def _cause_for_exact_sizes(outcome: Outcome) -> str | None:
 
 
 def _invalid_sizes(extents: Extents | None) -> list[Fault]:
-    if extents is None or not extents.varies or not static.is_abstract(extents.valid):
+    if extents is None or not static.is_abstract(extents.valid):
         return []
     message = (
-        "a Padded size exceeds its capacity, is too small for the model, or differs from a size "
+        "a padded size exceeds its capacity, is too small for the model, or differs from a size "
         "that it must equal"
     )
     return [Fault(~extents.valid, np.zeros(0, np.int32), message, error=InputError)]

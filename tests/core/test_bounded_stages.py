@@ -48,6 +48,18 @@ def test_a_branch_hands_out_no_padding():
         jax.jit(model)(x)
 
 
+@exact_sizes
+def test_a_reshape_into_pairs_drops_no_odd_entry():
+    proto = parse("""g (float[n] x) => (y) <int64[1] two = {2}> { n = Shape(x)  half = Div(n, two)
+        shape = Concat<axis = 0>(half, two)  p = Reshape(x, shape)
+        y = ReduceSum<keepdims = 0>(p) }""")
+    model, x = convert(proto, max_dims={"n": 64}), np.ones(8, f32)
+    assert model(x[:6]) == jax.jit(model)(Padded(x, {0: 6})) == 6
+    assert np.isnan(jax.jit(model)(Padded(x, {0: 7})))
+    with pytest.raises(Onnx2JaxError, match="Reshape"):
+        model(x[:7])
+
+
 def test_a_plain_input_is_padded_only_where_the_graph_says_so():
     text = "g (float[n] x, float[n] w, float[n] v) => (y) { p = Mul(x, w)  %s }"
     x, w = Padded(f32([1, 2, np.nan]), {0: 2}), f32([3, 4, 5])

@@ -57,8 +57,10 @@ def _reshape(padder: Padder, eqn: JaxprEqn, x: Array) -> Array:
     old, new = shapes_of([*eqn.invars, *eqn.outvars])
     # JAX does not compare symbolic sizes here. A quotient may be exact for the sizes that occur.
     gap = math.prod(old) - math.prod(new)
-    if not re.search("floordiv|mod", str(gap)) and padder.sizes.range(gap) != (0, 0):
-        raise Unbounded("a reshape fits only some of the sizes")
+    if padder.sizes.range(gap) != (0, 0):
+        if not re.search("floordiv|mod", str(gap)):
+            raise Unbounded("a reshape fits only some of the sizes")
+        padder.sizes.zeros.append(gap)
     if order := eqn.params["dimensions"]:
         x, old = x.transpose(order), [old[axis] for axis in order]
     return _reshaped(padder, x, old, new)

@@ -56,6 +56,7 @@ class Sizes:
         self.bounds = list(bounds)
         limits = [f"{_name(i)} <= {b.high - b.low + 1}" for i, b in enumerate(self.bounds)]
         self.scope = scope or jax.export.SymbolicScope(limits)
+        self.zeros: list[Dim] = []  # What is assumed to be 0, and must be checked at run time.
         self._ranges: dict[str, tuple[Dim, Dim]] = {}
         self._capacities: dict[str, Dim] = {}
 
