@@ -34,7 +34,9 @@ Outcome = tuple[int, dict[str, Any], str]
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        with jax.enable_x64(True) if args.dtype == "float64" else nullcontext():
+        # Results that go to a file or to a comparison keep the model's types.
+        is_wide = args.dtype == "float64" or args.command in (_check, _run)
+        with jax.enable_x64(True) if is_wide else nullcontext():
             code, data, text = args.command(args)
     except Onnx2JaxError as error:
         print(f"onnx2jax: {error}", file=sys.stderr)

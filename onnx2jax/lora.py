@@ -6,7 +6,6 @@ use of a float weight, such as a convolution or a lookup, reads the sum.
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -24,7 +23,7 @@ from onnx2jax.core.rewriting import internal, redirected, rewrite
 from onnx2jax.core.rule import Dense, Rule
 from onnx2jax.core.sites import Addition, Repetition, Site, Sites
 from onnx2jax.core.weights import uses_of
-from onnx2jax.errors import InputError, ModelError
+from onnx2jax.errors import InputError, ModelError, warn
 from onnx2jax.finding import users_of
 from onnx2jax.numerics.dense import widening_product
 from onnx2jax.numerics.kernels import materialized
@@ -79,10 +78,9 @@ def adapters_for(
     matrices = (name for name in names if _is_matrix(types[name]))
     wanted = (name for name in matrices if name in learnt or not is_float(types[name]))
     if missed := [n for n in wanted if n in graph.updates or not reached.issuperset(users[n])]:
-        warnings.warn(
+        warn(
             f"the weights {missed[:5]} get no adapter where the graph assigns them, or uses their "
-            f"quantised codes outside a dense layer",
-            stacklevel=3,
+            f"quantised codes outside a dense layer"
         )
     return adapters
 

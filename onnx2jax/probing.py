@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from onnx2jax.core.context import Context, Pause, unrounded
-from onnx2jax.core.dtypes import is_integer, narrow
+from onnx2jax.core.dtypes import is_integer
 from onnx2jax.core.graph import Graph, Node
 from onnx2jax.core.ordering import prune
 from onnx2jax.core.padded import Padded
@@ -21,6 +21,7 @@ from onnx2jax.editing import resolve, tensors_of
 from onnx2jax.errors import InputError
 from onnx2jax.numerics.faults import require
 from onnx2jax.numerics.quantization import Codes, Quantized, centered, with_slope_of
+from onnx2jax.numerics.x64 import put
 from onnx2jax.options import as_mapping, as_names
 from onnx2jax.passes.twins import twinned
 
@@ -81,11 +82,11 @@ def _key(name: str) -> str:
     return internal(name, "patch")
 
 
-def _as_array(value: Any) -> np.ndarray:
+def _as_array(value: Any) -> Value:
     x = np.array(value)
     if x.dtype.kind in "OSTU":
         raise InputError(f"a patch is a function or an array of numbers, not {value!r}")
-    return narrow(x)
+    return put(x)
 
 
 def _given(value: Value, x: Value) -> Value:

@@ -54,10 +54,12 @@ def with_weights(
     source, origins, arrays = blueprint.source, blueprint.graph.origins, on_host(weights)
     tensors = dict(source.tensors)
     for name in arrays.keys() & origins.keys():
-        # The source keeps a weight that was narrowed. If unchanged, it keeps all its bits.
+        # The source keeps a weight that was narrowed. An unchanged entry keeps all its bits.
         x, wide = np.asarray(arrays[name]), tensors.get(origins[name])
-        if wide is None or not np.array_equal(wide.astype(x.dtype), x, equal_nan=True):
-            tensors[origins[name]] = x if wide is None else x.astype(wide.dtype)
+        if wide is None:
+            tensors[origins[name]] = x
+        elif not np.array_equal(rounded := wide.astype(x.dtype), x, equal_nan=True):
+            tensors[origins[name]] = np.where(rounded == x, wide, x.astype(wide.dtype))
     homeless = {name: x for name, x in arrays.items() if name not in origins}
     return Source(source.format, source.data, tensors), homeless
 

@@ -91,11 +91,13 @@ def test_inspect_says_why_a_model_does_not_fit_in_jit(run):
     assert "fits in jit  no" in run("inspect words.onnx")
 
 
-def test_check(run):
+def test_check(run, monkeypatch):
     assert run("check digits.onnx").endswith("agrees with onnxruntime\n")
     report = run("check digits.onnx x.npy --json")
     assert report["ok"] and report["inputs"] == {"pixels": "float32[2, 1, 8, 8]"}
-    # Without x64, the product wraps around.
+    assert run("check square.onnx large.npy --json")["ok"]
+    assert run("run square.onnx large.npy --json")["outputs"] == {"y": [10**10]}
+    monkeypatch.setattr("onnx2jax.cli._options", lambda _: {"rules": {("", "Mul"): jax.numpy.add}})
     report = run("check square.onnx large.npy --json", 1)
     assert not report["ok"] and "'square' (Mul" in report["first_difference"]
 

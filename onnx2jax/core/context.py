@@ -140,7 +140,7 @@ class Context:
         if self.ambient.rng is not None:
             key = jax.random.fold_in(self.ambient.rng, zlib.crc32(self.node.writes[0].encode()))
         elif seed is not None:
-            key = jax.random.key(zlib.crc32(repr(seed).encode()) >> 1)
+            key = jax.random.key(np.int32(zlib.crc32(repr(seed).encode()) >> 1))
         else:
             raise ValueError("it draws random numbers and has no seed; pass rng=jax.random.key(0)")
         for trip in self.ambient.trips:

@@ -5,15 +5,15 @@ later, under the caller's setting, and would narrow what those steps make. So th
 one primitive, and each of its rules turns the setting on.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.extend.core import Primitive, jaxpr_as_fun, jaxprs_in_params
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun, jaxprs_in_params
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir
@@ -29,7 +29,8 @@ def with_own_types(finish: Callable[..., Any], function: Closure, *args: Any) ->
         return finish(function, *args)
     function, given = function.without_unread(*args)
     code = function.code
-    if not _has_wide_values([*code.known, *code.captured, *code.inputs], code.eqns):
+    takes_wide = any(is_wide(var.aval) for var in (*code.known, *code.captured, *code.inputs))
+    if not (takes_wide or _has_wide_values(code.eqns)):
         return finish(function, *given)
     with jax.enable_x64(True):
         return _sealed(partial(finish, function), *given)
@@ -43,12 +44,15 @@ def put(x: Any) -> Any:
         return jax.device_put(x)
 
 
-def _has_wide_values(inputs: Sequence[Any], eqns: Sequence[Any]) -> bool:
-    return any(is_wide(var.aval) for var in inputs) or any(
-        _has_wide_values(eqn.outvars, ())
-        or any(_has_wide_values((), inner.eqns) for inner in jaxprs_in_params(eqn.params))
-        for eqn in eqns
-    )
+def _has_wide_values(eqns: Iterable[JaxprEqn]) -> bool:
+    """A Python number is 64 bits wide until it is converted, which needs no x64."""
+    for eqn in eqns:
+        inner = list(jaxprs_in_params(eqn.params))
+        only_passes = inner or eqn.primitive is lax.convert_element_type_p
+        atoms = [*eqn.outvars, *([] if only_passes else eqn.invars)]
+        if any(is_wide(x.aval) for x in atoms) or any(_has_wide_values(x.eqns) for x in inner):
+            return True
+    return False
 
 
 def _sealed(function: Callable[..., Any], *args: Any) -> Any:

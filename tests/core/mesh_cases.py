@@ -124,7 +124,10 @@ def test_sharded_batch(network, axes):
     assert_sharded(y, mesh, "data")
     with jax.set_mesh(mesh):
         model = jax.device_put(model, P())
-        assert run_and_list_transfers(lambda m, x: m(x), model, x)[1] == set()
+        text = jax.jit(lambda m, x: m(x)).lower(model, x).compile().as_text()
+        # The shards only agree on single numbers: whether there was a fault, or a NaN in a window.
+        moved = [line for line in text.splitlines() if TRANSFER.search(line)]
+        assert [line for line in moved if re.search(r"\[\d", TRANSFER.split(line)[0])] == []
         got, transfers = run_and_list_transfers(
             jax.grad(jax.checkpoint(loss)), model.params, model, x
         )

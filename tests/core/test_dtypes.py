@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -85,6 +87,9 @@ def test_a_double_weight_has_the_files_digits_until_it_is_tuned():
     model = assert_matches(proto, {"x": x}, jit=False, tolerance=1e-8)
     assert model.params["w"].dtype == np.float32
     assert_close(model.apply(model.params, x), np.full(2, 1e-3), 1e-8)
+    tuned = model.with_params({"w": model.params["w"].at[1].set(3)})
+    for same in (tuned, pickle.loads(pickle.dumps(tuned))):
+        assert_close(same(x), x - [w[0], 3], 1e-7)
     assert_close(model.apply({"w": np.float32([101325, 2])}, x), x - [101325, 2], 1e-7)
 
 
@@ -130,6 +135,17 @@ def test_a_users_rule_keeps_the_callers_default_types():
     proto = parse("g (float[2] x) => (y) { y = Relu(x) }")
     assert_close(onnx2jax.convert(proto, rules={("", "Relu"): rule})(normal(2)), normal(2))
     assert seen == [np.float32]
+
+
+def test_a_patch_keeps_all_its_bits():
+    model = onnx2jax.convert(parse(HASH))
+    assert model.run({"x": [1]}, patches={"b": np.int64([BIG])})["y"] == BIG % 50021
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_seeded_draw_needs_no_x64():
+    model = onnx2jax.convert(parse("g (float[2] x) => (y) { y = RandomNormalLike<seed = 1.0>(x) }"))
+    assert_close(jax.jit(model)(normal(2)), model(normal(2)))
 
 
 def test_dtype_float32_narrows_a_float64_model():
