@@ -33,16 +33,22 @@ class Refusal:
 
 
 def bounded(
-    stage: Stage, finish: Callable[..., Any], is_first: bool, inputs: Any, extents: Extents
+    stage: Stage,
+    finish: Callable[..., Any],
+    is_first: bool,
+    inputs: Any,
+    extents: Extents,
+    least: int = 0,
 ) -> Closure | Refusal:
     """The stage as a function of the inputs and `extents`.
 
     It also returns the new extents. A first stage may assume more about the sizes than was stated.
+    The results of `max_sizes=` are taken to have at `least` so many entries.
     """
     scope = next((d.scope for d in _dims(inputs) if jax.export.is_symbolic_dim(d)), None)
 
     def symbolic(bounds: Bounds) -> tuple[Sizes, Closure] | Refusal:
-        sizes = Sizes(bounds, scope)
+        sizes = Sizes(bounds, scope, least)
         types = jax.tree.map(partial(_type_of, sizes), inputs, is_leaf=_is_sized)
         try:
             return sizes, trace(partial(stage, sizes), *types)

@@ -12,6 +12,7 @@ from onnx2jax.core.rewriting import rewrite
 from onnx2jax.errors import InputError
 from onnx2jax.numerics.bounded.layout import cut_to
 from onnx2jax.numerics.bounded.sizes import Bound, Sizes
+from onnx2jax.numerics.faults import require
 
 
 def sized_outputs(node: Node, fixed: Collection[str]) -> list[str]:
@@ -71,5 +72,7 @@ def pad_to_bound(
     padded = [pad(jnp.asarray(x), axis) for x, axis in zip(arrays, axes, strict=True)]
     if sizes is None or bound == 0:
         return padded
-    index = sizes.add(Bound(0, sizes.range(bound)[1], stays=True))
+    if sizes.least:
+        require(size >= sizes.least, "its result is empty, which a later node cannot take")
+    index = sizes.add(Bound(sizes.least, sizes.range(bound)[1], stays=True))
     return [cut_to(sizes, index, size, x, axis) for x, axis in zip(padded, axes, strict=True)]

@@ -114,7 +114,8 @@ class Program:
         args = _arguments(state)
         # A stage that has run cannot take back its side effects, so its trace is looked at first.
         if task.waiting is None and task.can_read and is_unreadable(args[1:]):
-            if isinstance(self._stage.eval_shape(*args).progress, Progress):
+            progress = self._stage.eval_shape(*args).progress
+            if isinstance(progress, Progress) or (progress and task.pads):
                 return _with_small_inputs_known(state)
         elif task.waiting is None and extents and extents.may_break_assumptions:
             assumed = self._stage.eval_shape(*args).extents

@@ -114,11 +114,13 @@ def run_stage(
     with jax.enable_x64(True):
         if extents is None:
             function = trace(partial(watched(stage), None), *args)
-        elif isinstance(
-            padded := bounded(watched(stage), finish, task.waiting is None, args, extents), Refusal
-        ):
-            return Outcome(padded, [], [])
         else:
+            bound = partial(bounded, watched(stage), finish, task.waiting is None, args, extents)
+            padded = bound()
+            if isinstance(padded, Refusal) and task.pads and not task.can_read:
+                padded = bound(least=1)  # With no exact size to fall back on, none may be 0.
+            if isinstance(padded, Refusal):
+                return Outcome(padded, [], [])
             function, args = padded, (*args, extents)
         if not setup.x64:
             function, compared = edges.for_32_bits(graph, task.keys, task.is_main, function, args)

@@ -1,55 +1,73 @@
-"""Lets the caller's `checkify` see a model's faults, at no cost to callers who do not use it."""
+"""Lets the caller's `checkify` see a model's faults, at no cost to callers who do not use it.
 
-import functools
+JAX's own `debug_check` is an effect, which slows every call of the caller's jit and keeps it from
+being exported. So a stand-in is staged: `checkify` takes it for that check, and to the rest of JAX
+it is dead code.
+"""
+
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import checkify
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 
-from onnx2jax.numerics import compat
 from onnx2jax.numerics.faults import Fault, first_of_batch
-from onnx2jax.numerics.jaxprs import bind
+from onnx2jax.numerics.jaxprs import trace
+
+_check_p = trace(lambda ok: checkify.debug_check(ok, ""), True).code.eqns[-1].primitive
 
 
 def tell_checkify(found: Sequence[Fault]) -> None:
-    """Stages a `checkify.debug_check` for each fault.
-
-    A check is an effect, which would slow every call of the caller's jit and keep it from being
-    exported. So the checks stand in a call that declares none: `checkify` enters it, and JAX
-    otherwise drops it as dead code.
-    """
-    leaves, structure = jax.tree.flatten(lax.stop_gradient(list(found)))
-    if not all(isinstance(x, DynamicJaxprTracer) for x in leaves if isinstance(x, jax.core.Tracer)):
-        _unbatch_p.bind(*leaves, structure=structure)  # `vmap` would find the effect again.
-        return
-    (eqn,) = jax.make_jaxpr(_checks(structure))(*leaves).eqns
-    bind(eqn, *leaves, jaxpr=compat.without_effects(eqn.params["jaxpr"]))
+    for fault in lax.stop_gradient(list(found)):
+        check = partial(checkify.debug_check, ~fault.failed, fault.template, *fault.numbers)
+        trace(check)(rules={_check_p: _stand_in})
 
 
-@functools.lru_cache(256)
-def _checks(structure: Any) -> Any:
-    def checks(*leaves: Array) -> None:
-        for fault in jax.tree.unflatten(structure, leaves):
-            checkify.debug_check(~fault.failed, fault.template, *fault.numbers)
-
-    return jax.jit(checks)
+def _stand_in(eqn: JaxprEqn, *args: Array) -> list[Array]:
+    # Its parameters differ from the check's, so that no cache of JAX confuses the two.
+    return _StandIn().bind(*args, **eqn.params | {"debug": "fault"})
 
 
-def _unbatch(_: Any, args: Sequence[Array], axes: Sequence[int | None], *, structure: Any) -> Any:
-    pairs = list(zip(args, axes, strict=True))
-    if sizes := [x.shape[axis] for x, axis in pairs if axis is not None]:
-        args = [batching.bdim_at_front(x, axis, sizes[0]) for x, axis in pairs]
-    tell_checkify(list(map(first_of_batch, jax.tree.unflatten(structure, args))))
-    return [], []
+class _StandIn(Primitive):
+    """It equals the primitive of `debug_check`, and so has that one's rules, but has no effect."""
+
+    multiple_results = True
+
+    def __init__(self) -> None:
+        super().__init__(_check_p.name)
+        self.def_impl(lambda *_, **__: [])
+        self.def_abstract_eval(lambda *_, **__: [])
+
+    def __eq__(self, other: object) -> bool:
+        return other is _check_p or isinstance(other, _StandIn)
+
+    def __hash__(self) -> int:
+        return hash(_check_p)
+
+    def bind(self, *args: Any, **params: Any) -> list[Array]:
+        if all(isinstance(x, DynamicJaxprTracer) for x in args if isinstance(x, jax.core.Tracer)):
+            return super().bind(*args, **params)
+        return _unbatch_p.bind(*args, **params)  # The check's own rule for `vmap` has its effect.
 
 
-_unbatch_p = Primitive("faults_of_batch")
+def _unbatch(_: Any, args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+    """Checks the first example that has failed. Whether one has comes first among `args`."""
+    if axes[0] is not None:
+        size = args[0].shape[axes[0]]
+        failed, *rest = map(batching.bdim_at_front, args, axes, [size] * len(args))
+        first = first_of_batch(Fault(failed, jnp.stack(rest, -1), ""))
+        args = [first.failed, *first.numbers]
+    return _StandIn().bind(*args, **params), []
+
+
+_unbatch_p = Primitive("check_of_batch")
 _unbatch_p.multiple_results = True
-_unbatch_p.def_impl(lambda *_, structure: [])
-_unbatch_p.def_abstract_eval(lambda *_, structure: [])
+_unbatch_p.def_impl(lambda *_, **__: [])
+_unbatch_p.def_abstract_eval(lambda *_, **__: [])
 batching.fancy_primitive_batchers[_unbatch_p] = _unbatch

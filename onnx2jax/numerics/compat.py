@@ -31,12 +31,6 @@ def with_constants_as_inputs(jaxpr: Any) -> Any:
     return ClosedJaxpr(jaxpr.replace(constvars=[], invars=inputs, debug_info=debug_info), [])
 
 
-def without_effects(closed: Any) -> Any:
-    """The same jaxpr, with no effects declared."""
-    jaxpr, consts = opened(closed)
-    return ClosedJaxpr(jaxpr.replace(effects=frozenset()), list(consts.values()))
-
-
 def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Registers `rule(args, axes, **params)`, which batches all results along their first axis."""
 

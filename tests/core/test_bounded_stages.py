@@ -35,8 +35,19 @@ def test_a_node_that_cannot_be_bounded_runs_at_the_true_size_of_max_sizes():
     assert_close(model(x), (y, f32([1, 2, 5, 0]), np.int64(3)))
     with pytest.raises(Onnx2JaxError, match="size 5, above its bound of 4"):
         model(abs(x))
-    with pytest.raises(Onnx2JaxError, match=r"padded sizes: node 'f'"):
+    with pytest.raises(Onnx2JaxError, match=r"padded sizes: node 'f"):
         jax.jit(model)(x)
+
+
+@exact_sizes
+@pytest.mark.parametrize("op", ["ReduceMax", "ArgMin"])
+def test_the_best_of_what_was_found_fits_inside_jit(op):
+    proto = parse(f"""g (float[n] x) => (y) <float z = {{0}}> {{
+        k = Less(x, z)  p = Compress(x, k)  s = Softmax(p)  y = {op}(s) }}""")
+    model, x = convert(proto, max_sizes={"p": 4}), f32([1, -1, 2, -3, 5])
+    for call in (model, jax.jit(model)):
+        assert_close(call(x)[0], run_onnxruntime(proto, {"x": x}))
+    assert not jax.jit(model)(abs(x))[0] >= 0
 
 
 @exact_sizes

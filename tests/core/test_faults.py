@@ -93,6 +93,7 @@ def test_a_fault_is_raised_before_its_value_decides_a_size():
 WAYS = {
     "jit": lambda f: jax.jit(f),
     "vmap": lambda f: lambda x, at: jax.vmap(f, (None, 0))(x, jnp.stack([GOOD, at])),
+    "vmap of jit": lambda f: WAYS["vmap"](jax.jit(f)),
     "grad": lambda f: jax.grad(lambda x, at: f(x, at)[0].sum()),
 }
 
@@ -105,6 +106,13 @@ def test_checkify_reports_it_and_other_callers_get_no_effect(way):
     assert "'lookup' (Gather, opset 21): the index 3" in checked(X, BAD)[0].get()
     stored = jax.export.export(jax.jit(function))(X, GOOD).serialize()
     assert_close(jax.export.deserialize(stored).call(X, GOOD), function(X, GOOD))
+
+
+def test_a_checkpointed_gradient_can_be_exported():
+    model = convert(network(NETWORKS["write"]))
+    slope = jax.jit(jax.grad(jax.checkpoint(lambda x, at: model(x, at)[0].sum())))
+    stored = jax.export.export(slope)(X, GOOD).serialize()
+    assert_close(jax.export.deserialize(stored).call(X, GOOD), f32([0, 1, 0]))
 
 
 def test_a_name_with_braces_stays_text():

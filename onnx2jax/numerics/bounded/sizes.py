@@ -52,7 +52,8 @@ class Sizes:
     JAX takes a symbol to be at least 1, so size number i is `bounded{i} + low - 1`.
     """
 
-    def __init__(self, bounds: Iterable[Bound], scope: Any = None) -> None:
+    def __init__(self, bounds: Iterable[Bound], scope: Any = None, least: int = 0) -> None:
+        self.least = least  # What a size that the trace comes to know is taken to be at least.
         self.bounds = list(bounds)
         limits = [f"{_name(i)} <= {b.high - b.low + 1}" for i, b in enumerate(self.bounds)]
         self.scope = scope or jax.export.SymbolicScope(limits)
