@@ -48,7 +48,7 @@ def bounded(
     scope = next((d.scope for d in _dims(inputs) if jax.export.is_symbolic_dim(d)), None)
 
     def symbolic(bounds: Bounds) -> tuple[Sizes, Closure] | Refusal:
-        sizes = Sizes(bounds, scope, least)
+        sizes = Sizes(bounds, scope, least, extents.bounds)
         types = jax.tree.map(partial(_type_of, sizes), inputs, is_leaf=_is_sized)
         try:
             return sizes, trace(partial(stage, sizes), *types)
@@ -134,7 +134,7 @@ def _dims(tree: Any) -> Iterator[Any]:
 def _type_of(sizes: Sizes, x: Any) -> Any:
     if not _is_sized(x):
         return jax.typeof(x)
-    return jax.typeof(x.array).update(shape=tuple(map(sizes.parse, x.shape)))
+    return jax.typeof(x.array).update(shape=tuple(map(sizes.given, x.shape)))
 
 
 @promotion()

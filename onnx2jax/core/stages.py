@@ -93,7 +93,7 @@ def run_stage(
         own = dataclasses.replace(setup, sizes=sizes)
         given = edges.widened(graph, {**weights, **dict(zip(task.keys, arrays, strict=True))})
         given = {**constants, **given}
-        known = edges.widened(graph, unpacked(task.known, sizes.parse if sizes else None))
+        known = edges.widened(graph, unpacked(task.known, sizes.given if sizes else None))
         env, later, pauses = given | known, [], {}
         for index, node in enumerate(graph.nodes):
             if task.waiting is not None and not task.waiting[index]:

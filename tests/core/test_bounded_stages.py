@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from onnx2jax import Onnx2JaxError, Padded, convert
+from onnx2jax.numerics.bounded.sizes import Bound, Sizes
 from onnx2jax.numerics.kernels import Kernel
 from tests.onnx_models import assert_close, normal, parse, run_onnxruntime
 
@@ -154,6 +155,14 @@ def test_a_stage_runs_once(nodes, options):
     assert_close(convert(proto, rules=rules, **options)(feeds), run_onnxruntime(proto, feeds))
     jax.effects_barrier()
     assert len(calls) == 1
+
+
+def test_an_assumption_does_not_change_what_a_stated_size_means():
+    stated = [Bound(0, 9), Bound(0, 9)]
+    before = Sizes(stated)
+    text = str(jax.core.min_dim(before.dim(0), 5) + before.dim(1))
+    after = Sizes([Bound(1, 9), Bound(2, 9)], stated=stated)
+    assert [after.value(after.given(text), {0: n, 1: 3}, np) for n in (2, 8)] == [5, 8]
 
 
 def test_a_warning_points_at_the_callers_line():

@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,7 +52,14 @@ class Sizes:
     JAX takes a symbol to be at least 1, so size number i is `bounded{i} + low - 1`.
     """
 
-    def __init__(self, bounds: Iterable[Bound], scope: Any = None, least: int = 0) -> None:
+    def __init__(
+        self,
+        bounds: Iterable[Bound],
+        scope: Any = None,
+        least: int = 0,
+        stated: Sequence[Bound] = (),
+    ) -> None:
+        self._stated = stated  # The bounds before the trace assumed more.
         self.least = least  # What a size that the trace comes to know is taken to be at least.
         self.bounds = list(bounds)
         limits = [f"{_name(i)} <= {b.high - b.low + 1}" for i, b in enumerate(self.bounds)]
@@ -76,6 +83,18 @@ class Sizes:
         if isinstance(dim, Sum):
             return dim.of({index: self.dim(index) for index in dim.indices})
         return jax.export.symbolic_shape(dim, scope=self.scope)[0] if isinstance(dim, str) else dim
+
+    def given(self, dim: Dim | str | Sum) -> Dim:
+        """`parse` for a size from before the trace, whose text refers to the stated bounds."""
+        if not isinstance(dim, str) or list(self._stated) == self.bounds[: len(self._stated)]:
+            return self.parse(dim)
+
+        def variable(name: str) -> Dim:
+            if not _OURS.fullmatch(name):
+                return self.parse(name)
+            return self.dim(_index(name)) - (self._stated[_index(name)].low - 1)
+
+        return _evaluate(_parsed(dim), variable, int, {**_EXACT, "max": max_dim, "min": min_dim})
 
     def value(self, dim: Dim, sizes: Mapping[int, Any], xp: Any) -> Any:
         """What `dim` is if the sizes are these."""
