@@ -26,6 +26,8 @@ def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
     if args and isinstance(args[0], Mapping) and not _is_map_input(graph, args[0]):
         if len(args) > 1:
             raise InputError("a mapping of inputs must be the only positional argument")
+        if not kwargs and tuple(args[0]) == graph.inputs:
+            return dict(args[0])
         named, args = [*args[0].items(), *kwargs.items()], ()
     elif not kwargs and len(args) == len(graph.inputs):
         return dict(zip(graph.inputs, args, strict=True))
