@@ -33,6 +33,7 @@ UNBOUNDED = {
         "lstm_bidirectional",
         "onehot_with_negative_axis",
         "quantizelinear_blocked_symmetric",
+        "reshape_reordered_all_dims",
         "scatternd_*_indices",
         "split_2d_uneven_*",
         "split_equal_parts_1d_opset13",

@@ -73,6 +73,13 @@ FAILURES_WITHOUT_X64 = {
     Reason("its result does not fit in 32 bits", OperatorError): ["bitcast_float64_to_int64"],
 }
 
+NARROWED_BY_JIT = {
+    Reason("the result needs the digits that jit drops from a float64 argument", AssertionError): [
+        "ai_onnx_ml_tree_ensemble_single_tree",
+        "log1p_near_negative_one_float64",
+    ],
+}
+
 
 @lru_cache(maxsize=1)
 def converted(case, x64):
@@ -96,7 +103,7 @@ def plain(case):
 
 def inside_jit(case):
     """It must also lower for CUDA and TPU. An expanded case has no operator of its own to lower."""
-    with jax.enable_x64(bool(reason_for(case, FAILURES_WITHOUT_X64))):
+    with jax.enable_x64(bool(reason_for(case, FAILURES_WITHOUT_X64 | NARROWED_BY_JIT))):
         call, args = with_floats_traced(case)
         traced = jax.jit(call).trace(*args)
         assert_outputs(traced.lower().compile()(*args), case)

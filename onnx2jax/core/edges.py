@@ -29,7 +29,12 @@ def widened(graph: Graph, values: Mapping[Any, Value]) -> Env:
         for name, dtype in declared.items()
         if dtype in NARROWER and name in values and not isinstance(values[name], dict)
     }
-    return {**values, **changed}
+    return {name: strong(x) for name, x in {**values, **changed}.items()}
+
+
+def strong(x: Value) -> Value:
+    """With x64 on, a value that came from a Python number would become 64 bits wide."""
+    return x.astype(x.dtype) if getattr(x, "weak_type", False) else x
 
 
 def _widened(dtype: Any, stored: np.ndarray | None, x: Value) -> Value:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from onnx2jax.core.context import Setup
+from onnx2jax.core.edges import strong
 from onnx2jax.core.static import Value
 from onnx2jax.numerics.bounded.sizes import Sizes, is_bounded
 from onnx2jax.numerics.settings import NARROWER, is_wide
@@ -23,6 +24,7 @@ def call_foreign(setup: Setup, function: Callable[..., Any], args: Sequence[Valu
     given = [x for x in jax.tree.leaves(args) if is_wide(x)]
     with jax.enable_x64(setup.x64 or bool(given)), _refusing_guesses(setup.sizes):
         results = function(*args)
+    results = jax.tree.map(strong, results)
     if setup.x64 or any(x.dtype.kind in "fc" for x in given):
         return results
     # Only integers were wide, so the floats that it made are those that the caller would get.

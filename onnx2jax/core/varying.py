@@ -108,7 +108,7 @@ def with_padded_rows(node: Node, values: Env, extents: Extents) -> Extents:
         node.subgraphs and node.padded_outputs and (length := len(values[node.padded_outputs[0]]))
     ):
         return extents
-    size = jax.numpy.minimum(values[node.size_output], length)
+    size = jax.numpy.minimum(values[node.size_output].astype(np.int32), length)
     extents, dim = extents.adding(Bound(0, length, stays=True), size)
     values |= {
         name: Sized(values[name], (dim, *values[name].shape[1:])) for name in node.padded_outputs

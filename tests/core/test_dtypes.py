@@ -137,6 +137,14 @@ def test_a_users_rule_keeps_the_callers_default_types():
     assert seen == [np.float32]
 
 
+def test_python_numbers_stay_32_bits_wide():
+    proto = parse("""g (float x) => (y) {
+        r = Relu(x)  a = Mean(x, x)  b = Mean(r, r)  y = Mul(a, b) }""")
+    model = onnx2jax.convert(proto, rules={("", "Relu"): lambda x: jax.numpy.full((), 3.0)})
+    assert jax.jit(model)(2.0) == 6
+    assert "f64" not in jax.jit(model).lower(2.0).as_text()
+
+
 def test_a_patch_keeps_all_its_bits():
     model = onnx2jax.convert(parse(HASH))
     assert model.run({"x": [1]}, patches={"b": np.int64([BIG])})["y"] == BIG % 50021

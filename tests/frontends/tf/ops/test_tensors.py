@@ -22,7 +22,7 @@ SHAPES = [
     *(case(name, M, out_type=tf.int64) for name in ("Shape", "Size")),
     case("ShapeN", (X, CUBE)),
     *(case(name, X) for name in ("Snapshot", "DeepCopy", "GuaranteeConst", "StopGradient")),
-    case("PreventGradient", X).but(oracle=tf.stop_gradient),
+    case("PreventGradient", X).but(oracle=tf.stop_gradient, gradient=None),
     *(case(name, X, message="{x}") for name in ("CheckNumerics", "CheckNumericsV2")),
     case("EnsureShape", X, shape=[None, 3]),
     case("EnsureShape", M, shape=[None, None]),
