@@ -12,7 +12,7 @@ from onnx2jax.core.dtypes import STRING, canonical, fits, is_float, is_integer, 
 from onnx2jax.core.faults import undecided
 from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.core.padded import Padded
-from onnx2jax.core.static import Value, is_host_only, is_traced, namespace
+from onnx2jax.core.static import Value, is_host_only, is_traced, survives
 from onnx2jax.errors import InputError, summary, warn
 from onnx2jax.numerics.faults import report, require, watched
 
@@ -179,16 +179,13 @@ def _as_tensor(x: Any, spec: TensorSpec) -> Value:
 
 def checked_cast(x: Value, dtype: np.dtype, place: str, tensors: tuple[str, ...] = ()) -> Value:
     """`x.astype(dtype)`. A value that would wrap, or overflow to infinity, is a fault."""
-    xp, dtype = namespace(x), dtype if isinstance(x, np.ndarray) else canonical(dtype)
+    dtype = dtype if isinstance(x, np.ndarray) else canonical(dtype)
     with np.errstate(all="ignore"):
         y = x.astype(dtype)
     if x.size != 0 and x.dtype != bool and dtype != np.bool_ and not _has_room(x.dtype, dtype):
-        is_kept = xp.isfinite(y) == xp.isfinite(x)
-        if is_integer(y):
-            is_kept = (y.astype(x.dtype) == x) & ((y < 0) == (x < 0))
         message = f"a value does not fit in {dtype}"
         _, found = watched(require)(
-            is_kept, message, place=place, tensors=tensors, error=InputError
+            survives(x, y), message, place=place, tensors=tensors, error=InputError
         )
         report(undecided(found))
     return y

@@ -16,7 +16,7 @@ from onnx2jax.core.ordering import prune
 from onnx2jax.core.padded import Padded
 from onnx2jax.core.rewriting import internal, redirected
 from onnx2jax.core.rule import Rule
-from onnx2jax.core.static import Value, describe
+from onnx2jax.core.static import Value, describe, survives
 from onnx2jax.editing import resolve, tensors_of
 from onnx2jax.errors import InputError
 from onnx2jax.numerics.faults import require
@@ -129,7 +129,7 @@ def _patch(ctx: Context, x: Value, patch: Callable[[Value], Value]) -> Value:
     if y.shape not in (x.shape, ()) or new > old:
         raise ValueError(f"it must return {describe(x)} or a scalar, not {describe(y)}")
     if is_integer(x) and y.dtype != x.dtype:
-        is_kept = (y.astype(x.dtype).astype(y.dtype) == y) & ((y.astype(x.dtype) < 0) == (y < 0))
+        is_kept = survives(y, y.astype(x.dtype))
         require(is_kept, f"it returns a value that does not fit in {x.dtype}")
     y = jnp.broadcast_to(y, x.shape)
     if unrounded(name) in ctx.env:

@@ -12,7 +12,7 @@ from jax import lax
 from onnx2jax.core.context import Env
 from onnx2jax.core.dtypes import X64_ADVICE, is_integer
 from onnx2jax.core.graph import Graph
-from onnx2jax.core.static import Value, is_static, namespace
+from onnx2jax.core.static import Value, is_static, survives
 from onnx2jax.errors import OperatorError
 from onnx2jax.numerics import provenance
 from onnx2jax.numerics.faults import require, watched
@@ -60,9 +60,8 @@ def narrowed(graph: Graph, results: Sequence[Value], fitting: Sequence[bool] = (
         with np.errstate(all="ignore"):
             y = x.astype(NARROWER[x.dtype])
         if not fits:
-            finite = namespace(x).isfinite
             require(
-                y.astype(x.dtype) == x if is_integer(x) else finite(y) == finite(x),
+                survives(x, y),
                 f"a value of its type {x.dtype} does not fit in 32 bits; {X64_ADVICE}",
                 place=f"the result '{name}'",
                 tensors=(("result", name),),

@@ -16,7 +16,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jax.typing import DTypeLike
 
-from onnx2jax.core.dtypes import STRING, canonical
+from onnx2jax.core.dtypes import STRING, canonical, is_integer
 from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.numerics.preparation import Prepared
@@ -125,6 +125,14 @@ def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
     if is_symbolic(x):
         return from_dims(x, dtype) if np.dtype(dtype).kind in "iu" else to_device(x).astype(dtype)
     return x.astype(dtype if is_static(x) else canonical(dtype))
+
+
+def survives(x: Tensor, converted: Tensor) -> Tensor:
+    """For each element, whether its cast has neither wrapped nor overflowed to infinity."""
+    if is_integer(converted):
+        return (converted.astype(x.dtype) == x) & ((converted < 0) == (x < 0))
+    xp = namespace(x)
+    return xp.isfinite(converted) == xp.isfinite(x)
 
 
 def to_device(x: Value) -> Value:
