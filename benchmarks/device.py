@@ -14,9 +14,9 @@ import sys
 import time
 
 TESTS = """
-    tests/test_backend_suite.py tests/test_gradients.py tests/test_frozen.py tests/test_padded.py
-    tests/test_decoder.py tests/test_lora.py tests/test_remat.py tests/core/test_precision.py
-    tests/numerics/test_long_attention.py tests/numerics/test_loops.py tests/numerics/test_packed.py
+    tests/backend/test_suite.py tests/transforms tests/model/test_frozen.py tests/model/test_lora.py
+    tests/sizes/test_padded.py tests/decoding/test_decoder.py tests/runtime/test_precision.py
+    tests/numerics/test_loops.py tests/numerics/quantized
     tests/frontends/onnx/test_straight_through.py
 """
 # Several processes share the device, and the tests' oracles multiply in full float32.

@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from onnx2jax.core.registry import Registry
 from onnx2jax.frontends.onnx import domains
-from onnx2jax.frontends.tf import inlining, registry
-from onnx2jax.frontends.tflite import lowering
+from onnx2jax.frontends.tf import inliner, registry
 from onnx2jax.frontends.tflite import registry as lite
+from onnx2jax.frontends.tflite import subgraphs
+from onnx2jax.graph.registry import Registry
 
 PAGE = Path(__file__).with_name("operators.md")
 MARKER = "<!-- list_operators.py writes everything below this line. -->\n"
@@ -36,8 +36,8 @@ def paragraphs() -> Iterator[str]:
     for domain, rules in domains.DOMAINS.items():
         opset = f", to opset {domains.REVIEWED[domain]}" if domain in domains.REVIEWED else ""
         yield from section(f"{domain or 'ai.onnx'}{opset}", rules, [] if domain else ["Constant"])
-    yield from section("TensorFlow", registry.op, inlining.HANDLERS)
-    yield from section("TFLite", lite.op, lowering.HANDLERS)
+    yield from section("TensorFlow", registry.op, inliner.HANDLERS)
+    yield from section("TFLite", lite.op, subgraphs.HANDLERS)
     yield from section("TFLite, custom", lite.custom)
 
 

@@ -1,5 +1,5 @@
 import sys
 
-from onnx2jax.cli import main
+from onnx2jax.tools.cli import main
 
 sys.exit(main())

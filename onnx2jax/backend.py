@@ -14,11 +14,11 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TypeProto, ValueInfoProto, helper
 from onnx.backend import base
 
-from onnx2jax.conversion import convert
-from onnx2jax.core.dtypes import STRING
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.frontends.onnx.domains import REVIEWED
-from onnx2jax.model import Model
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.model.convert import convert
+from onnx2jax.model.model import Model
 
 _PLATFORMS = {"CPU": "cpu", "CUDA": "cuda", "TPU": "tpu"}
 

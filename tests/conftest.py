@@ -5,11 +5,20 @@ from pathlib import Path
 import jax
 import pytest
 
-from tests import processes
-from tests.extras import ABSENT
+from tests.helpers import processes
+from tests.helpers.extras import ABSENT
 
 TESTS = Path(__file__).parent
-ALWAYS_OPTIMISED = [TESTS / name for name in ("models", "numerics", "passes", "test_examples.py")]
+ALWAYS_OPTIMISED = [
+    TESTS / name
+    for name in (
+        "models",
+        "numerics",
+        "passes/test_passes.py",
+        "transforms/test_long_attention.py",
+        "test_examples.py",
+    )
+]
 
 gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage in cycles.
 

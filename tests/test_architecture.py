@@ -6,29 +6,35 @@ import sys
 
 import pytest
 
-from tests.processes import ROOT
+from tests.helpers.processes import ROOT
 
 PACKAGE = ROOT / "onnx2jax"
-SHARED = ["errors", "core", "numerics"]
-READERS = ["frontends.source", "frontends.folder", "frontends.expressions"]
-# What each layer may import from the package, besides itself.
-LAYERS = {
-    "numerics": [],
-    "core": ["errors", "numerics"],
-    "passes": SHARED,
-    "frontends.onnx": [*SHARED, "files", *READERS],
-    "frontends.shared": SHARED,
-    "frontends.tflite": [*SHARED, "files", "frontends.source", "frontends.shared"],
-    "frontends.tf": [*SHARED, "files", *READERS, "frontends.shared"],
-}
+# From the bottom up. Each may import those before it.
+LAYERS = [
+    "errors",
+    "jax_support",
+    "numerics",
+    "transforms",
+    "graph",
+    "sizes",
+    "runtime",
+    "passes",
+    "frontends",
+    "model",
+    "decoding",
+    "tools",
+]
+# Users import these, or stored pickles name them.
+TOP_LEVEL = ["__init__", "__main__", "backend", "conversion", "errors"]
+FORMATS = ["frontends.onnx", "frontends.tf", "frontends.tflite"]
 # The only modules that may name a package that is not required, or an oracle.
 OPTIONAL = {
     "ai_edge_litert": ["tools.litert"],
     "onnxruntime": ["tools.oracles"],
     "tensorflow": ["tools.oracles", "frontends.tf.live"],
-    "cramjam": ["frontends.tf.table"],
+    "cramjam": ["frontends.tf.sorted_table"],
     "tflite": ["frontends.tflite.schema"],
-    "flatbuffers": ["frontends.tflite.extending"],
+    "flatbuffers": ["frontends.tflite.editor"],
     "h5py": ["frontends.tf.keras_files"],
     "keras": ["frontends.tf.keras_files"],
     "PIL": ["frontends.onnx.ops.image_decoding"],
@@ -52,12 +58,26 @@ def is_in(name, *packages):
     return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
+def importers(*packages):
+    targets = [f"onnx2jax.{package}" for package in packages]
+    return [m for m in MODULES if any(is_in(name, *targets) for name in imports(m))]
+
+
+def test_every_module_is_in_a_layer():
+    assert {m.split(".")[0] for m in MODULES} == {*LAYERS, *TOP_LEVEL}
+    assert [m for m in MODULES if "." not in m] == TOP_LEVEL
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below_it(layer):
-    allowed = [f"onnx2jax.{name}" for name in (layer, *LAYERS[layer])]
-    found = [(m, name) for m in MODULES if is_in(m, layer) for name in imports(m)]
-    assert found
-    assert [(m, n) for m, n in found if is_in(n, "onnx2jax") and not is_in(n, *allowed)] == []
+    above = [*LAYERS[LAYERS.index(layer) + 1 :], "backend", "conversion"]
+    assert [m for m in importers(*above) if is_in(m, layer)] == []
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_format_is_known_only_to_its_frontend(format):
+    allowed = format, "frontends.formats", "tools.oracles", "tools.litert", "backend"
+    assert [m for m in importers(format) if not is_in(m, *allowed)] == []
 
 
 def test_no_modules_import_each_other():
@@ -71,7 +91,7 @@ def test_no_modules_import_each_other():
 
 
 def test_no_protobuf_gets_past_the_frontends():
-    inner = [m for m in MODULES if is_in(m, "core", "numerics", "passes")]
+    inner = [m for m in MODULES if is_in(m, *LAYERS) and not is_in(m, "frontends", "tools")]
     assert [(m, n) for m in inner for n in imports(m) if is_in(n, "onnx", "google")] == []
 
 

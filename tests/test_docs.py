@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.processes import ROOT
+from tests.helpers.processes import ROOT
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!\w+://)([^)#\s]+)")

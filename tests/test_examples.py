@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.processes import ROOT, output_of, run_python, start_python
+from tests.helpers.processes import ROOT, output_of, run_python, start_python
 
 EXAMPLES = ROOT / "examples"
 

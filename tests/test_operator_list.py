@@ -1,6 +1,6 @@
 import runpy
 
-from tests.processes import ROOT
+from tests.helpers.processes import ROOT
 
 
 def test_the_list_of_operators_is_fresh():

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import canonical
-from onnx2jax.core.padded import resized
 from onnx2jax.decoding.chunks import map_rows, where_rows
 from onnx2jax.decoding.network import Arrays, Network, Row
 from onnx2jax.decoding.wiring import Pair, Wiring
 from onnx2jax.errors import InputError
+from onnx2jax.graph.dtypes import canonical
+from onnx2jax.sizes.padded import cut_or_padded
 
 
 class Cache(NamedTuple):
@@ -43,12 +43,12 @@ def check_cache(cache: Any, wiring: Wiring, batch: int, capacity: int) -> None:
 def changed(pair: Pair, present: Array, start: Array, row: Row, capacity: int) -> Array:
     """The window from `start` on that holds the new tokens, or all if old ones may change."""
     if not pair.is_appended:
-        return resized(present, pair.shape_for(capacity))
+        return cut_or_padded(present, pair.shape_for(capacity))
     room = len(row.ids)
     if row.past is None:
-        return resized(present, pair.shape_for(room))
+        return cut_or_padded(present, pair.shape_for(room))
     if row.filled is not None:
-        present = resized(present, pair.shape_for(present.shape[pair.axis] + room))
+        present = cut_or_padded(present, pair.shape_for(present.shape[pair.axis] + room))
     return lax.dynamic_slice_in_dim(present, start, room, pair.axis)
 
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from onnx2jax.core.padded import resized
 from onnx2jax.decoding.network import Arrays, Shown, last_rows
 from onnx2jax.decoding.wiring import Wiring
+from onnx2jax.sizes.padded import cut_or_padded
 
 
 class Chunk(NamedTuple):
@@ -86,7 +86,7 @@ def merged(results: Sequence[Fed], chunk: Chunk) -> Shown:
     def aligned(result: Fed) -> Shown:
         (logits, taps), (batch, rows, words) = result.shown, result.shown.logits.shape
         if not kept:
-            return Shown(resized(logits, (batch, chunk.room, words)), taps)
+            return Shown(cut_or_padded(logits, (batch, chunk.room, words)), taps)
         ends = chunk.added if rows == result.room else jnp.full(batch, rows)
         return Shown(jax.vmap(partial(last_rows, wanted=kept))(logits, ends), taps)
 
@@ -110,4 +110,4 @@ def where_rows(rows: Array | None, x: Array, y: Array) -> Array:
 
 def _equally_large(x: Array, y: Array) -> tuple[Array, Array]:
     shape = tuple(map(max, x.shape, y.shape))
-    return resized(x, shape), resized(y, shape)
+    return cut_or_padded(x, shape), cut_or_padded(y, shape)

@@ -16,8 +16,8 @@ from onnx2jax.decoding.network import Arrays, Network
 from onnx2jax.decoding.steps import Feeder, Outcome, Plan, require_numbers
 from onnx2jax.decoding.widths import in_x64
 from onnx2jax.errors import OperatorError
-from onnx2jax.numerics.faults import require
-from onnx2jax.numerics.settings import promotion
+from onnx2jax.jax_support.faults import require
+from onnx2jax.jax_support.settings import promotion
 
 
 class Choice(NamedTuple):

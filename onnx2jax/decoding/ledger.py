@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.faults import spoilt, undecided
-from onnx2jax.core.static import is_abstract, to_host
-from onnx2jax.numerics.checkifying import tell_checkify
-from onnx2jax.numerics.faults import Fault, collected, first_of_batch
+from onnx2jax.graph.static import is_abstract, to_host
+from onnx2jax.jax_support.faults import Fault, collected, first_of_batch
+from onnx2jax.runtime.checkify import tell_checkify
+from onnx2jax.runtime.fault_policy import spoilt, undecided
 
 WIDTH = 8
 """An entry is the number of a kind of fault, or 0 for none, and the numbers for its message."""

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from onnx2jax.core.dtypes import canonical, is_float
-from onnx2jax.core.graph import TensorSpec
+from onnx2jax.graph.dtypes import canonical, is_float
+from onnx2jax.graph.graph import TensorSpec
 
 
 class Mask(NamedTuple):

@@ -11,22 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax import arguments
-from onnx2jax.core import edges
-from onnx2jax.core.context import Ambient, Env
-from onnx2jax.core.dtypes import canonical
-from onnx2jax.core.extents import Extents, Sized
-from onnx2jax.core.padded import Padded, resized
 from onnx2jax.decoding.widths import in_x64
 from onnx2jax.decoding.wiring import SUPPLIED, Pair, Wiring, least_shape
 from onnx2jax.errors import InputError, OperatorError
-from onnx2jax.frozen import Frozen
-from onnx2jax.numerics.bounded.sizes import Bound, Sizes, is_bounded
-from onnx2jax.numerics.faults import require, watched
-from onnx2jax.numerics.settings import is_wide
-from onnx2jax.numerics.sharding import replicated
-from onnx2jax.numerics.x64 import put
-from onnx2jax.options import as_mapping
+from onnx2jax.graph.dtypes import canonical
+from onnx2jax.graph.static import Env
+from onnx2jax.jax_support.faults import require, watched
+from onnx2jax.jax_support.settings import is_wide
+from onnx2jax.jax_support.shard_map import replicated
+from onnx2jax.model import arguments
+from onnx2jax.model.frozen import Frozen
+from onnx2jax.model.options import as_mapping
+from onnx2jax.runtime import edges
+from onnx2jax.runtime.context import Ambient
+from onnx2jax.sizes.extents import Extents, Sized
+from onnx2jax.sizes.padded import Padded, cut_or_padded
+from onnx2jax.sizes.symbols import Bound, Sizes, is_bounded
+from onnx2jax.transforms.x64 import put
 
 Arrays = dict[str, Array]
 
@@ -177,7 +178,7 @@ def _inputs(wiring: Wiring, row: Row, sizes: _Sizes) -> tuple[Env, Env]:
         if row.past is None:
             values[pair.past] = jnp.zeros(pair.shape, canonical(pair.dtype))
         elif pair.grows:
-            past = resized(row.past[pair.past], pair.shape_for(held.room))
+            past = cut_or_padded(row.past[pair.past], pair.shape_for(held.room))
             values[pair.past] = _sized(past, pair.shape_for(held.dim))
         else:
             values[pair.past] = row.past[pair.past]

@@ -4,13 +4,13 @@ import bisect
 
 import jax
 
-from onnx2jax.core.dtypes import is_integer
 from onnx2jax.decoding.masks import Mask
 from onnx2jax.decoding.network import Arrays, Network, exact_row
 from onnx2jax.decoding.visibility import seen_tokens
 from onnx2jax.decoding.wiring import Wiring
 from onnx2jax.errors import InputError, Onnx2JaxError
-from onnx2jax.numerics.faults import watched
+from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.jax_support.faults import watched
 
 
 def resolved(network: Network, others: Arrays, batch: int) -> Network:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.static import describe, is_traced
 from onnx2jax.errors import InputError
-from onnx2jax.numerics.faults import require
+from onnx2jax.graph.static import describe, is_traced
+from onnx2jax.jax_support.faults import require
 
 
 def valid_ids(ids: Any, mask: Any, held: Any = None) -> Any:

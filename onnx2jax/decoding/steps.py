@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.padded import resized
 from onnx2jax.decoding import probes
 from onnx2jax.decoding.cache import Cache, changed, written
 from onnx2jax.decoding.chunks import (
@@ -31,8 +30,9 @@ from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_en
 from onnx2jax.decoding.network import Arrays, Network, Row, Shown
 from onnx2jax.decoding.wiring import Wiring
 from onnx2jax.errors import InputError, OperatorError
-from onnx2jax.numerics.faults import require
-from onnx2jax.numerics.settings import promotion
+from onnx2jax.jax_support.faults import require
+from onnx2jax.jax_support.settings import promotion
+from onnx2jax.sizes.padded import cut_or_padded
 
 
 class Plan(NamedTuple):
@@ -136,7 +136,7 @@ class Feeder:
             return (steps[:, :, 0] if steps.shape[2:3] == (1,) else steps).swapaxes(0, 1)
 
         def preceded(x: Array, rest: Array) -> Array:
-            return jnp.concatenate([resized(x, rest.shape[1:])[None], rest])
+            return jnp.concatenate([cut_or_padded(x, rest.shape[1:])[None], rest])
 
         state = cache, no_entries(len(chunk.ids))
         if is_first:

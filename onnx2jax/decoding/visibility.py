@@ -14,9 +14,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, primitives
 
 from onnx2jax.decoding.network import Arrays, Network, Row, exact_row
-from onnx2jax.numerics import compat
-from onnx2jax.numerics.faults import watched
-from onnx2jax.numerics.jaxprs import CONTROL, ELEMENTWISE, Closure, bind, result_type, trace
+from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.faults import watched
+from onnx2jax.transforms.jaxprs import CONTROL, ELEMENTWISE, Closure, bind, result_type, trace
 
 LARGEST = 2**20
 """Larger arrays are weights, and are not worth computing."""

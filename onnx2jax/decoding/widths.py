@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from onnx2jax.numerics.jaxprs import Closure, trace
-from onnx2jax.numerics.x64 import with_own_types
+from onnx2jax.transforms.jaxprs import Closure, trace
+from onnx2jax.transforms.x64 import with_own_types
 
 
 def in_x64(function: Callable[..., Any], *args: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.core.graph import Graph, TensorSpec
 from onnx2jax.decoding.masks import Mask
 from onnx2jax.errors import InputError, Onnx2JaxError
-from onnx2jax.frozen import Frozen
-from onnx2jax.numerics.faults import watched
+from onnx2jax.graph.graph import Graph, TensorSpec
+from onnx2jax.jax_support.faults import watched
+from onnx2jax.model.frozen import Frozen
 
 SUPPLIED = {
     "position_ids": "positions",

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.sites import Addition, Repetition
 from onnx2jax.errors import InputError
+from onnx2jax.graph.dense_sites import Addition, Repetition
+from onnx2jax.graph.graph import Graph
 
 
 @dataclass(frozen=True, eq=False)

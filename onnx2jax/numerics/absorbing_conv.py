@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from onnx2jax.numerics.absorbing import absorbing_multiply
-from onnx2jax.numerics.expansion import jvp_of_some
+from onnx2jax.jax_support.absorbing import absorbing_multiply
+from onnx2jax.jax_support.expansion import jvp_of_some
 from onnx2jax.numerics.plain_conv import spread
 from onnx2jax.numerics.windows import Window
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.export import is_symbolic_dim
 
+from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.kernels import Kernel
 
 
 def attention(

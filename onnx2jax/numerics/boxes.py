@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from onnx2jax.jax_support.kernel import materialized
+from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.kernels import materialized
 from onnx2jax.numerics.ranking import top_k
-from onnx2jax.numerics.sharding import vary_together
 
 
 def non_max_suppression(

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 from jax import Array
 
+from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.numerics.absorbing_conv import absorbing_conv
 from onnx2jax.numerics.cpu import conv as cpu
-from onnx2jax.numerics.kernels import Kernel
 from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose
 from onnx2jax.numerics.windows import Padding, Window
 

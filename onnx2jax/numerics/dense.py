@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.numerics.cpu import products as cpu
-from onnx2jax.numerics.kernels import Kernel
 from onnx2jax.numerics.preparation import preparation
 
 

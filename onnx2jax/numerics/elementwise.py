@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from onnx2jax.numerics.kernels import materialized
+from onnx2jax.jax_support.kernel import materialized
 
 
 def widened(x: Any) -> Any:

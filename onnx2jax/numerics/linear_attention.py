@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.numerics.sharding import vary_together
+from onnx2jax.jax_support.shard_map import vary_together
 
 
 def linear_attention(

@@ -15,9 +15,9 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.tree import unflatten
 
-from onnx2jax.numerics import compat
-from onnx2jax.numerics.linear import linear_map
-from onnx2jax.numerics.sharding import vary_together
+from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.linear_map import linear_map
+from onnx2jax.jax_support.shard_map import vary_together
 
 Tree = Any
 Leaves = Sequence[Array]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.numerics.cpu import sliding
 from onnx2jax.numerics.elementwise import maximum, widened
-from onnx2jax.numerics.kernels import Kernel
 from onnx2jax.numerics.windows import Padding, Window, pad
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.errors import InconclusiveDimensionOperation
 
-from onnx2jax.numerics.faults import require
+from onnx2jax.jax_support.faults import require
 
 Integers = Array | np.ndarray
 """NumPy's are checked while tracing, and cost nothing at run time if they are in range."""

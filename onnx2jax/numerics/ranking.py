@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
+from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.numerics.cpu import selection
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.kernels import Kernel
 
 
 def top_k(x: Array, k: Any, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
 
+from onnx2jax.jax_support.kernel import Kernel
+from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.kernels import Kernel
-from onnx2jax.numerics.sharding import vary_together
 
 _NEUTRAL: dict[Callable[..., Array], float] = {
     lax.cumsum: 0,

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics import loops
 from onnx2jax.numerics.elementwise import clamp, maximum
 from onnx2jax.numerics.resize import LINEAR, neighbours
-from onnx2jax.numerics.sharding import vary_together
 
 
 def roi_align(

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.numerics.linear import linear_map
-from onnx2jax.numerics.sharding import vary_together
+from onnx2jax.jax_support.linear_map import linear_map
+from onnx2jax.jax_support.shard_map import vary_together
 
 Positions = Any
 """A vector of positions along an axis, as a NumPy or a JAX array."""
@@ -23,24 +23,24 @@ NO_WEIGHT = 1e-9
 """A smaller weight comes only from the rounding of a position."""
 
 
-class Kernel(NamedTuple):
+class Interpolant(NamedTuple):
     """The weight of a sample at a distance of 0 to `radius`, where it has fallen to zero."""
 
     radius: int
     weight: Callable[[Any], Any]
 
 
-LINEAR = Kernel(1, lambda distance: 1 - distance)
+LINEAR = Interpolant(1, lambda distance: 1 - distance)
 
 
-def cubic(a: float = -0.75) -> Kernel:
+def cubic(a: float = -0.75) -> Interpolant:
     """The cubic convolution kernel, whose slope at distance 1 is `a`."""
 
     def weight(d: Any) -> Any:
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2
         return _namespace(d).where(d <= 1, near, far)
 
-    return Kernel(2, weight)
+    return Interpolant(2, weight)
 
 
 def nearest(x: Array, axis: int, indices: Positions) -> Array:
@@ -61,7 +61,7 @@ def interpolate(
     x: Array,
     axis: int,
     coordinates: Positions,
-    kernel: Kernel = LINEAR,
+    kernel: Interpolant = LINEAR,
     *,
     stretch: float = 1.0,
     exclude_outside: bool = False,
@@ -108,7 +108,7 @@ def _weighted_sum(x: Array, axis: int, taps: Positions, weights: Positions) -> A
     return lax.scan(add, vary_together(zeros, x, columns), columns, unroll=2 * UNROLLED_TAPS)[0]
 
 
-def neighbours(coordinates: Any, kernel: Kernel, stretch: float = 1.0) -> tuple[Any, Any]:
+def neighbours(coordinates: Any, kernel: Interpolant, stretch: float = 1.0) -> tuple[Any, Any]:
     """The whole positions around each coordinate, and their weights, along a new last axis."""
     xp, reach = _namespace(coordinates), math.ceil(kernel.radius * stretch)
     steps = np.arange(1 - reach, reach + 1, dtype=np.int32)

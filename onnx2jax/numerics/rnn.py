@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from onnx2jax.jax_support.kernel import materialized
+from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.kernels import materialized
 from onnx2jax.numerics.ranges import counting
-from onnx2jax.numerics.sharding import vary_together
 
 Activation = Callable[[Array], Array]
 State = tuple[Array, ...]

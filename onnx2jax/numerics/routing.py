@@ -14,10 +14,10 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from onnx2jax.numerics import compat
-from onnx2jax.numerics.expansion import define_by_expansion
-from onnx2jax.numerics.settings import Settings
-from onnx2jax.numerics.sharding import vary_together
+from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.expansion import define_by_expansion
+from onnx2jax.jax_support.settings import Settings
+from onnx2jax.jax_support.shard_map import vary_together
 
 Product = Callable[..., Array]
 """`product(x[rows, K], factors, *codes)` for one expert. It is linear in `x` and in `factors`."""

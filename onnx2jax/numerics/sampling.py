@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.numerics.elementwise import clamp
-from onnx2jax.numerics.kernels import materialized
-from onnx2jax.numerics.resize import LINEAR, Kernel, neighbours
+from onnx2jax.numerics.resize import LINEAR, Interpolant, neighbours
 
 
 def sample(
     x: Array,
     points: Sequence[Array],
-    kernel: Kernel | None = LINEAR,
+    kernel: Interpolant | None = LINEAR,
     padding: str = "zeros",
 ) -> Array:
     """The values of `x[*S, C]` at points, given as one array of coordinates for each axis.
@@ -36,7 +36,9 @@ def sample(
     return materialized(sum(terms[1:], terms[0]), firmly=True)
 
 
-def _taps(points: Array, size: Any, kernel: Kernel | None, padding: str) -> list[tuple[Array, Any]]:
+def _taps(
+    points: Array, size: Any, kernel: Interpolant | None, padding: str
+) -> list[tuple[Array, Any]]:
     """The index and weight of each neighbour along an axis. The index `size` stands for zero."""
     if padding in ("zeros", "edge"):  # Nothing changes further out, and infinity becomes finite.
         margin = 1 + (kernel.radius if kernel else 0)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.loops import while_loop
-from onnx2jax.numerics.sharding import vary_together
 
 HARMLESS_EXPONENT = 32
 """Terms up to this size may cancel in an exponent of a float32 kernel."""

@@ -1,6 +1,6 @@
 """Rewrites of a graph. They match the facts of rules, and know no format."""
 
-from onnx2jax.core.graph import Graph
+from onnx2jax.graph.graph import Graph
 from onnx2jax.passes.barriers import keep_shared_results
 from onnx2jax.passes.batch_norm import fold_batch_norms
 from onnx2jax.passes.layout import keep_channels_last

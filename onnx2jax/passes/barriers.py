@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.rewriting import Wrapping, rewrite, rule_of, use_counts
-from onnx2jax.numerics.kernels import materialized
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rewriter import Wrapping, rewrite, rule_of, use_counts
+from onnx2jax.jax_support.kernel import materialized
 
 LARGE = 4096
 

@@ -7,12 +7,12 @@ import dataclasses
 
 from jax import Array, lax
 
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.ordering import prune
-from onnx2jax.core.rewriting import rewrite, rule_of, use_counts
-from onnx2jax.core.rule import Rule
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.order import prune
+from onnx2jax.graph.rewriter import rewrite, rule_of, use_counts
+from onnx2jax.graph.rule import Rule
+from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.kernels import materialized
 
 
 def fold_batch_norms(graph: Graph) -> Graph:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from onnx2jax.core.context import Context, Env, Setup
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.registry import alias
-from onnx2jax.core.static import is_static
-from onnx2jax.core.tracer import evaluate, interpret
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.registry import alias
+from onnx2jax.graph.static import Env, is_static
+from onnx2jax.runtime.context import Context, Setup
+from onnx2jax.runtime.interpreter import evaluate, interpret
 
 
 def take_fixed_branches(graph: Graph, constants: Mapping[str, np.ndarray]) -> Graph:

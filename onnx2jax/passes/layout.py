@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.rewriting import Wrapping, rewrite, rule_of
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rewriter import Wrapping, rewrite, rule_of
 from onnx2jax.numerics.layout import channels_first, channels_last, with_channels_last
 
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.ordering import prune
-from onnx2jax.core.rewriting import rewrite, rule_of
-from onnx2jax.core.rule import Rule
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.order import prune
+from onnx2jax.graph.rewriter import rewrite, rule_of
+from onnx2jax.graph.rule import Rule
 
 
 def keep_factors_packed(graph: Graph) -> Graph:

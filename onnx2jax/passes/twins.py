@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.ordering import prune
-from onnx2jax.core.rewriting import rewrite, rule_of
-from onnx2jax.core.rule import Rule
-from onnx2jax.numerics.quantization import Codes, centered, straight_through
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.order import prune
+from onnx2jax.graph.rewriter import rewrite, rule_of
+from onnx2jax.graph.rule import Rule
+from onnx2jax.numerics.quantized.linear import Codes, centered, straight_through
 
 _AS_FLOAT = Rule(centered, elementwise=True)
 _WITH_TANGENT = Rule(straight_through, elementwise=True, typed=True)

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.core.static import is_host_only
 from onnx2jax.errors import InputError
-from onnx2jax.files import replacing
+from onnx2jax.frontends.files import replacing
+from onnx2jax.graph.static import is_host_only
 
 
 def read(files: Sequence[str], inputs: Sequence[str]) -> dict[str, np.ndarray]:

@@ -6,25 +6,25 @@ from typing import Any
 
 import jax
 
-from onnx2jax import conversion
-from onnx2jax.core import validation
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.rewriting import is_internal
-from onnx2jax.core.weights import Role
 from onnx2jax.errors import DynamicShapeError, InputError, listed, printable
-from onnx2jax.finding import users_of
-from onnx2jax.frontends import loading
-from onnx2jax.model import Model, parts_of
-from onnx2jax.options import Options
+from onnx2jax.frontends import formats
+from onnx2jax.graph import validation
+from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.rewriter import is_internal
+from onnx2jax.graph.roles.weights import Role
+from onnx2jax.model.convert import convert, edited_graph
+from onnx2jax.model.model import Model, parts_of
+from onnx2jax.model.names import users_of
+from onnx2jax.model.options import Options
 from onnx2jax.tools import samples
 
 
 def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) -> dict[str, Any]:
-    with loading.naming(path):
-        source = loading.read(path)
-        graph, roles = conversion.edited_graph(source, Options(**options))
+    with formats.naming(path):
+        source = formats.read(path)
+        graph, roles = edited_graph(source, Options(**options))
         unsupported = validation.unsupported_operators(graph)
-        model = None if unsupported else conversion.convert(source, **options)
+        model = None if unsupported else convert(source, **options)
 
     def specs(names: tuple[str, ...]) -> list[dict[str, Any]]:
         return [

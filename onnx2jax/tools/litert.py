@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tflite import building, reading, schema, writing
+from onnx2jax.frontends.tflite import builder, reader, schema, writer
 
 
 def load(
@@ -14,7 +14,7 @@ def load(
 ) -> Callable[[Mapping[str, Any]], list[Any]]:
     """Only XNNPACK runs MediaPipe's operators, and it keeps no inner tensors."""
     litert = importlib.import_module("ai_edge_litert.interpreter")
-    data, built = writing.file_bytes(source), building.built(source, signature)
+    data, built = writer.file_bytes(source), builder.built(source, signature)
     is_fast = tuned or _has_custom_operators(source)
     if hidden := [
         n for n in outputs if n not in (built.graph.outputs if is_fast else built.indices)
@@ -45,7 +45,7 @@ def load(
 
 def visible_tensors(source: Source, signature: str | None) -> set[str]:
     """LiteRT may free the results that nothing reads."""
-    built = building.built(source, signature)
+    built = builder.built(source, signature)
     read = (
         set() if _has_custom_operators(source) else {n for x in built.graph.nodes for n in x.reads}
     )
@@ -62,5 +62,5 @@ def _invoke(interpreter: Any, feeds: Mapping[int, Any]) -> None:
 
 
 def _has_custom_operators(source: Source) -> bool:
-    subgraphs = schema.parse(reading.blanked_file(source)).subgraphs
+    subgraphs = schema.parse(reader.blanked_file(source)).subgraphs
     return any(operator.is_custom for graph in subgraphs for operator in graph.operators)

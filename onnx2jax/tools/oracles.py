@@ -11,13 +11,13 @@ import numpy as np
 import onnx
 from google.protobuf import message, text_format
 
-from onnx2jax.core.graph import Graph, Node, TensorSpec
 from onnx2jax.errors import InputError, ModelError, summary
-from onnx2jax.frontends import loading
-from onnx2jax.frontends.onnx import writing
+from onnx2jax.frontends import formats
+from onnx2jax.frontends.onnx import writer
 from onnx2jax.frontends.onnx.functions import subgraphs_of
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tf import keras_files, live
+from onnx2jax.graph.graph import Graph, Node, TensorSpec
 from onnx2jax.tools import litert
 
 Oracle = Callable[[Mapping[str, Any]], dict[str, Any]]
@@ -38,7 +38,7 @@ class Runtime(NamedTuple):
 
 
 def runtime_of(source: Source) -> Runtime:
-    return _RUNTIMES[loading.frontend_of(source).runtime]
+    return _RUNTIMES[formats.frontend_of(source).runtime]
 
 
 def load(
@@ -50,7 +50,7 @@ def load(
     tuned: bool,
 ) -> Oracle:
     """A function from the graph's inputs to `outputs`. Unless `tuned`, it is as exact as can be."""
-    name = loading.frontend_of(source).runtime
+    name = formats.frontend_of(source).runtime
     try:
         package = importlib.import_module(name)
     except ImportError:
@@ -87,7 +87,7 @@ def _onnxruntime(
         _ask_for_exact_products(model.graph)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
-        writing.write(dataclasses.replace(source, data=model.SerializeToString()), path)
+        writer.write(dataclasses.replace(source, data=model.SerializeToString()), path)
         session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda feeds: session.run(list(outputs), feeds)
 
@@ -109,7 +109,7 @@ def _main_tensors(source: Source, _: str | None) -> set[str]:
 
 def _with_branch(source: Source, choice: Node, condition: bool) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as folder:
-        writing.write(source, Path(folder, "model.onnx"))
+        writer.write(source, Path(folder, "model.onnx"))
         model = onnx.load(Path(folder, "model.onnx"))
     nodes = list(model.graph.node)
     at = next(i for i, node in enumerate(nodes) if choice.writes[0] in node.output)
@@ -128,7 +128,7 @@ def _with_branch(source: Source, choice: Node, condition: bool) -> onnx.ModelPro
 def _tensorflow(
     tf: Any, origin: Any, source: Source, outputs: Sequence[str], signature: str | None, _: bool
 ) -> _Runner:
-    if (path := loading.path_of(origin)) is None:
+    if (path := formats.path_of(origin)) is None:
         raise ValueError("it needs a file; write a SavedModel, and pass its folder")
     if source.format == "graph_def":
         return _frozen_graph(tf, path, outputs)
@@ -139,7 +139,7 @@ def _tensorflow(
 
 def _keras_file(tf: Any, path: Path, source: Source, outputs: Sequence[str]) -> _Runner:
     network = keras_files.load(path.read_bytes())
-    whole = loading.frontend_of(source).build(source, None, {}, False)
+    whole = formats.frontend_of(source).build(source, None, {}, False)
     if hidden := [name for name in outputs if name not in whole.outputs]:
         raise ValueError(f"Keras returns only the model's outputs, not {hidden}")
     function = tf.function(live.flat_call(network, training=False))

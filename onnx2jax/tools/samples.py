@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.graph import TensorSpec
 from onnx2jax.errors import DynamicShapeError, InputError, summary
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.graph import TensorSpec
 
 Result = TypeVar("Result")
 

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax import conversion
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.rewriting import rule_of
 from onnx2jax.errors import InputError, listed
-from onnx2jax.model import Model, parts_of
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rewriter import rule_of
+from onnx2jax.model.convert import convert
+from onnx2jax.model.model import Model, parts_of
 from onnx2jax.tools.distance import relative_error
 
 STEPS = (1e-6, 1e-8, 1e-4)
@@ -51,7 +51,7 @@ class Slopes:
 @jax.enable_x64(True)
 def compare(source: Any, options: Mapping[str, Any], feeds: Arrays, tolerance: float) -> Slopes:
     """It computes in float64, along one random direction for each input and one for the params."""
-    model = conversion.convert(source, **{**options, "dtype": "float64"})
+    model = convert(source, **{**options, "dtype": "float64"})
     blueprint, rng = parts_of(model)[0], np.random.default_rng(0)
     graph, feeds = blueprint.graph, {spec.name: feeds.get(spec.name) for spec in model.inputs}
     floats = (name for name, x in feeds.items() if _is_float(x) and x.size)

@@ -9,17 +9,17 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnx2jax.frontends.tf.checkpoint import read_checkpoint
-from onnx2jax.frontends.tf.table import read_table
-from tests.frontends.mutations import table_bytes
-from tests.frontends.onnx.test_building import FUNCTIONS
+from onnx2jax.frontends.tf.sorted_table import read_table
+from tests.frontends.onnx.test_builder import FUNCTIONS
 from tests.frontends.tf import test_control, test_frames
-from tests.frontends.tf.programs import Affine, frozen, tf, traced, v1, version_1_graph
 from tests.frontends.tf.test_variables import Stateful
 from tests.frontends.tflite import test_control as tflite_control
 from tests.frontends.tflite import test_handmade
-from tests.frontends.tflite.files import from_function, one_operator, packed
-from tests.onnx_models import normal, parse, small_network
-from tests.processes import ROOT, start_python
+from tests.helpers.mutations import table_bytes
+from tests.helpers.onnx_models import normal, parse, small_network
+from tests.helpers.processes import ROOT, start_python
+from tests.helpers.tf_programs import Affine, frozen, tf, traced, v1, version_1_graph
+from tests.helpers.tflite_files import from_function, one_operator, packed
 
 CONVOLUTIONS = """g (float[n, 2, 8, 8] x) => (float[n, ?] y) <int64[2] dims = {0, -1}> {
     a = Conv<pads = [1, 1, 1, 1], strides = [2, 2], kernel_shape = [3, 3]>(x, w, b)
@@ -148,7 +148,7 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("count", [1_000, pytest.param(20_000, marks=pytest.mark.slow)])
 @pytest.mark.long
 def test_mutants_convert_or_are_refused(folder, count):
-    process = start_python("-m", "tests.frontends.mutations", folder, 0, count)
+    process = start_python("-m", "tests.helpers.mutations", folder, 0, count)
     output, errors = process.communicate()
     lines = output.splitlines()
     assert process.returncode == 0, (lines[-1:], errors[-2000:])

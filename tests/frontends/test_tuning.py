@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import onnx2jax
 from benchmarks.tflite_files import litert
-from tests.frontends.tflite.files import from_function
-from tests.onnx_models import assert_close, normal
+from tests.helpers.onnx_models import assert_close, normal
+from tests.helpers.tflite_files import from_function
 
 X, W1, W2 = normal(2, 3, 40), normal(40, 32) / 6, normal(36, 32) / 6
 

@@ -8,8 +8,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 
 import onnx2jax
-from tests.extras import import_or_skip
-from tests.onnx_models import assert_close, normal, run_onnxruntime
+from tests.helpers.extras import import_or_skip
+from tests.helpers.onnx_models import assert_close, normal, run_onnxruntime
 
 X, UNSEEN = normal(200, 6), normal(50, 6, seed=1)
 TARGET = X[:, 0] * X[:, 1] + np.sin(3 * X[:, 2]) + X[:, 3]

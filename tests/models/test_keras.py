@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.extras import import_or_skip
-from tests.frontends.tf.programs import assert_close, frozen, normal, tf
-from tests.processes import ROOT, output_of, run_python, start_python
+from tests.helpers.extras import import_or_skip
+from tests.helpers.processes import ROOT, output_of, run_python, start_python
+from tests.helpers.tf_programs import assert_close, frozen, normal, tf
 
 keras = import_or_skip("keras")
 layers = keras.layers

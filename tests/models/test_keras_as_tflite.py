@@ -7,7 +7,7 @@ import pytest
 import onnx2jax
 from benchmarks.tflite_files import MODES, NETWORKS, keras_file, litert
 from onnx2jax.tools.distance import relative_error
-from tests.frontends.tflite.files import assert_nodes_match
+from tests.helpers.tflite_files import assert_nodes_match
 
 
 def speed(name, mode):

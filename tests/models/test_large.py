@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnx2jax
-from tests.onnx_models import normal, parse
+from tests.helpers.onnx_models import normal, parse
 
 
 @pytest.mark.slow

@@ -9,10 +9,10 @@ import pytest
 import onnx2jax
 from benchmarks.compiling import compilations
 from benchmarks.published import download
-from onnx2jax.cli import main
+from onnx2jax.tools.cli import main
 from onnx2jax.tools.distance import relative_error
-from tests.onnx_models import normal, onnxruntime_session, run_onnxruntime
-from tests.processes import run_python
+from tests.helpers.onnx_models import normal, onnxruntime_session, run_onnxruntime
+from tests.helpers.processes import run_python
 
 pytestmark = pytest.mark.download
 

@@ -6,8 +6,8 @@ import onnx
 import pytest
 
 import onnx2jax
-from tests.onnx_models import assert_close, normal, onnxruntime_session, run_onnxruntime
-from tests.torch_models import export, randomised, torch
+from tests.helpers.onnx_models import assert_close, normal, onnxruntime_session, run_onnxruntime
+from tests.helpers.torch_models import export, randomised, torch
 
 pytestmark = pytest.mark.optimised(worthwhile=False)
 

@@ -6,8 +6,8 @@ import pytest
 
 import onnx2jax
 from benchmarks.published import hub_folder
-from tests.onnx_models import assert_close, normal, onnxruntime_session
-from tests.torch_models import Call, both_exporters, export, randomised, torch, transformers
+from tests.helpers.onnx_models import assert_close, normal, onnxruntime_session
+from tests.helpers.torch_models import Call, both_exporters, export, randomised, torch, transformers
 
 SMALL_TRANSFORMER = {
     "hidden_size": 32,

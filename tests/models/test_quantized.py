@@ -13,8 +13,8 @@ from onnxruntime.transformers.optimizer import optimize_model
 
 import onnx2jax
 from benchmarks.published import download
-from tests.extras import import_or_skip
-from tests.onnx_models import assert_close, normal, run_onnxruntime
+from tests.helpers.extras import import_or_skip
+from tests.helpers.onnx_models import assert_close, normal, run_onnxruntime
 
 TOKENS = {
     "input_ids": np.random.default_rng(0).integers(1000, 30000, (2, 16)),

@@ -6,7 +6,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import Padded
-from tests.onnx_models import assert_close, assert_matches, normal, parse
+from tests.helpers.onnx_models import assert_close, assert_matches, normal, parse
 
 MIXING = parse("g (float[a, b, q, k] w, float[c, d, k, 3] v) => (y) { y = MatMul(w, v) }")
 

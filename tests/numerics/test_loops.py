@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx2jax.numerics import loops
-from tests.onnx_models import assert_close
+from tests.helpers.onnx_models import assert_close
 
 pytestmark = pytest.mark.usefixtures("x64")
 X, RATE = np.array([0.3, -0.7]), np.float64(1e-5)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.model import parts_of
-from tests.onnx_models import assert_close, assert_matches, normal, parse, run_onnxruntime
+from onnx2jax.model.model import parts_of
+from tests.helpers.onnx_models import assert_close, assert_matches, normal, parse, run_onnxruntime
 
 IMAGES = """g (float[n, 4, 24, 24] x) => (float[n, 6, 24, 24] y, float[n, 8, 24, 24] r)
 <float six = {6}, float zero = {0}, float[4] twice = {1, 1, 2, 2}> {

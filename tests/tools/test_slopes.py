@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 import onnx2jax
-from onnx2jax.cli import main
-from tests.onnx_models import normal, parse, small_network
+from onnx2jax.tools.cli import main
+from tests.helpers.onnx_models import normal, parse, small_network
 
 
 def with_slope(slope):

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.sites import Addition, Repetition, Site
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.onnx.building import located
+from onnx2jax.frontends.onnx.builder import located
 from onnx2jax.frontends.onnx.functions import opsets_of
 from onnx2jax.frontends.onnx.tensors import stored_tensors
 from onnx2jax.frontends.source import Source
+from onnx2jax.graph.dense_sites import Addition, Repetition, Site
+from onnx2jax.graph.graph import Graph
 
 Places = Mapping[str, tuple[GraphProto, str]]
 

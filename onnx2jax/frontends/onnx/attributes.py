@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx import AttributeProto, defs, helper
 
-from onnx2jax.core.rule import Rule
+from onnx2jax.graph.rule import Rule
 
 Kind = AttributeProto.AttributeType
 _FIELDS = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from onnx import defs
 
-from onnx2jax.core.registry import Registry, Rule
+from onnx2jax.graph.registry import Registry, Rule
 
 op = Registry()
 ml = Registry()

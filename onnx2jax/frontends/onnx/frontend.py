@@ -1,14 +1,14 @@
 """ONNX models, as the rest of the package sees them."""
 
-from onnx2jax.frontends.onnx import additions, building, reading, writing
+from onnx2jax.frontends.onnx import additions, builder, reader, writer
 from onnx2jax.frontends.source import Frontend
 
 ONNX = Frontend(
     formats=("onnx",),
     runtime="onnxruntime",
-    read_bytes=reading.read_bytes,
-    read_object=reading.read_message,
-    build=building.build,
-    write=writing.write,
+    read_bytes=reader.read_bytes,
+    read_object=reader.read_message,
+    build=builder.build,
+    write=writer.write,
     with_additions=additions.with_additions,
 )

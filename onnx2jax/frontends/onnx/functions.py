@@ -14,8 +14,8 @@ from onnx import (
     defs,
 )
 
-from onnx2jax.core.limits import check_nesting, check_node_count
 from onnx2jax.errors import ModelError
+from onnx2jax.graph.limits import check_nesting, check_node_count
 
 Key = tuple[str, str, str]
 Scope = TypeVar("Scope")

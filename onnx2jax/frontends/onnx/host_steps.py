@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import GraphProto
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.rule import Rule
 from onnx2jax.frontends.onnx.specs import spec_of
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rule import Rule
 
 _INTEGER_LABELS = {
     "LinearClassifier": "classlabels_ints",

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnx2jax.core.rule import Dense
 from onnx2jax.frontends.onnx import ops  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.onnx.domains import microsoft, op
+from onnx2jax.graph.rule import Dense
 
 op.add_facts("Add", kind="add")
 op.add_facts("Sub", kind="subtract")

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any
 
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.registry import Function, Registry
+from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.registry import Function, Registry
 
 
 def quantized(

@@ -5,8 +5,8 @@ import dataclasses
 import onnx
 from onnx import ModelProto, TensorShapeProto, TypeProto
 
-from onnx2jax.core.graph import TensorSpec
 from onnx2jax.frontends.onnx.tensors import dtype_of, stored_tensors
+from onnx2jax.graph.graph import TensorSpec
 
 
 def spec_of(name: str, declared: TypeProto) -> TensorSpec:

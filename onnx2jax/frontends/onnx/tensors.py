@@ -16,8 +16,8 @@ from onnx import (
     numpy_helper,
 )
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.limits import element_count
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.limits import element_count
 
 Stored = TensorProto | SparseTensorProto | AttributeProto
 """A place that holds a tensor. An attribute does so for a Constant that lists its value."""

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.static import Tensor, is_static, is_symbolic, namespace, to_device
+from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.graph.static import Tensor, is_static, is_symbolic, namespace, to_device
+from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics import elementwise
-from onnx2jax.numerics.faults import require
 from onnx2jax.numerics.ranges import require_divisor
 
 

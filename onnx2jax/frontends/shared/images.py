@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.static import Tensor, ints, namespace
+from onnx2jax.graph.static import Tensor, ints, namespace
 from onnx2jax.numerics.resize import interpolate, nearest
 
 LONG_AXIS = 2**16

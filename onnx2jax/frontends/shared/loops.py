@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.core import control
-from onnx2jax.core.context import Context, values_of
-from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.static import Value, from_dims, is_static, scalar
+from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.static import Value, from_dims, is_static, scalar
 from onnx2jax.numerics.ranges import is_ordered
+from onnx2jax.runtime import control
+from onnx2jax.runtime.context import Context, values_of
 
 _COUNTERS = "", "counters"
 """The key under which a body finds each counter of its loop, with its first and last values."""

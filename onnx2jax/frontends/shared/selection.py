@@ -4,13 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.static import Tensor, is_static, scalar
 from onnx2jax.frontends.shared.shapes import INT32
+from onnx2jax.graph.static import Tensor, is_static, scalar
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.boxes import non_max_suppression
 from onnx2jax.numerics.detections import soft_suppression
 from onnx2jax.numerics.distinct import distinct
+from onnx2jax.runtime.context import Context
 
 
 def true_places(mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.static import (
+from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.graph.static import (
     Tensor,
     cast,
     from_dims,
@@ -25,7 +25,7 @@ from onnx2jax.core.static import (
     type_of,
     unit_axes,
 )
-from onnx2jax.numerics.faults import require
+from onnx2jax.jax_support.faults import require
 
 INT32 = np.dtype(np.int32)
 

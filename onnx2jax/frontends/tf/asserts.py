@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.graph import Node
-from onnx2jax.core.rule import Rule
-from onnx2jax.core.static import Tensor
 from onnx2jax.errors import printable
 from onnx2jax.frontends.tf.operations import Operation
 from onnx2jax.frontends.tf.scope import DOMAIN, Scope, Value
-from onnx2jax.numerics.faults import escaped, require
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.graph import Node
+from onnx2jax.graph.rule import Rule
+from onnx2jax.graph.static import Tensor
+from onnx2jax.jax_support.faults import escaped, require
 
 MAX_TEXT = 500
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx2jax.core.dtypes import STRING
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.folder import Folder
 from onnx2jax.frontends.tf import protos
 from onnx2jax.frontends.tf.operations import Ref, ref_of
 from onnx2jax.frontends.tf.protos import Message
+from onnx2jax.graph.dtypes import STRING
 
 FILE = "file:"
 """Starts the key of a file's bytes. Its path in the model's folder follows."""

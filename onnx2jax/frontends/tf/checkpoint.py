@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from onnx2jax.core.dtypes import STRING
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.folder import Folder
 from onnx2jax.frontends.tf import protos, tensors
 from onnx2jax.frontends.tf.checksum import masked_crc
 from onnx2jax.frontends.tf.protos import Message
-from onnx2jax.frontends.tf.table import read_table, table_bytes, varint_bytes, varints
+from onnx2jax.frontends.tf.sorted_table import read_table, table_bytes, varint_bytes, varints
+from onnx2jax.graph.dtypes import STRING
 
 INDEX, SHARDS = "variables/variables.index", "variables/variables.data-?????-of-?????"
 _ARRAY, _ENTRY = "checkpoint:", "entry:"

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from onnx2jax.core.limits import check_nesting
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf.backward_frames import by_order, without_stacks
@@ -21,6 +20,7 @@ from onnx2jax.frontends.tf.operations import (
     Ref,
     ordered,
 )
+from onnx2jax.graph.limits import check_nesting
 
 Frame = tuple[str, ...]
 Guard = Mapping[Ref, int]

@@ -3,17 +3,17 @@
 import dataclasses
 
 from onnx2jax.frontends.source import Frontend
-from onnx2jax.frontends.tf import building, reading, writing
+from onnx2jax.frontends.tf import builder, reader, writer
 
 TENSORFLOW = Frontend(
     formats=("graph_def", "saved_model", "function"),
     runtime="tensorflow",
-    read_bytes=reading.read_bytes,
-    read_object=reading.read_live,
-    build=building.build,
-    write=writing.write,
+    read_bytes=reader.read_bytes,
+    read_object=reader.read_live,
+    build=builder.build,
+    write=writer.write,
 )
 
 KERAS_IN_TRAINING = dataclasses.replace(
-    TENSORFLOW, read_bytes=reading.read_for_training, read_object=reading.read_for_training
+    TENSORFLOW, read_bytes=reader.read_for_training, read_object=reader.read_for_training
 )

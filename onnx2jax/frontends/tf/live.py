@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2jax.errors import InputError, UnsupportedError, summary
-from onnx2jax.frontends.tf import protos, tables, tensors
-from onnx2jax.frontends.tf.parsing import SOURCE_NAME, TRAINABLE, VARIABLES
+from onnx2jax.frontends.tf import lookup_tables, protos, tensors
+from onnx2jax.frontends.tf.parser import SOURCE_NAME, TRAINABLE, VARIABLES
 from onnx2jax.frontends.tf.protos import Message
 
 _TRACE_IT = "convert tf.function(f).get_concrete_function(tf.TensorSpec(shape, dtype), ...)"
@@ -136,7 +136,7 @@ def _declare_table(graph: Message, node: Message, handle: Any) -> dict[str, np.n
     raw = sys.modules["tensorflow"].raw_ops
     library = {function.signature.name: function for function in graph.library.function}
     users = {user.op: user for user in _users(graph.node, node.name, library)}
-    if not users.keys() & tables.READS:
+    if not users.keys() & lookup_tables.READS:
         return {}
     size = int(raw.LookupTableSizeV2(table_handle=handle))
     keys = values = np.arange(size, dtype=np.int64)  # These do for a table that is only counted.

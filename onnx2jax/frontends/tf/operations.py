@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from onnx2jax.core.limits import check_nesting, check_node_count
 from onnx2jax.errors import ModelError
+from onnx2jax.graph.limits import check_nesting, check_node_count
 
 Ref = tuple[str, int]
 """A tensor: the name of an operation, and the index of one of its outputs."""

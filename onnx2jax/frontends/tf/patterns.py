@@ -1,8 +1,8 @@
 """States the facts by which rewrites and analyses know TensorFlow's operators."""
 
-from onnx2jax.core.rule import Dense
 from onnx2jax.frontends.tf import ops  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.rule import Dense
 
 op.add_facts("Add AddN AddV2", kind="add")
 op.add_facts("Sub", kind="subtract")

@@ -1,5 +1,5 @@
 """The rules for TensorFlow's operators."""
 
-from onnx2jax.core.registry import Registry
+from onnx2jax.graph.registry import Registry
 
 op = Registry()

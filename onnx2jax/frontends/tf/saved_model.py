@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from onnx2jax.core.dtypes import STRING
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.reachability import reachable
-from onnx2jax.frontends.tf import assets, captures, inlining, protos, tables, tensors
+from onnx2jax.frontends.tf import assets, captures, inliner, lookup_tables, protos, tensors
 from onnx2jax.frontends.tf.checkpoint import INDEX, Checkpoint, read_checkpoint, sliced
+from onnx2jax.frontends.tf.initializers import started
 from onnx2jax.frontends.tf.operations import ref_of
-from onnx2jax.frontends.tf.parsing import (
+from onnx2jax.frontends.tf.parser import (
     OVERRIDE,
     SOURCE_NAME,
     STARTED,
@@ -23,11 +23,14 @@ from onnx2jax.frontends.tf.parsing import (
 )
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
-from onnx2jax.frontends.tf.starting import started
 from onnx2jax.frontends.tf.variables import DECLARATIONS
+from onnx2jax.graph.dtypes import STRING
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
-_CHECKPOINTED = (*DECLARATIONS, *(op for op in tables.DECLARATIONS if op.startswith("Mutable")))
+_CHECKPOINTED = (
+    *DECLARATIONS,
+    *(op for op in lookup_tables.DECLARATIONS if op.startswith("Mutable")),
+)
 
 PLACE = "place:"
 """Starts the key of the `target` and the `slices` of each variable in one tensor of a checkpoint.
@@ -173,7 +176,7 @@ def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> list[_Plac
     """What the graph's own restore operation sets. Of two places, the later one counts."""
     function = Parser(meta, arrays).part((), (), [ref_of(meta.saver_def.restore_op_name)[0]])
     scope = Scope(Store(arrays, {}, is_loading=True))
-    inlining.run(scope, function, [])
+    inliner.run(scope, function, [])
     outputs = {
         name: (node, index)
         for node in scope.nodes

@@ -4,9 +4,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.rewriting import rewrite
+from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rewriter import rewrite
 
 Polynomial = Mapping[tuple[str, ...], int]
 """For each product of tensors, its coefficient."""

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.limits import check_expansion, check_node_count, element_count
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.tf.protos import REFERENCE, TYPE_NAMES, Message, new
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.limits import check_expansion, check_node_count, element_count
 
 _RENAMED = {"FLOAT": "float32", "DOUBLE": "float64", "HALF": "float16"}
 _OPAQUE = ("INVALID", "RESOURCE", "VARIANT", "INT4", "UINT4", "INT2", "UINT2", "FLOAT4_E2M1FN")

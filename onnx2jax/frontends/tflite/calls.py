@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from onnx2jax.core.limits import check_nesting, check_node_count
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite.schema import File, Operator
+from onnx2jax.graph.limits import check_nesting, check_node_count
 
 _OPERANDS_IN_A_NODE = 32
 """An operator with more counts as several, since each of its uses takes as long."""

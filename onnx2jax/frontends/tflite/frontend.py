@@ -1,13 +1,13 @@
 """TFLite files, as the rest of the package sees them."""
 
 from onnx2jax.frontends.source import Frontend
-from onnx2jax.frontends.tflite import building, reading, writing
+from onnx2jax.frontends.tflite import builder, reader, writer
 
 TFLITE = Frontend(
     formats=("tflite",),
     runtime="ai_edge_litert",
-    read_bytes=reading.read_bytes,
+    read_bytes=reader.read_bytes,
     read_object=lambda _: None,
-    build=building.build,
-    write=writing.write,
+    build=builder.build,
+    write=writer.write,
 )

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import tensors
-from onnx2jax.frontends.tflite.extending import Extension
+from onnx2jax.frontends.tflite.editor import Extension
 from onnx2jax.frontends.tflite.schema import Subgraph
 
 

@@ -3,9 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnx2jax.core.graph import Node
-from onnx2jax.core.rewriting import internal
-from onnx2jax.core.rule import Rule
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import lstm, quantized, tensors
 from onnx2jax.frontends.tflite import patterns as _  # noqa: F401  Importing the rules registers them.
@@ -13,6 +10,9 @@ from onnx2jax.frontends.tflite.ops.activations import FUSED
 from onnx2jax.frontends.tflite.registry import DOMAIN, custom, op
 from onnx2jax.frontends.tflite.schema import Operator
 from onnx2jax.frontends.tflite.scope import Scope
+from onnx2jax.graph.graph import Node
+from onnx2jax.graph.rewriter import internal
+from onnx2jax.graph.rule import Rule
 
 _ACTIVATION = "fused_activation_function"
 _ON_CODES = ("BITCAST", "CAST")

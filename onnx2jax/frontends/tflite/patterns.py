@@ -1,8 +1,8 @@
 """States the facts by which rewrites and analyses know TFLite's operators."""
 
-from onnx2jax.core.rule import Dense
 from onnx2jax.frontends.tflite import ops  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.graph.rule import Dense
 
 op.add_facts("SUB", kind="subtract")
 op.add_facts("NEG", kind="negate")

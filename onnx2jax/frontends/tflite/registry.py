@@ -1,6 +1,6 @@
 """The rules for TFLite's operators."""
 
-from onnx2jax.core.registry import Registry
+from onnx2jax.graph.registry import Registry
 
 DOMAIN = "tflite"
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx2jax.core.limits import check_node_count
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.tflite import offsets
+from onnx2jax.graph.limits import check_node_count
 
 IDENTIFIER = b"TFL3"
 VERSION = 3

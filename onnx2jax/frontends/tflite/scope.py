@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.core.graph import Node
-from onnx2jax.core.registry import alias
-from onnx2jax.core.rewriting import internal
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import quantized, state, tensors
 from onnx2jax.frontends.tflite.registry import DOMAIN, op
 from onnx2jax.frontends.tflite.schema import Quantization
 from onnx2jax.frontends.tflite.state import Handle
 from onnx2jax.frontends.tflite.store import Store
+from onnx2jax.graph.graph import Node
+from onnx2jax.graph.registry import alias
+from onnx2jax.graph.rewriter import internal
 
 Value = str | Handle
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.core.limits import check_expansion, element_count
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import sparsity, tensors
 from onnx2jax.frontends.tflite.schema import File, Tensor
+from onnx2jax.graph.limits import check_expansion, element_count
 
 
 class Store:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.graph import TensorSpec
-from onnx2jax.core.limits import element_count
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite.schema import File, Tensor
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.graph import TensorSpec
+from onnx2jax.graph.limits import element_count
 
 _PLAIN = """bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16
 uint32 uint64"""

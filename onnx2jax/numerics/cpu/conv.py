@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from onnx2jax.jax_support.linear_map import linear_map
+from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.absorbing_conv import absorbing_conv
 from onnx2jax.numerics.cpu import methods
 from onnx2jax.numerics.cpu.methods import Forms
 from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, grouped_product
-from onnx2jax.numerics.linear import linear_map
 from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose, reversed_kernel
-from onnx2jax.numerics.sharding import vary_together
 from onnx2jax.numerics.windows import MAX_TAPS, Padding, Window
 
 

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.numerics.compat import firm_barrier
+from onnx2jax.jax_support.compat import firm_barrier
+from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.cpu import depthwise, parts, repair, sliding, unfolding, winograd
 from onnx2jax.numerics.cpu.magnitudes import largest_magnitude
 from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, bundled, suits_transposing
 from onnx2jax.numerics.plain_conv import plain_conv, spread
-from onnx2jax.numerics.sharding import vary_together
 from onnx2jax.numerics.windows import MAX_TAPS, Window, pad
 
 NARROW_IMAGE = 24

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.numerics.sharding import vary_together
+from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.windows import Window, pad
 
 Part = Callable[[Any, int], Array]

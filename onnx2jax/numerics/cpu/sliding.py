@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from onnx2jax.numerics.kernels import materialized
+from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.numerics.windows import Window, pad
 
 RUN = 4

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.numerics.compat import firm_barrier
+from onnx2jax.jax_support.compat import firm_barrier
 from onnx2jax.numerics.cpu import repair
 from onnx2jax.numerics.cpu.magnitudes import largest_magnitude, magnitude
 from onnx2jax.numerics.cpu.products import MIN_GROUP, grouped_product

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_models import assert_close, assert_matches, normal, parse
-from tests.quantized_models import scales, weight_codes
+from tests.helpers.onnx_models import assert_close, assert_matches, normal, parse
+from tests.helpers.quantized_models import scales, weight_codes
 
 STEP = {"s": np.float32(0.125), "z": np.uint8(128)}
 

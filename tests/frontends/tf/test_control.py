@@ -6,7 +6,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax.errors import Onnx2JaxError
-from tests.frontends.tf.programs import (
+from tests.helpers.tf_programs import (
     assert_close,
     assert_matches,
     frozen,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.frontends.tf.programs import (
+from tests.helpers.tf_programs import (
     assert_close,
     assert_matches,
     frozen,

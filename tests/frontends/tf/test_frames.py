@@ -6,7 +6,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax.errors import ModelError
-from tests.frontends.tf.programs import assert_close, normal, operators, tf, v1, version_1_graph
+from tests.helpers.tf_programs import assert_close, normal, operators, tf, v1, version_1_graph
 
 W = normal(3, 3, seed=1)
 

@@ -9,8 +9,8 @@ import pytest
 
 import onnx2jax
 from onnx2jax.errors import ModelError
-from tests.extras import import_or_skip
-from tests.onnx_models import assert_close, normal
+from tests.helpers.extras import import_or_skip
+from tests.helpers.onnx_models import assert_close, normal
 
 tf_keras = import_or_skip("tf_keras")
 layers = tf_keras.layers

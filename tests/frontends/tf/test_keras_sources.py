@@ -9,11 +9,12 @@ import optax
 import pytest
 
 import onnx2jax
-from onnx2jax import cli
 from onnx2jax.errors import InputError, ModelError
-from tests.extras import import_or_skip
-from tests.frontends.test_loading import archive
-from tests.frontends.tf.programs import (
+from onnx2jax.tools import cli
+from tests.frontends.test_formats import archive
+from tests.helpers.extras import import_or_skip
+from tests.helpers.processes import run_python
+from tests.helpers.tf_programs import (
     assert_close,
     frozen,
     in_session,
@@ -23,7 +24,6 @@ from tests.frontends.tf.programs import (
     traced,
     tuned,
 )
-from tests.processes import run_python
 
 X, Y = normal(8, 3), normal(8, 2, seed=1)
 

@@ -12,10 +12,10 @@ import onnx2jax
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.tf.checkpoint import read_checkpoint
 from onnx2jax.frontends.tf.checksum import crc32c, masked_crc
-from onnx2jax.frontends.tf.table import varint_bytes, varints
-from tests.extras import import_or_skip
-from tests.frontends.test_loading import LFS_POINTER
-from tests.frontends.tf.programs import Affine, assert_close, normal, saved, tf, traced, v1
+from onnx2jax.frontends.tf.sorted_table import varint_bytes, varints
+from tests.frontends.test_formats import LFS_POINTER
+from tests.helpers.extras import import_or_skip
+from tests.helpers.tf_programs import Affine, assert_close, normal, saved, tf, traced, v1
 
 X = normal(4, 3)
 INDEX, SHARD = "variables/variables.index", "variables/variables.data-00000-of-00001"

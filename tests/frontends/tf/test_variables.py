@@ -7,8 +7,8 @@ import pytest
 import onnx2jax
 from onnx2jax.errors import UnsupportedError
 from onnx2jax.frontends.tf.variables import ASSIGNMENTS
-from tests.frontends.tf.ops.operator_cases import apply
-from tests.frontends.tf.programs import (
+from tests.helpers.tf_operator_cases import apply
+from tests.helpers.tf_programs import (
     assert_close,
     assert_matches,
     normal,

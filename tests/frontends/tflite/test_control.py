@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import onnx2jax
 from benchmarks.tflite_files import MODES, converted, litert
-from tests.frontends.tflite.files import (
+from tests.helpers.tflite_files import (
     PLAIN,
     Fed,
     assert_close,

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import onnx2jax
 from benchmarks.tflite_files import converted, litert
-from tests.frontends.tflite.files import (
+from tests.helpers.tflite_files import (
     PLAIN,
     assert_close,
     assert_matches,

@@ -16,8 +16,9 @@ from ai_edge_litert import schema_py_generated as schema
 import onnx2jax
 from benchmarks.tflite_files import converted, litert
 from onnx2jax import Onnx2JaxError
-from onnx2jax.cli import main
-from tests.frontends.tflite.files import (
+from onnx2jax.tools.cli import main
+from tests.frontends.tflite.test_handmade import LAYERS, sparse_layer
+from tests.helpers.tflite_files import (
     PLAIN,
     Fed,
     Scaled,
@@ -30,7 +31,6 @@ from tests.frontends.tflite.files import (
     packed,
     unpacked,
 )
-from tests.frontends.tflite.test_handmade import LAYERS, sparse_layer
 
 X = normal(2, 4)
 

@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 import onnx2jax
 from benchmarks.tflite_files import litert
-from tests.frontends.tflite.files import (
+from tests.helpers.tflite_files import (
     PLAIN,
     Fed,
     Scaled,

@@ -12,10 +12,10 @@ from jax import Array, lax
 from jax.core import max_dim, min_dim
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import is_float, is_integer
-from onnx2jax.core.static import Tensor, is_static, is_symbolic, namespace, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.graph.dtypes import is_float, is_integer
+from onnx2jax.graph.static import Tensor, is_static, is_symbolic, namespace, scalar, to_device
 from onnx2jax.numerics.elementwise import clamp, widened
 from onnx2jax.numerics.ranges import require_divisor
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.static import ints, is_static, is_symbolic, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import aten, op
+from onnx2jax.graph.static import ints, is_static, is_symbolic, scalar, to_device
 from onnx2jax.numerics import indexing, normalization
-from onnx2jax.numerics.quantization import with_slope_of
+from onnx2jax.numerics.quantized.linear import with_slope_of
 from onnx2jax.numerics.ranges import require_between
 
 Setting = Any

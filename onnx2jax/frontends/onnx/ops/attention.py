@@ -5,17 +5,17 @@ import jax.numpy as jnp
 from jax import Array
 from onnx import TensorProto, helper
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.static import to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op, preview
 from onnx2jax.frontends.onnx.ops.conv import conv
+from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.static import to_device
 from onnx2jax.numerics import attention as steps
 from onnx2jax.numerics.attention import merge_heads, split_heads
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.linear_attention import linear_attention
 from onnx2jax.numerics.ranges import counting, narrowest, require_between, require_lengths
+from onnx2jax.runtime.context import Context
 
 
 @op("Attention", since=23, product=True, buffers=["attn_mask"], checks=["lengths"])

@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array, lax
 from onnx import TensorProto
 
-from onnx2jax.core import static
-from onnx2jax.core.dtypes import STRING, check_supported, is_float
-from onnx2jax.core.graph import Node
-from onnx2jax.core.static import Tensor, is_static, to_device, type_of
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.tensors import dtype_of
-from onnx2jax.numerics.casting import saturating_cast, to_power_of_two
+from onnx2jax.graph import static
+from onnx2jax.graph.dtypes import STRING, check_supported, is_float
+from onnx2jax.graph.graph import Node
+from onnx2jax.graph.static import Tensor, is_static, to_device, type_of
+from onnx2jax.numerics.quantized.casts import saturating_cast, to_power_of_two
 
 _CODES = {key: code for name, code in TensorProto.DataType.items() if code for key in (name, code)}
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core import control
-from onnx2jax.core.context import Context
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.static import Value
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.numerics.faults import reported, watched
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.static import Value
+from onnx2jax.jax_support.faults import reported, watched
 from onnx2jax.numerics.ranges import require_lengths
+from onnx2jax.runtime import control
+from onnx2jax.runtime.context import Context
 
 
 def _chosen(cond: Value, *, then_branch: Graph, else_branch: Graph) -> Graph:

@@ -9,8 +9,11 @@ from jax import Array, lax
 from jax.core import max_dim
 from onnx import TensorProto
 
-from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.static import (
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.ops.operands import Ints, placed
+from onnx2jax.frontends.onnx.tensors import dtype_of
+from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.graph.static import (
     Tensor,
     ints,
     is_symbolic,
@@ -20,9 +23,6 @@ from onnx2jax.core.static import (
     to_device,
     type_of,
 )
-from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.ops.operands import Ints, placed
-from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.ranges import narrowest

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.static import Tensor, is_static, scalar
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.graph.static import Tensor, is_static, scalar
 from onnx2jax.numerics import boxes as selection
 from onnx2jax.numerics import regions
 from onnx2jax.numerics.elementwise import clamp, widened
 from onnx2jax.numerics.indexing import checked
 from onnx2jax.numerics.layout import channels_first, channels_last
+from onnx2jax.runtime.context import Context
 
 
 @op("RoiAlign", since=16, checks=["batch_indices"])

@@ -10,13 +10,13 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.static import Tensor, is_host_only, is_static, is_symbolic, scalar, to_device
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import cut
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.static import Tensor, is_host_only, is_static, is_symbolic, scalar, to_device
+from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics import indexing, ranking
-from onnx2jax.numerics.faults import require
 from onnx2jax.numerics.ranges import counting, index_type, narrowest, require_between
 from onnx2jax.numerics.scatter import scatter
 

@@ -4,9 +4,9 @@ import io
 
 import numpy as np
 
-from onnx2jax.core.limits import MAX_HOST_ELEMENTS
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 
 # Only the standard's formats: some of Pillow's other decoders start outside programs.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")

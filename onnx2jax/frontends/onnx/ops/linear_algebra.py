@@ -11,8 +11,8 @@ from onnx2jax.numerics.attention import is_like_mixing, mixing_product
 from onnx2jax.numerics.dense import as_factor, matrix
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indexing import checked
-from onnx2jax.numerics.packed import product
 from onnx2jax.numerics.preparation import preparation
+from onnx2jax.numerics.quantized.packed_matrix import product
 
 
 @op("MatMul", product=True, prepare={"b": matrix})

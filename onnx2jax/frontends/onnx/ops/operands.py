@@ -9,14 +9,7 @@ from jax import lax
 from jax.core import max_dim, min_dim
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from onnx2jax.core.static import (
-    Tensor,
-    ints,
-    is_static,
-    namespace,
-    namespace_for,
-    to_device,
-)
+from onnx2jax.graph.static import Tensor, ints, is_static, namespace, namespace_for, to_device
 
 Ints = np.ndarray | Sequence[int]
 """Integers that are an attribute at early opsets and a static input at later ones."""

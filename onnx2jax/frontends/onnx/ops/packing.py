@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 from onnx import TensorProto
 
-from onnx2jax.core.static import scalar
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.tensors import dtype_of
-from onnx2jax.numerics import gguf
-from onnx2jax.numerics.packing import in_groups, regroup
+from onnx2jax.graph.static import scalar
+from onnx2jax.numerics.quantized import gguf
+from onnx2jax.numerics.quantized.bits import in_groups, regroup
 
 
 @op("Pack", since=29)

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import is_float, is_integer
 from onnx2jax.frontends.onnx import windows
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.quantized import quantized
 from onnx2jax.frontends.onnx.tensors import dtype_of
+from onnx2jax.graph.dtypes import is_float, is_integer
 from onnx2jax.numerics import layout
-from onnx2jax.numerics import quantization as numerics
-from onnx2jax.numerics.packed import packed
-from onnx2jax.numerics.packing import in_groups, regroup
 from onnx2jax.numerics.preparation import Prepared, preparation
-from onnx2jax.numerics.quantization import Codes, Factor, Quantized, centered, exact, rearranged
+from onnx2jax.numerics.quantized import linear as numerics
+from onnx2jax.numerics.quantized.bits import in_groups, regroup
+from onnx2jax.numerics.quantized.linear import Codes, Factor, Quantized, centered, exact, rearranged
+from onnx2jax.numerics.quantized.packed_matrix import packed
 
 
 @quantized(microsoft, "QuantizeLinear", twin_at=1)

@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array
 from onnx import TensorProto
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.static import Tensor, is_static, scalar, to_device
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.tensors import dtype_of
+from onnx2jax.graph.static import Tensor, is_static, scalar, to_device
+from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.faults import require
+from onnx2jax.runtime.context import Context
 
 
 def _result_type(code: int | None, like: Array | None) -> np.dtype:

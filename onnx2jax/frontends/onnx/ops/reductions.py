@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.core import max_dim, min_dim
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.static import Tensor, ints, is_symbolic
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of
+from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.graph.static import Tensor, ints, is_symbolic
 from onnx2jax.numerics.elementwise import absolute, widened
 from onnx2jax.numerics.normalization import root
 from onnx2jax.numerics.ranking import arg_best

@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.limits import MAX_HOST_ELEMENTS
-from onnx2jax.core.static import Tensor, ints, namespace
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.graph.dtypes import is_float
+from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
+from onnx2jax.graph.static import Tensor, ints, namespace
+from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.numerics import resize as numerics
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.kernels import materialized
 from onnx2jax.numerics.layout import channels_first, channels_last
 
 CROP = "tf_crop_and_resize"

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.static import ints
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.windows import place_window
+from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.graph.static import ints
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.layout import channels_first, channels_last
 from onnx2jax.numerics.resize import LINEAR, cubic

@@ -5,14 +5,14 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.dtypes import is_float
-from onnx2jax.core.static import Tensor, is_host_only, is_static, namespace
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.graph.dtypes import is_float
+from onnx2jax.graph.static import Tensor, is_host_only, is_static, namespace
+from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics import indexing
 from onnx2jax.numerics.distinct import distinct
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.faults import require
+from onnx2jax.runtime.context import Context
 
 
 def _true_positions(mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.graph import TensorSpec
-from onnx2jax.core.limits import MAX_NODES
-from onnx2jax.core.static import Tensor, Value, ints, is_static, namespace, scalar, to_device
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.shapes import pieces
+from onnx2jax.graph.graph import TensorSpec
+from onnx2jax.graph.limits import MAX_NODES
+from onnx2jax.graph.static import Tensor, Value, ints, is_static, namespace, scalar, to_device
 from onnx2jax.numerics.indexing import take
+from onnx2jax.runtime.context import Context
 
 # Static items stay static, so that shape arithmetic can pass through a container.
 container = partial(op, folds=True, maybe_static=["items", "item"])

@@ -10,11 +10,11 @@ import numpy as np
 from jax.core import max_dim, min_dim
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.static import Tensor, Value, from_dims, ints, namespace, scalar, unit_axes
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of, cut, placed
+from onnx2jax.graph.static import Tensor, Value, from_dims, ints, namespace, scalar, unit_axes
+from onnx2jax.runtime.context import Context
 
 
 @op("Identity", folds=True, elementwise=True, maybe_static=["x"])

@@ -10,9 +10,9 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto, helper
 
-from onnx2jax.core.limits import MAX_HOST_ELEMENTS
-from onnx2jax.core.static import Tensor, cast, namespace, scalar, to_device
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
+from onnx2jax.graph.static import Tensor, cast, namespace, scalar, to_device
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.ranges import index_type
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.limits import MAX_HOST_ELEMENTS
-from onnx2jax.core.static import Tensor, namespace
 from onnx2jax.frontends import expressions
 from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import microsoft, op
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
+from onnx2jax.graph.static import Tensor, namespace
 from onnx2jax.numerics.lookup import row_positions
 
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import is_integer
-from onnx2jax.core.static import Tensor, is_static, namespace
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.graph.static import Tensor, is_static, namespace
 from onnx2jax.numerics.elementwise import absolute, widened
 
 

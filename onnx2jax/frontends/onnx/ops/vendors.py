@@ -10,9 +10,9 @@ from onnx import TensorProto
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op, quark
 from onnx2jax.frontends.onnx.ops.normalization import AFFINE, layer_normalization
-from onnx2jax.frontends.onnx.ops.slicing import slice_
-from onnx2jax.numerics import microscaling
+from onnx2jax.frontends.onnx.ops.slices import slice_
 from onnx2jax.numerics.elementwise import softplus
+from onnx2jax.numerics.quantized import microscaling
 
 _ROUNDINGS = {0: lax.round, 1: lambda x: jnp.floor(x + 0.5), 2: jnp.round}
 """Ties go away from zero, upwards, or to even."""

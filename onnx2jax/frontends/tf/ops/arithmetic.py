@@ -8,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.static import Tensor, cast, namespace, to_device
 from onnx2jax.frontends.shared.arithmetic import (
     abs_,
     are_equal,
@@ -32,6 +30,8 @@ from onnx2jax.frontends.shared.arithmetic import (
 from onnx2jax.frontends.tf.ops.lists import Unwritten
 from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.static import Tensor, cast, namespace, to_device
 
 folding = functools.partial(op, folds=True, elementwise=True)
 

@@ -2,10 +2,10 @@
 
 from jax import Array
 
-from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.shared.shapes import pairs
 from onnx2jax.frontends.tf.ops.windows import Layout
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.numerics import blocks
 
 

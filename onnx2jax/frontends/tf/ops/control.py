@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.core import control
-from onnx2jax.core.context import Context
-from onnx2jax.core.graph import Graph, Node
-from onnx2jax.core.rule import Rule
-from onnx2jax.core.static import Value, is_static, namespace, scalar, to_device
 from onnx2jax.frontends.shared.loops import run_while
 from onnx2jax.frontends.tf.ops.lists import Unwritten
 from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics.jaxprs import Closure
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rule import Rule
+from onnx2jax.graph.static import Value, is_static, namespace, scalar, to_device
+from onnx2jax.runtime import control
+from onnx2jax.runtime.context import Context
+from onnx2jax.transforms.jaxprs import Closure
 
 
 def _truth(x: Value) -> Value:

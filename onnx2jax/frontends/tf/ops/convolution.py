@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from jax import Array
 
-from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.shared.windows import grouped
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.numerics.conv import Filter, convolve
 from onnx2jax.numerics.preparation import preparation
 

@@ -4,15 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.static import (
-    Tensor,
-    from_dims,
-    scalar,
-)
 from onnx2jax.frontends.shared.shapes import fill, range_
 from onnx2jax.frontends.tf.ops.lists import Unwritten
 from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import Tensor, from_dims, scalar
 
 op("Fill", static=["shape"], folds=True)(fill)
 

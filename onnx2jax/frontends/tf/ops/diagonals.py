@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.static import Tensor, ints, scalar, to_device
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import Tensor, ints, scalar, to_device
 from onnx2jax.numerics.ranges import counting, narrowest
 
 MAIN = np.array(0)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import Tensor, ints
 
 
 def _complex(transform: Callable[..., Array], rank: int) -> Callable[..., Array]:

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.shared.images import (
     resize_bilinear,
     resize_nearest,
     sample_points,
 )
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics.faults import require
+from onnx2jax.graph.static import Tensor, ints
+from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics.indexing import checked
 from onnx2jax.numerics.resize import by_matrix, cubic, interpolate
 

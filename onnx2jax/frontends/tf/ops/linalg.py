@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from onnx2jax.errors import warn
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics.dense import as_factor
-from onnx2jax.numerics.faults import require
 from onnx2jax.numerics.preparation import preparation
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.graph import Node
-from onnx2jax.core.static import Tensor, is_static, namespace, to_device
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.graph import Node
+from onnx2jax.graph.static import Tensor, is_static, namespace, to_device
 from onnx2jax.numerics.lookup import positions
 
 

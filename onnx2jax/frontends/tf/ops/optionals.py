@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx2jax.core.static import Value
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import Value
 
 
 @jax.tree_util.register_dataclass

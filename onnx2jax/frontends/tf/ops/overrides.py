@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from onnx2jax.core import control
-from onnx2jax.core.context import Context
-from onnx2jax.core.faults import spoilt
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.rule import Rule
-from onnx2jax.core.static import Value, is_host_only, is_static, to_device
 from onnx2jax.errors import UnsupportedError, summary
-from onnx2jax.numerics.custom_gradient import with_gradient
-from onnx2jax.numerics.faults import report, watched
-from onnx2jax.numerics.jaxprs import Closure, trace
+from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.rule import Rule
+from onnx2jax.graph.static import Value, is_host_only, is_static, to_device
+from onnx2jax.jax_support.faults import report, watched
+from onnx2jax.runtime import control
+from onnx2jax.runtime.context import Context
+from onnx2jax.runtime.fault_policy import spoilt
+from onnx2jax.transforms.custom_gradient import with_gradient
+from onnx2jax.transforms.jaxprs import Closure, trace
 
 
 def _is_numeric(x: Value) -> bool:

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.shared.reductions import INT64
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs, patches
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.numerics.pool import argmax_pool, average_pool, lowest, max_pool
 
 Ints = tuple[int, ...]

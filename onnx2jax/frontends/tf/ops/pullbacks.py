@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.static import Tensor, from_dims, ints
 from onnx2jax.frontends.shared.shapes import mirror_pad, pairs
 from onnx2jax.frontends.tf.ops import (  # noqa: F401  Importing the rules registers them.
     convolution,
@@ -21,7 +20,8 @@ from onnx2jax.frontends.tf.ops import (  # noqa: F401  Importing the rules regis
 )
 from onnx2jax.frontends.tf.ops.windows import Layout
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics.faults import report, watched
+from onnx2jax.graph.static import Tensor, from_dims, ints
+from onnx2jax.jax_support.faults import report, watched
 from onnx2jax.numerics.normalization import batch_norm, moments
 
 Forward = Callable[..., Any]

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from onnx2jax.frontends.tf.ops.random import FLOAT32
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics.fake_quantization import fake_quantize, level_step
+from onnx2jax.numerics.quantized.fake_quantization import fake_quantize, level_step
 
 
 @op("Dequantize", buffers=["x", "low", "high"])

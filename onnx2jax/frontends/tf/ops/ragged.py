@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.graph import Node
-from onnx2jax.core.static import Tensor, ints, namespace, scalar
-from onnx2jax.frontends.tf.ops.scattering import counted
+from onnx2jax.frontends.tf.ops.scatters import counted
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.graph import Node
+from onnx2jax.graph.static import Tensor, ints, namespace, scalar
 
 
 def _coordinates(levels: Sequence[tuple[np.ndarray, int]]) -> tuple[np.ndarray, list[int]]:

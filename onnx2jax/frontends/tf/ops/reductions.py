@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.static import Tensor
 from onnx2jax.frontends.shared.reductions import (
     all_,
     any_,
@@ -23,6 +22,7 @@ from onnx2jax.frontends.shared.reductions import (
 )
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import Tensor
 from onnx2jax.numerics.elementwise import widened
 
 op("Sum", static=["axes"], folds=True)(sum_)

@@ -5,9 +5,6 @@ from collections.abc import Collection
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.graph import Node
-from onnx2jax.core.static import Tensor, cast, namespace, scalar
 from onnx2jax.frontends.shared.selection import (
     suppress_and_count,
     suppress_and_score,
@@ -17,8 +14,11 @@ from onnx2jax.frontends.shared.selection import (
 )
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.graph import Node
+from onnx2jax.graph.static import Tensor, cast, namespace, scalar
 from onnx2jax.numerics.detections import best_detections
 from onnx2jax.numerics.distinct import distinct
+from onnx2jax.runtime.context import Context
 
 op("Where", sized=[0], folds=True)(where)
 

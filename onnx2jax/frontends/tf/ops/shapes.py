@@ -7,16 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.static import (
-    Tensor,
-    cast,
-    from_dims,
-    ints,
-    is_static,
-    namespace,
-    scalar,
-)
 from onnx2jax.errors import printable
 from onnx2jax.frontends.shared.shapes import (
     INT32,
@@ -36,7 +26,9 @@ from onnx2jax.frontends.shared.shapes import (
 from onnx2jax.frontends.shared.slices import pack
 from onnx2jax.frontends.tf.ops.overrides import without_gradient
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.numerics.faults import escaped, require
+from onnx2jax.graph.static import Tensor, cast, from_dims, ints, is_static, namespace, scalar
+from onnx2jax.jax_support.faults import escaped, require
+from onnx2jax.runtime.context import Context
 
 op("Shape", shape_only=True)(shape_of)
 

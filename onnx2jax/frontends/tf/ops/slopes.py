@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.core.static import Tensor, cast, from_dims, ints, scalar, type_of
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.tf.ops.activations import SELU_ALPHA, SELU_SCALE
 from onnx2jax.frontends.tf.ops.functions import multiply_no_nan
 from onnx2jax.frontends.tf.ops.windows import Layout
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import Tensor, cast, from_dims, ints, scalar, type_of
 
 Slope = Callable[[Array], Array]
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from onnx2jax.core.dtypes import STRING
-from onnx2jax.core.limits import MAX_HOST_ELEMENTS
-from onnx2jax.core.static import ints
 from onnx2jax.frontends import expressions
-from onnx2jax.frontends.tf import hashing
+from onnx2jax.frontends.tf import hashes
 from onnx2jax.frontends.tf.ops.random import FLOAT32
 from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.dtypes import STRING
+from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
+from onnx2jax.graph.static import ints
 
 Texts = np.ndarray
 on_host = functools.partial(op, host=True)
@@ -269,9 +269,9 @@ def to_number(x: Texts, *, out_type: np.dtype = FLOAT32) -> np.ndarray:
 
 @on_host("StringToHashBucketFast")
 def hash_bucket(x: Texts, *, num_buckets: int) -> np.ndarray:
-    return _each(lambda text: hashing.fingerprint(text.encode()) % num_buckets, np.int64, x)
+    return _each(lambda text: hashes.fingerprint(text.encode()) % num_buckets, np.int64, x)
 
 
 @on_host("StringToHashBucketStrong")
 def keyed_bucket(x: Texts, *, num_buckets: int, key: tuple[int, ...]) -> np.ndarray:
-    return _each(lambda text: hashing.keyed_hash(key, text.encode()) % num_buckets, np.int64, x)
+    return _each(lambda text: hashes.keyed_hash(key, text.encode()) % num_buckets, np.int64, x)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.static import Tensor, cast, ints, namespace
 from onnx2jax.frontends.shared import arithmetic as shared
 from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.graph.static import Tensor, cast, ints, namespace
 
 folding = functools.partial(op, folds=True, elementwise=True)
 

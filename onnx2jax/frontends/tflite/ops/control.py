@@ -1,11 +1,11 @@
 """Branches and loops. Their subgraphs capture all that they do not carry."""
 
-from onnx2jax.core import control
-from onnx2jax.core.context import Context
-from onnx2jax.core.graph import Graph
-from onnx2jax.core.static import Value
 from onnx2jax.frontends.shared.loops import run_while
 from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.static import Value
+from onnx2jax.runtime import control
+from onnx2jax.runtime.context import Context
 
 
 def _truth(x: Value) -> Value:

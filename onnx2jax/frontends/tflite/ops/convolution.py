@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.shared.windows import grouped, named_padding
 from onnx2jax.frontends.tflite.registry import custom, op
+from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.numerics.conv import Filter, convolve
 from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.windows import spans

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.static import Tensor, ints
-from onnx2jax.frontends.shared import gathering as shared
+from onnx2jax.frontends.shared import gathers as shared
 from onnx2jax.frontends.shared.slices import slice_, strided_index
 from onnx2jax.frontends.tflite.registry import op
-from onnx2jax.numerics import faults, indexing
+from onnx2jax.graph.static import Tensor, ints
+from onnx2jax.jax_support import faults
+from onnx2jax.numerics import indexing
+from onnx2jax.runtime.context import Context
 
 reading = partial(op, passes_codes=slice(1))
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.dtypes import is_integer
 from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.preparation import preparation
 

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.frontends.tflite.registry import op
-from onnx2jax.numerics import quantization
-from onnx2jax.numerics.fake_quantization import fake_quantize
-from onnx2jax.numerics.kernels import materialized
-from onnx2jax.numerics.quantization import Codes, Quantized, exact, straight_through
+from onnx2jax.jax_support.kernel import materialized
+from onnx2jax.numerics.quantized import linear
+from onnx2jax.numerics.quantized.fake_quantization import fake_quantize
+from onnx2jax.numerics.quantized.linear import Codes, Quantized, exact, straight_through
 
 
 def _along(values: Any, x: Array, axis: int) -> Array:
@@ -30,7 +30,7 @@ def quantize(
     x: Array, *, scale: Any, zero_point: Any, quantized_dimension: int, dtype: np.dtype
 ) -> Codes:
     scale, zero_point = (_along(p, x, quantized_dimension) for p in (scale, zero_point))
-    return quantization.quantize(x.astype(np.float32), scale, zero_point, dtype)
+    return linear.quantize(x.astype(np.float32), scale, zero_point, dtype)
 
 
 @op("DEQUANTIZE", codes=["x"], buffers=["x"])
@@ -40,7 +40,7 @@ def dequantize(
     """With `signed`, the bytes of a uint8 tensor are read as int8."""
     x = lax.bitcast_convert_type(exact(x), np.int8) if signed else x
     scale, zero_point = (_along(p, exact(x), quantized_dimension) for p in (scale, zero_point))
-    return quantization.dequantize(x, scale, zero_point)
+    return linear.dequantize(x, scale, zero_point)
 
 
 def rounded(x: Array, *, dtype: np.dtype, **how: Any) -> Array:

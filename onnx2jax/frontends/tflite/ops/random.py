@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.static import Tensor, ints, scalar
 from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.graph.static import Tensor, ints, scalar
+from onnx2jax.runtime.context import Context
 
 
 @op("RANDOM_UNIFORM", static=["shape"])

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.core.context import Context
-from onnx2jax.core.static import Tensor
 from onnx2jax.frontends.shared import reductions as shared
 from onnx2jax.frontends.shared import selection
 from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.graph.static import Tensor
+from onnx2jax.runtime.context import Context
 
 reduction = partial(op, static=["axes"], folds=True)
 

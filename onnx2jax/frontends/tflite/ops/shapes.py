@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.core.static import Tensor, from_dims, ints, namespace
 from onnx2jax.frontends.shared import shapes as shared
 from onnx2jax.frontends.shared.slices import pack
 from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.graph.static import Tensor, from_dims, ints, namespace
 
 folding = partial(op, folds=True)
 moving = partial(folding, passes_codes=slice(1))

@@ -5,11 +5,11 @@ from typing import Any
 
 from jax import Array
 
-from onnx2jax.core.static import Tensor, ints
 from onnx2jax.frontends.shared.images import resize_bilinear, resize_nearest
 from onnx2jax.frontends.shared.shapes import pairs
 from onnx2jax.frontends.shared.windows import named_padding
 from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.numerics import blocks
 from onnx2jax.numerics.normalization import root
 from onnx2jax.numerics.pool import average_pool, max_pool

@@ -9,8 +9,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import onnx2jax
-from tests.onnx_models import assert_close, assert_matches, normal, parse, single_node
-from tests.random_nodes import assert_nodes_match
+from tests.helpers.onnx_models import assert_close, assert_matches, normal, parse, single_node
+from tests.helpers.random_nodes import assert_nodes_match
 
 A, B = np.array([[-7], [-6], [0], [7]]), np.array([-3, -1, 2, 5])
 INT64 = np.iinfo(np.int64)

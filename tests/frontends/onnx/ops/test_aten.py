@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_models import assert_matches, normal, run_onnxruntime, single_node
+from tests.helpers.onnx_models import assert_matches, normal, run_onnxruntime, single_node
 
 X, TABLE = normal(2, 4, 5), normal(6, 3)
 INDICES = np.array([1, 5, 2, 2, 0])

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 import onnx2jax
-from tests.onnx_cases import (
+from tests.helpers.onnx_cases import (
     Case,
     assert_case_gradients,
     assert_cases,
@@ -12,7 +12,7 @@ from tests.onnx_cases import (
     run_case,
     run_reference,
 )
-from tests.onnx_models import assert_close, normal
+from tests.helpers.onnx_models import assert_close, normal
 
 Q, K, V = normal(2, 4, 3, 6), normal(2, 2, 5, 6), normal(2, 2, 5, 3)
 

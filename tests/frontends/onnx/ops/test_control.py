@@ -5,7 +5,7 @@ import pytest
 from jax.experimental import checkify
 
 import onnx2jax
-from tests.onnx_models import (
+from tests.helpers.onnx_models import (
     assert_close,
     assert_gradient,
     assert_matches,

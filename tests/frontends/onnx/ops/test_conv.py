@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_cases import (
+from tests.helpers.onnx_cases import (
     Case,
     assert_case_gradients,
     assert_cases,
@@ -12,7 +12,7 @@ from tests.onnx_cases import (
     pick,
     run_case,
 )
-from tests.onnx_models import normal
+from tests.helpers.onnx_models import normal
 
 
 def random_conv(rng, op):

@@ -6,8 +6,14 @@ import pytest
 
 import onnx2jax
 from onnx2jax import Padded
-from tests.onnx_cases import Case, assert_case_gradients, assert_cases, assert_exports, run_case
-from tests.onnx_models import assert_close, assert_matches, normal, parse, run_onnxruntime
+from tests.helpers.onnx_cases import (
+    Case,
+    assert_case_gradients,
+    assert_cases,
+    assert_exports,
+    run_case,
+)
+from tests.helpers.onnx_models import assert_close, assert_matches, normal, parse, run_onnxruntime
 
 X = normal(2, 3, 8, 9)
 ROIS = np.float32(

@@ -7,8 +7,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, R
 
 import onnx2jax
 from onnx2jax.errors import OperatorError
-from tests.onnx_cases import Case
-from tests.onnx_models import assert_close, normal, parse, run_onnxruntime
+from tests.helpers.onnx_cases import Case
+from tests.helpers.onnx_models import assert_close, normal, parse, run_onnxruntime
 
 MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 TABLE, STEP, CACHE = normal(3, 8), normal(1, 1, 16), normal(1, 1, 4, 16)

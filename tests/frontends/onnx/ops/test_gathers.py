@@ -7,8 +7,14 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_models import assert_close, assert_gradient, assert_matches, normal, single_node
-from tests.random_nodes import assert_nodes_match, random_array, random_shape
+from tests.helpers.onnx_models import (
+    assert_close,
+    assert_gradient,
+    assert_matches,
+    normal,
+    single_node,
+)
+from tests.helpers.random_nodes import assert_nodes_match, random_array, random_shape
 
 REDUCTIONS = ["none", "add", "mul", "min", "max", "mean"]
 

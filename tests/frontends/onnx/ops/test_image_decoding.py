@@ -3,7 +3,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from tests.onnx_models import assert_matches, single_node
+from tests.helpers.onnx_models import assert_matches, single_node
 
 
 def test_data_that_is_no_image_gives_an_empty_one():

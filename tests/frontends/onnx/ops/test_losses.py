@@ -1,7 +1,7 @@
 import numpy as np
 
-from tests.onnx_cases import Case, assert_case_gradients, assert_cases, assert_exports
-from tests.onnx_models import normal
+from tests.helpers.onnx_cases import Case, assert_case_gradients, assert_cases, assert_exports
+from tests.helpers.onnx_models import normal
 
 
 def losses():

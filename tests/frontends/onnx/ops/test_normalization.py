@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_cases import (
+from tests.helpers.onnx_cases import (
     Case,
     assert_case_gradients,
     assert_cases,
@@ -11,7 +11,7 @@ from tests.onnx_cases import (
     run_case,
     run_reference,
 )
-from tests.onnx_models import assert_close, normal
+from tests.helpers.onnx_models import assert_close, normal
 
 X = normal(2, 4, 3, 5)
 

@@ -1,7 +1,7 @@
 import numpy as np
 
-from tests.onnx_cases import Case, assert_cases, run_reference
-from tests.onnx_models import normal
+from tests.helpers.onnx_cases import Case, assert_cases, run_reference
+from tests.helpers.onnx_models import normal
 
 
 def step(op, count, kinds, **attributes):

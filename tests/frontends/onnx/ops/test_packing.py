@@ -4,9 +4,9 @@ from onnx import TensorProto, defs
 from onnx.reference import ReferenceEvaluator
 
 import onnx2jax
-from onnx2jax.numerics.gguf import FORMATS
-from tests.onnx_models import assert_matches, single_node
-from tests.quantized_models import codes
+from onnx2jax.numerics.quantized.gguf import FORMATS
+from tests.helpers.onnx_models import assert_matches, single_node
+from tests.helpers.quantized_models import codes
 
 pytestmark = pytest.mark.skipif(not defs.has("Pack"), reason="these operators need onnx 1.24")
 

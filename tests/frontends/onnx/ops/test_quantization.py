@@ -7,8 +7,8 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import onnx2jax
-from tests.onnx_models import assert_matches, normal, parse, single_node
-from tests.quantized_models import assert_codes_match, codes, scales, weight_codes
+from tests.helpers.onnx_models import assert_matches, normal, parse, single_node
+from tests.helpers.quantized_models import assert_codes_match, codes, scales, weight_codes
 
 GRANULARITIES = [((), {}), ((5,), {"axis": -2}), ((2, 2, 7), {"axis": 1, "block_size": 3})]
 

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import onnx2jax
-from tests.onnx_models import assert_matches, parse, single_node
+from tests.helpers.onnx_models import assert_matches, parse, single_node
 
 KEY, ONES = jax.random.key(0), np.ones(4000, np.float32)
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.onnx_models import assert_matches, normal, single_node
-from tests.random_nodes import assert_nodes_match, random_array, random_axes, random_shape
+from tests.helpers.onnx_models import assert_matches, normal, single_node
+from tests.helpers.random_nodes import assert_nodes_match, random_array, random_axes, random_shape
 
 KINDS = ["Sum", "Prod", "Max", "Min", "Mean", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_cases import (
+from tests.helpers.onnx_cases import (
     Case,
     assert_case_gradients,
     assert_cases,
@@ -14,7 +14,7 @@ from tests.onnx_cases import (
     run_case,
     run_reference,
 )
-from tests.onnx_models import normal
+from tests.helpers.onnx_models import normal
 
 TRANSFORMS = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]

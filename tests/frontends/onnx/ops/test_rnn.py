@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_cases import (
+from tests.helpers.onnx_cases import (
     Case,
     assert_case_gradients,
     assert_cases,
@@ -13,7 +13,7 @@ from tests.onnx_cases import (
     pick,
     run_case,
 )
-from tests.onnx_models import assert_close
+from tests.helpers.onnx_models import assert_close
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 WITH_ALPHA = ["LeakyRelu", "ThresholdedRelu", "Elu"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_cases import (
+from tests.helpers.onnx_cases import (
     Case,
     assert_case_gradients,
     assert_cases,
@@ -13,7 +13,7 @@ from tests.onnx_cases import (
     run_case,
     run_reference,
 )
-from tests.onnx_models import assert_close, normal
+from tests.helpers.onnx_models import assert_close, normal
 
 X, GRID = normal(2, 4, 4, 5), 1.5 * normal(2, 3, 6, 2)
 

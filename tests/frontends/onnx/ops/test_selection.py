@@ -5,8 +5,14 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_models import assert_close, assert_matches, normal, run_onnxruntime, single_node
-from tests.random_nodes import assert_nodes_match
+from tests.helpers.onnx_models import (
+    assert_close,
+    assert_matches,
+    normal,
+    run_onnxruntime,
+    single_node,
+)
+from tests.helpers.random_nodes import assert_nodes_match
 
 X = np.float32([[2, 0, 2], [0, 0, 0], [-1, 3, -1], [2, 0, 2]])
 MASK = np.array([True, False, True])

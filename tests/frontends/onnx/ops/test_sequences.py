@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_models import assert_close, assert_matches, normal, parse
+from tests.helpers.onnx_models import assert_close, assert_matches, normal, parse
 
 PICK = """g (float[n] a, float[m] b, int64 i) => (float[k] y) {
     s = SequenceConstruct(a, b)

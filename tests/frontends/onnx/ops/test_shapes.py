@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_models import (
+from tests.helpers.onnx_models import (
     assert_close,
     assert_matches,
     normal,
@@ -13,7 +13,7 @@ from tests.onnx_models import (
     run_onnxruntime,
     single_node,
 )
-from tests.random_nodes import assert_nodes_match
+from tests.helpers.random_nodes import assert_nodes_match
 
 CONSTANTS = {
     "zero": np.array(0),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.onnx_cases import (
+from tests.helpers.onnx_cases import (
     Case,
     assert_case_gradients,
     assert_cases,
@@ -10,7 +10,7 @@ from tests.onnx_cases import (
     run_case,
     run_reference,
 )
-from tests.onnx_models import normal
+from tests.helpers.onnx_models import normal
 
 REAL, COMPLEX = normal(2, 5, 12, 1), normal(2, 5, 12, 2)
 

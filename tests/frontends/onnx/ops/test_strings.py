@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.ml_models import assert_all_match, side_by_side, texts
-from tests.onnx_models import assert_close, assert_matches, run_onnxruntime, single_node
+from tests.helpers.ml_models import assert_all_match, side_by_side, texts
+from tests.helpers.onnx_models import assert_close, assert_matches, run_onnxruntime, single_node
 
 
 def check(x, op, cases, domain="", opset=21):

@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 import onnx2jax
-from tests.onnx_models import (
+from tests.helpers.onnx_models import (
     assert_close,
     assert_gradient,
     assert_matches,

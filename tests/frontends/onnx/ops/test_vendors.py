@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 from onnx2jax.frontends.onnx.domains import find_rule
-from tests.onnx_models import assert_matches, normal, run_onnxruntime, single_node
+from tests.helpers.onnx_models import assert_matches, normal, run_onnxruntime, single_node
 
 OUTSIDE_THE_STANDARD = {
     "": """ATan ATen ConstantFill DynamicScale Erfc Erfinv Expm1 ImageScaler LayerNorm Log1p

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onnx2jax.frontends.tf.ops
-from onnx2jax.frontends.tf.inlining import HANDLERS
+from onnx2jax.frontends.tf.inliner import HANDLERS
 from onnx2jax.frontends.tf.registry import op
 from tests.frontends.tf.ops import (
     test_gradient_kernels,
@@ -18,7 +18,7 @@ from tests.frontends.tf.ops import (
     test_tensors,
     test_text,
 )
-from tests.frontends.tf.ops.operator_cases import apply, implied_attributes, op_def, tf
+from tests.helpers.tf_operator_cases import apply, implied_attributes, op_def, tf
 
 CASES = [*test_maths.CASES, *test_networks.CASES, *test_tensors.CASES, *test_gradient_kernels.CASES]
 TESTED = {

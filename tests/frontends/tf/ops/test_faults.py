@@ -6,7 +6,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax.errors import OperatorError
-from tests.frontends.tf.programs import assert_close, normal, tf, traced
+from tests.helpers.tf_programs import assert_close, normal, tf, traced
 
 X = normal(3, 3)
 BOX = [[0.0, 0, 1, 1]]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.frontends.tf.ops.operator_cases import (
+from tests.helpers.tf_operator_cases import (
     case,
     check,
     complex_normal,

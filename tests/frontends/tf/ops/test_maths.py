@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from onnx2jax.frontends.tf.registry import op
-from tests.frontends.tf.ops.operator_cases import (
+from tests.helpers.precisions import product_precisions
+from tests.helpers.tf_operator_cases import (
     Comparison,
     case,
     check,
@@ -17,7 +18,6 @@ from tests.frontends.tf.ops.operator_cases import (
     tf,
     uniform,
 )
-from tests.precisions import product_precisions
 
 X, Y, Z = normal(2, 3), normal(3, seed=1), complex_normal(2, 3)
 CUBE = normal(2, 3, 4)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.frontends.tf.ops.operator_cases import (
+from tests.helpers.tf_operator_cases import (
     apply,
     case,
     check,

@@ -7,8 +7,8 @@ from scipy import stats
 
 import onnx2jax
 from onnx2jax import Onnx2JaxError
-from onnx2jax.core.dtypes import canonical
-from tests.frontends.tf.ops.operator_cases import Comparison, case, convert, each, i32, tf
+from onnx2jax.graph.dtypes import canonical
+from tests.helpers.tf_operator_cases import Comparison, case, convert, each, i32, tf
 
 pytestmark = pytest.mark.filterwarnings("ignore:from its seed", "ignore:.*advances its seed")
 

@@ -3,16 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.frontends.tf.ops.operator_cases import (
-    case,
-    check,
-    complex_normal,
-    each,
-    f32,
-    i32,
-    normal,
-    tf,
-)
+from tests.helpers.tf_operator_cases import case, check, complex_normal, each, f32, i32, normal, tf
 
 X, CUBE, ROWS = normal(2, 3), normal(3, 4, 5), normal(5, 2)
 V, M = i32([4, 1, 3, 1, 4, 2]), i32([[1, 2, 3], [4, 5, 6]])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.frontends.tf.ops.operator_cases import apply, case, each, f32, tf, without_defaults
+from tests.helpers.tf_operator_cases import apply, case, each, f32, tf, without_defaults
 
 TEXTS = ["  The Cat, the HAT!\t", "", "Äpfel  und\u00a0Birnen", "a,,b,", "x"]
 OF_EVERY_LENGTH = [("é" + "The quick brown fox" * 12)[:n] for n in range(200)]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from onnx2jax import Onnx2JaxError
-from tests.frontends.tf.ops.operator_cases import (
+from tests.helpers.tf_operator_cases import (
     as_list,
     assert_same,
     case,

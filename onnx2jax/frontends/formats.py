@@ -1,0 +1,119 @@
+"""Finds out what a source is, and hands it to its frontend."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from onnx2jax.errors import InputError, ModelError, printable
+from onnx2jax.frontends.folder import LFS_MARK, LFS_POINTER
+from onnx2jax.frontends.onnx.frontend import ONNX
+from onnx2jax.frontends.source import Frontend, Source
+from onnx2jax.frontends.tf.frontend import KERAS_IN_TRAINING, TENSORFLOW
+from onnx2jax.frontends.tf.reader import saved_model_file
+from onnx2jax.frontends.tflite.frontend import TFLITE
+
+FRONTENDS = (TFLITE, ONNX, TENSORFLOW)  # Only the first has a mark to know it by.
+
+_MAX_MESSAGE_BYTES = 2**31  # Protobuf's own limit.
+_HEAD_BYTES = 512
+
+_PYTORCH = "a PyTorch file; load it in PyTorch and export it with torch.onnx.export"
+_KERAS = "a Keras file; load it in Keras, and convert the model or its export"
+
+# What people mistake for a model: where a mark stands in the file (None: early on), and what it is.
+_OTHER_FILES = [
+    (0, LFS_MARK, LFS_POINTER),
+    (4, b"ORTM", "an onnxruntime .ort file; convert the .onnx file that it was made from"),
+    (0, b"\x89HDF", _KERAS),
+    (30, b"metadata.json", _KERAS),
+    (30, b"config.json", _KERAS),
+    (0, b"\x80\x02\x8a\x0a", _PYTORCH),
+    (None, b"data.pkl", _PYTORCH),
+    (0, b"PK\x03\x04", "a zip archive; unpack it. Export a PyTorch file with torch.onnx.export"),
+    (0, b"\x1f\x8b", "a gzip archive; unpack it first"),
+    (0, b"GGUF", "a GGUF file; export the original model to ONNX"),
+    (8, b'{"', "a safetensors file, which holds no graph; export the model to ONNX"),
+    (None, b"<html", "an HTML page; download the raw file, not the page that shows it"),
+    (None, b"<!doctype html", "an HTML page; download the raw file, not the page that shows it"),
+]
+
+
+def read(source: Any, training: bool = False) -> Source:
+    frontends = (KERAS_IN_TRAINING,) if training else FRONTENDS
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _read_bytes(bytes(source), None, frontends)
+    path = path_of(source)
+    try:
+        if hasattr(source, "read"):
+            if not isinstance(source.read(0), bytes):
+                raise InputError("the file is open as text; open it with mode 'rb'")
+            return _read_bytes(source.read(), path, frontends)
+        if path is not None:
+            return _read_file(saved_model_file(path) if path.is_dir() else path, frontends)
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or 'it'}: {error.strerror}") from error
+    for frontend in frontends:
+        if loaded := frontend.read_object(source):
+            return loaded
+    advice = "; export it with torch.onnx.export" if hasattr(source, "state_dict") else ""
+    raise InputError(
+        f"cannot convert a {type(source).__name__}{advice}. Pass a path, bytes, an open binary "
+        f"file, an onnx.ModelProto, or a TensorFlow GraphDef, function or Keras model"
+    )
+
+
+def frontend_of(source: Source) -> Frontend:
+    return next(frontend for frontend in FRONTENDS if source.format in frontend.formats)
+
+
+@contextmanager
+def naming(source: Any) -> Iterator[None]:
+    """Puts the file's name in front of the errors that are about it."""
+    try:
+        yield
+    except ModelError as error:
+        if (path := path_of(source)) and not str(error).startswith(printable(path)):
+            raise type(error)(f"{path}: {error}") from error.__cause__
+        raise
+
+
+def path_of(source: Any) -> Path | None:
+    name = getattr(source, "name", None) if hasattr(source, "read") else source
+    return Path(name) if isinstance(name, str | os.PathLike) else None
+
+
+def _read_file(path: Path, frontends: Sequence[Frontend]) -> Source:
+    if "\0" in str(path) or path.is_char_device() or path.is_block_device():
+        raise ModelError("this path is not that of a file")
+    with path.open("rb") as stream:
+        if path.stat().st_size < _MAX_MESSAGE_BYTES:
+            return _read_bytes(stream.read(), path, frontends)
+        _refuse_other_files(stream.read(_HEAD_BYTES))
+    raise ModelError("a model's own file is under 2 GiB. If this is its data, pass the model")
+
+
+def _read_bytes(data: bytes, path: Path | None, frontends: Sequence[Frontend]) -> Source:
+    try:
+        for frontend in frontends:
+            if loaded := frontend.read_bytes(data, path):
+                return loaded
+    except SyntaxError as error:  # The suffix or the first line promised a text format.
+        _refuse_other_files(data[:_HEAD_BYTES])
+        raise ModelError(str(error)) from None
+    _refuse_other_files(data[:_HEAD_BYTES])
+    raise ModelError(
+        f"these {len(data):,} bytes are no ONNX model, TensorFlow graph or TFLite file. They may "
+        f"be truncated or corrupt; download or export it again"
+    )
+
+
+def _refuse_other_files(head: bytes) -> None:
+    if not head:
+        raise ModelError("the file is empty; download or export it again") from None
+    for offset, mark, meaning in _OTHER_FILES:
+        if mark in head.lower() if offset is None else head.startswith(mark, offset):
+            raise ModelError(f"this is {meaning}") from None

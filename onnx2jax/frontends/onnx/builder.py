@@ -1,0 +1,286 @@
+"""Builds a `Graph` from an ONNX source: names made unique, functions inlined, weights hoisted."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TypeProto
+from onnx.defs import OpSchema
+
+from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.onnx import attributes, functions, tensors
+from onnx2jax.frontends.onnx import patterns as _  # noqa: F401  Importing it registers the rules.
+from onnx2jax.frontends.onnx.domains import REVIEWED, find_rule, schema_at
+from onnx2jax.frontends.onnx.functions import domain_of, opsets_of
+from onnx2jax.frontends.onnx.host_steps import separate_host_steps
+from onnx2jax.frontends.onnx.quantized import with_scales_as_buffers
+from onnx2jax.frontends.onnx.specs import inferred_types, spec_of
+from onnx2jax.frontends.source import Source, refuse_signature
+from onnx2jax.graph.graph import Graph, Node, TensorSpec
+from onnx2jax.graph.limits import check_nesting, check_node_count
+from onnx2jax.graph.registry import alias
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What the nodes of one graph or function body see."""
+
+    names: ChainMap[str, str]  # From the file's tensor names to unique ones.
+    opsets: Mapping[str, int]
+    prefix: str = ""
+    # A function's attributes, each with the scope in which it was written.
+    arguments: Mapping[str, tuple[AttributeProto, Scope]] = field(default_factory=dict)
+    depth: int = 0
+    in_function: bool = False
+
+
+def build(
+    source: Source, signature: str | None, replaced: Collection[tuple[str, str]], infer_types: bool
+) -> Graph:
+    refuse_signature(signature)
+    try:
+        model = ModelProto.FromString(source.data)
+        graph = _Builder(model, source.tensors, replaced).main_graph(infer_types)
+        return separate_host_steps(with_scales_as_buffers(graph), model.graph)
+    except (ValueError, TypeError, DecodeError) as error:  # A bad type code, name or nesting.
+        raise ModelError(f"the model is malformed: {summary(error)}") from None
+
+
+def located(
+    model: ModelProto, source: Source, replaced: Collection[tuple[str, str]]
+) -> tuple[Graph, Mapping[str, tuple[GraphProto, str]]]:
+    """The graph, and where and under which name `model` defines each tensor outside functions."""
+    builder = _Builder(model, source.tensors, replaced)
+    return builder.main_graph(False), builder.defined_in
+
+
+class _Builder:
+    def __init__(
+        self,
+        model: ModelProto,
+        arrays: Mapping[str, np.ndarray],
+        replaced: Collection[tuple[str, str]],
+    ) -> None:
+        self.model, self.arrays, self.replaced = model, arrays, replaced
+        self.places = tensors.stored_tensors(model)  # Kept alive, so that their ids stay theirs.
+        self.keys = {id(place): str(index) for index, place in enumerate(self.places)}
+        self.functions = functions.local_functions(model, replaced)
+        self.definitions = Counter(_defined_names(model.graph, everywhere=True))
+        self.taken: set[str] = set()
+        self.weights: dict[str, np.ndarray] = {}
+        self.stored_as: dict[str, str] = {}  # From a key of the source to the weight's name.
+        self.types: dict[str, TypeProto] | None = None
+        self.defined_in: dict[str, tuple[GraphProto, str]] = {}
+        self.node_count = 0
+
+    def main_graph(self, infer_types: bool) -> Graph:
+        proto = self.model.graph
+        graph = self.graph(proto, Scope(ChainMap(), opsets_of(self.model.opset_import)))
+        declared = {value.name: value.type for value in proto.value_info}
+        declared |= self.inferred_types() if infer_types else {}
+        declared |= {v.name: v.type for v in (*proto.output, *proto.input) if v.type.ByteSize()}
+        needed = declared if infer_types else {*graph.inputs, *graph.outputs} & declared.keys()
+        specs = {name: TensorSpec(name, x.dtype, x.shape) for name, x in self.weights.items()}
+        return graph.replace(
+            inputs=tuple(name for name in graph.inputs if name not in self.weights),
+            weights=self.weights,
+            specs=specs | {name: spec_of(name, declared[name]) for name in needed},
+            overridable=frozenset(graph.inputs).intersection(self.weights),
+            origins={name: key for key, name in self.stored_as.items()},
+        )
+
+    def inferred_types(self) -> dict[str, TypeProto]:
+        if self.types is None:
+            self.types = inferred_types(
+                self.model, [self.arrays.get(k) for k in self.keys.values()]
+            )
+        return self.types
+
+    def graph(self, proto: GraphProto, outer: Scope, prefix: str = "") -> Graph:
+        scope = replace(outer, names=outer.names.new_child(), prefix=prefix, depth=outer.depth + 1)
+        self.define(scope, _defined_names(proto))
+        if not scope.in_function:
+            self.defined_in |= {unique: (proto, n) for n, unique in scope.names.maps[0].items()}
+        nodes = [
+            *(node for t in proto.initializer for node in self.weight(scope.names[t.name], t)),
+            *(
+                n
+                for t in proto.sparse_initializer
+                for n in self.weight(scope.names[t.values.name], t)
+            ),
+            *self.nodes(proto.node, scope),
+        ]
+        inputs = [scope.names[value.name] for value in proto.input if value.name]
+        if prefix:
+            inputs = [name for name in inputs if name not in self.weights]
+        outputs = [self.lookup(scope, value.name) for value in proto.output]
+        declared = {scope.names[value.name]: value.type for value in proto.input if value.name}
+        typed = zip(outputs, proto.output, strict=True)
+        specs = {n: spec_of(n, v.type) for n, v in typed if v.type.HasField("tensor_type")}
+        specs |= {name: spec_of(name, declared[name]) for name in inputs}
+        return Graph(tuple(nodes), tuple(dict.fromkeys(inputs)), tuple(outputs), specs=specs)
+
+    def define(self, scope: Scope, names: Iterable[str], always_prefix: bool = False) -> None:
+        """Gives each tensor of a scope a unique name. The main graph's keep their own."""
+        check_nesting(scope.depth)
+        for name in names:
+            if not isinstance(name, str):
+                raise ModelError(f"the tensor name {name!r} is not UTF-8 text")
+            if name in scope.names.maps[0]:
+                raise ModelError(f"the tensor '{name}' is defined twice in one graph")
+            clashes = always_prefix or self.definitions[name] != 1 or name in self.taken
+            unique = scope.prefix + name if clashes else name
+            if unique in self.taken or (unique != name and unique in self.definitions):
+                unique = f"{unique}#{len(self.taken)}"
+            self.taken.add(unique)
+            scope.names[name] = unique
+
+    def lookup(self, scope: Scope, name: str) -> str:
+        """The unique name of a tensor. One that is not in scope must not match another scope's."""
+        if name in scope.names or not name:
+            return scope.names.get(name, "")
+        return f"{name} (out of scope)" if name in self.definitions else str(name)
+
+    def weight(self, name: str, place: tensors.Stored) -> list[Node]:
+        """Hoists a stored tensor. All calls of a function share the weights in its body."""
+        key = self.keys.get(id(place))
+        if key in self.stored_as:
+            return [alias(name, self.stored_as[key])]
+        self.weights[name] = self.array(place)
+        if key is not None:
+            self.stored_as[key] = name
+        return []
+
+    def array(self, place: tensors.Stored) -> np.ndarray:
+        key = self.keys.get(id(place))
+        return tensors.decode(place) if key is None else self.arrays[key]
+
+    def nodes(self, protos: Sequence[NodeProto], scope: Scope) -> list[Node]:
+        self.node_count += len(protos)
+        check_node_count(self.node_count)
+        nodes = []
+        for proto in protos:
+            domain = domain_of(proto)
+            header = Node(
+                str(proto.name),
+                str(proto.op_type),
+                tuple(self.lookup(scope, name) for name in proto.input),
+                tuple(self.lookup(scope, name) for name in proto.output),
+                domain=domain,
+                version=scope.opsets.get(domain, REVIEWED.get(domain, 1)),
+            )
+            try:
+                nodes += self.node(proto, header, scope) if any(header.outputs) else []
+            except (ValueError, TypeError, KeyError) as error:
+                raise ModelError(f"{header} is malformed: {summary(error)}") from None
+        return nodes
+
+    def node(self, proto: NodeProto, node: Node, scope: Scope) -> list[Node]:
+        """What one node of the file becomes: itself, a weight, or a function's body."""
+        given = {
+            a.name: scope.arguments[a.ref_attr_name] if a.ref_attr_name else (a, scope)
+            for a in proto.attribute
+            if not a.ref_attr_name or a.ref_attr_name in scope.arguments
+        }
+        given.pop("consumed_inputs", None)  # A hint about memory, from before opset 6.
+        domain, op, version = node.domain, node.op, node.version or 1
+        rule, schema = None, None
+        if (domain, op) not in self.replaced:
+            if (domain, op) == ("", "Constant"):
+                return self.constant(node.outputs[0], {name: a for name, (a, _) in given.items()})
+            if function := self.functions.get((domain, op, proto.overload)):
+                return self.inline(function, node, given, scope)
+            rule, schema = find_rule(domain, op, version), schema_at(domain, op, version)
+        if schema and rule:
+            attributes.check({name: a for name, (a, _) in given.items()}, schema, rule)
+            node = _fitted(node, schema)
+        elif schema and (body := functions.schema_body(schema, proto, version, self.type_of)):
+            return self.inline(body, node, functions.defaults(schema, scope) | given, scope)
+
+        owner = node.name or node.writes[0]
+        decoded = {
+            name: self.attribute(a, at, f"{owner}/{name}/") for name, (a, at) in given.items()
+        }
+        inputs = list(node.inputs)
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        return [Node(node.name, op, tuple(inputs), node.outputs, decoded, rule, domain, version)]
+
+    def type_of(self, name: str) -> TypeProto:
+        declared = (value.type for value in self.model.graph.input if value.name == name)
+        return next(declared, None) or self.inferred_types().get(name) or TypeProto()
+
+    def constant(self, name: str, given: Mapping[str, AttributeProto]) -> list[Node]:
+        if len(given) != 1:
+            raise ValueError(f"it must have one attribute with its value, but has {list(given)}")
+        ((key, attribute),) = given.items()
+        if attribute.HasField("t") or attribute.HasField("sparse_tensor"):
+            return self.weight(
+                name, attribute.t if attribute.HasField("t") else attribute.sparse_tensor
+            )
+        if id(attribute) in self.keys:
+            return self.weight(name, attribute)
+        self.weights[name] = tensors.listed_value(key, attributes.plain_value(attribute))
+        return []
+
+    def attribute(self, attribute: AttributeProto, scope: Scope, prefix: str) -> Any:
+        match attributes.kind_of(attribute):
+            case "GRAPH":
+                return self.graph(attribute.g, scope, prefix)
+            case "TENSOR":
+                return self.array(attribute.t)
+            case "SPARSE_TENSOR":
+                return self.array(attribute.sparse_tensor)
+            case "TYPE_PROTO":
+                return spec_of(attribute.name, attribute.tp)
+        return attributes.plain_value(attribute)
+
+    def inline(
+        self,
+        function: FunctionProto,
+        call: Node,
+        given: Mapping[str, tuple[AttributeProto, Scope]],
+        outer: Scope,
+    ) -> list[Node]:
+        if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
+            raise ValueError("it has more inputs or outputs than the function that it calls")
+        inputs = dict.fromkeys(function.input, "") | dict(
+            zip(function.input, call.inputs, strict=False)
+        )
+        arguments = {a.name: (a, outer) for a in function.attribute_proto} | dict(given)
+        opsets = {**outer.opsets, **opsets_of(function.opset_import)}
+        prefix = f"{call.name or call.writes[0]}/"
+        scope = Scope(ChainMap(inputs), opsets, prefix, arguments, outer.depth + 1, True)
+        defined = (name for node in function.node for name in node.output if name)
+        self.define(scope, defined, always_prefix=True)
+        results = zip(call.outputs, function.output, strict=False)
+        return [
+            *self.nodes(function.node, scope),
+            *(alias(name, self.lookup(scope, result)) for name, result in results if name),
+        ]
+
+
+def _fitted(node: Node, schema: OpSchema) -> Node:
+    """Checks what passes may assume: required inputs are named, and no output is one too many."""
+    for name, formal in zip(node.inputs, schema.inputs, strict=False):
+        if not name and formal.option == OpSchema.FormalParameterOption.Single:
+            raise ValueError(f"it lacks the input '{formal.name}'")
+    if any(node.outputs[schema.max_output :]):
+        raise ValueError(f"it names {len(node.outputs)} outputs but has {schema.max_output}")
+    return replace(node, outputs=node.outputs[: schema.max_output])
+
+
+def _defined_names(graph: GraphProto, everywhere: bool = False) -> Iterable[str]:
+    """The tensors that a graph defines, or also those of its subgraphs."""
+    given = [value.name for value in (*graph.input, *graph.initializer)]
+    given += [sparse.values.name for sparse in graph.sparse_initializer]
+    yield from dict.fromkeys(given)
+    for node in graph.node:
+        yield from filter(None, node.output)
+        for subgraph in functions.subgraphs_of(node) if everywhere else ():
+            yield from _defined_names(subgraph, everywhere)

@@ -1,0 +1,1 @@
+"""The rules for com.microsoft, the domain of onnxruntime's own operators."""

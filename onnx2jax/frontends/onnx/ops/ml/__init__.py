@@ -1,0 +1,1 @@
+"""The rules for ai.onnx.ml, the domain of classical machine learning."""

@@ -1,0 +1,126 @@
+"""Reads an ONNX file and its external data into a `Source`."""
+
+import re
+from collections.abc import Callable
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf import json_format, message, text_format
+from onnx import ModelProto, SparseTensorProto, TensorProto
+
+from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.folder import Folder
+from onnx2jax.frontends.onnx.tensors import Stored, decode, dtype_of, stored_tensors
+from onnx2jax.frontends.source import Source
+from onnx2jax.graph.limits import check_expansion, check_nesting, check_node_count, element_count
+
+PARSE_ERRORS = (
+    message.DecodeError,
+    text_format.ParseError,
+    json_format.ParseError,
+    onnx.parser.ParseError,
+    ValueError,
+    RecursionError,
+)
+
+
+def format_of(path: Path) -> str:
+    """The onnx package's name for the serialisation that a file's suffix stands for."""
+    return (
+        onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower())
+        or "protobuf"
+    )
+
+
+def read_bytes(data: bytes, path: Path | None) -> Source | None:
+    """The model in `data`, or `None` if that is no ONNX. `path` locates its external data.
+
+    A file whose suffix promises a text format that it does not have raises `SyntaxError`.
+    """
+    format = format_of(path) if path else "protobuf"
+    try:
+        content = data if format == "protobuf" else data.decode("utf-8-sig")
+        if format == "onnxtxt":
+            check_nesting(_bracket_depth(data))
+        model = onnx.load_model_from_string(content, format)
+    except PARSE_ERRORS as error:
+        if format == "protobuf" or (path and path.suffix.lower() == ".pbtxt"):  # Or TensorFlow's.
+            return None
+        raise SyntaxError(f"this is no ONNX model in {format} format: {summary(error)}") from None
+    return _split(model, path) if model.HasField("graph") else None
+
+
+def _bracket_depth(text: bytes) -> int:
+    """The onnx package's parser of its own syntax recurses without a limit, and can crash."""
+    tokens = re.findall(rb'"(?:[^"\\]|\\.)*+"?|#[^\n]*|[(){}]', text, re.DOTALL)
+    steps = ((token in b"({") - (token in b")}") for token in tokens)
+    return max(accumulate(steps), default=0)
+
+
+def read_message(model: object) -> Source | None:
+    if not isinstance(model, ModelProto):
+        return None
+    if not model.HasField("graph"):
+        raise ModelError("the ModelProto has no graph")
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return _split(copy, None)
+
+
+def _split(model: ModelProto, path: Path | None) -> Source:
+    """Moves the tensors' bytes out of `model`, so that they are held once."""
+    check_node_count(len(model.graph.node))
+    tensors, read_external, expanded = {}, _external_reader(path), 0
+    for index, place in enumerate(stored_tensors(model)):
+        try:
+            if isinstance(place, SparseTensorProto):
+                expanded += element_count(place.dims)
+                check_expansion(expanded)
+            tensors[str(index)] = _take(place, read_external)
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
+            shape = list(getattr(place, "dims", []))
+            raise ModelError(
+                f"the data of tensor '{getattr(place, 'name', '')}' does not match its type and "
+                f"shape {shape}: {summary(error)}"
+            ) from None
+    return Source("onnx", model.SerializeToString(), tensors)
+
+
+def _take(place: Stored, read_external: Callable[[TensorProto], np.ndarray]) -> np.ndarray:
+    if not isinstance(place, TensorProto):
+        return decode(place)
+    if place.data_location == TensorProto.EXTERNAL:
+        return read_external(place)
+    array = decode(place)
+    if place.HasField("raw_data"):
+        place.raw_data = b""
+    return array
+
+
+def _external_reader(path: Path | None) -> Callable[[TensorProto], np.ndarray]:
+    folder = Folder(path) if path else None
+    ranges: dict[tuple[str, int, int], np.ndarray] = {}  # Tied weights may share their bytes.
+
+    def read(tensor: TensorProto) -> np.ndarray:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        file, content = entries.get("location", ""), f"the external data of tensor '{tensor.name}'"
+        if folder is None:
+            raise ModelError(
+                f"{content} is in '{file}'. Pass the model's path, since a model in memory reads "
+                f"no files"
+            )
+        dtype = dtype_of(tensor.data_type)
+        bits = len(onnx.numpy_helper.from_array(np.zeros(8, dtype)).raw_data)
+        offset = int(entries.get("offset", 0))
+        length = int(entries.get("length", -(-element_count(tensor.dims) * bits // 8)))
+        if (file, offset, length) not in ranges:
+            ranges[file, offset, length] = folder.read(file, content, offset, length)
+        data = ranges[file, offset, length]
+        if bits == 8 * dtype.itemsize:
+            return data.view(dtype).reshape(tensor.dims)
+        packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
+        return decode(packed)
+
+    return read

@@ -1,0 +1,116 @@
+"""Writes an ONNX source back to a file, so that a save that is cut short harms nothing."""
+
+import re
+import secrets
+from functools import partial
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, numpy_helper
+
+from onnx2jax.frontends.files import creating, replacing
+from onnx2jax.frontends.onnx.reader import PARSE_ERRORS, format_of
+from onnx2jax.frontends.onnx.tensors import Stored, decode, stored_tensors
+from onnx2jax.frontends.source import Source
+
+MAX_INLINE_BYTES = 2**31 - 2**24
+"""Protobuf refuses a message of 2 GiB, so a model near that size gets external data."""
+
+_SMALL_BYTES = 1024  # Smaller tensors stay inline, where shape inference can read them.
+_PAGE = 4096  # ONNX recommends offsets that can be mapped into memory.
+
+
+def write(source: Source, path: Path) -> None:
+    model, external = _assemble(source)
+    # The data gets a new name, since the old model needs its own until it is replaced.
+    old_data, name = _data_files(path), f"{path.name}.{secrets.token_hex(4)}.data"
+    replaced, size = [path, *old_data], path.stat().st_size if old_data else 0
+    note = {"new": [name] if external else [], "old": [x.name for x in old_data], "size": size}
+    with replacing(path, replaced, partial(_remove_unused_data, path), note) as stream:
+        if external:
+            with creating(path.with_name(name), replaced) as data:
+                for tensor, x in external:
+                    _append(data, name, tensor, _raw_bytes(x))
+        stream.write(onnx.serialization.registry.get(format_of(path)).serialize_proto(model))
+
+
+def _remove_unused_data(path: Path, draft: Path, note: Any) -> None:
+    """Removes the new data if the draft never took the model's place, and otherwise the old."""
+    for name in note["new" if draft.exists() else "old"] if note else ():
+        is_ours = re.fullmatch(re.escape(path.name) + r"\.[0-9a-f]{8}\.data", name)
+        if is_ours and (draft.exists() or not _is_needed(name, path, note["size"])):
+            path.with_name(name).unlink(missing_ok=True)
+
+
+def _data_files(path: Path) -> list[Path]:
+    """Those that the model at `path` refers to, if there is one."""
+    try:
+        model = (
+            onnx.load(path, format_of(path), load_external_data=False) if path.is_file() else None
+        )
+    except (OSError, *PARSE_ERRORS):
+        return []
+    tensors = [x for x in stored_tensors(model or ModelProto()) if isinstance(x, TensorProto)]
+    names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    return [path.parent / name for name in names if isinstance(name, str) and "\0" not in name]
+
+
+def _is_needed(data: str, path: Path, size: int) -> bool:
+    """Whether a model beside `path`, or any file of the replaced one's size, names a data file."""
+    for file in path.parent.iterdir():
+        is_model = onnx.serialization.registry.get_format_from_file_extension(file.suffix.lower())
+        length = file.stat().st_size if file.is_file() else 0
+        if length and (is_model or file == path or length == size):
+            with file.open("rb") as stream, mmap(stream.fileno(), 0, access=ACCESS_READ) as content:
+                if content.find(data[-len("12345678.data") :].encode()) >= 0:
+                    return True
+    return False
+
+
+def _assemble(source: Source) -> tuple[ModelProto, list[tuple[TensorProto, np.ndarray]]]:
+    """The model with its tensors put back, but for those listed, which need external data."""
+    model, external = ModelProto.FromString(source.data), []
+    too_large = len(source.data) + sum(x.nbytes for x in source.tensors.values()) > MAX_INLINE_BYTES
+    for index, place in enumerate(stored_tensors(model)):
+        x = source.tensors[str(index)]
+        if isinstance(place, TensorProto) and (
+            place.data_location == TensorProto.EXTERNAL
+            or (too_large and place.HasField("raw_data") and x.nbytes >= _SMALL_BYTES)
+        ):
+            external.append((place, x))
+        else:
+            _store(place, x)
+    return model, external
+
+
+def _store(place: Stored, x: np.ndarray) -> None:
+    if isinstance(place, TensorProto) and place.HasField("raw_data"):
+        place.raw_data = _raw_bytes(x)
+    elif x.dtype.kind == "T" or decode(place).tobytes() == x.tobytes():
+        pass  # It keeps the encoding that it came in.
+    elif isinstance(place, AttributeProto):
+        place.CopyFrom(onnx.helper.make_attribute(place.name, x.tolist()))
+    elif isinstance(place, SparseTensorProto):
+        indices = np.flatnonzero(x).astype(np.int64)
+        place.values.CopyFrom(numpy_helper.from_array(x.reshape(-1)[indices], place.values.name))
+        place.indices.CopyFrom(numpy_helper.from_array(indices, place.indices.name))
+    else:
+        place.ClearField(onnx.helper.tensor_dtype_to_field(place.data_type))  # type: ignore[arg-type]
+        place.raw_data = _raw_bytes(x)
+
+
+def _raw_bytes(x: np.ndarray) -> bytes:
+    return numpy_helper.from_array(x).raw_data
+
+
+def _append(stream: BinaryIO, name: str, tensor: TensorProto, data: bytes) -> None:
+    stream.write(bytes(-stream.tell() % _PAGE))
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": name, "offset": stream.tell(), "length": len(data)}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    stream.write(data)

@@ -1,0 +1,136 @@
+"""Writing at indices: scatters, segment reductions and counts."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnx2jax.frontends.shared.gathers import (
+    scatter_at,
+    sorted_segments,
+    sparse_to_dense,
+    unsorted_segments,
+)
+from onnx2jax.frontends.tf.ops.gathers import is_lenient
+from onnx2jax.frontends.tf.registry import op
+from onnx2jax.graph.static import (
+    Tensor,
+    ints,
+    is_symbolic,
+    namespace,
+    namespace_for,
+    scalar,
+    to_device,
+)
+from onnx2jax.jax_support.faults import require
+from onnx2jax.numerics.indexing import positions, require_indices
+from onnx2jax.numerics.ranges import counting
+from onnx2jax.numerics.scatter import scatter
+from onnx2jax.runtime.context import Context
+
+scattering = partial(op, checks=["indices"])
+
+
+def _tensor_scatter(reduction: str, negate: bool = False) -> Callable[..., Array]:
+    def rule(x: Array, indices: Array, updates: Array, *, bad_indices_policy: str = "") -> Array:
+        updates = -updates if negate else updates
+        return scatter_at(x, indices, updates, reduction, is_lenient(bad_indices_policy))
+
+    return rule
+
+
+scattering("TensorScatterUpdate")(_tensor_scatter("none"))
+scattering("TensorScatterSub")(_tensor_scatter("add", negate=True))
+scattering("TensorScatterMin")(_tensor_scatter("min"))
+scattering("TensorScatterMax")(_tensor_scatter("max"))
+scatter_add = scattering("TensorScatterAdd")(_tensor_scatter("add"))
+
+
+@scattering("ScatterNd", static=["shape"])
+def scatter_nd(
+    indices: Array, updates: Array, shape: Tensor, *, bad_indices_policy: str = ""
+) -> Array:
+    zeros = jnp.zeros(ints(shape), updates.dtype)
+    return scatter_add(zeros, indices, updates, bad_indices_policy=bad_indices_policy)
+
+
+@scattering("SparseToDense", static=["shape"])
+def sorted_to_dense(
+    indices: Tensor,
+    shape: Tensor,
+    values: Tensor,
+    default: Tensor,
+    *,
+    validate_indices: bool = True,
+) -> Tensor:
+    if validate_indices and indices.ndim:
+        rows = indices[:, None] if indices.ndim == 1 else indices
+        is_later: Tensor = False
+        for column in rows.T[::-1]:
+            is_later = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & is_later)
+        require(is_later, "an index is repeated or out of order")
+    return sparse_to_dense(indices, shape, values, default)
+
+
+@op("InplaceUpdate")
+def update_rows(x: Array, rows: Array, values: Array) -> Array:
+    return scatter(x, (rows % x.shape[0],), values, "none")
+
+
+@op("InplaceAdd")
+def add_to_rows(x: Array, rows: Array, values: Array) -> Array:
+    return scatter(x, (rows % x.shape[0],), values, "add")
+
+
+@op("InplaceSub")
+def subtract_from_rows(x: Array, rows: Array, values: Array) -> Array:
+    return add_to_rows(x, rows, -values)
+
+
+for _name, _reduction in {"Sum": "add", "Prod": "mul", "Min": "min", "Max": "max"}.items():
+    op(f"UnsortedSegment{_name}", static=["count"], checks=["ids"])(unsorted_segments(_reduction))
+    op(f"Segment{_name}", maybe_static=["ids"])(sorted_segments(_reduction))
+op("SegmentMean", maybe_static=["ids"])(sorted_segments("add", average=True))
+
+
+@op("Bincount", static=["size"])
+def bincount(x: Array, size: Tensor, weights: Array) -> Array:
+    return dense_bincount(x.ravel(), size, weights.ravel())
+
+
+@op("DenseBincount", static=["size"])
+def dense_bincount(x: Array, size: Tensor, weights: Array, *, binary_output: bool = False) -> Array:
+    """A matrix is counted row by row. No weights at all stand for ones."""
+    rows = (counting(x.shape[0])[:, None],) if x.ndim == 2 else ()
+    shape = *x.shape[: len(rows)], scalar(size)
+    return counted(shape, rows, x, weights, binary_output)
+
+
+def counted(shape: tuple, rows: tuple, x: Array, weights: Array, is_binary: bool) -> Array:
+    """The total weight of each value of `x` in each row. Values past the bins are left out."""
+    require(x >= 0, "it cannot count the negative value {}", x.min(initial=0))
+    bins = jnp.zeros(shape, weights.dtype).at[*rows, positions(x, shape[-1], from_end=False)]
+    if is_binary:
+        return bins.set(1, mode="drop")
+    return bins.add(1 if weights.size == 0 else weights, mode="drop")
+
+
+@op("DynamicStitch", "ParallelDynamicStitch", folds=True)
+def dynamic_stitch(ctx: Context, *inputs: Tensor) -> Tensor:
+    half = len(inputs) // 2
+    parts, tail = inputs[half:], inputs[half].shape[inputs[0].ndim :]
+    indices = [ctx.env[name] for name in ctx.node.inputs[:half]]
+    places = namespace(*indices).concatenate([i.ravel() for i in indices])
+    rows = [x.reshape(math.prod(i.shape), *tail) for i, x in zip(indices, parts, strict=True)]
+    count = 1 + scalar(ctx.read(places.max(initial=-1), "needs the largest of its indices"))
+    places = to_device(places) if is_symbolic(places) else places
+    require_indices(places, count, from_end=False)
+    if namespace_for((count, *tail), places, *rows) is np:
+        merged = np.zeros((count, *tail), np.result_type(*rows))
+        merged[places] = np.concatenate(rows)
+        return merged
+    zeros = jnp.zeros((count, *tail), parts[0].dtype)
+    return scatter(zeros, (places,), jnp.concatenate(to_device(rows)), "none")

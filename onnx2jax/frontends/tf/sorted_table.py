@@ -1,0 +1,128 @@
+"""Reads and writes the sorted table, in LevelDB's format, that indexes a checkpoint."""
+
+from collections.abc import Iterator, Mapping
+
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tf.checksum import masked_crc
+from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
+
+_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+_FOOTER_SIZE = 48
+_PLAIN, _SNAPPY = 0, 1
+_SNAPPY_RATIO = 32  # Its best is to copy 64 bytes with 3.
+
+
+def read_table(data: bytes) -> dict[bytes, bytes]:
+    """All keys with their values. A table that is not intact raises `ValueError`."""
+    if len(data) < _FOOTER_SIZE or not data.endswith(_MAGIC):
+        raise ValueError("its index is truncated, or is no index")
+    (_, _, *index_place), _ = varints(data, len(data) - _FOOTER_SIZE, 4)
+    table: dict[bytes, bytes] = {}
+    end = key_bytes = 0
+
+    def entries(offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
+        nonlocal key_bytes
+        for key, value in _entries(_block(data, offset, size)):
+            key_bytes += len(key)
+            if key_bytes > MAX_HOST_ELEMENTS:
+                raise ValueError(f"its keys expand to over {MAX_HOST_ELEMENTS:,} bytes")
+            yield key, value
+
+    for _, handle in entries(*index_place):
+        (offset, size), _ = varints(handle, 0, 2)
+        if offset < end:
+            raise ValueError("the blocks of its index overlap")
+        end = offset + size + 1
+        table.update(entries(offset, size))
+    return table
+
+
+def table_bytes(table: Mapping[bytes, bytes]) -> bytes:
+    """A block with all entries, an empty one of filters, one that locates the first, a footer."""
+    data = b""
+
+    def add(entries: Mapping[bytes, bytes]) -> bytes:
+        nonlocal data
+        block = _block_bytes(entries)
+        handle = varint_bytes(len(data), len(block))
+        block += bytes([_PLAIN])
+        data += block + masked_crc(block).to_bytes(4, "little")
+        return handle
+
+    index = {max(table): add(table)}
+    footer = add({}) + add(index)
+    return data + footer.ljust(_FOOTER_SIZE - len(_MAGIC), b"\0") + _MAGIC
+
+
+def varint_bytes(*numbers: int) -> bytes:
+    data = bytearray()
+    for number in numbers:
+        while number >= 0x80:
+            data.append(number & 0x7F | 0x80)
+            number >>= 7
+        data.append(number)
+    return bytes(data)
+
+
+def varints(data: bytes, position: int, count: int) -> tuple[list[int], int]:
+    """Some integers of seven bits a byte, and the position after them."""
+    numbers = []
+    for _ in range(count):
+        number = 0
+        for index, byte in enumerate(data[position : position + 10]):
+            number |= (byte & 0x7F) << 7 * index
+            if byte < 0x80:
+                break
+        else:
+            raise ValueError("a number in it has no end")
+        numbers.append(number)
+        position += index + 1
+    return numbers, position
+
+
+def _block(data: bytes, offset: int, size: int) -> bytes:
+    """A block is followed by a byte for its compression, and by a checksum of both."""
+    end = offset + size
+    stored = int.from_bytes(data[end + 1 : end + 5], "little")
+    if end + 5 > len(data) or masked_crc(data[offset : end + 1]) != stored:
+        raise ValueError("a block of its index fails its checksum")
+    if data[end] not in (_PLAIN, _SNAPPY):
+        raise ValueError("its index is compressed in an unknown way")
+    return _decompressed(data[offset:end]) if data[end] else data[offset:end]
+
+
+def _decompressed(block: bytes) -> bytes:
+    try:
+        import cramjam
+    except ImportError:
+        raise ModelError(
+            "the checkpoint's index is compressed; pip install 'onnx2jax[snappy]'"
+        ) from None
+    (size,), _ = varints(block, 0, 1)
+    if size > _SNAPPY_RATIO * len(block):
+        raise ValueError("a block of its index states a size that it cannot have")
+    try:
+        return bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError as error:
+        raise ValueError(f"a block of its index does not decompress: {error}") from None
+
+
+def _block_bytes(entries: Mapping[bytes, bytes]) -> bytes:
+    """No key shares a prefix, so each is a restart point."""
+    block, restarts = bytearray(), []
+    for key, value in sorted(entries.items()):
+        restarts.append(len(block))
+        block += varint_bytes(0, len(key), len(value)) + key + value
+    restarts = restarts or [0]
+    return bytes(block) + b"".join(n.to_bytes(4, "little") for n in (*restarts, len(restarts)))
+
+
+def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each key shares a prefix with the one before. A list of restart points ends the block."""
+    end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
+    key, position = b"", 0
+    while position < end:
+        (shared, fresh, size), position = varints(block, position, 3)
+        key = key[:shared] + block[position : position + fresh]
+        position += fresh + size
+        yield key, block[position - size : position]

@@ -1,0 +1,56 @@
+"""Reads a TFLite file into a `Source`."""
+
+import json
+import zlib
+from pathlib import Path
+
+from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.tflite import schema, tensors
+from onnx2jax.frontends.tflite.merged_fills import unmerged
+from onnx2jax.graph.limits import check_expansion
+
+
+def read_bytes(data: bytes, path: Path | None) -> Source | None:
+    """The source's `data` is the file with zeros in place of its constants, compressed.
+
+    If fills were given copies, two more compressed parts follow: the keys of the copies and of
+    their fills as JSON, and the file without the copies.
+    """
+    if not data.startswith(schema.IDENTIFIER, 4):
+        return None
+    blanked = bytearray(data)
+    file = schema.parse(blanked)
+    stored = {tensors.key_of(tensor): tensor for _, tensor in tensors.constants(file)}
+    check_expansion(sum(file.buffers[x.buffer].size for x in stored.values()) - len(data))
+    values = {key: tensors.decode(x, file.buffers[x.buffer]) for key, x in stored.items()}
+    for tensor in stored.values():
+        file.buffers[tensor.buffer][:] = 0
+    with schema.checking():
+        extended, originals = unmerged(blanked, file, values)
+    values |= {copy: values[fill].copy() for copy, fill in originals.items()}
+    keys = bytearray(json.dumps(originals).encode())
+    parts = [extended, keys, blanked] if originals else [blanked]
+    return Source("tflite", b"".join(zlib.compress(part, 1) for part in parts), values)
+
+
+def blanked_file(source: Source) -> bytearray:
+    """With the copies of its fills."""
+    return bytearray(_part(source, 0))
+
+
+def merged_file(source: Source) -> bytearray:
+    """The blanked file as it was read, if it has `copied_fills`."""
+    return bytearray(_part(source, 2))
+
+
+def copied_fills(source: Source) -> dict[str, str]:
+    """For the key of each copy, that of the fill which the file has in its place."""
+    return json.loads(_part(source, 1) or "{}")
+
+
+def _part(source: Source, number: int) -> bytes:
+    rest = source.data
+    for _ in range(number + 1):
+        stream = zlib.decompressobj()
+        part, rest = stream.decompress(rest), stream.unused_data
+    return part

@@ -1,0 +1,87 @@
+"""What the structure of a graph tells about its tensors before any is traced."""
+
+import math
+from collections.abc import Collection, Iterator
+
+from onnx2jax.graph.dtypes import is_float
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rule import Kind, Rule
+
+TINY = 16
+"""The most elements in a graph input or a float weight that may still be shape arithmetic."""
+
+
+def uses(node: Node) -> Iterator[tuple[str, Rule, str]]:
+    """Each input of a node, with the node's rule and the parameter that receives the input."""
+    if node.rule:
+        for index, name in enumerate(node.inputs):
+            if name:
+                yield name, node.rule, node.rule.slot(index)
+
+
+def kind_of(node: Node) -> Kind | None:
+    return node.rule.kind if node.rule else None
+
+
+def only_rearranges(node: Node) -> bool:
+    """Whether the node reshapes or casts its first input."""
+    rule = node.rule
+    others = range(1, len(node.inputs))
+    return rule is not None and rule.folds and all(rule.slot(i) in rule.static for i in others)
+
+
+def fixed_tensors(graph: Graph, sources: Collection[str], *, any_rule: bool = True) -> set[str]:
+    """The tensors that `sources` and shapes decide, by any rule or by shape arithmetic alone."""
+    fixed = set(sources)
+    for node in graph.walk():
+        rule = node.rule
+        if rule is None or (rule.takes_context and not rule.folds):
+            continue
+        allowed = any_rule or (rule.folds and not rule.sized)
+        if rule.shape_only or (allowed and fixed.issuperset(node.reads)):
+            fixed.update(node.writes)
+    return fixed
+
+
+def wanted_tensors(graph: Graph, fixed: Collection[str]) -> set[str]:
+    """Those of the `fixed` tensors that some size is computed from."""
+    wanted: set[str] = set()
+    for node in reversed(list(graph.walk())):
+        is_wanted = not wanted.isdisjoint(node.writes)
+        for name, rule, slot in uses(node):
+            decides = slot in rule.static or (rule.sized and node.writes[0] in fixed)
+            if name in fixed and (decides or (is_wanted and not rule.shape_only)):
+                wanted.add(name)
+    return wanted
+
+
+def shape_arithmetic(graph: Graph) -> set[str]:
+    """The weights and inputs (among other tensors) that decide sizes without the network's help."""
+    flowing = flowing_tensors(graph)
+
+    def could_be_a_size(name: str) -> bool:
+        x = graph.weights[name] if name in graph.weights else graph.spec(name)
+        if name in graph.trainable or x.dtype is None or x.shape is None or len(x.shape) > 2:
+            return False
+        size = math.prod(n if isinstance(n, int) else math.inf for n in x.shape)
+        if not is_float(x):
+            return size <= TINY or name in graph.weights
+        # A float that also reaches an output has a gradient, which folding would lose.
+        return (size <= TINY and name not in flowing) or (size == 1 and name in graph.weights)
+
+    sources = list(filter(could_be_a_size, [*graph.weights, *graph.inputs]))
+    return wanted_tensors(graph, fixed_tensors(graph, sources, any_rule=False))
+
+
+def flowing_tensors(graph: Graph) -> set[str]:
+    """The tensors whose values, not merely sizes that come from them, reach an output."""
+    flowing = set(graph.results)
+    for node in reversed(list(graph.walk())):
+        if not flowing.isdisjoint(node.writes):
+            flowing.update(name for subgraph in node.subgraphs for name in subgraph.outputs)
+            flowing.update(
+                name
+                for name, rule, slot in uses(node)
+                if slot not in rule.static and not rule.shape_only
+            )
+    return flowing

@@ -1,0 +1,133 @@
+"""Finds the arithmetic on positions and masks, which is part of a model's structure."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from functools import cache
+
+import numpy as np
+
+from onnx2jax.graph.analysis import kind_of
+from onnx2jax.graph.dtypes import is_float
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rewriter import rewrite, rule_of
+from onnx2jax.graph.rule import Rule
+
+MASK_FILL = 1e4
+"""No learnt weight is this negative, but an additive attention mask is."""
+
+
+def is_mask(x: np.ndarray) -> bool:
+    return is_float(x) and x.size > 0 and not x.min() > -MASK_FILL / 1.01
+
+
+def kept_exact(graph: Graph, is_narrowed: bool) -> Graph:
+    """Marks the products that stand for integers or make angles, which need all their digits.
+
+    With a narrow `dtype=`, it also marks those of masks, and leaves those of quantised values.
+    """
+    nodes = list(graph.walk())
+    if not any(rule_of(node).product for node in nodes):
+        return graph
+    floats = {name for name, x in graph.weights.items() if is_float(x) and x.size > 1}
+    wide = counted_tensors(graph, floats) | (_masks(graph, nodes) if is_narrowed else set())
+    stepped = set() if is_narrowed else _stepped(nodes)
+    angles, ends = _plain_angles(graph, nodes, floats), _before_angles_or_integers(graph, nodes)
+
+    def marked(node: Node) -> list[Node]:
+        rule, result = rule_of(node), node.writes[0]
+        is_exact = rule.product and (
+            result in angles
+            or (result in ends and not rule.spatial)
+            or not wide.isdisjoint(node.inputs[:2])
+            or sum(name in stepped for name in node.inputs) > 1
+        )
+        return [dataclasses.replace(node, rule=_exact(rule)) if is_exact else node]
+
+    return rewrite(graph, marked)
+
+
+@cache
+def _exact(rule: Rule) -> Rule:
+    return dataclasses.replace(rule, exact=True)
+
+
+def _masks(graph: Graph, nodes: Sequence[Node]) -> set[str]:
+    masks = {name for name, x in graph.weights.items() if x.size < 2**24 and is_mask(x)}
+    for node in nodes:
+        if rule_of(node).folds and not _is_shape(node) and masks.intersection(node.inputs):
+            masks.update(node.writes)
+    return masks
+
+
+def _stepped(nodes: Sequence[Node]) -> set[str]:
+    """The floats that are whole numbers of a quantisation's steps."""
+    stepped: set[str] = set()
+    for node in nodes:
+        rule = rule_of(node)
+        is_moved = (rule.passes_codes or rule.kind == "transpose") and node.inputs[0] in stepped
+        if rule.kind == "dequantize" or rule.own_gradient or is_moved:
+            stepped.update(node.writes)
+    return stepped
+
+
+def _plain_angles(graph: Graph, nodes: Sequence[Node], floats: Collection[str]) -> set[str]:
+    """The tensors that lead to a sine or a cosine, and come from at most one of the weights."""
+    angles: set[str] = set()
+    for node in reversed(nodes):
+        if kind_of(node) == "periodic" or not angles.isdisjoint(node.writes):
+            angles.update(() if _is_shape(node) else node.inputs)
+    weighted = set(floats)
+    for node in nodes if angles else ():
+        if not _is_shape(node) and not weighted.isdisjoint(node.reads):
+            weighted.update(node.writes)
+    return angles and angles - (weighted - sole_weights(graph, floats).keys())
+
+
+def _before_angles_or_integers(graph: Graph, nodes: Sequence[Node]) -> set[str]:
+    """The tensors that reach a sine, a cosine or a cast to integers without meeting other data."""
+    found: set[str] = set()
+    for node in reversed(nodes):
+        rule, data = rule_of(node), {x for x in node.inputs if x and x not in graph.weights}
+        target = rule.casts_to(node.attributes) if rule.casts_to else None
+        is_end = rule.kind == "periodic" or (target is not None and target.kind in "iu")
+        is_step = (rule.elementwise or rule.passes_codes) and not found.isdisjoint(node.writes)
+        if is_end or (is_step and len(data) == 1):
+            found.update(data)
+    return found
+
+
+def _is_shape(node: Node) -> bool:
+    return bool(node.rule and node.rule.shape_only)
+
+
+def counted_tensors(graph: Graph, floats: Collection[str]) -> set[str]:
+    """The tensors that come from shapes, integers and small constants alone."""
+    integers = (
+        s.name for s in map(graph.spec, graph.inputs) if s.dtype is not None and not is_float(s)
+    )
+    small = (name for name, x in graph.weights.items() if name not in floats and _is_plain(x))
+    counted = {*integers, *small}
+    for node in graph.walk():
+        is_pure = node.rule and not (node.subgraphs or node.rule.foreign or node.rule.buffers)
+        if _is_shape(node) or (is_pure and counted.issuperset(node.reads)):
+            counted.update(node.writes)
+    return counted
+
+
+def _is_plain(x: np.ndarray) -> bool:
+    """Not the codes of a quantised weight."""
+    return x.size <= 1 or x.dtype == bool or (x.dtype.kind in "iu" and x.itemsize > 1)
+
+
+def sole_weights(graph: Graph, floats: Collection[str]) -> dict[str, str]:
+    """For each tensor that comes from just one of the float weights, up to a sine, that weight."""
+    source_of = {name: name for name in floats}
+    mixed: set[str] = set()
+    for node in graph.walk():
+        reads = () if _is_shape(node) else node.reads
+        sources = {source_of[name] for name in reads if name in source_of}
+        if len(sources) > 1 or not mixed.isdisjoint(reads):
+            mixed.update(node.writes)
+        elif sources and kind_of(node) != "periodic":
+            source_of.update(dict.fromkeys(node.writes, sources.pop()))
+    return source_of

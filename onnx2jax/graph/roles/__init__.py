@@ -1,0 +1,1 @@
+"""Decides which of a graph's weights are params, buffers and constants."""

@@ -1,0 +1,67 @@
+"""Primitives that JAX transforms by looking at the functions that they stand for."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.settings import promotion
+
+Expansion = Callable[..., list[Array]]
+
+
+def define_by_expansion(primitive: Primitive, run: Expansion, transformed: Expansion) -> None:
+    """`run` gives it its values and transpose, and `transformed` its derivatives and batches."""
+
+    def result_types(*types: Any, **params: Any) -> list[Any]:
+        return jax.make_jaxpr(partial(run, **params))(*types).out_avals
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+        return jvp_of_some(partial(transformed, **params), primals, moving)
+
+    def transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Array | None]:
+        linear = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
+
+        def forward(linear: dict[int, Array]) -> list[Array]:
+            return run(*(linear.get(i, x) for i, x in enumerate(args)), **params)
+
+        pull_back = jax.linear_transpose(forward, linear)
+        return list(
+            map(pull_back(list(map(ad.instantiate_zeros, cotangents)))[0].get, range(len(args)))
+        )
+
+    def batch(args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> list[Array]:
+        return jax.vmap(partial(transformed, **params), tuple(axes))(*args)
+
+    primitive.multiple_results = True
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(result_types)
+    mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=True))
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    compat.define_batching(primitive, batch)
+
+
+def binary_primitive(name: str, function: Callable[[Array, Array], Array]) -> Primitive:
+    """An elementwise one that broadcasts, and has no derivatives yet."""
+    primitive, function = Primitive(name), promotion()(function)
+    primitive.def_impl(function)
+    primitive.def_abstract_eval(lambda a, b: jax.make_jaxpr(function)(a, b).out_avals[0])
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+    batching.defbroadcasting(primitive)
+    return primitive
+
+
+def jvp_of_some(function: Callable[..., Any], args: Sequence[Any], tangents: dict[int, Any]) -> Any:
+    """`jax.jvp` for the arguments at the positions that have a tangent."""
+
+    def of_moving(moved: dict[int, Array]) -> Any:
+        return function(*(moved.get(i, x) for i, x in enumerate(args)))
+
+    return jax.jvp(of_moving, [{i: args[i] for i in tangents}], [tangents])

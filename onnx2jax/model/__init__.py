@@ -1,0 +1,1 @@
+"""What users hold: `convert` and its options, `Model`, taps, adapters, and storage."""

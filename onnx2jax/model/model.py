@@ -1,0 +1,228 @@
+"""`Model`: a converted model, as a function and as a pytree of weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnx2jax.errors import InputError, nearest, printable
+from onnx2jax.graph.dtypes import STRING, canonical
+from onnx2jax.graph.graph import TensorSpec
+from onnx2jax.graph.static import describe, is_traced
+from onnx2jax.jax_support.faults import is_collected, reported, watched
+from onnx2jax.jax_support.settings import Settings
+from onnx2jax.model import arguments, edits, lora, migrations, storage
+from onnx2jax.model.blueprint import Blueprint
+from onnx2jax.model.frozen import Frozen, Function, call, check_key, unwrapped
+from onnx2jax.model.lora import Types
+from onnx2jax.model.options import as_names
+from onnx2jax.passes.float_types import check_x64
+from onnx2jax.runtime.fault_policy import announced, spoilt
+from onnx2jax.runtime.program import Program
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Model(Function):
+    """A model as a JAX function. Make one with `onnx2jax.convert`.
+
+    It is immutable, and a pytree whose leaves are its weights.
+    """
+
+    __slots__ = ("__weakref__", "_blueprint", "_frozen", "_stacks", "_weights")
+
+    def __init__(
+        self, blueprint: Blueprint, weights: dict[str, Any], stacks: Mapping[str, Any] | None = None
+    ) -> None:
+        self._blueprint, self._weights = blueprint, weights
+        self._stacks = stacks  # The leaves that hold several weights, once they are known.
+        self._frozen: dict[Settings, Frozen] = {}
+
+    @property
+    def params(self) -> dict[str, Array]:
+        """The trainable weights, under the source's names and in its layouts."""
+        return {name: self._weights[name] for name in self._blueprint.params}
+
+    @property
+    def buffers(self) -> dict[str, Array]:
+        """The other weights: running statistics, quantised tensors and their scales, tables."""
+        return {name: self._weights[name] for name in self._blueprint.buffers}
+
+    def frozen(self) -> Frozen:
+        """A pytree of prepared weights that is called like the model, and has no `params`.
+
+        The work on weights alone is done, so inside your `jax.jit` it is as quick as a plain call.
+        """
+        settings = Settings.current()
+        if settings in self._frozen:
+            return self._frozen[settings]
+        if self._blueprint.options.dtype == "float64":
+            check_x64()
+        prepare, _ = self._blueprint.frozen
+        if not (platform := self._platform()):
+            return Frozen(self._blueprint, prepare(self._weights, None))
+        with jax.core.eval_context():  # It is kept, so it runs now, even in the caller's jit.
+            frozen = Frozen(self._blueprint, prepare(self._weights, platform))
+        return self._frozen.setdefault(settings, frozen)
+
+    def apply(
+        self, params: Mapping[str, Any], /, *args: Any, rng: Array | None = None, **kwargs: Any
+    ) -> Any:
+        """Runs the model with other `params`. This is the function to differentiate in training."""
+        model, found = watched(self.with_params)(params)
+        feeds = arguments.by_name(self._graph, args, kwargs)
+        return unwrapped(call(self._blueprint.program, model._weights, feeds, rng, found))
+
+    def step(self, /, *args: Any, rng: Array | None = None, **kwargs: Any) -> tuple[Any, Model]:
+        """Runs a graph that assigns its variables. Returns the outputs and the updated model."""
+        graph, feeds = self._graph, arguments.by_name(self._graph, args, kwargs)
+        if not graph.updates:
+            return unwrapped(call(*self._prepared(feeds), feeds, rng)), self
+        results = call(self._blueprint.updating, self._weights, feeds, rng)
+        updates = dict(zip(graph.updates, results[len(graph.outputs) :], strict=True))
+        model = Model(self._blueprint, self._weights | updates)
+        return unwrapped(results[: len(graph.outputs)]), model
+
+    def with_params(self, params: Mapping[str, Any]) -> Model:
+        """A model with other trainable weights. It shares this one's compiled code."""
+        return self._with("params", params, self._blueprint.params)
+
+    def with_buffers(self, buffers: Mapping[str, Any]) -> Model:
+        """A model with other running statistics and tables. It shares this one's compiled code."""
+        return self._with("buffers", buffers, self._blueprint.buffers)
+
+    def with_lora(
+        self,
+        weights: Sequence[str],
+        rank: int = 8,
+        rng: Array | None = None,
+        alpha: float | None = None,
+    ) -> Model:
+        """The same function, with a low-rank adapter on each matrix among `weights`.
+
+        Its `params` are the adapters alone: `<weight>.lora_A`, drawn from `rng`, and
+        `<weight>.lora_B`, which is zero. Their product is scaled by `alpha / rank`, by default 1.
+        """
+        base, earlier = self._blueprint.base or self._blueprint, self._blueprint.adapters
+        rng, alpha = jax.random.key(0) if rng is None else rng, rank if alpha is None else alpha
+        check_key(rng)
+        if not isinstance(rank, int | np.integer) or rank < 1 or not isinstance(alpha, Real):
+            raise InputError(f"rank must be 1 or more and alpha a number, not {rank!r}, {alpha!r}")
+        free = dict.fromkeys(base.weights)
+        for adapter in earlier:
+            del free[adapter.weight]
+        own = {key for adapter in earlier for key in adapter.keys}  # `find` gives these too.
+        asked = [name for name in as_names("weights", weights) or () if name not in own]
+        names = edits.resolve(base.graph, "with_lora", asked, free)
+        new = lora.adapters_for(base.graph, base.weights, base.learnt, names, int(rank), alpha)
+        blueprint = base.adapted((*earlier, *new))
+        adapters = lora.initial(new, blueprint.params, rng)
+        return Model(blueprint, self._weights | adapters, self._stacks)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the source back with the current weights, and all else as it was."""
+        storage.save(self._blueprint, self._weights, Path(path))
+
+    def _with(self, role: str, given: Mapping[str, Any], wanted: Types) -> Model:
+        if not isinstance(given, Mapping):
+            raise InputError(f"{role} must be a dict like model.{role}, not {type(given).__name__}")
+        if given.keys() != wanted.keys():
+            types, changes = self._blueprint.weights, self._blueprint.changes
+            given, wanted = migrations.updated(given, wanted, types, changes)
+        if given.keys() != wanted.keys():
+            missing = [name for name in wanted if name not in given]
+            unknown = [name for name in given if name not in wanted]
+            close = f", which is close to {nearest(unknown[0], wanted)}" if unknown else ""
+            raise InputError(
+                f"{role} must have the keys of model.{role}: missing {missing[:5]}, unknown "
+                f"{unknown[:5]}{close}. To change only some, pass model.{role} | changes"
+            )
+        checked = {n: _as_weight(f"{role}['{n}']", given[n], like) for n, like in wanted.items()}
+        return Model(self._blueprint, self._weights | checked)
+
+    def _prepared(
+        self, feeds: Mapping[str, Any], variant: Blueprint | None = None
+    ) -> tuple[Program, dict[str, Any]]:
+        frozen = self._frozen.get(Settings.current())
+        replaces_weights = len(feeds) > len(self._blueprint.graph.inputs)
+        if not replaces_weights and (frozen or self._platform()):
+            frozen = frozen or self.frozen()
+            if variant is None or frozen._serves(variant):
+                return frozen._prepared(feeds, variant)
+        return (variant or self._blueprint).program, self._weights
+
+    def _platform(self) -> str | None:
+        """That of the one device that holds all the weights, if they are worth preparing once."""
+        weights = self._weights.values()
+        if not all(
+            isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in weights
+        ):
+            return None
+        devices = {device for x in weights for device in x.devices()}
+        is_local = len(devices) == 1 and jax.sharding.get_abstract_mesh().empty
+        return devices.pop().platform if is_local else None
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blueprint]:
+        leaves, blueprint = self.tree_flatten()
+        keys = map(jax.tree_util.DictKey, blueprint.leaves)
+        return list(zip(keys, leaves, strict=True)), blueprint
+
+    def tree_flatten(self) -> tuple[list[Any], Blueprint]:
+        blueprint, leaves = self._blueprint, self._weights
+        if blueprint.changes.merged:
+            if (stacks := self._stacks) is None:
+                stacks = migrations.stacked(leaves, blueprint.changes)
+                self._stacks = None if is_traced(stacks) else stacks
+            leaves = {**leaves, **stacks}
+        return [leaves[key] for key in blueprint.leaves], blueprint
+
+    @classmethod
+    def tree_unflatten(cls, blueprint: Blueprint, leaves: Sequence[Any]) -> Model:
+        by_key = dict(zip(blueprint.leaves, leaves, strict=True))
+        if not blueprint.changes.merged:
+            return cls(blueprint, by_key)
+        return cls(blueprint, *migrations.unstacked(by_key, blueprint.weights, blueprint.changes))
+
+    def __copy__(self) -> Model:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        return self
+
+    def __repr__(self) -> str:
+        def count(weights: Mapping[str, jax.ShapeDtypeStruct]) -> str:
+            return f"{sum(x.size for x in weights.values()):,} in {len(weights)} arrays"
+
+        lines = [
+            *(f"input  {spec}" for spec in self.inputs),
+            *(f"output {spec}" for spec in self.outputs),
+            f"params: {count(self._blueprint.params)}; buffers: {count(self._blueprint.buffers)}",
+        ]
+        return "\n".join(["Model(", *(f"  {printable(line)}" for line in lines), ")"])
+
+
+def parts_of(model: Model) -> tuple[Blueprint, dict[str, Any]]:
+    """For the package's own use. These are no part of `Model`'s public interface."""
+    return model._blueprint, model._weights
+
+
+def _as_weight(label: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:
+    if not isinstance(x, jax.Array):
+        x = np.asarray(x)
+    is_number = x.dtype != STRING and jnp.issubdtype(x.dtype, jnp.number)
+    if x.shape != like.shape or not (is_number or x.dtype == like.dtype):
+        raise InputError(f"{label} must be {describe(like)}, but is {describe(x)}")
+    if isinstance(x, jax.Array) and x.dtype == like.dtype:
+        return x
+    if not jnp.issubdtype(like.dtype, jnp.inexact):  # A cast must not round or wrap its values.
+        x = arguments.as_declared(x, TensorSpec(label, like.dtype, like.shape))
+    y, found = watched(arguments.checked_cast)(x, like.dtype, label)
+    y = jnp.array(y, canonical(like.dtype))
+    return reported((y, found)) if is_collected() else spoilt(y, announced(found))

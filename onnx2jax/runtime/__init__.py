@@ -1,0 +1,1 @@
+"""Runs a graph: the interpreter, stages, control flow, and faults at run time."""

@@ -1,0 +1,194 @@
+"""One stage of a graph: all that can be traced before a value must be read.
+
+Most graphs finish in the first. A node that needs a value pauses, its dependants wait, and the
+stage returns what the next one needs.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from onnx2jax.graph import static
+from onnx2jax.graph.dtypes import is_float
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rewriter import rule_of
+from onnx2jax.graph.static import Env, Value, is_host_only, is_static
+from onnx2jax.jax_support.faults import Fault, watched
+from onnx2jax.runtime import edges
+from onnx2jax.runtime.context import Ambient, Context, Pause, Setup, unrounded
+from onnx2jax.runtime.interpreter import evaluate, halted, interpret
+from onnx2jax.runtime.known import Known, as_known, from_known
+from onnx2jax.sizes.bounded_stage import Refusal, bounded
+from onnx2jax.sizes.extents import Extents
+from onnx2jax.sizes.symbols import Sizes
+from onnx2jax.transforms.jaxprs import trace
+from onnx2jax.transforms.x64 import with_own_types
+
+
+class Task(NamedTuple):
+    """The static argument of a stage."""
+
+    graph: Graph
+    waiting: bytes | None  # A flag for each node that is still to do; `None` for all.
+    known: Known
+    keys: tuple[Hashable, ...]  # Those of its arrays.
+    prng: str  # The one setting that `jax.jit` does not trace anew for.
+    is_trip: bool = False  # The graph is the body of a loop.
+    can_read: bool = True
+    is_main: bool = True  # Its results leave the model.
+    pads: bool = False  # See `Setup`.
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Progress:
+    """What a stage leaves to do. It is the static part of its result."""
+
+    waiting: bytes
+    known: Known
+    computed: tuple[Hashable, ...]  # The keys of the arrays that the stage returns.
+    reads: tuple[Hashable, ...]  # Those of them that the next stage needs statically.
+    needed: frozenset[Hashable]
+    host_nodes: tuple[Node, ...]  # These run before the next stage.
+    # For a caller who cannot read values: what paused first, and the option that would avoid it.
+    cause: str
+    option: str
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Outcome:
+    """What a stage gives. With no `progress`, its `results` are the graph's."""
+
+    progress: Progress | Refusal | None
+    results: list[Value]
+    faults: list[Fault]
+    extents: Extents | None = None
+    # The inputs that came in 32 bits, and that it compares with larger constants.
+    compared: frozenset[Hashable] = dataclasses.field(
+        default=frozenset(), metadata={"static": True}
+    )
+
+
+def run_stage(
+    setup: Setup,
+    constants: Mapping[Any, np.ndarray],
+    task: Task,
+    weights: Env,
+    arrays: list[Value],
+    ambient: Ambient,
+    extents: Extents | None,
+) -> Outcome:
+    graph, finish = task.graph, setup.finish
+    setup = dataclasses.replace(
+        setup, can_read=task.can_read, pads=task.pads, x64=jax.enable_x64.value
+    )
+
+    def stage(sizes: Sizes | None, arrays: list[Value], ambient: Ambient) -> Any:
+        own = dataclasses.replace(setup, sizes=sizes)
+        given = edges.widened(graph, {**weights, **dict(zip(task.keys, arrays, strict=True))})
+        given = {**constants, **given}
+        known = edges.widened(graph, from_known(task.known, sizes.given if sizes else None))
+        env, later, pauses = given | known, [], {}
+        for index, node in enumerate(graph.nodes):
+            if task.waiting is not None and not task.waiting[index]:
+                continue
+            if not all(name in env for name in node.reads):
+                later.append(node)
+            elif pause := _attempt(
+                Context(node, env, own, interpret, halted(graph, node, ambient))
+            ):
+                later.append(node)
+                pauses[node] = pause
+        if pauses or any(is_host_only(env[name]) for name in graph.results):
+            return _hand_over(graph, env, given, later, pauses)
+        return None, [as_result(env[name]) for name in graph.results]
+
+    args: tuple[Any, ...] = arrays, ambient
+    compared: frozenset[Hashable] = frozenset()
+    with jax.enable_x64(True):
+        if extents is None:
+            function = trace(partial(watched(stage), None), *args)
+        else:
+            bound = partial(bounded, watched(stage), finish, task.waiting is None, args, extents)
+            padded = bound()
+            if isinstance(padded, Refusal) and task.pads and not task.can_read:
+                padded = bound(least=1)  # With no exact size to fall back on, none may be 0.
+            if isinstance(padded, Refusal):
+                return Outcome(padded, [], [])
+            function, args = padded, (*args, extents)
+        if not setup.x64:
+            function, compared = edges.for_32_bits(graph, task.keys, task.is_main, function, args)
+    (progress, results), found, *after = with_own_types(finish, function, *args)
+    return Outcome(progress, results, found, after[0] if after else None, compared)
+
+
+def _attempt(ctx: Context) -> Pause | None:
+    # A value that stayed outside the jitted function stands here as an empty map.
+    if any(isinstance(ctx.env[name], dict) for name in ctx.node.reads):
+        return Pause.for_host(ctx.node)
+    try:
+        evaluate(ctx)
+    except Pause as pause:
+        return pause.with_traceback(None)
+    return None
+
+
+def _hand_over(
+    graph: Graph, env: Env, given: Env, later: list[Node], pauses: dict[Node, Pause]
+) -> tuple[Progress, list[Value]]:
+    """What an unfinished stage returns. Values that it was given are not copied out again."""
+    reads: Env = {name: env[name] for name in _sizes_needed_later(later, env)}
+    for pause in pauses.values():
+        reads |= pause.reads
+    inputs = {name for node in later for name in node.reads}
+    owners = {*graph.results, *pauses, *inputs, *map(unrounded, inputs)}
+    needed = [key for key in env if (key[0] if isinstance(key, tuple) else key) in owners]
+    fresh = {key: env[key] for key in needed if env[key] is not given.get(key, ...)}
+    known = {key: x for key, x in fresh.items() if is_static(x)}
+    computed = {key: x for key, x in fresh.items() if key not in known} | reads
+    host_nodes = tuple(node for node, pause in pauses.items() if not pause.reads)
+    waiting = set(later) - set(host_nodes)
+    first = next(iter(pauses.values()), Pause("a result holds strings or maps"))
+    progress = Progress(
+        waiting=bytes(node in waiting for node in graph.nodes),
+        known=as_known(known),
+        computed=tuple(computed),
+        reads=tuple(reads),
+        needed=frozenset(needed),
+        host_nodes=host_nodes,
+        cause=first.cause,
+        option=first.option,
+    )
+    return progress, [static.to_device(x) for x in computed.values()]
+
+
+def _sizes_needed_later(later: Sequence[Node], env: Env) -> Iterator[str]:
+    """Integers at hand that waiting shape arithmetic needs. Reading them now saves a stage."""
+    sources: dict[str, set[str]] = {}
+
+    def sources_of(name: str) -> set[str] | None:
+        x = env.get(name)
+        if not name or is_static(x):
+            return set()
+        if isinstance(x, jax.Array) and not is_float(x) and static.namespace_for(x.shape) is np:
+            return {name}
+        return sources.get(name)
+
+    for node in later:
+        rule = rule_of(node)
+        found = [] if rule.shape_only else list(map(sources_of, node.inputs))
+        for index, names in enumerate(found):
+            if names and rule.slot(index) in rule.static:
+                yield from sorted(names)
+        if rule.shape_only or (rule.folds and None not in found):
+            sources.update(dict.fromkeys(node.writes, set().union(*filter(None, found))))
+
+
+def as_result(x: Value) -> Value:
+    return x if is_host_only(x) else static.to_device(x)

@@ -1,0 +1,1 @@
+"""Lets one compiled program serve many sizes: `Padded`, `max_dims=` and `max_sizes=`."""

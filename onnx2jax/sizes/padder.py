@@ -1,0 +1,140 @@
+"""The loop over a jaxpr's equations, and the steps that the rules for primitives are made of."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import max_dim
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from onnx2jax.sizes.symbols import Dim, Sizes, is_bounded
+from onnx2jax.transforms.jaxprs import Closure, bind
+
+RULES: dict[str, Callable[..., Any]] = {}
+"""By the name of a primitive: `rule(padder, eqn, *args)`. Results may have any capacity."""
+
+Shape = Sequence[Dim]
+
+
+class Unbounded(Exception):
+    """A primitive has no form for arrays of fixed capacity."""
+
+
+def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Padder:
+    """Its leaves are the true sizes, by their number."""
+
+    true: dict[int, Array]
+    sizes: Sizes = field(metadata={"static": True})
+    # `finish(closure, *args)` calls the body of a loop that has a derivative of its own.
+    finish: Callable[..., Any] = field(metadata={"static": True})
+
+    def run(self, function: Any, *args: Any) -> list[Array]:
+        """Calls a `Closure` or a jaxpr on flat arguments."""
+        closure = function if isinstance(function, Closure) else Closure.of(function)
+        return closure.code.run([*closure.captured, *args], self._apply)
+
+    def inner(self) -> "Padder":
+        """For a body that is traced apart, and must keep the sizes that it finds to itself."""
+        return Padder(dict(self.true), self.sizes, self.finish)
+
+    def _apply(self, eqn: JaxprEqn, *args: Any) -> Any:
+        if not _is_concerned(eqn):
+            return bind(eqn, *args)
+        try:
+            if eqn.primitive.name not in RULES:
+                raise Unbounded(f"{eqn.primitive.name} is not defined on padded arrays")
+            results = RULES[eqn.primitive.name](self, eqn, *args)
+        except Unbounded as error:
+            node = str(eqn.source_info.name_stack).removesuffix("/")
+            raise Unbounded(f"node '{node}': {error}" if node else str(error)) from None
+        listed = results if eqn.primitive.multiple_results else [results]
+        fitted = list(map(self.fit, listed, shapes_of(eqn.outvars)))
+        return fitted if eqn.primitive.multiple_results else fitted[0]
+
+    def size(self, dim: Dim) -> Any:
+        """The true size: a traced integer if it is bounded."""
+        try:
+            return self.sizes.value(dim, self.true, jnp) if is_bounded(dim) else dim
+        except KeyError:
+            raise Unbounded("a size that differs from trip to trip leaves its loop") from None
+
+    def capacity(self, shape: Iterable[Dim]) -> tuple[Dim, ...]:
+        return tuple(map(self.sizes.capacity, shape))
+
+    def fit(self, x: Any, shape: Shape) -> Any:
+        """`x` at the capacity of the true `shape`."""
+        return with_capacity(x, self.capacity(shape)) if any(map(is_bounded, shape)) else x
+
+    def within(self, like: Shape, axis: int, stop: Dim, start: Dim = 0) -> Array:
+        """A mask that broadcasts to `like`, for the positions from `start` up to `stop`."""
+        shape = [n if a == axis else 1 for a, n in enumerate(like)]
+        positions = lax.broadcasted_iota(jnp.int32, shape, axis)
+        inside = positions < self.size(stop)
+        return inside if start == 0 else inside & (positions >= self.size(start))
+
+    def masked(self, x: Array, shape: Shape, axes: Iterable[int], fill: Any) -> Array:
+        """`x` with `fill` beyond its true `shape` along the axes."""
+        for axis in axes:
+            if is_bounded(shape[axis]):
+                x = jnp.where(
+                    self.within(x.shape, axis, shape[axis]), x, jnp.asarray(fill, x.dtype)
+                )
+        return x
+
+    def window(self, x: Array, axis: int, start: Dim, length: Dim) -> Array:
+        """That many entries from `start` on, which may lie outside `x` on either side."""
+        low, high = self.sizes.range(start)
+        after = max_dim(high + length - x.shape[axis], 0)
+        x = padded_along(x, axis, -low, after)
+        if not is_bounded(start):
+            return lax.slice_in_dim(x, 0, length, axis=axis)
+        offset = self.size(start - low)
+        return lax.dynamic_slice_in_dim(x, offset, length, axis, allow_negative_indices=False)
+
+    def extended(self, x: Array, axis: int, size: Dim, widths: Sequence[Dim], fill: Any) -> Array:
+        """The `size` true entries with `fill` around them. A negative width crops."""
+        low, high = widths
+        x = self.window(x, axis, -low, self.sizes.capacity(low + size + high))
+        inside = self.within(x.shape, axis, low + size, low)
+        return jnp.where(inside, x, jnp.asarray(fill, x.dtype))
+
+
+def shapes_of(atoms: Iterable[Any]) -> list[Shape]:
+    return [getattr(atom.aval, "shape", ()) for atom in atoms]
+
+
+def padded_along(x: Array, axis: int, low: Dim, high: Dim, interior: int = 0) -> Array:
+    if low == high == interior == 0:
+        return x
+    widths = [(low, high, interior) if a == axis else (0, 0, 0) for a in range(x.ndim)]
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def with_capacity(x: Array, shape: Shape) -> Array:
+    """Cuts or pads each axis at its end."""
+    if tuple(x.shape) == tuple(shape):
+        return x
+    widths = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def _is_concerned(eqn: JaxprEqn) -> bool:
+    """An open loop always is, since only this interpreter makes it differentiable here."""
+    dims = (dim for shape in shapes_of([*eqn.invars, *eqn.outvars]) for dim in shape)
+    if eqn.primitive.name == "while" or any(map(is_bounded, dims)):
+        return True
+    inner = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
+    return any(map(is_bounded, jax.tree.leaves(eqn.params))) or any(map(_is_concerned, inner))

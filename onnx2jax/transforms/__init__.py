@@ -1,0 +1,1 @@
+"""Transformations from jaxpr to jaxpr. They know no graph and no format."""

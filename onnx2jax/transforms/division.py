@@ -1,0 +1,114 @@
+"""True division. XLA would multiply by a reciprocal, which makes floor(41 / 41) zero."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
+from jax.interpreters import ad, mlir
+
+from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.expansion import binary_primitive, jvp_of_some
+from onnx2jax.jax_support.settings import promotion
+from onnx2jax.jax_support.shard_map import vary_together
+from onnx2jax.transforms.jaxprs import Closure, Code, Rules, bind, result_type
+
+
+def _opaque_divide(x: Array, divisor: Array) -> Array:
+    # XLA takes the reciprocal of a constant or broadcast divisor, and makes a / (b * c) of
+    # a / b / c. It leaves alone operands that seem to depend on each other.
+    is_nan = jnp.isnan(x)
+    return jnp.where(is_nan, jnp.nan, x) / jnp.where(is_nan, jnp.nan, divisor)
+
+
+@promotion()
+def _divide_on_cuda(x: Array, divisor: Array) -> Array:
+    """There a float32 quotient may be two units off in its last place.
+
+    None lies as near to a tie as the error of this float64 product, so that rounds rightly. LLVM
+    would narrow a float64 quotient again.
+    """
+    if x.dtype == jnp.float64:
+        return _opaque_divide(x, divisor)
+    with jax.enable_x64(True):
+        # Without the choice, XLA would skip the rounding between two such divisions.
+        a, b = (jnp.where(jnp.isnan(v), jnp.nan, v).astype(jnp.float64) for v in (x, divisor))
+        return (a * (jnp.ones((), jnp.float32).astype(jnp.float64) / b)).astype(x.dtype)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    return _true_divide_p.bind(*primals), jvp_of_some(lax.div, primals, moving)[1]
+
+
+_true_divide_p = binary_primitive("true_divide", _opaque_divide)
+mlir.register_lowering(_true_divide_p, mlir.lower_fun(_divide_on_cuda, False), platform="cuda")
+ad.primitive_jvps[_true_divide_p] = _jvp
+
+
+def exact_division(code: Code) -> Rules:
+    """The rule for this code. It spares a division by a constant whose last digit cannot matter."""
+    needs: dict[Var, int] = {}
+    _spread_needs(code, [_EXACT] * len(code.outputs), needs)
+
+    return {primitives.div_p: partial(_divide, needs), lax.integer_pow_p: _integer_power}
+
+
+def _divide(needs: dict[Var, int], eqn: JaxprEqn, x: Array, divisor: Array) -> Array:
+    constant = eqn.invars[1].val if isinstance(eqn.invars[1], Literal) else None
+    is_spared = needs.get(eqn.outvars[0], _EXACT) <= _BLURRED and _is_moderate(constant)
+    if is_spared or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
+        return bind(eqn, x, divisor)
+    return _true_divide_p.bind(*vary_together((x, divisor)))
+
+
+def _integer_power(eqn: JaxprEqn, x: Array) -> Array:
+    """A reciprocal is a division too."""
+    if eqn.params["y"] != -1 or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
+        return bind(eqn, x)
+    return _true_divide_p.bind(*vary_together((jnp.ones_like(x), x)))
+
+
+ALWAYS_EXACT: Rules = {primitives.div_p: partial(_divide, {}), lax.integer_pow_p: _integer_power}
+
+
+def _is_moderate(divisor: Any) -> bool:
+    return divisor is not None and 1e-3 < abs(divisor) < 1e3
+
+
+# What becomes of a value's last digit. It is lost if the value goes through an approximate function
+# and then into a product, blurred if it goes straight into one, and summed if only into a product.
+_LOST, _BLURRED, _SUMMED, _EXACT = range(4)
+_APPROXIMATE = {lax.erf_p, lax.exp_p, lax.logistic_p, lax.tanh_p}
+_CONTINUOUS_NAMES = """
+    add broadcast_in_dim div max mul reduce_max reduce_sum reshape squeeze stop_gradient sub
+    transpose
+"""
+_CONTINUOUS = {getattr(lax, f"{name}_p") for name in _CONTINUOUS_NAMES.split()}
+
+
+def _spread_needs(code: Code, of_outputs: Sequence[int], needs: dict[Var, int]) -> None:
+    def add(atoms: Iterable[Any], levels: Iterable[int]) -> None:
+        for atom, level in zip(atoms, levels, strict=False):
+            if isinstance(atom, Var):
+                needs[atom] = max(needs.get(atom, _LOST), level)
+
+    add(code.outputs, of_outputs)
+    for eqn in reversed(code.eqns):
+        results = [needs.setdefault(var, _LOST) for var in eqn.outvars]
+        need = max(results, default=_EXACT)
+        if eqn.primitive in (primitives.jit_p, primitives.custom_jvp_call_p):
+            (body,) = (Closure.of(x).code for x in eqn.params.values() if compat.is_jaxpr(x))
+            _spread_needs(body, results, needs)
+            add(eqn.invars, (needs.get(var, _LOST) for var in body.inputs))
+        elif eqn.primitive in _APPROXIMATE:
+            add(eqn.invars, [_LOST if need in (_LOST, _SUMMED) else _BLURRED])
+        elif eqn.primitive is primitives.dot_general_p:
+            add(eqn.invars, repeat(_SUMMED if need else _LOST))
+        else:
+            passes_on = eqn.primitive in _CONTINUOUS and need != _BLURRED
+            add(eqn.invars, repeat(need if passes_on else _EXACT))

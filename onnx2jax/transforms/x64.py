@@ -1,0 +1,135 @@
+"""Keeps 64-bit types inside a function whose caller has JAX's x64 setting off.
+
+Turning the setting on for the call is not enough: JAX batches, transposes and lowers a function
+later, under the caller's setting, and would narrow what those steps make. So the function becomes
+one primitive, and each of its rules turns the setting on.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, mlir
+
+from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.settings import NARROWER, is_wide, promotion
+from onnx2jax.transforms.jaxprs import Closure, trace
+
+
+def with_own_types(finish: Callable[..., Any], function: Closure, *args: Any) -> Any:
+    """`finish(function, *args)`, in which every value keeps the type that it was traced with."""
+    if jax.enable_x64.value:
+        return finish(function, *args)
+    function, given = function.without_unread(*args)
+    code = function.code
+    takes_wide = any(is_wide(var.aval) for var in (*code.known, *code.captured, *code.inputs))
+    if not (takes_wide or _has_wide_values(code.eqns)):
+        return finish(function, *given)
+    with jax.enable_x64(True):
+        return _sealed(partial(finish, function), *given)
+
+
+def put(x: Any) -> Any:
+    """A NumPy value that `jax.jit` would narrow, as a JAX array. Any other value as it is."""
+    if not isinstance(x, np.ndarray | np.generic) or x.dtype not in NARROWER:
+        return x
+    with jax.enable_x64(True):
+        return jax.device_put(x)
+
+
+def _has_wide_values(eqns: Iterable[JaxprEqn]) -> bool:
+    """A Python number is 64 bits wide until it is converted, which needs no x64."""
+    for eqn in eqns:
+        inner = list(jaxprs_in_params(eqn.params))
+        only_passes = inner or eqn.primitive is lax.convert_element_type_p
+        atoms = [*eqn.outvars, *([] if only_passes else eqn.invars)]
+        if any(is_wide(x.aval) for x in atoms) or any(_has_wide_values(x.eqns) for x in inner):
+            return True
+    return False
+
+
+def _sealed(function: Callable[..., Any], *args: Any) -> Any:
+    closed, types = jax.make_jaxpr(function, return_shape=True)(*args)
+    jaxpr, consts = compat.opened(closed)
+    if any(isinstance(x, jax.core.Tracer) for x in consts.values()):
+        closed = compat.with_constants_as_inputs(jaxpr)
+        args = *map(put, consts.values()), *args
+    results = _x64_p.bind(*jax.tree.leaves(args), jaxpr=closed)
+    return jax.tree.unflatten(jax.tree.structure(types), results)
+
+
+def _in_x64(rule: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.enable_x64(True)(promotion()(rule))
+
+
+def _run(*args: Array, jaxpr: Any) -> list[Array]:
+    return jaxpr_as_fun(jaxpr)(*args)
+
+
+def _lower(ctx: Any, *args: Any, jaxpr: Any) -> Any:
+    # Under `jax.export`, the symbolic sizes have the caller's default integer type.
+    wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+    sizes = [stablehlo.convert(wide, size) for size in ctx.dim_var_values]
+    inner = ctx.replace(dim_var_values=sizes)
+    results = mlir.lower_fun(partial(_run, jaxpr=jaxpr), multiple_results=True)(inner, *args)
+    if inner.tokens_out is not None:
+        ctx.set_tokens_out(inner.tokens_out)
+    return results
+
+
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Any) -> list[Array]:
+    return _sealed(jax.vmap(partial(_run, jaxpr=jaxpr), tuple(axes)), *args)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any) -> Any:
+    """Two calls, so that JAX can tell the part that is linear."""
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    floats = [i for i, x in enumerate(jaxpr.out_avals) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+    def first_order(*primals: Array) -> tuple[list[Array], Closure]:
+        def of_moving(moved: dict[int, Array]) -> tuple[list[Array], list[Array]]:
+            results = _run(*(moved.get(i, x) for i, x in enumerate(primals)), jaxpr=jaxpr)
+            return [results[i] for i in floats], results
+
+        moved = {i: primals[i] for i in moving}
+        _, linear, results = jax.linearize(of_moving, moved, has_aux=True)
+        return results, trace(linear, moved)
+
+    results, linear = _sealed(first_order, *primals)
+    slopes = dict(zip(floats, _sealed(Closure.__call__, linear, moving), strict=True))
+    zeros = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results)
+    return results, [slopes.get(i, zero) for i, zero in enumerate(zeros)]
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any) -> list[Array | None]:
+    linear = {i: x.aval for i, x in enumerate(args) if ad.is_undefined_primal(x)}
+    used = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
+
+    def pull_back(fixed: dict[int, Array], used: dict[int, Array]) -> dict[int, Array]:
+        def forward(linear: dict[int, Array]) -> dict[int, Array]:
+            results = _run(*map((fixed | linear).get, range(len(args))), jaxpr=jaxpr)  # type: ignore[arg-type]
+            return {i: results[i] for i in used}
+
+        return jax.linear_transpose(forward, linear)(used)[0]
+
+    fixed = {i: x for i, x in enumerate(args) if i not in linear}
+    return list(map(_sealed(pull_back, fixed, used).get, range(len(args))))
+
+
+_x64_p = Primitive("with_x64")
+_x64_p.multiple_results = True
+# JAX must not expand what is inside, such as `searchsorted`, before the lowering turns x64 on.
+_x64_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]
+_x64_p.def_impl(_in_x64(_run))
+_x64_p.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(_x64_p, _in_x64(_lower))
+ad.primitive_jvps[_x64_p] = _in_x64(_jvp)
+ad.primitive_transposes[_x64_p] = _in_x64(_transpose)
+compat.define_batching(_x64_p, _in_x64(_batch))

@@ -1,0 +1,189 @@
+"""Tiny language models with each kind of cache, and generation from them in onnxruntime."""
+
+import re
+
+import numpy as np
+
+from tests.helpers.onnx_models import normal, onnxruntime_session, parse
+
+VOCABULARY = 23
+WINDOW = 3
+CONSTANTS = """<int64[4] heads = {0, 0, 2, 8}, int64[3] flat = {0, 0, 16}, int64[1] one = {1},
+    int64[1] two = {2}, int64[2] middle = {1, 2}, int64 first = {0}, int64 step = {1},
+    float lowest = {-1e9}, float zero = {0}>"""
+_LENGTHS = """counts = ReduceSum(attention_mask, one)  before = Sub(counts, one)
+    last = Cast<to = 6>(before)  shape = Shape(attention_mask)  length = Gather(shape, step)
+    total = Cast<to = 6>(length)"""
+
+
+def _weights(**shapes):
+    shapes |= {"words": (VOCABULARY, 16), "places": (400, 16), "head": (16, VOCABULARY)}
+    shapes |= {name: (16, 16) for name in ("wq", "wk", "wv")}
+    return {name: normal(*shape, seed=i) / 2 for i, (name, shape) in enumerate(shapes.items())}
+
+
+def _heads(name, x, w):
+    return f"""{name}_flat = MatMul({x}, {w})  {name}_split = Reshape({name}_flat, heads)
+        {name} = Transpose<perm = [0, 2, 1, 3]>({name}_split)"""
+
+
+def _attend(name, q, k, v, allowed=None):
+    mask = f"Where({allowed}, {name}_raw, lowest)" if allowed else f"Identity({name}_raw)"
+    return f"""{name}_k = Transpose<perm = [0, 1, 3, 2]>({k})  {name}_raw = MatMul({q}, {name}_k)
+        {name}_s = {mask}  {name}_p = Softmax({name}_s)  {name}_v = MatMul({name}_p, {v})
+        {name}_t = Transpose<perm = [0, 2, 1, 3]>({name}_v)  {name} = Reshape({name}_t, flat)"""
+
+
+def _quoted(text):
+    return re.sub(r"\b((?:past_key_values|past|present)\.[\w.]+)", r'"\1"', text)
+
+
+def with_concat():
+    """As optimum exports it."""
+    text = f"""g (int64[batch, new] input_ids, int64[batch, total] attention_mask,
+        int64[batch, new] position_ids, float[batch, 2, past, 8] past_key_values.0.key,
+        float[batch, 2, past, 8] past_key_values.0.value)
+        => (logits, present.0.key, present.0.value) {CONSTANTS} {{
+        w = Gather(words, input_ids)  p = Gather(places, position_ids)  x = Add(w, p)
+        {_heads("q", "x", "wq")}  {_heads("k", "x", "wk")}  {_heads("v", "x", "wv")}
+        present.0.key = Concat<axis = 2>(past_key_values.0.key, k)
+        present.0.value = Concat<axis = 2>(past_key_values.0.value, v)
+        counts = CumSum(attention_mask, step)  keys = Unsqueeze(counts, middle)
+        rows = Unsqueeze(position_ids, one)  queries = Transpose<perm = [0, 1, 3, 2]>(wide)
+        wide = Unsqueeze(rows, one)  ends = Add(queries, step)  causal = LessOrEqual(keys, ends)
+        {_attend("mixed", "q", "present.0.key", "present.0.value", "causal")}
+        h = Add(x, mixed)  logits = MatMul(h, head) }}"""
+    return parse(_quoted(text), **_weights())
+
+
+def with_group_query_attention():
+    """As onnxruntime-genai exports it, with the size of a head left free."""
+    text = f"""g (int64[batch, new] input_ids, int64[batch, total] attention_mask,
+        float[batch, 1, past, depth] past_key_values.0.key,
+        float[batch, 1, past, depth] past_key_values.0.value)
+        => (logits, present.0.key, present.0.value) {CONSTANTS} {{
+        x = Gather(words, input_ids)  q = MatMul(x, wide)  k = MatMul(x, wk)  v = MatMul(x, wv)
+        {_LENGTHS}
+        mixed, present.0.key, present.0.value = com.microsoft.GroupQueryAttention
+            <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+            (q, k, v, past_key_values.0.key, past_key_values.0.value, last, total, cos, sin)
+        out = MatMul(mixed, narrow)  h = Add(x, out)  logits = MatMul(h, head) }}"""
+    angles = np.arange(400)[:, None] * 100 ** -(np.arange(8) / 8)
+    tables = {"cos": np.float32(np.cos(angles)), "sin": np.float32(np.sin(angles))}
+    return parse(_quoted(text), **tables, **_weights(wide=(16, 32), narrow=(32, 16)))
+
+
+def _with_states(caches, layers, **weights):
+    """`layers` go from `x` to `h`, and `caches` has the sizes of each tensor that they keep."""
+    inputs = ", ".join(f"float[batch, {sizes}] past.{name}" for name, sizes in caches.items())
+    text = f"""g (int64[batch, new] input_ids, int64[batch, total] attention_mask, {inputs})
+        => (logits, {", ".join(f"present.{name}" for name in caches)}) {CONSTANTS} {{
+        x = Gather(words, input_ids)  {_LENGTHS}  {layers}  logits = MatMul(h, head) }}"""
+    return parse(_quoted(text), **_weights(**weights))
+
+
+def _grouped(name, x, attributes=""):
+    return f"""{name}_q = MatMul({x}, wq)  {name}_k = MatMul({x}, wk)  {name}_v = MatMul({x}, wv)
+        {name}, present.{name}.key, present.{name}.value = com.microsoft.GroupQueryAttention
+            <num_heads = 1, kv_num_heads = 1 {attributes}>
+            ({name}_q, {name}_k, {name}_v, past.{name}.key, past.{name}.value, last, total)"""
+
+
+_RECURRENT = """columns = Transpose<perm = [0, 2, 1]>(x)
+    mixed, present.conv = com.microsoft.CausalConvWithState<activation = "silu">
+        (columns, taps, "", past.conv)
+    rows = Transpose<perm = [0, 2, 1]>(mixed)  keys = LpNormalization(rows)
+    raw = MatMul(x, gates)  rate = Sigmoid(raw)  decay = Log(rate)
+    recalled, present.recurrent = com.microsoft.LinearAttention<q_num_heads = 2, kv_num_heads = 2>
+        (x, keys, rows, past.recurrent, decay, rate)"""
+_RECURRENT_WEIGHTS = {"taps": (16, 1, 3), "gates": (16, 2)}
+_RECURRENT_STATES = {"conv": "16, 2", "recurrent": "2, 8, 8"}
+
+
+def recurrent():
+    """It has no tensor that grows."""
+    layers = f"{_RECURRENT}  h = Sum(x, rows, recalled)"
+    return _with_states(_RECURRENT_STATES, layers, **_RECURRENT_WEIGHTS)
+
+
+def hybrid():
+    """A recurrent layer, attention in a sliding window, full attention, and experts."""
+    caches = {
+        f"{a}.{b}": f"1, {a}_length, depth" for a in ("near", "far") for b in ("key", "value")
+    }
+    layers = f"""{_RECURRENT}  a = Add(x, recalled)
+        {_grouped("near", "a", f", local_window_size = {WINDOW}, sliding_window_cache = 1")}
+        b = Add(a, near)  {_grouped("far", "b")}  c = Add(b, far)
+        scores = MatMul(c, router)  routes = Flatten<axis = 2>(scores)
+        h = com.microsoft.MoE<k = 2>(c, routes, up, "", down)"""
+    experts = {"router": (16, 4), "up": (4, 8, 16), "down": (4, 16, 8)}
+    return _with_states(_RECURRENT_STATES | caches, layers, **_RECURRENT_WEIGHTS, **experts)
+
+
+def merged():
+    """An encoder-decoder's two branches. The one with a cache has no causal mask."""
+    names = [f"0.{side}.{part}" for side in ("decoder", "encoder") for part in ("key", "value")]
+    past = [f"past_key_values.{name}" for name in names]
+
+    def branch(cache, cross, allowed):
+        return f"""() => (result, keys, values, ck, cv) {{ {cache} {cross}
+            {_attend("mixed", "q", "keys", "values", allowed)}  {_attend("seen", "q", "ck", "cv")}
+            h = Sum(x, mixed, seen)  result = MatMul(h, head) }}"""
+
+    later = branch(
+        f"keys = Concat<axis = 2>({past[0]}, k)  values = Concat<axis = 2>({past[1]}, v)",
+        f"ck = Identity({past[2]})  cv = Identity({past[3]})",
+        None,
+    )
+    start = branch(
+        "keys = Identity(k)  values = Identity(v)",
+        _heads("ck", "encoder_hidden_states", "wk")
+        + "  "
+        + _heads("cv", "encoder_hidden_states", "wv"),
+        "causal",
+    )
+    presents = ", ".join(f"present.{name}" for name in names)
+    caches = [f"float[batch, 2, {n.split('.')[2]}_length, 8] {n}" for n in past]
+    text = f"""g (int64[batch, new] input_ids, float[batch, frames, 16] encoder_hidden_states,
+        {", ".join(caches)}, bool[1] use_cache_branch) => (logits, {presents}) {CONSTANTS} {{
+        old = Shape<start = 2, end = 3>({past[0]})  fresh = Shape<start = 1>(input_ids)
+        end = Add(old, fresh)  p = Slice(places, old, end, axis)  axis = Sub(one, one)
+        w = Gather(words, input_ids)  x = Add(w, p)  n = Squeeze(fresh)
+        columns = Range(first, n, step)  rows = Unsqueeze(columns, one)
+        causal = LessOrEqual(columns, rows)
+        {_heads("q", "x", "wq")}  {_heads("k", "x", "wk")}  {_heads("v", "x", "wv")}
+        logits, {presents} = If(use_cache_branch)
+            <then_branch = later {later}, else_branch = start {start}> }}"""
+    return parse(_quoted(text), **_weights())
+
+
+def generate_in_onnxruntime(model, prompt, count, head_size=16, **others):
+    """The greedy tokens after one prompt, and the logits of every position."""
+    session, ids = onnxruntime_session(model), np.int64([prompt])
+    inputs, names = session.get_inputs(), [output.name for output in session.get_outputs()]
+
+    def empty(shape):
+        free = [1, None, WINDOW if "near" in str(shape[2]) else 0, head_size]
+        return np.zeros([n if type(n) is int else free[a] for a, n in enumerate(shape)], "f")
+
+    past = {x.name: empty(x.shape) for x in inputs if x.name.startswith("past")}
+    tokens, logits, length = [], [], 0
+    for _ in range(count):
+        feeds = {
+            "input_ids": ids,
+            "attention_mask": np.ones((1, length + ids.size), np.int64),
+            "position_ids": length + np.arange(ids.size)[None],
+            "use_cache_branch": np.array([length > 0]),
+            **past,
+            **others,
+        }
+        results = dict(
+            zip(names, session.run(None, {x.name: feeds[x.name] for x in inputs}), strict=True)
+        )
+        for name in past:
+            if not (length and "encoder" in name):
+                past[name] = results[re.sub("^past(_key_values)?", "present", name)]
+        length, ids = length + ids.size, results["logits"][:, -1:].argmax(-1)
+        tokens.append(ids.item())
+        logits.append(results["logits"][0])
+    return tokens, np.concatenate(logits)
