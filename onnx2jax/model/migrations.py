@@ -51,7 +51,14 @@ def moved_weights(graph: Graph, roles: Mapping[str, Role], format: str) -> set[s
             if kind_of(node) in ("sqrt", "rsqrt") or is_passed_on:
                 rooted.update(node.inputs[:1])
         moved |= (rooted & params) - graph.trainable.keys()
-    return moved | {name for name, role in roles.items() if role == "structure"}
+    # These are buffers only because of the nodes around them, which earlier versions overlooked.
+    stated = {*graph.trainable, *graph.updates}
+    return moved | {
+        name
+        for name, x in graph.weights.items()
+        if roles[name] == "buffer" and is_float(x) and x.itemsize > 1
+        if name not in stated and "buffer" not in used_as[name]
+    }
 
 
 def updated(

@@ -15,9 +15,8 @@ from onnx2jax.graph.roles.rotary import rotary_weights
 from onnx2jax.graph.roles.statistics import batch_statistics, folded_statistics
 from onnx2jax.graph.static import SMALL
 
-Role = Literal["param", "fixed", "buffer", "structure", "constant"]
-"""Two more are buffers. A "fixed" weight would be a param but for `trainable=`. A "structure" is a
-statistic, mask, table or filling that only the nodes around it tell from a param."""
+Role = Literal["param", "fixed", "buffer", "constant"]
+"""A "fixed" weight is a buffer that would be a param but for `trainable=`."""
 
 Use = Literal["buffer", "learnt", "setting", "operand"]
 
@@ -46,7 +45,7 @@ def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
     structure = params & (batch_statistics(graph) | folded_statistics(graph))
     structure |= masks(graph, unlayered)
     structure |= {*rotary_weights(graph, params - structure), *_fillings(graph, params)}
-    return found | dict.fromkeys(structure - graph.trainable.keys(), "structure")
+    return found | dict.fromkeys(structure - graph.trainable.keys(), "buffer")
 
 
 def _fillings(graph: Graph, params: Collection[str]) -> list[str]:
