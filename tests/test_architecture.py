@@ -80,6 +80,11 @@ def test_a_format_is_known_only_to_its_frontend(format):
     assert [m for m in importers(format) if not is_in(m, *allowed)] == []
 
 
+def test_a_platform_plugs_in_at_one_place():
+    outside = [m for m in importers("numerics.cpu") if not is_in(m, "numerics.cpu")]
+    assert outside == ["numerics.__init__"]
+
+
 def test_no_modules_import_each_other():
     def owner(name):
         parts = name.split(".")[1:]

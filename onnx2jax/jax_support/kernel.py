@@ -1,7 +1,6 @@
-"""Operations that stay one named call in a jaxpr, and get their lowering with their platform."""
+"""Operations that stay one named call in a jaxpr, until a platform lowers them its own way."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,47 +13,71 @@ from onnx2jax.jax_support import compat
 from onnx2jax.jax_support.expansion import define_by_expansion
 from onnx2jax.jax_support.settings import Settings, is_wide
 
+Form = Callable[..., Any]
+"""Takes pytrees of arrays by position and hashable settings by keyword, and gives array(s)."""
 
-@dataclass(frozen=True, eq=False)
+
 class Kernel:
-    """`plain` defines the operation, and the other functions compute the same faster.
+    """An operation that `plain` defines. Platforms register faster forms with the same results.
 
-    Each takes pytrees of arrays by position and hashable settings by keyword, and gives a list.
+    `transformable` is what `jax.grad` and `jax.vmap` see in place of `plain`. `cpu` is short for
+    `register("cpu", cpu)`. The flags are facts that transformations rely on.
     """
 
-    name: str
-    plain: Callable[..., Sequence[Array]]
-    cpu: Callable[..., Sequence[Array]] | None = None
-    # What `jax.grad` and `jax.vmap` transform on a CPU, if that is not `cpu`.
-    cpu_transformable: Callable[..., Sequence[Array]] | None = None
-    # What they transform elsewhere, if that is not `plain`.
-    transformable: Callable[..., Sequence[Array]] | None = None
-    # Its own derivatives keep what is unused of its first operand out of the second's gradient.
-    guards_first: bool = False
-    # It is linear in each of its first two operands.
-    is_bilinear: bool = False
-    # It multiplies its first operand by packed weights, in that operand's type.
-    is_packed: bool = False
+    def __init__(
+        self,
+        name: str,
+        plain: Form,
+        cpu: Form | None = None,
+        *,
+        transformable: Form | None = None,
+        guards_first: bool = False,  # An unused NaN in operand 0 stays out of operand 1's gradient.
+        is_bilinear: bool = False,  # Linear in each of the first two operands.
+        is_packed: bool = False,  # Multiplies operand 0 by packed weights, in operand 0's type.
+    ) -> None:
+        self.name, self.plain = name, plain
+        self.guards_first, self.is_bilinear, self.is_packed = guards_first, is_bilinear, is_packed
+        self._lowered: dict[str, Form] = {}
+        self._transformable = {"default": transformable or plain}
+        if cpu:
+            self.register("cpu", cpu)
+
+    def register(self, platform: str, lowered: Form, transformable: Form | None = None) -> None:
+        """Has a platform, such as "cuda", run `lowered`, and transform it or `transformable`."""
+        self._lowered[platform] = lowered
+        if (form := transformable or lowered) is not self._transformable["default"]:
+            self._transformable[platform] = form
+        rule = mlir.lower_fun(partial(_on_platform, platform), multiple_results=True)
+        mlir.register_lowering(kernel_p, rule, platform=platform)
+
+    def inlined(self, *operands: Any, **settings: Any) -> Any:
+        """The result of the platform's transformable form, traced in place of a named call."""
+        forms = {key: partial(form, **settings) for key, form in self._transformable.items()}
+        if len(forms) == 1:
+            return forms["default"](*operands)
+        return lax.platform_dependent(*operands, **forms)
 
     def __call__(self, *operands: Any, **static: Hashable) -> list[Array]:
         leaves, structure = jax.tree.flatten(operands)
-        # It may be lowered with x64 off, so it has 64-bit values only if it is given any.
+        # The call may be lowered with x64 off, so it uses 64 bits only if an operand does.
         settings = Settings.current()._replace(x64=any(map(is_wide, leaves)))
         call = Call(self, structure, tuple(static.items()), settings)
         return kernel_p.bind(*leaves, call=call)
 
 
 class Call(NamedTuple):
-    """A kernel with all but the arrays of one use."""
+    """One use of a kernel, with everything but its arrays."""
 
     kernel: Kernel
     structure: Any
     static: tuple[tuple[str, Hashable], ...]
     settings: Settings
 
-    def by(self, function: Callable[..., Sequence[Array]], *leaves: Array) -> list[Array]:
+    def by(self, form: Form, *leaves: Array) -> list[Array]:
+        """The call's results, as that form computes them."""
+        operands = jax.tree.unflatten(self.structure, leaves)
         with self.settings.restored():
-            return list(function(*jax.tree.unflatten(self.structure, leaves), **dict(self.static)))
+            return jax.tree.leaves(form(*operands, **dict(self.static)))
 
     def __repr__(self) -> str:
         return self.kernel.name
@@ -66,7 +89,7 @@ def plainly(eqn: JaxprEqn, *leaves: Array) -> list[Array]:
 
 
 def dimension_numbers(eqn: JaxprEqn) -> Any:
-    """Those of a matrix product, whether it is JAX's own or a kernel. Otherwise `None`."""
+    """The dimension numbers of a matrix product, JAX's own or a kernel, and else `None`."""
     if eqn.primitive is kernel_p:
         return dict(eqn.params["call"].static).get("dimension_numbers")
     return eqn.params["dimension_numbers"] if eqn.primitive is lax.dot_general_p else None
@@ -76,21 +99,12 @@ def _plain(*leaves: Array, call: Call) -> list[Array]:
     return call.by(call.kernel.plain, *leaves)
 
 
-def _on_cpu(*leaves: Array, call: Call) -> list[Array]:
-    return call.by(call.kernel.cpu or call.kernel.plain, *leaves)
-
-
-def _transformable(*leaves: Array, call: Call) -> list[Array]:
-    kernel = call.kernel
-    default = partial(call.by, kernel.transformable or kernel.plain)
-    if (cpu := kernel.cpu_transformable or kernel.cpu) in (None, kernel.plain):
-        return default(*leaves)
-    return lax.platform_dependent(*leaves, cpu=partial(call.by, cpu), default=default)
+def _on_platform(platform: str, *leaves: Array, call: Call) -> list[Array]:
+    return call.by(call.kernel._lowered.get(platform, call.kernel.plain), *leaves)
 
 
 kernel_p = Primitive("kernel")
-define_by_expansion(kernel_p, _plain, _transformable)
-mlir.register_lowering(kernel_p, mlir.lower_fun(_on_cpu, multiple_results=True), platform="cpu")
+define_by_expansion(kernel_p, _plain, lambda *leaves, call: call.by(call.kernel.inlined, *leaves))
 
 _BARRIER = Kernel("materialized", lambda xs: xs, cpu=lax.optimization_barrier)
 _FIRM_BARRIER = Kernel("materialized", lambda xs: xs, cpu=compat.firm_barrier)

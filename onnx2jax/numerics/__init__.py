@@ -1,1 +1,3 @@
-"""Numerical kernels in plain JAX, shared by the frontends. They know no graph and no format."""
+"""Mathematics in plain JAX, shared by the frontends. It knows no graph and no format."""
+
+from onnx2jax.numerics import cpu  # noqa: F401  (It registers a CPU's forms of the kernels.)

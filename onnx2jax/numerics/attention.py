@@ -74,21 +74,16 @@ def is_like_mixing(a: Array, b: Any) -> bool:
 def mixing_product(weights: Array, v: Array) -> Array:
     """Of `weights[batch, heads, ..., keys]` and `v[batch, heads, keys, depth]`."""
     numbers = ((weights.ndim - 1,), (2,)), ((0, 1), (0, 1))
-    return _MIXING(weights, v, dimension_numbers=numbers)[0]
+    return MIXING(weights, v, dimension_numbers=numbers)[0]
 
 
-def _values_first(weights: Array, v: Array, dimension_numbers: Any) -> list[Array]:
-    """The depth then lies next to the heads, so a GPU needs no copy to merge them."""
+def _values_first(weights: Array, v: Array, dimension_numbers: Any) -> Array:
+    """The product with the depth next to the heads, so that merging them needs no copy."""
     summed, batch = dimension_numbers
-    return [jnp.moveaxis(lax.dot_general(v, weights, (summed[::-1], batch)), 2, -1)]
+    return jnp.moveaxis(lax.dot_general(v, weights, (summed[::-1], batch)), 2, -1)
 
 
-_MIXING = Kernel(
-    "mixing",
-    _values_first,
-    cpu=lambda weights, v, **how: [lax.dot_general(weights, v, **how)],
-    is_bilinear=True,
-)
+MIXING = Kernel("mixing", _values_first, is_bilinear=True)
 
 
 def split_heads(x: Array, heads: int) -> Array:

@@ -1,14 +1,13 @@
 """Selection among overlapping boxes."""
 
 import math
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.jax_support.kernel import materialized
+from onnx2jax.jax_support.kernel import Kernel, materialized
 from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.ranking import top_k
@@ -97,12 +96,10 @@ def suppress_by_class(boxes: Array, scores: Array, *settings: Any) -> tuple[Arra
     def one(boxes: Array, scores: Array) -> tuple[Array, Array]:
         return non_max_suppression(boxes, scores, *settings)
 
-    def in_turn(boxes: Array, scores: Array) -> tuple[Array, Array]:
-        return lax.map(lambda image: lax.map(partial(one, image[0]), image[1]), (boxes, scores))
+    return EACH_CLASS.inlined(boxes, scores, one=one)  # The settings may be traced.
 
-    # Side by side, every class takes as many steps as the busiest. Only an accelerator gains by it.
-    together = jax.vmap(jax.vmap(one, (None, 0)))
-    return lax.platform_dependent(boxes, scores, cpu=in_turn, default=together)
+
+EACH_CLASS = Kernel("each_class", lambda *xs, one: jax.vmap(jax.vmap(one, (None, 0)))(*xs))
 
 
 def _dimension(x: Any) -> Any:

@@ -1,40 +1,37 @@
 """Convolutions of any rank, with channels last."""
 
-import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 
+from onnx2jax.jax_support.absorbing import absorbing_multiply
+from onnx2jax.jax_support.expansion import jvp_of_some
 from onnx2jax.jax_support.kernel import Kernel
-from onnx2jax.numerics.absorbing_conv import absorbing_conv
-from onnx2jax.numerics.cpu import conv as cpu
-from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose
-from onnx2jax.numerics.windows import Padding, Window
+from onnx2jax.numerics.windows import Padding, Window, spread
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Filter:
-    """The weights of a convolution, with all about it that does not depend on its input."""
+    """The weights of a convolution, and the settings that do not depend on its input."""
 
     weights: Array
     strides: tuple[int, ...] = field(metadata={"static": True})
     dilations: tuple[int, ...] = field(metadata={"static": True})
     groups: int = field(metadata={"static": True})
     transposed: bool = field(default=False, metadata={"static": True})
-    forms: Any = None  # The weights as a platform's kernels would otherwise have to make them.
+    forms: Any = None  # What a platform has made of the weights in advance.
 
     def window(self, padding: Padding) -> Window:
         return Window.of(self.weights.shape[:-2], self.strides, padding, self.dilations)
-
-    def for_cpu(self, may_copy: bool) -> "Filter":
-        make = cpu.transposed_forms if self.transposed else partial(cpu.forms, may_copy=may_copy)
-        window = self.window([(0, 0)] * len(self.strides))
-        return dataclasses.replace(self, forms=make(self.weights, window, self.groups))
 
 
 def convolve(x: Array, filter: Filter, padding: Padding) -> Array:
@@ -43,40 +40,132 @@ def convolve(x: Array, filter: Filter, padding: Padding) -> Array:
     A transposed filter has weights `[*K, M / groups, C]`. Its padding is cropped from the full
     result, and a negative one adds zeros.
     """
-    kernel = _CONV_TRANSPOSE if filter.transposed else _CONV
+    kernel = CONV_TRANSPOSE if filter.transposed else CONV
     window = filter.window(padding)
     return kernel(x, filter.weights, filter.forms, window=window, groups=filter.groups)[0]
 
 
-def conv(
+def plain_conv(
+    x: Array, w: Array, window: Window, groups: int, spacing: Sequence[int] | None = None
+) -> Array:
+    """The convolution as XLA's own operation, after setting the entries of `x` `spacing` apart."""
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        return _xla_conv(x, w, window, groups, spacing)
+    how: dict[str, Any] = {"window": window, "groups": groups, "spacing": spacing}
+    gpu = partial(patch_product, **how)
+    return lax.platform_dependent(x, w, cuda=gpu, rocm=gpu, default=partial(_xla_conv, **how))
+
+
+def _xla_conv(
+    x: Array, w: Array, window: Window, groups: int, spacing: Sequence[int] | None
+) -> Array:
+    padding, spacing = window.padding, spacing or [1] * len(window.shape)
+    if any(jax.export.is_symbolic_dim(width) for pair in padding for width in pair):
+        x = spread(x, padding, spacing)
+        padding, spacing = ((0, 0),) * len(padding), [1] * len(padding)
+    last = x.ndim - 1
+    layout = (0, last, *range(1, last))
+    numbers = lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
+    return lax.conv_general_dilated(
+        x,
+        w,
+        window.strides,
+        padding,
+        tuple(spacing),
+        window.dilations,
+        numbers,
+        feature_group_count=groups,
+        preferred_element_type=_result_type(x),
+    )
+
+
+def patch_product(
+    x: Array, w: Array, window: Window, groups: int, spacing: Sequence[int] | None = None
+) -> Array:
+    """The convolution as a matrix product, since a GPU has no exact convolution of integers."""
+    rank = len(window.shape)
+    x = spread(x, window.padding, spacing or [1] * rank)
+    counts = window.unpadded().positions(x)
+    counts, outputs = [jax.core.max_dim(n, 0) for n in counts], w.shape[-1]
+    if 0 in (*counts, *w.shape):
+        return jnp.zeros((x.shape[0], *counts, outputs), _result_type(x))
+    for axis in reversed(range(rank)):
+        starts = jnp.arange(counts[axis]) * window.strides[axis]
+        places = starts[:, None] + jnp.arange(window.shape[axis]) * window.dilations[axis]
+        x = jnp.moveaxis(jnp.take(x, places, 1 + axis, mode="clip"), 2 + axis, 1 + rank)
+    taps, inputs = math.prod(window.shape), w.shape[-2]
+    x = x.reshape(x.shape[0], *counts, taps, groups, inputs)
+    w = w.reshape(taps, inputs, groups, outputs // groups)
+    y = jnp.einsum("...tgc,tcgm->...gm", x, w, preferred_element_type=_result_type(x))
+    return y.reshape(x.shape[0], *counts, outputs)
+
+
+def _result_type(x: Array) -> DTypeLike | None:
+    return jnp.int32 if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize < 4 else None
+
+
+def plain_conv_transpose(x: Array, w: Array, window: Window, groups: int) -> Array:
+    return plain_conv(x, reversed_kernel(w, groups), window.reversed(), groups, window.strides)
+
+
+def reversed_kernel(w: Array, groups: int) -> Array:
+    """The kernel that sends each tap back: mirrored, with inputs and outputs exchanged."""
+    *shape, outputs, inputs = w.shape
+    w = jnp.flip(w, range(len(shape))).reshape(*shape, outputs, groups, inputs // groups)
+    return jnp.swapaxes(w, -1, -3).reshape(*shape, inputs // groups, groups * outputs)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
+def absorbing_conv(
+    convolve: Callable[[Array, Array, Window, int], Array],
+    is_transposed: bool,
+    window: Window,
+    groups: int,
     x: Array,
     w: Array,
-    *,
-    strides: Sequence[int],
-    padding: Padding,
-    dilations: Sequence[int],
-    groups: int,
 ) -> Array:
-    return convolve(x, Filter(w, tuple(strides), tuple(dilations), groups), padding)
+    """`convolve(x, w, window, groups)`, with an unused NaN in `x` kept out of `w`'s gradient."""
+    return convolve(x, w, window, groups)
 
 
-_CONV = Kernel(
-    "conv",
-    lambda x, w, _, **how: [plain_conv(x, w, **how)],
-    cpu=lambda x, w, forms, **how: [cpu.conv(x, w, forms=forms or {}, **how)],
-    cpu_transformable=lambda x, w, _, **how: [cpu.conv(x, w, **how)],
-    transformable=lambda x, w, _, **how: [absorbing_conv(plain_conv, False, x=x, w=w, **how)],
-    guards_first=True,
-    is_bilinear=True,
-)
-_CONV_TRANSPOSE = Kernel(
-    "conv_transpose",
-    lambda x, w, _, **how: [plain_conv_transpose(x, w, **how)],
-    cpu=lambda x, w, forms, **how: [cpu.conv_transpose(x, w, forms=forms or {}, **how)],
-    cpu_transformable=lambda x, w, _, **how: [cpu.conv_transpose(x, w, **how)],
-    transformable=lambda x, w, _, **how: [
-        absorbing_conv(plain_conv_transpose, True, x=x, w=w, **how)
-    ],
-    guards_first=True,
-    is_bilinear=True,
-)
+@partial(absorbing_conv.defjvp, symbolic_zeros=True)
+def _absorbing_jvp(
+    convolve: Any, is_transposed: bool, window: Window, groups: int, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    product = partial(absorbing_conv, convolve, is_transposed, window, groups)
+    plain = partial(convolve, window=window, groups=groups)
+
+    @partial(jax.checkpoint, prevent_cse=False)  # The backward pass keeps only `x`.
+    def weigh(x: Array, dw: Array) -> Array:
+        is_finite = jnp.isfinite(x)
+        slope = plain(jnp.where(is_finite, x, 0), dw)
+        is_odd = ~is_finite.reshape(*x.shape[:-1], groups, x.shape[-1] // groups).all(-1)
+        reach = (window.reversed(), window.strides) if is_transposed else (window, None)
+        is_spoilt = jnp.repeat(_any_in_window(is_odd, *reach), slope.shape[-1] // groups, -1)
+        return absorbing_multiply(slope, jnp.where(is_spoilt, jnp.nan, 1).astype(slope.dtype))
+
+    (x, _), (dx, dw) = primals, tangents
+    terms = [] if isinstance(dx, SymbolicZero) else [jvp_of_some(plain, primals, {0: dx})[1]]
+    terms += [] if isinstance(dw, SymbolicZero) else [weigh(x, dw)]
+    return product(*primals), reduce(lax.add, terms)
+
+
+def _any_in_window(flags: Array, window: Window, spacing: Sequence[int] | None) -> Array:
+    """Whether each window holds one of `flags[N, *S, C]`, which lie `spacing` apart."""
+    flags = spread(flags, window.padding, spacing or [1] * len(window.shape))
+    return window.unpadded().reduced(flags, False, lax.bitwise_or)
+
+
+def _kernel(name: str, plain: Callable[..., Array], is_transposed: bool) -> Kernel:
+    """The operands are `x`, the weights and a filter's `forms`, which only a platform reads."""
+    return Kernel(
+        name,
+        lambda x, w, _, **how: plain(x, w, **how),
+        transformable=lambda x, w, _, **how: absorbing_conv(plain, is_transposed, x=x, w=w, **how),
+        guards_first=True,
+        is_bilinear=True,
+    )
+
+
+CONV = _kernel("conv", plain_conv, False)
+CONV_TRANSPOSE = _kernel("conv_transpose", plain_conv_transpose, True)

@@ -1,7 +1,8 @@
 """Pooling of any rank, with channels last."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax
@@ -9,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.jax_support.kernel import Kernel
-from onnx2jax.numerics.cpu import sliding
+from onnx2jax.jax_support.kernel import Kernel, materialized
 from onnx2jax.numerics.elementwise import maximum, widened
 from onnx2jax.numerics.windows import Padding, Window, pad
+
+RUN = 4
+"""A window over twice as long is made of runs of this many entries, which its neighbours share."""
 
 
 def max_pool(
@@ -24,27 +27,17 @@ def max_pool(
     dilations: Sequence[int],
 ) -> Array:
     """The maximum of each window of `x[N, *S, C]`. The first of equals gets the gradient."""
-    return _MAX_POOL(x, window=Window.of(window, strides, padding, dilations))[0]
+    return MAX_POOL(x, window=Window.of(window, strides, padding, dilations))[0]
 
 
-def _plain_maxima(x: Array, window: Window) -> list[Array]:
+def _maxima(x: Array, window: Window) -> Array:
     if max(window.dilations, default=1) > 1:  # JAX has no reverse mode for these windows.
-        return [_shifted_maxima(x, window)]
-    return [_reduce(x, lowest(x.dtype), lax.max, *window)]
+        return _shifted_maxima(x, window)
+    return window.reduced(x, lowest(x.dtype), lax.max)
 
 
-def _cpu_maxima(larger: Callable[[Array, Array], Array], x: Array, window: Window) -> list[Array]:
-    if not sliding.suits(x, window):
-        return _plain_maxima(x, window)
-    return [sliding.slide(larger, x, lowest(x.dtype), window)]
-
-
-_MAX_POOL = Kernel(
-    "max_pool",
-    _plain_maxima,
-    cpu=partial(_cpu_maxima, jnp.maximum),
-    cpu_transformable=partial(_cpu_maxima, maximum),
-)
+MAX_POOL = Kernel("max_pool", _maxima)
+SUM_POOL = Kernel("sum_pool", lambda x, window: window.reduced(x, np.zeros((), x.dtype), lax.add))
 
 
 def argmax_pool(
@@ -65,8 +58,8 @@ def argmax_pool(
     start = lowest(x.dtype), np.array(jnp.iinfo(labels.dtype).max, labels.dtype)
     operands, at = (lax.stop_gradient(x), labels), Window.of(window, strides, padding, dilations)
     if at.is_concrete_on(x):
-        return sliding.slide(better, operands, start, at)[1]
-    return _reduce(operands, start, better, *at)[1]
+        return slide(better, operands, start, at)[1]
+    return at.reduced(operands, start, better)[1]
 
 
 def sum_pool(
@@ -78,23 +71,7 @@ def sum_pool(
     dilations: Sequence[int],
 ) -> Array:
     at = Window.of(window, strides, padding, dilations)
-    return _SUM_POOL(widened(x), window=at)[0].astype(x.dtype)
-
-
-def _plain_sums(x: Array, window: Window) -> list[Array]:
-    return [_reduce(x, np.zeros((), x.dtype), lax.add, *window)]
-
-
-def _cpu_sums(x: Array, window: Window) -> list[Array]:
-    is_whole = window.is_concrete_on(x) and window.shape == x.shape[1:-1] == tuple(window.spans)
-    if is_whole and not np.any(window.padding):
-        return [x.sum(tuple(range(1, x.ndim - 1)), x.dtype, keepdims=True)]
-    if not sliding.suits(x, window):
-        return _plain_sums(x, window)
-    return [sliding.slide(lax.add, x, 0, window)]
-
-
-_SUM_POOL = Kernel("sum_pool", _plain_sums, cpu=_cpu_sums)
+    return SUM_POOL(widened(x), window=at)[0].astype(x.dtype)
 
 
 def average_pool(
@@ -138,21 +115,32 @@ def _shifted_maxima(x: Array, window: Window) -> Array:
     return x
 
 
-def _reduce(
-    x: Any,
-    start: Any,
-    combine: Callable[..., Any],
-    window: Sequence[int],
-    strides: Sequence[int],
-    padding: Padding,
-    dilations: Sequence[int],
+def slide(combine: Callable[[Any, Any], Any], x: Any, fill: Any, window: Window) -> Any:
+    """Reduces the windows of a pytree of `[N, *S, C]` by shifted slices, in row-major order."""
+    x = jax.tree.map(lambda x, fill: pad(x, window.padding, fill), x, fill)
+    is_long = math.prod(window.shape) > 4 * RUN
+    for axis in reversed(range(len(window.shape))):
+        x = materialized(x, firmly=True) if is_long else x
+        x = _along(
+            combine, x, 1 + axis, window.shape[axis], window.strides[axis], window.dilations[axis]
+        )
+    # XLA stores what is padded, and would read that out of order for a transposition that follows.
+    return materialized(x, firmly=is_long) if is_long or any(map(any, window.padding)) else x
+
+
+def _along(
+    combine: Callable[[Any, Any], Any], x: Any, axis: int, size: int, stride: int, dilation: int
 ) -> Any:
-    return lax.reduce_window(
-        x,
-        start,
-        combine,
-        (1, *window, 1),
-        (1, *strides, 1),
-        ((0, 0), *padding, (0, 0)),
-        window_dilation=(1, *dilations, 1),
-    )
+    starts = jax.tree.leaves(x)[0].shape[axis] - (size - 1) * dilation
+
+    def cut(x: Any, start: int, length: int, step: int) -> Any:
+        return jax.tree.map(lambda x: lax.slice_in_dim(x, start, start + length, step, axis), x)
+
+    runs, terms = size // RUN if size > 2 * RUN else 0, []
+    if runs:
+        step = math.gcd(stride, RUN * dilation)
+        shared = materialized(_along(combine, x, axis, RUN, step, dilation), firmly=True)
+        whole = _along(combine, shared, axis, runs, stride // step, RUN * dilation // step)
+        terms.append(cut(whole, 0, math.ceil(starts / stride), 1))
+    terms += [cut(x, tap * dilation, starts, stride) for tap in range(runs * RUN, size)]
+    return reduce(combine, terms)

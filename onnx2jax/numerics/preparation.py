@@ -11,6 +11,9 @@ import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+ADAPTERS: dict[tuple[str | None, type], Callable[[Any, bool], Any]] = {}
+"""By platform and type of prepared value, a traceable `adapt(value, may_copy)` of that type."""
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def preparation(function: Function) -> Function:
 
 
 def prepared(weight: Any, value: Any, dtype: np.dtype | None) -> Prepared:
-    """`dtype` is that of the products which will use the value."""
+    """The stand-in for `weight`, with `value` narrowed if its products have a narrower `dtype`."""
     first, types = jax.tree.leaves(weight)[0], tuple(x.dtype for x in jax.tree.leaves(value))
     source = jax.ShapeDtypeStruct(first.shape, first.dtype)
     if dtype is None or not all(t.kind == "f" and t.itemsize > dtype.itemsize for t in types):
@@ -49,11 +52,11 @@ def prepared(weight: Any, value: Any, dtype: np.dtype | None) -> Prepared:
 
 
 def for_platform(x: Any, platform: str | None, may_copy: bool) -> Any:
-    """Lets a prepared value add what the kernels of a platform can use.
+    """A prepared value in the form that suits the platform's kernels. Others are unchanged.
 
-    Unless it `may_copy`, it holds no second copy of a matrix just for the sake of its layout.
+    Unless `may_copy`, no second copy of a matrix is made just for the sake of its layout.
     """
-    is_adaptable = isinstance(x, Prepared) and not x.types and hasattr(x.value, "for_cpu")
-    if is_adaptable and platform == "cpu":
-        return Prepared(x.value.for_cpu(may_copy), x.source)
-    return x
+    if not isinstance(x, Prepared) or x.types:
+        return x
+    adapt = ADAPTERS.get((platform, type(x.value)))
+    return Prepared(adapt(x.value, may_copy), x.source) if adapt else x

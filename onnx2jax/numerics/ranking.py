@@ -1,5 +1,6 @@
 """The positions of the largest or smallest entries. Among equals, the first one wins."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,12 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.jax_support.kernel import Kernel
-from onnx2jax.numerics.cpu import selection
 from onnx2jax.numerics.elementwise import widened
 
 
 def top_k(x: Array, k: Any, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The best `k` entries in order, and their positions. NaN counts as the largest number."""
-    indices = _positions(_TOP_K, x, k, axis, _Key(largest, skips_nan=False))
+    indices = _positions(TOP_K, x, k, axis, _Key(largest, skips_nan=False))
     return jnp.take_along_axis(x, indices, axis, mode="promise_in_bounds"), indices
 
 
@@ -24,7 +24,7 @@ def arg_best(
 ) -> Array:
     """The position of the best entry, or of the `last` one among equals. NaN is passed over."""
     key = _Key(largest, skips_nan=True)
-    found = _positions(_ARGMAX, jnp.flip(x, axis) if last else x, 1, axis, key).squeeze(axis)
+    found = _positions(ARGMAX, jnp.flip(x, axis) if last else x, 1, axis, key).squeeze(axis)
     found = x.shape[axis] - 1 - found if last else found
     if last and jnp.issubdtype(x.dtype, jnp.floating):  # NaN ties with the worst number.
         is_tie = (jnp.isnan(x) | (x == (-jnp.inf if largest else jnp.inf))).all(axis)
@@ -37,7 +37,7 @@ def arg_best(
 
 @dataclass(frozen=True)
 class _Key:
-    """Gives the best entry the largest key, also by its bits, which XLA ranks floats by."""
+    """Maps entries to keys, of which the best entry's is the largest in value and in its bits."""
 
     largest: bool
     skips_nan: bool
@@ -54,24 +54,21 @@ class _Key:
 
 
 def _positions(kernel: Kernel, x: Array, k: Any, axis: int, key: _Key) -> Array:
-    """Along a bounded axis, only JAX's own primitives are kept from seeing the padding."""
     axis = normalize_axis_index(axis, x.ndim)
+    # Along a bounded axis, only JAX's own primitives are kept from seeing the padding.
     is_fixed = not any(map(jax.export.is_symbolic_dim, (k, x.shape[axis])))
-    search = kernel if is_fixed and 0 < k <= x.shape[axis] and x.size != 0 else kernel.plain
-    return search(lax.stop_gradient(x), k=k, axis=axis, key=key)[0]
+    x = lax.stop_gradient(x)
+    if is_fixed and 0 < k <= x.shape[axis] and x.size != 0:
+        return kernel(x, k=k, axis=axis, key=key)[0]
+    return kernel.plain(x, k, axis, key)
 
 
-def _plain_top_k(x: Array, k: Any, axis: int, key: _Key) -> list[Array]:
-    return [jnp.moveaxis(lax.top_k(jnp.moveaxis(key(x), axis, -1), k)[1], -1, axis)]
+def _top_k(x: Array, k: Any, axis: int, key: Callable[[Array], Array]) -> Array:
+    return jnp.moveaxis(lax.top_k(jnp.moveaxis(key(x), axis, -1), k)[1], -1, axis)
 
 
-def _plain_argmax(x: Array, k: int, axis: int, key: _Key) -> list[Array]:
-    return [jnp.expand_dims(lax.argmax(key(x), axis, jnp.int32), axis)]
+def _argmax(x: Array, k: int, axis: int, key: Callable[[Array], Array]) -> Array:
+    return jnp.expand_dims(lax.argmax(key(x), axis, jnp.int32), axis)
 
 
-def _by_blocks(x: Array, k: int, axis: int, key: _Key) -> list[Array]:
-    return [selection.largest(x, k, axis, key)]
-
-
-_TOP_K = Kernel("top_k", _plain_top_k, cpu=_by_blocks)
-_ARGMAX = Kernel("argmax", _plain_argmax, cpu=_by_blocks)
+TOP_K, ARGMAX = Kernel("top_k", _top_k), Kernel("argmax", _argmax)

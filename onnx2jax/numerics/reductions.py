@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax.core import max_dim
 
 from onnx2jax.jax_support.kernel import Kernel
-from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.elementwise import widened
 
 _NEUTRAL: dict[Callable[..., Array], float] = {
@@ -18,21 +17,17 @@ _NEUTRAL: dict[Callable[..., Array], float] = {
     lax.cumprod: 1,
     lax.cumlogsumexp: -math.inf,
 }
-_STEPS: dict[Callable[..., Array], Callable[..., Array]] = {
-    lax.cumsum: lax.add,
-    lax.cumprod: lax.mul,
-}
+RUNNING = Kernel("running", lambda x, total, **how: total(x, **how))
 
 
 def running(
     total: Callable[..., Array], x: Array, axis: int, exclusive: bool = False, reverse: bool = False
 ) -> Array:
     """One of `lax`'s running totals. An `exclusive` one leaves each entry out of its own total."""
-    is_wide = (
-        all(isinstance(n, int) for n in x.shape[axis:]) and math.prod(x.shape[axis + 1 :]) >= 16
-    )
-    if is_wide and total in _STEPS:
-        (y,) = _RUNNING(widened(x), total=total, axis=axis, reverse=reverse)
+    # As a kernel, many sums or products side by side can advance together.
+    is_fixed = all(isinstance(n, int) for n in x.shape[axis:])
+    if is_fixed and math.prod(x.shape[axis + 1 :]) >= 16 and total is not lax.cumlogsumexp:
+        (y,) = RUNNING(widened(x), total=total, axis=axis, reverse=reverse)
     else:
         y = total(widened(x), axis, reverse)
     y = y.astype(x.dtype)
@@ -41,20 +36,6 @@ def running(
     shift = (-1, 1, 0) if reverse else (1, -1, 0)
     widths = [shift if a == axis else (0, 0, 0) for a in range(x.ndim)]
     return lax.pad(y, jnp.asarray(_NEUTRAL[total], x.dtype), widths)
-
-
-def _row_by_row(x: Array, total: Callable[..., Array], axis: int, reverse: bool) -> list[Array]:
-    """XLA's CPU code does not vectorise a running total, however many stand side by side."""
-
-    def step(sofar: Array, row: Array) -> tuple[Array, Array]:
-        return (_STEPS[total](sofar, row),) * 2
-
-    rows = jnp.moveaxis(x, axis, 0)
-    start = vary_together(jnp.full(rows.shape[1:], _NEUTRAL[total], x.dtype), x)
-    return [jnp.moveaxis(lax.scan(step, start, rows, reverse=reverse)[1], 0, axis)]
-
-
-_RUNNING = Kernel("running", lambda x, total, **how: [total(x, **how)], cpu=_row_by_row)
 
 
 def extreme(x: Any, axes: Sequence[int], largest: bool, keepdims: bool = False) -> Any:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -107,6 +107,12 @@ class Window(NamedTuple):
         offsets = map(range, itertools.repeat(0), self.spans, self.dilations)
         return [tap(starts) for starts in itertools.product(*offsets)]
 
+    def reduced(self, x: Any, start: Any, combine: Callable[..., Any]) -> Any:
+        """`lax.reduce_window` over the spatial axes of `x`."""
+        shape, strides, _, dilations = ((1, *values, 1) for values in self)
+        padding = (0, 0), *self.padding, (0, 0)
+        return lax.reduce_window(x, start, combine, shape, strides, padding, None, dilations)
+
     def overlap_add(self, patches: Array) -> Array:
         """The transpose of `taps`: lays `patches[N, *places, *shape, C]` down, and adds them up."""
         rank, zero = len(self.shape), jnp.zeros((), patches.dtype)
@@ -139,6 +145,12 @@ def pad(x: Array, padding: Padding, fill: ArrayLike = 0) -> Array:
     """Pads the spatial axes. A negative amount crops."""
     widths = [(low, high, 0) for low, high in [(0, 0), *padding, (0, 0)]]
     return lax.pad(x, jnp.asarray(fill, x.dtype), widths) if any(map(any, padding)) else x
+
+
+def spread(x: Array, padding: Padding, spacing: Sequence[int]) -> Array:
+    """`x` with zeros around its spatial axes, and between entries that are set `spacing` apart."""
+    widths = [(*pair, step - 1) for pair, step in zip(padding, spacing, strict=True)]
+    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
 
 
 def spans(window: Sequence[int], dilations: Sequence[int]) -> list[int]:

@@ -1,21 +1,29 @@
-"""Matrix products: those that convolutions become, and those with a large matrix."""
+"""Matrix products on a CPU: with large, widening or packed weights, and in attention."""
 
 import math
+from functools import reduce
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-MIN_GROUP = 32
-"""A product with fewer channels than this takes about as long."""
+from onnx2jax.jax_support.compat import firm_checkpoint
+from onnx2jax.numerics.attention import MIXING
+from onnx2jax.numerics.dense import TRANSPOSED_PRODUCT, WIDENING_PRODUCT, Matrix
+from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.preparation import ADAPTERS
+from onnx2jax.numerics.quantized.bits import in_groups
+from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT, Packed
 
-LARGE_MATRIX, FEW_ROWS, MANY_ROWS = 2**18, 32, 256
-"""In every call XLA packs a product's right factor, in strips of columns. For a large matrix that
-is quicker from its transpose, and with few rows it is best to have those packed instead."""
+FEW_ROWS, MANY_ROWS = 32, 256
+"""In every call XLA packs a product's right factor, in strips of columns. A large matrix is packed
+more quickly from its transpose, and few rows are best packed in its place."""
 
+DECODED_PER_ROW = 4
+"""Up to this many rows, decoding the weights for each is quicker than storing them decoded."""
 
-def suits_transposing(w: Array) -> bool:
-    return w.dtype == jnp.float32 and isinstance(w.size, int) and w.size >= LARGE_MATRIX
+UNROLLED = 32
+"""The most terms in one elementwise sum."""
 
 
 def has_at_most(rows: int, x: Array) -> bool:
@@ -23,7 +31,7 @@ def has_at_most(rows: int, x: Array) -> bool:
     return isinstance(count, int) and count <= rows
 
 
-def transposed_product(x: Array, w: Array) -> Array:
+def transposed_product(x: Array, w: Array, **_: Any) -> Array:
     """`x @ w.T`."""
     if not has_at_most(FEW_ROWS, x):
         return jnp.inner(x, w)
@@ -32,32 +40,42 @@ def transposed_product(x: Array, w: Array) -> Array:
     return y.T.reshape(*x.shape[:-1], len(w))
 
 
-def widening_product(x: Array, w: Array) -> Array:
+def _widening_product(x: Array, w: Array, **_: Any) -> Array:
     """`x @ w`, written so that XLA transposes `x` for the gradient of `w`, not the wide result."""
     y = x.reshape(-1, len(w)) @ lax.optimization_barrier(w)
     return y.reshape(*x.shape[:-1], w.shape[1])
 
 
-def accumulator(dtype: np.dtype) -> np.dtype:
-    return jnp.promote_types(dtype, jnp.int32 if dtype.kind == "i" else jnp.float32)
+def _transposed(w: Matrix, may_copy: bool) -> Matrix:
+    return Matrix(w.stored.T, True) if may_copy and not w.is_transposed else w
 
 
-def bundled(w: Array, groups: int) -> tuple[Array, int]:
-    """An equal kernel with fewer and larger groups, whose blocks lie along a diagonal."""
-    *shape, inputs, outputs = w.shape
-    fitting = [n for n in range(1, MIN_GROUP // inputs + 1) if groups % n == 0]
-    if (size := max(fitting, default=1)) == 1:
-        return w, groups
-    block = np.arange(outputs) // (outputs // groups) % size
-    w = jnp.where(block == np.arange(size)[:, None, None], jnp.expand_dims(w, -3), 0)
-    return w.reshape(*shape, size * inputs, outputs), groups // size
+def _packed_product(x: Array, w: Packed) -> Array:
+    if has_at_most(DECODED_PER_ROW, x) and w.groups is None:
+        return firm_checkpoint(_by_parts, x, w)
+    return PACKED_PRODUCT.plain(x, w)
 
 
-def grouped_product(x: Array, w: Array) -> Array:
-    """`x[..., rows, groups, C]` times `w[..., C, M]`, where each group has its own columns."""
-    groups, dtype = x.shape[-2], accumulator(x.dtype)
-    if groups == 1:
-        return jnp.matmul(x.squeeze(-2), w, preferred_element_type=dtype)
-    w = w.reshape(*w.shape[:-1], groups, -1).swapaxes(-2, -3)
-    y = jnp.matmul(x.swapaxes(-2, -3), w, preferred_element_type=dtype)
-    return lax.collapse(y.swapaxes(-2, -3), y.ndim - 2)
+def _by_parts(x: Array, w: Packed) -> Array:
+    """`x @ w`, as one elementwise loop that decodes and sums each part of a block."""
+    blocks, words, _ = w.words.shape
+    codes = 32 // w.bits
+    step = math.gcd(words, UNROLLED // codes)
+    padded = in_groups(in_groups(widened(x), blocks, w.block), words // step, step * codes)
+    parts, sums, w = lax.optimization_barrier((padded, padded.sum(-1, keepdims=True), w))
+    columns = w.words.reshape(blocks, words // step, -1)
+    terms = [
+        parts[..., i * codes + j, None] * w.code(part, j)
+        for i, part in enumerate(jnp.split(columns, step, -1))
+        for j in range(codes)
+    ]
+    y = reduce(lax.add, (reduce(lax.add, terms[i::4]) for i in range(4)))
+    y = y if w.zeros is None else y - sums * w.zeros[:, None]
+    return lax.optimization_barrier(y * w.scales[:, None]).sum((-3, -2))
+
+
+TRANSPOSED_PRODUCT.register("cpu", transposed_product, transformable=TRANSPOSED_PRODUCT.plain)
+WIDENING_PRODUCT.register("cpu", WIDENING_PRODUCT.plain, transformable=_widening_product)
+PACKED_PRODUCT.register("cpu", _packed_product, transformable=PACKED_PRODUCT.plain)
+MIXING.register("cpu", lax.dot_general)
+ADAPTERS["cpu", Matrix] = _transposed

@@ -16,8 +16,9 @@ from jax.typing import DTypeLike
 
 from onnx2jax.jax_support.expansion import jvp_of_some
 from onnx2jax.jax_support.kernel import materialized
-from onnx2jax.numerics.conv import conv
+from onnx2jax.numerics import conv
 from onnx2jax.numerics.quantized.casts import saturating_cast
+from onnx2jax.numerics.windows import Padding, pad
 
 
 class Codes(NamedTuple):
@@ -160,26 +161,28 @@ def convolve(
     b: Factor,
     b_zero: Array | None,
     *,
-    padding: Sequence[tuple[int, int]],
+    strides: Sequence[int],
+    padding: Padding,
+    dilations: Sequence[int],
     groups: int,
-    **window: Any,
 ) -> Codes:
     """`conv(a - a_zero, b - b_zero)` in int32. Only `b_zero` may vary, by output channel."""
     (x, x_zero), w, w_zero = _signed(exact(a), a_zero), b.signed, b.zero_point(b_zero)
-    slide: Callable[..., Array] = partial(conv, groups=groups, padding=padding, **window)
-    smooth = slide
+
+    def slide(x: Array, w: Array, padding: Padding = padding) -> Array:
+        return conv.convolve(x, conv.Filter(w, tuple(strides), tuple(dilations), groups), padding)
+
     if x_zero is not None and any(map(any, padding)):
         # The padding stands for real zeros, whose code is the zero point.
-        x = lax.pad(x, x_zero.astype(jnp.int8), [(*p, 0) for p in [(0, 0), *padding, (0, 0)]])
-        slide = partial(slide, padding=[(0, 0)] * len(padding))
-    result = slide(x, w)
+        x, padding = pad(x, padding, x_zero.astype(jnp.int8)), [(0, 0)] * len(padding)
+    result = slide(x, w, padding)
     if x_zero is not None:
         result -= x_zero * b.sums
     if w_zero is not None:
-        sums = slide(x, jnp.ones((*w.shape[:-1], groups), jnp.int8))
+        sums = slide(x, jnp.ones((*w.shape[:-1], groups), jnp.int8), padding)
         sums -= 0 if x_zero is None else x_zero * w[..., 0].size
         result -= w_zero * jnp.repeat(sums, w.shape[-1] // groups, -1)
-    return _with_twin(result, smooth, centered(a, a_zero), b.centered(b_zero))
+    return _with_twin(result, slide, centered(a, a_zero), b.centered(b_zero))
 
 
 def _signed(codes: Array, zero_point: Array | None) -> tuple[Array, Array | None]:

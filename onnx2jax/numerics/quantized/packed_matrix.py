@@ -1,8 +1,6 @@
 """Matrices that stay in a few bits for each entry, with a scale for each block of rows."""
 
-import math
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any
 
 import jax
@@ -15,12 +13,6 @@ from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.numerics.dense import Matrix
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.quantized.bits import in_groups, regroup
-
-FEW_ROWS = 4
-"""Up to this many, decoding the weights for each row is quicker than storing them decoded."""
-
-UNROLLED = 32
-"""The most terms in one elementwise sum."""
 
 
 @jax.tree_util.register_dataclass
@@ -96,43 +88,18 @@ def product(x: Array, w: Array | Matrix | Packed) -> Array:
         return x @ w
     if x.shape[-1:] != w.shape[:1]:
         raise ValueError(f"rows of the shape {list(x.shape)} do not suit a {list(w.shape)} matrix")
-    return _PRODUCT(x, w)[0].astype(x.dtype)
+    return PACKED_PRODUCT(x, w)[0].astype(x.dtype)
 
 
-def _by_decoding(x: Array, w: Packed) -> list[Array]:
+def _by_decoding(x: Array, w: Packed) -> Array:
     return compat.firm_checkpoint(_decoded_product, x, w)
 
 
-def _decoded_product(x: Array, w: Packed) -> list[Array]:
+def _decoded_product(x: Array, w: Packed) -> Array:
     # Tied to `x`, the decoding is not lifted out of a loop, which would hold all layers as floats.
     x, w = lax.optimization_barrier((x, w))
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    return [jnp.matmul(x, w.decoded().astype(x.dtype), preferred_element_type=wide)]
+    return jnp.matmul(x, w.decoded().astype(x.dtype), preferred_element_type=wide)
 
 
-def _on_cpu(x: Array, w: Packed) -> list[Array]:
-    rows = math.prod(x.shape[:-1])
-    if not isinstance(rows, int) or rows > FEW_ROWS or w.groups is not None:
-        return _by_decoding(x, w)
-    return compat.firm_checkpoint(_by_parts, x, w)
-
-
-def _by_parts(x: Array, w: Packed) -> list[Array]:
-    """One elementwise loop decodes and sums each part of a block."""
-    blocks, words, _ = w.words.shape
-    codes = 32 // w.bits
-    step = math.gcd(words, UNROLLED // codes)
-    padded = in_groups(in_groups(widened(x), blocks, w.block), words // step, step * codes)
-    parts, sums, w = lax.optimization_barrier((padded, padded.sum(-1, keepdims=True), w))
-    columns = w.words.reshape(blocks, words // step, -1)
-    terms = [
-        parts[..., i * codes + j, None] * w.code(part, j)
-        for i, part in enumerate(jnp.split(columns, step, -1))
-        for j in range(codes)
-    ]
-    y = reduce(lax.add, (reduce(lax.add, terms[i::4]) for i in range(4)))
-    y = y if w.zeros is None else y - sums * w.zeros[:, None]
-    return [lax.optimization_barrier(y * w.scales[:, None]).sum((-3, -2))]
-
-
-_PRODUCT = Kernel("packed_product", _by_decoding, _on_cpu, _by_decoding, is_packed=True)
+PACKED_PRODUCT = Kernel("packed_product", _by_decoding, is_packed=True)

@@ -8,10 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from onnx2jax.numerics.absorbing_conv import absorbing_conv
-from onnx2jax.numerics.conv import Filter, convolve
-from onnx2jax.numerics.cpu import methods, winograd
-from onnx2jax.numerics.plain_conv import patch_product, plain_conv, plain_conv_transpose
+from onnx2jax.numerics.conv import (
+    Filter,
+    absorbing_conv,
+    convolve,
+    patch_product,
+    plain_conv,
+    plain_conv_transpose,
+)
+from onnx2jax.numerics.cpu.conv import methods, winograd
+from onnx2jax.numerics.preparation import Prepared, for_platform
 from onnx2jax.numerics.windows import Window
 
 # The input's shape, the kernel's shape, and then stride, padding and dilation for every axis.
@@ -61,7 +67,8 @@ def pair(x_shape, w_shape, stride, padding, dilation, transposed=False):
 
     def ours(x, w, prepared=False):
         filter = Filter(w, window.strides, window.dilations, groups, transposed)
-        return convolve(x, filter.for_cpu(True) if prepared else filter, window.padding)
+        filter = for_platform(Prepared(filter), "cpu" if prepared else None, True).value
+        return convolve(x, filter, window.padding)
 
     return ours, partial(plain, window=window, groups=groups)
 

@@ -10,11 +10,13 @@ from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_barrier
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.numerics.cpu import depthwise, parts, repair, sliding, unfolding, winograd
-from onnx2jax.numerics.cpu.magnitudes import largest_magnitude
-from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, bundled, suits_transposing
-from onnx2jax.numerics.plain_conv import plain_conv, spread
-from onnx2jax.numerics.windows import MAX_TAPS, Window, pad
+from onnx2jax.numerics.conv import plain_conv
+from onnx2jax.numerics.cpu.conv import depthwise, parts, repair, unfolding, winograd
+from onnx2jax.numerics.cpu.conv.groups import MIN_GROUP, accumulator, bundled
+from onnx2jax.numerics.cpu.conv.magnitudes import largest_magnitude
+from onnx2jax.numerics.dense import is_large
+from onnx2jax.numerics.pool import slide
+from onnx2jax.numerics.windows import MAX_TAPS, Window, pad, spread
 
 NARROW_IMAGE = 24
 """XLA's kernel multiplies one row of results at a time, which is slow for fewer than these."""
@@ -44,7 +46,7 @@ def forms(w: Array, window: Window, groups: int, may_copy: bool) -> Forms:
         return forms(*unfolding.planar_kernel(w, window), groups, may_copy)
     whole, count = bundled(w, groups)
     made: Forms = winograd.forms(whole, winograd.choices(w, window, groups))
-    if may_copy and groups == 1 and suits_transposing(w):
+    if may_copy and groups == 1 and is_large(w):
         made[_TRANSPOSED] = lax.collapse(w, 0, w.ndim - 1).T
     return made if count == groups else {_BUNDLED: whole, **made}
 
@@ -117,7 +119,7 @@ def _without_unused(x: Array, dy: Array, window: Window, groups: int) -> Array:
     rows = dy.reshape(*dy.shape[:-1], groups, dy.shape[-1] // groups)
     back = window.leading_to(x.shape[1:-1]).reversed()
     largest = spread(largest_magnitude(rows), back.padding, window.strides)
-    is_used = firm_barrier(sliding.slide(lax.max, largest, 0, back.unpadded())) > 0
+    is_used = firm_barrier(slide(lax.max, largest, 0, back.unpadded())) > 0
     grouped = x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
     return jnp.where(is_used[..., None], grouped, 0).reshape(x.shape)
 

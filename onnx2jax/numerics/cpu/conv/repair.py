@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.numerics.cpu.products import grouped_product
+from onnx2jax.numerics.cpu.conv.groups import grouped_product
 from onnx2jax.numerics.windows import Window, pad
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.numerics.cpu.products import accumulator
+from onnx2jax.numerics.cpu.conv.groups import accumulator
 from onnx2jax.numerics.windows import Window, pad
 
 UNROLLED_ROWS = 7

@@ -3,9 +3,10 @@
 XLA's CPU kernel is good only for wide images with one group, and its gradients are slower still.
 """
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -14,21 +15,36 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.jax_support.linear_map import linear_map
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.numerics.absorbing_conv import absorbing_conv
-from onnx2jax.numerics.cpu import methods
-from onnx2jax.numerics.cpu.methods import Forms
-from onnx2jax.numerics.cpu.products import MIN_GROUP, accumulator, grouped_product
-from onnx2jax.numerics.plain_conv import plain_conv, plain_conv_transpose, reversed_kernel
+from onnx2jax.numerics.conv import (
+    CONV,
+    CONV_TRANSPOSE,
+    Filter,
+    absorbing_conv,
+    plain_conv,
+    plain_conv_transpose,
+    reversed_kernel,
+)
+from onnx2jax.numerics.cpu.conv import methods
+from onnx2jax.numerics.cpu.conv.groups import MIN_GROUP, accumulator, grouped_product
+from onnx2jax.numerics.cpu.conv.methods import Forms
+from onnx2jax.numerics.preparation import ADAPTERS
 from onnx2jax.numerics.windows import MAX_TAPS, Padding, Window
 
 
-def forms(w: Array, window: Window, groups: int, may_copy: bool = False) -> Forms:
+def _with_forms(filter: Filter, may_copy: bool) -> Filter:
+    make = _transposed_forms if filter.transposed else partial(_forms, may_copy=may_copy)
+    window = filter.window([(0, 0)] * len(filter.strides))
+    return dataclasses.replace(filter, forms=make(filter.weights, window, filter.groups))
+
+
+def _forms(w: Array, window: Window, groups: int, may_copy: bool = False) -> Forms:
     return methods.forms(w, window, groups, may_copy) if _takes(w) else {}
 
 
-def transposed_forms(w: Array, window: Window, groups: int) -> Forms:
+def _transposed_forms(w: Array, window: Window, groups: int) -> Forms:
     """For each phase of the strides, its kernel and the forms of that."""
     if _takes(w) and _multiplies_first(w, window):
         return {(): _by_input(w, groups)}
@@ -37,7 +53,7 @@ def transposed_forms(w: Array, window: Window, groups: int) -> Forms:
     w, made = reversed_kernel(w, groups), {}
     for firsts in itertools.product(*map(range, map(min, window.strides, window.shape))):
         kernel, own = _phase(w, window, firsts, window.padding)
-        made[firsts] = kernel, forms(kernel, own, groups)
+        made[firsts] = kernel, _forms(kernel, own, groups)
     return made
 
 
@@ -190,3 +206,16 @@ def _jvp(wanted: str, window: Window, groups: int, primals: Any, tangents: Any) 
 def _lowered(x: Array, w: Array, window: Window, groups: int, forms: Forms) -> Array:
     y = methods.conv(x, w, window, groups, forms)
     return y if x.dtype == jnp.int8 else y.astype(x.dtype)
+
+
+def _register(kernel: Kernel, function: Callable[..., Array]) -> None:
+    kernel.register(
+        "cpu",
+        lambda x, w, forms, **how: function(x, w, forms=forms or {}, **how),
+        transformable=lambda x, w, _, **how: function(x, w, **how),
+    )
+
+
+_register(CONV, conv)
+_register(CONV_TRANSPOSE, conv_transpose)
+ADAPTERS["cpu", Filter] = _with_forms

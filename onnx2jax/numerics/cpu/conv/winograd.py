@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_barrier
-from onnx2jax.numerics.cpu import repair
-from onnx2jax.numerics.cpu.magnitudes import largest_magnitude, magnitude
-from onnx2jax.numerics.cpu.products import MIN_GROUP, grouped_product
+from onnx2jax.numerics.cpu.conv import repair
+from onnx2jax.numerics.cpu.conv.groups import MIN_GROUP, grouped_product
+from onnx2jax.numerics.cpu.conv.magnitudes import largest_magnitude, magnitude
 from onnx2jax.numerics.windows import Window, pad
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)

@@ -9,13 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.numerics.cpu.products import (
-    MANY_ROWS,
-    accumulator,
-    grouped_product,
-    has_at_most,
-    transposed_product,
-)
+from onnx2jax.numerics.cpu.conv.groups import accumulator, grouped_product
+from onnx2jax.numerics.cpu.products import MANY_ROWS, has_at_most, transposed_product
 from onnx2jax.numerics.windows import Window, pad
 
 CACHE_PERIOD = 1024

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.numerics.ranking import ARGMAX, TOP_K
+
 BLOCK = 32
 """XLA reduces up to this many entries in the loop that computes them."""
 
 Key = Callable[[Array], Array]
 
 
-def largest(x: Array, k: int, axis: int, key: Key = jnp.asarray) -> Array:
+def _largest(x: Array, k: int, axis: int, key: Key = jnp.asarray) -> Array:
     """The positions of the `k` entries with the largest keys, in order. Floats rank by their bits.
 
     The keys are made where they are needed, since XLA would otherwise store them all.
@@ -27,8 +29,8 @@ def largest(x: Array, k: int, axis: int, key: Key = jnp.asarray) -> Array:
     if n <= BLOCK or block < (BLOCK if k > 1 and keys.dtype == jnp.float32 else 4):
         return _directly(keys, k, axis)
 
-    # The best entries lie in the best blocks. Sorted, those let the first of equals win.
-    blocks = jnp.sort(largest(_block_maxima(x, block, axis, key), k, axis), axis)
+    # The best entries lie in the best blocks. Sorting the blocks lets the first of equals win.
+    blocks = jnp.sort(_largest(_block_maxima(x, block, axis, key), k, axis), axis)
     within = jnp.expand_dims(jnp.arange(block, dtype=blocks.dtype), range(1, x.ndim - axis))
     places = lax.collapse(jnp.expand_dims(blocks, axis + 1) * block + within, axis, axis + 2)
     found = _ordered(key(jnp.take_along_axis(x, places, axis, mode="clip")))
@@ -37,9 +39,8 @@ def largest(x: Array, k: int, axis: int, key: Key = jnp.asarray) -> Array:
 
 
 def _directly(keys: Array, k: int, axis: int) -> Array:
-    if k == 1:
-        return jnp.expand_dims(lax.argmax(_ordered(keys), axis, jnp.int32), axis)
-    return jnp.moveaxis(lax.top_k(jnp.moveaxis(keys, axis, -1), k)[1], -1, axis)
+    kernel, key = (ARGMAX, _ordered) if k == 1 else (TOP_K, jnp.asarray)
+    return kernel.plain(keys, k, axis, key)
 
 
 def _block_maxima(x: Array, block: int, axis: int, key: Key) -> Array:
@@ -54,10 +55,14 @@ def _block_maxima(x: Array, block: int, axis: int, key: Key) -> Array:
 
 
 def _ordered(x: Array, back_to: np.dtype | None = None) -> Array:
-    """Floats as integers in the same order, or those `back_to` floats. Integers are unchanged."""
+    """Floats as integers in the same order, or such integers `back_to` a float type."""
     floats = x.dtype if back_to is None else back_to
     if not jnp.issubdtype(floats, jnp.floating):
         return x
     bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
     bits = jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
     return bits if back_to is None else lax.bitcast_convert_type(bits, back_to)
+
+
+TOP_K.register("cpu", _largest)
+ARGMAX.register("cpu", _largest)

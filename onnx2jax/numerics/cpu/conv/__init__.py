@@ -1,0 +1,1 @@
+"""Convolutions on a CPU. `lowering` registers them, and `methods` chooses among the others."""
