@@ -10,7 +10,8 @@ import numpy as np
 
 from onnx2jax.decoding.masks import Mask
 from onnx2jax.errors import InputError, Onnx2JaxError
-from onnx2jax.graph.graph import Graph, TensorSpec
+from onnx2jax.graph import caches
+from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.jax_support.faults import watched
 from onnx2jax.model.frozen import Frozen
 
@@ -154,7 +155,7 @@ def _pairs(model: Frozen, batch: Any) -> tuple[Pair, ...]:
             f"cannot pair the cache's input '{lonely[0]}' with an output; those named present* are "
             f"{list(presents.values())[:4]}. Of an encoder-decoder, convert the merged decoder"
         )
-    windows = _windows(model)
+    windows = caches.windows(model._graph)
     pasts = [
         _with_window(spec, windows[spec.name]) if spec.name in windows else spec for spec in pasts
     ]
@@ -166,27 +167,11 @@ def _pairs(model: Frozen, batch: Any) -> tuple[Pair, ...]:
     def pair(spec: TensorSpec) -> Pair:
         name, present = spec.name, presents[_layer(spec.name)]
         is_cross = bool(re.search("encoder|cross", name))
-        dtype, is_appended = (
-            spec.dtype or np.dtype(np.float32),
-            _start(model._graph, present) == name,
-        )
+        is_appended = caches.start_of(model._graph, present) == name
+        dtype = spec.dtype or np.dtype(np.float32)
         return Pair(name, present, shapes[name], dtype, axes[name], is_cross, is_appended)
 
     return tuple(map(pair, pasts))
-
-
-def _start(graph: Graph, name: str) -> str:
-    """The earliest tensor that this one begins with, in a call that has a cache."""
-    while (node := graph.producers.get(name)) and node.rule and name in node.outputs:
-        index = node.outputs.index(name)
-        if node.rule.chooses and node.inputs[:1] == ("use_cache_branch",):
-            branch = node.rule.chooses(np.True_, **node.attributes)
-            name = _start(branch, branch.outputs[index])
-        elif node.rule.extends.get(index, len(node.inputs)) < len(node.inputs):
-            name = node.inputs[node.rule.extends[index]]
-        else:
-            break
-    return name
 
 
 def _layer(name: str) -> str:
@@ -202,13 +187,6 @@ def _is_batch(dim: Any, batch: Any) -> bool | None:
     if isinstance(dim, int):
         return dim in (1, batch)
     return True if dim is not None and (dim == batch or "batch" in dim.lower()) else None
-
-
-def _windows(model: Frozen) -> dict[str, int]:
-    """How many tokens each sliding cache holds. Only the node that reads it says so."""
-    nodes = (node for node in model._graph.walk() if node.rule and node.rule.window)
-    sizes = ((node, node.rule.window(node.attributes)) for node in nodes)  # type: ignore[misc,union-attr]
-    return {name: size for node, size in sizes if size is not None for name in node.inputs}
 
 
 def _with_window(spec: TensorSpec, window: int) -> TensorSpec:

@@ -1,7 +1,7 @@
 """Finds where a weight is the matrix of a dense layer, so that a product can be added beside it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +11,27 @@ import numpy as np
 from onnx2jax.graph.analysis import kind_of
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
-from onnx2jax.graph.rule import Dense
+from onnx2jax.graph.rewriter import rule_of
+from onnx2jax.graph.rule import FactTable
+
+
+class Dense(NamedTuple):
+    """How a node multiplies its first input by a matrix. The node may then add a bias."""
+
+    transposed: bool = False  # The matrix arrives as [outputs, inputs].
+    x_transposed: bool = False
+    scale: float = 1.0
+    matrix: int = 1  # This and the grids are positions among the node's inputs.
+    unpacked: tuple[int, int] | None = None  # [inputs, outputs], if the matrix has another shape.
+    # The scale and zero point of the first input and of the result, where they are codes.
+    x_grid: tuple[int, ...] = ()
+    y_grid: tuple[int, ...] = ()
+    flattens: bool = False  # The first input is reshaped to rows of the matrix's depth.
+    gives_sums: bool = False  # The inputs are codes, and later nodes apply their scales.
+
+
+DENSE: FactTable[Callable[[Mapping[str, Any], tuple[int, ...]], Dense | None]] = {}
+"""From a node's attributes and the shape of its matrix to how the node is a dense layer."""
 
 
 class Operand(NamedTuple):
@@ -69,8 +89,8 @@ class Sites:
         self, name: str, chain: tuple[Node, ...], shape: tuple[int, ...], transposed: bool
     ) -> Iterator[Site]:
         for node in self._users[name]:
-            assert node.rule is not None
-            if node.rule.dense and (dense := node.rule.dense(node.attributes, shape)):
+            as_dense = DENSE.get(rule_of(node).key)
+            if as_dense and (dense := as_dense(node.attributes, shape)):
                 is_matrix = node.inputs[dense.matrix : dense.matrix + 1] == (name,)
                 if is_matrix and node.inputs.count(name) == 1:
                     yield from self._site(node, dense, chain, shape, transposed)
@@ -80,7 +100,6 @@ class Sites:
 
     def _swaps_axes(self, node: Node) -> bool | None:
         """`None` unless the node's result is the same matrix, as floats or transposed."""
-        assert node.rule is not None
         if kind_of(node) in ("identity", "dequantize") or _float_cast(node):
             return False
         if kind_of(node) != "transpose" or not self._constants.keys() >= set(node.inputs[1:]):

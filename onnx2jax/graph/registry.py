@@ -1,11 +1,12 @@
 """The table that finds a rule for an operator at an opset."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from onnx2jax.graph.graph import Node
-from onnx2jax.graph.rule import Rule
+from onnx2jax.graph.roles.weights import LEARNT
+from onnx2jax.graph.rule import Fact, FactTable, Rule
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -14,34 +15,41 @@ class Registry:
     """The rules of one operator domain. Calling it gives a decorator that adds a rule."""
 
     def __init__(self) -> None:
-        self._rules: dict[str, list[Rule]] = {}
+        self._rules: dict[str, dict[int, Rule]] = {}  # By operator and by first opset.
 
-    def __call__(self, *ops: str, **facts: Any) -> Callable[[Function], Function]:
+    def __call__(
+        self, *ops: str, since: int = 1, learnt: Collection[str] = (), **fields: Any
+    ) -> Callable[[Function], Function]:
+        """`since` is the rule's first opset, `learnt` goes to `LEARNT`, and the rest to `Rule`."""
+
         def register(function: Function) -> Function:
-            rule = Rule(function, **facts)
             for op in ops:
-                rules = self._rules.setdefault(op, [])
-                assert all(r.since != rule.since for r in rules), f"{op} is registered twice"
-                rules.append(rule)
-                rules.sort(key=lambda r: r.since)
+                versions, rule = self._rules.setdefault(op, {}), Rule(function, **fields)
+                assert since not in versions, f"{op} is registered twice"
+                versions[since], LEARNT[rule.key] = rule, learnt
             return function
 
         return register
 
-    def add_facts(self, ops: str, **facts: Any) -> None:
-        """States more about all versions of the operators that `ops` lists."""
-        for op in ops.split():
-            self._rules[op] = [dataclasses.replace(rule, **facts) for rule in self._rules[op]]
+    def add_facts(self, ops: str, **fields: Any) -> None:
+        """Sets fields of `Rule` for all versions of the operators that `ops` lists."""
+        for versions in map(self._rules.__getitem__, ops.split()):
+            versions |= {since: replace(rule, **fields) for since, rule in versions.items()}
+
+    def add_to(self, table: FactTable[Fact], ops: str, fact: Fact) -> None:
+        """Enters all versions of the operators that `ops` lists in a table."""
+        table |= {rule.key: fact for op in ops.split() for rule in self._rules[op].values()}
 
     def find(self, op: str, version: int = 1) -> Rule | None:
         """The newest rule at or below `version`, else the earliest one."""
-        rules = self._rules.get(op)
-        if not rules:
+        if not (versions := self._rules.get(op)):
             return None
-        return next((rule for rule in reversed(rules) if rule.since <= version), rules[0])
+        return versions[max((n for n in versions if n <= version), default=min(versions))]
 
     def __iter__(self) -> Iterator[tuple[str, list[Rule]]]:
-        return iter(sorted(self._rules.items()))
+        """Each operator with its rules, the oldest first."""
+        for op, versions in sorted(self._rules.items()):
+            yield op, [versions[since] for since in sorted(versions)]
 
 
 def _unchanged(x: Any) -> Any:

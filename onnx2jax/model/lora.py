@@ -17,13 +17,13 @@ from jax import Array, lax
 
 from onnx2jax.errors import InputError, ModelError, warn
 from onnx2jax.graph.analysis import kind_of
-from onnx2jax.graph.dense_sites import Addition, Repetition, Site, Sites
+from onnx2jax.graph.dense_sites import Addition, Dense, Repetition, Site, Sites
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.order import prune
 from onnx2jax.graph.rewriter import internal, redirected, rewrite
 from onnx2jax.graph.roles.weights import uses_of
-from onnx2jax.graph.rule import Dense, Rule
+from onnx2jax.graph.rule import Rule
 from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.model.names import users_of
 from onnx2jax.numerics.dense import widening_product
@@ -276,7 +276,7 @@ def _change(a: Any, b: Any, adapter: Adapter, shape: tuple[int, ...]) -> Array:
 
 
 _SUM = Rule(_sum)
-_BESIDE = Rule(_beside, product=True, learnt=["a", "b"])
+_BESIDE = Rule(_beside, product=True)
 _BESIDE_CODES = Rule(
     _beside, codes=["x", "y"], typed=True, twin_at=lambda node: 1 if node.inputs[6] else None
 )

@@ -5,24 +5,22 @@ import dataclasses
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.order import prune
 from onnx2jax.graph.rewriter import rewrite, rule_of
-from onnx2jax.graph.rule import Rule
+from onnx2jax.graph.rule import FactTable, Rule
+
+AS_FACTOR: FactTable[Rule] = {}
+"""The rule that decodes blocks for a "matmul"'s right factor. Its result may be a packed matrix."""
 
 
 def keep_factors_packed(graph: Graph) -> Graph:
-    decoders = {
-        n.writes[0]: n
-        for n in graph.walk()
-        if rule_of(n).as_factor and n.attributes.get("block_size")
-    }
-    functions = {rule_of(node).as_factor for node in decoders.values()}
-    rules = {function: Rule(function, typed=True) for function in functions if function}
+    decoding = (node for node in graph.walk() if rule_of(node).key in AS_FACTOR)
+    decoders = {node.writes[0]: node for node in decoding if node.attributes.get("block_size")}
 
     def change(node: Node) -> list[Node]:
         if rule_of(node).kind != "matmul" or node.inputs[1] not in decoders:
             return [node]
         decoder, factor = decoders[node.inputs[1]], f"{node.writes[0]} (factor)"
         return [
-            dataclasses.replace(decoder, outputs=(factor,), rule=rules[rule_of(decoder).as_factor]),  # type: ignore[index]
+            dataclasses.replace(decoder, outputs=(factor,), rule=AS_FACTOR[rule_of(decoder).key]),
             dataclasses.replace(node, inputs=(node.inputs[0], factor)),
         ]
 

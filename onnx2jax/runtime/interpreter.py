@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 from onnx2jax.graph.rewriter import rule_of
-from onnx2jax.graph.rule import Rule
+from onnx2jax.graph.rule import FactTable, Rule
 from onnx2jax.graph.static import Env, Value, is_host_only, is_static, is_symbolic, to_device
 from onnx2jax.jax_support import faults
 from onnx2jax.jax_support.faults import Fault
@@ -26,6 +26,12 @@ from onnx2jax.runtime import precision
 from onnx2jax.runtime.context import Ambient, Context, Pause
 from onnx2jax.runtime.fault_policy import undecided, upstream
 from onnx2jax.runtime.user_code import call_foreign
+
+MAY_BE_TRACED: FactTable[Collection[str]] = {}
+"""Static inputs that arrive traced where no value can be read, as inside the caller's jit."""
+
+TAKES_SIZES: FactTable[Collection[str]] = {}
+"""Static inputs that accept a symbolic size in place of a float, such as Range's limit."""
 
 
 def interpret(ctx: Context, graph: Graph, env: Env) -> list[Value]:
@@ -75,7 +81,7 @@ def evaluate(ctx: Context) -> None:
         faults.report(undecided(found) if ctx.between_stages else found)
     ctx.env.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
     if rule.casts_to and is_symbolic(args[0]) and results[0].dtype in (np.float32, np.float64):
-        ctx.env[node.outputs[0], "size"] = args[0]  # For a rule that `counts`.
+        ctx.env[node.outputs[0], "size"] = args[0]  # See `TAKES_SIZES`.
 
 
 def _of_node(node: Node, fault: Fault) -> Fault:
@@ -132,11 +138,12 @@ def _with_static_inputs(ctx: Context, rule: Rule, args: list[Value]) -> list[Val
     node, args = ctx.node, list(args)
     reads: Env = {}
     for index, x in enumerate(args if rule.static else ()):
-        if x is None or is_static(x) or rule.slot(index) not in rule.static:
+        slot = rule.slot(index)
+        if x is None or is_static(x) or slot not in rule.static:
             continue
-        if not ctx.setup.can_read and rule.slot(index) in rule.static_if_readable:
+        if not ctx.setup.can_read and slot in MAY_BE_TRACED.get(rule.key, ()):
             continue
-        if rule.slot(index) in rule.counts and (node.inputs[index], "size") in ctx.env:
+        if slot in TAKES_SIZES.get(rule.key, ()) and (node.inputs[index], "size") in ctx.env:
             args[index] = ctx.env[node.inputs[index], "size"]
         elif ctx.between_stages or (node, index) in ctx.env:
             args[index] = static.to_host(ctx.env.get((node, index), x))

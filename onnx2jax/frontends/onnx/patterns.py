@@ -3,9 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from onnx2jax.frontends.onnx import ops  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.onnx.domains import microsoft, op
-from onnx2jax.graph.rule import Dense
+from onnx2jax.frontends.onnx.ops.quantization import as_factor  # The import registers all rules.
+from onnx2jax.graph.caches import EXTENDS, WINDOW
+from onnx2jax.graph.dense_sites import DENSE, Dense
+from onnx2jax.graph.roles.weights import FILLED
+from onnx2jax.graph.rule import Rule
+from onnx2jax.passes.packed_factors import AS_FACTOR
+from onnx2jax.runtime.interpreter import MAY_BE_TRACED, TAKES_SIZES
 
 op.add_facts("Add", kind="add")
 op.add_facts("Sub", kind="subtract")
@@ -28,22 +33,29 @@ for registry in (op, microsoft):
     registry.add_facts("QuantizeLinear", kind="quantize")
     registry.add_facts("DequantizeLinear", kind="dequantize")
 
-op.add_facts("Scatter ScatterElements ScatterND Trilu", filled=["x"])
-op.add_facts("GRU LSTM RNN", filled=["h", "c"])
-op.add_facts("Loop", filled=["init"])
-op.add_facts("Where", filled=["x", "y"])
+op.add_to(FILLED, "Scatter ScatterElements ScatterND Trilu", ["x"])
+op.add_to(FILLED, "GRU RNN", ["h"])
+op.add_to(FILLED, "LSTM", ["h", "c"])
+op.add_to(FILLED, "Loop", ["init"])
+op.add_to(FILLED, "Where", ["x", "y"])
 
 op.add_facts("BitCast CastLike DynamicScale RandomUniformLike", typed=True)
 microsoft.add_facts("GroupQueryAttention MultiHeadAttention", product=True)
-microsoft.add_facts(
+
+op.add_to(TAKES_SIZES, "Range", ["start", "limit"])
+microsoft.add_to(MAY_BE_TRACED, "GroupQueryAttention SparseAttention", ["total_length"])
+op.add_to(AS_FACTOR, "DequantizeLinear", Rule(as_factor, typed=True))
+
+microsoft.add_to(
+    WINDOW,
     "GroupQueryAttention",
-    window=lambda a: a.get("local_window_size", 0) if a.get("sliding_window_cache") else None,
+    lambda a: a.get("local_window_size", 0) if a.get("sliding_window_cache") else None,
 )
-op.add_facts("Concat Identity", extends={0: 0})
-op.add_facts("Attention", extends={1: 4, 2: 5})
-microsoft.add_facts("Attention", extends={1: 4})
-microsoft.add_facts("GroupQueryAttention", extends={1: 3, 2: 4})
-microsoft.add_facts("MultiHeadAttention", extends={1: 6, 2: 7})
+op.add_to(EXTENDS, "Concat Identity", {0: 0})
+op.add_to(EXTENDS, "Attention", {1: 4, 2: 5})
+microsoft.add_to(EXTENDS, "Attention", {1: 4})
+microsoft.add_to(EXTENDS, "GroupQueryAttention", {1: 3, 2: 4})
+microsoft.add_to(EXTENDS, "MultiHeadAttention", {1: 6, 2: 7})
 
 op.add_facts(
     """DepthToSpace Expand Flatten Gather GatherElements GatherND Identity MaxPool ReduceMax
@@ -72,14 +84,14 @@ def _blocked(attributes: Mapping[str, Any], _: Any) -> Dense:
     return Dense(unpacked=shape if attributes.get("transB", 1) else shape[::-1])
 
 
-op.add_facts("Gemm MatMul", dense=_gemm)
-op.add_facts("MatMulInteger", dense=lambda *_: Dense(gives_sums=True))
-op.add_facts("QLinearMatMul", dense=lambda *_: Dense(matrix=3, x_grid=(1, 2), y_grid=(6, 7)))
-microsoft.add_facts("DynamicQuantizeMatMul FusedMatMul TransposeMatMul", dense=_gemm)
-microsoft.add_facts("MatMulIntegerToFloat", dense=lambda *_: Dense(x_grid=(2, 4)))
-microsoft.add_facts("QGemm", dense=_quantized_gemm)
-microsoft.add_facts("MatMulBnb4 MatMulNBits", dense=_blocked)
-microsoft.add_facts("MatMulBlockQuantizedFp8Weight", dense=lambda *_: Dense(transposed=True))
-microsoft.add_facts(
-    "MatMulBlockQuantizedFp4Weight", dense=lambda _, b: Dense(unpacked=(2 * b[-1], b[0]))
+op.add_to(DENSE, "Gemm MatMul", _gemm)
+op.add_to(DENSE, "MatMulInteger", lambda *_: Dense(gives_sums=True))
+op.add_to(DENSE, "QLinearMatMul", lambda *_: Dense(matrix=3, x_grid=(1, 2), y_grid=(6, 7)))
+microsoft.add_to(DENSE, "DynamicQuantizeMatMul FusedMatMul TransposeMatMul", _gemm)
+microsoft.add_to(DENSE, "MatMulIntegerToFloat", lambda *_: Dense(x_grid=(2, 4)))
+microsoft.add_to(DENSE, "QGemm", _quantized_gemm)
+microsoft.add_to(DENSE, "MatMulBnb4 MatMulNBits", _blocked)
+microsoft.add_to(DENSE, "MatMulBlockQuantizedFp8Weight", lambda *_: Dense(transposed=True))
+microsoft.add_to(
+    DENSE, "MatMulBlockQuantizedFp4Weight", lambda _, b: Dense(unpacked=(2 * b[-1], b[0]))
 )

@@ -2,7 +2,9 @@
 
 from onnx2jax.frontends.tf import ops  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.graph.rule import Dense
+from onnx2jax.graph.dense_sites import DENSE, Dense
+from onnx2jax.graph.roles.weights import FILLED
+from onnx2jax.runtime.interpreter import TAKES_SIZES
 
 op.add_facts("Add AddN AddV2", kind="add")
 op.add_facts("Sub", kind="subtract")
@@ -18,19 +20,22 @@ op.add_facts("MatMul", kind="matmul")
 op.add_facts("Cos Sin", kind="periodic")
 op.add_facts("Bitcast", kind="bitcast")
 op.add_facts("Transpose", kind="transpose")
-op.add_facts("MatMul", dense=lambda a, _: Dense(a.get("transpose_b"), a.get("transpose_a")))
-op.add_facts(
+op.add_to(DENSE, "MatMul", lambda a, _: Dense(a.get("transpose_b"), a.get("transpose_a")))
+op.add_to(
+    DENSE,
     "BatchMatMul BatchMatMulV2 BatchMatMulV3",
-    dense=lambda a, _: Dense(a.get("adj_y"), a.get("adj_x")),
+    lambda a, _: Dense(a.get("adj_y"), a.get("adj_x")),
 )
 
-op.add_facts(
-    """InplaceAdd InplaceSub InplaceUpdate TensorScatterAdd TensorScatterMax TensorScatterMin
-    TensorScatterSub TensorScatterUpdate""",
-    filled=["x"],
+op.add_to(
+    FILLED,
+    """InplaceAdd InplaceSub InplaceUpdate MatrixBandPart TensorScatterAdd TensorScatterMax
+    TensorScatterMin TensorScatterSub TensorScatterUpdate""",
+    ["x"],
 )
-op.add_facts("MatrixBandPart Select SelectV2", filled=["x", "y"])
-op.add_facts("StatelessWhile While", filled=["inputs"])
+op.add_to(FILLED, "Select SelectV2", ["x", "y"])
+op.add_to(FILLED, "StatelessWhile While", ["inputs"])
+op.add_to(TAKES_SIZES, "Range", ["start", "limit"])
 
 # A quotient that is rounded to a whole number depends on how it was rounded before.
 op.add_facts("Bitcast FloorDiv TruncateDiv", typed=True)

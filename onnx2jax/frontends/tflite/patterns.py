@@ -2,7 +2,9 @@
 
 from onnx2jax.frontends.tflite import ops  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.tflite.registry import op
-from onnx2jax.graph.rule import Dense
+from onnx2jax.graph.dense_sites import DENSE, Dense
+from onnx2jax.graph.roles.weights import FILLED
+from onnx2jax.runtime.interpreter import TAKES_SIZES
 
 op.add_facts("SUB", kind="subtract")
 op.add_facts("NEG", kind="negate")
@@ -15,7 +17,12 @@ op.add_facts("BITCAST", kind="bitcast")
 op.add_facts("DEQUANTIZE", kind="dequantize")
 op.add_facts("TRANSPOSE", kind="transpose")
 
-op.add_facts("BATCH_MATMUL", dense=lambda a, _: Dense(bool(a.get("adj_y")), bool(a.get("adj_x"))))
-op.add_facts("FULLY_CONNECTED", dense=lambda a, _: Dense(True, flattens=not a.get("keep_num_dims")))
+op.add_to(DENSE, "BATCH_MATMUL", lambda a, _: Dense(bool(a.get("adj_y")), bool(a.get("adj_x"))))
+op.add_to(DENSE, "FULLY_CONNECTED", lambda a, _: Dense(True, flattens=not a.get("keep_num_dims")))
+
+op.add_to(FILLED, "DYNAMIC_UPDATE_SLICE SET_ROW", ["x"])
+op.add_to(FILLED, "SELECT SELECT_V2", ["x", "y"])
+op.add_to(FILLED, "WHILE", ["inputs"])
+op.add_to(TAKES_SIZES, "RANGE", ["start", "limit"])
 
 op.add_facts("DYNAMIC_ROUNDING FAKE_QUANT", own_gradient=True)

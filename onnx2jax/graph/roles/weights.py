@@ -13,12 +13,19 @@ from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.roles.masks import masks
 from onnx2jax.graph.roles.rotary import rotary_weights
 from onnx2jax.graph.roles.statistics import batch_statistics, folded_statistics
+from onnx2jax.graph.rule import FactTable
 from onnx2jax.graph.static import SMALL
 
 Role = Literal["param", "fixed", "buffer", "constant"]
 """A "fixed" weight is a buffer that would be a param but for `trainable=`."""
 
 Use = Literal["buffer", "learnt", "setting", "operand"]
+
+LEARNT: FactTable[Collection[str]] = {}
+"""Inputs whose weights are learnt even if they have one element. For a product, by default all."""
+
+FILLED: FactTable[Collection[str]] = {}
+"""Inputs where a weight with one value throughout is a mere filling, and is not learnt."""
 
 
 def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
@@ -55,7 +62,7 @@ def _fillings(graph: Graph, params: Collection[str]) -> list[str]:
         used_otherwise.update(name for subgraph in node.subgraphs for name in subgraph.outputs)
         is_passed_on = used_otherwise.isdisjoint(node.writes) and only_rearranges(node)
         for name, rule, slot in uses(node):
-            if not (slot in rule.filled or rule.shape_only or is_passed_on):
+            if not (slot in FILLED.get(rule.key, ()) or rule.shape_only or is_passed_on):
                 used_otherwise.add(name)
     candidates = {name: graph.weights[name] for name in params if name not in used_otherwise}
     return [name for name, x in candidates.items() if (x == x.flat[0]).all()]
@@ -79,9 +86,10 @@ def uses_of(graph: Graph) -> dict[str, set[Use]]:
     for node in reversed(nodes):
         inherited = set().union(*(used_as[name] for name in node.writes)) & {"buffer", "learnt"}
         for index, (name, rule, slot) in enumerate(uses(node)):
+            learnt = LEARNT.get(rule.key, ())
             if slot in rule.buffers:
                 used_as[name].add("buffer")
-            elif slot in rule.learnt or (rule.product and not rule.learnt) or is_bias(node):
+            elif slot in learnt or (rule.product and not learnt) or is_bias(node):
                 used_as[name].add("learnt")
             elif slot in rule.static or slot in rule.maybe_static:
                 used_as[name].add("setting")

@@ -50,7 +50,7 @@ def constant_fill(
     return constant_of_shape([*sizes, *extra_shape], value=np.array(value).astype(dtype_of(dtype)))
 
 
-@op("Range", folds=True, static=["start", "limit", "delta"], counts=["start", "limit"])
+@op("Range", folds=True, static=["start", "limit", "delta"])
 def range_(
     start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int = 1
 ) -> Tensor:

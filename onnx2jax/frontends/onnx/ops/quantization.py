@@ -43,8 +43,8 @@ def quantize_linear(
     return numerics.to_codes(steps, zero_point, dtype, bool(saturate))
 
 
-def _as_factor(x: Quantized, scale: Array, zero_point: Array | None = None, **how: Any) -> Any:
-    """Integers in blocks down the columns, as a language model's are, stay packed."""
+def as_factor(x: Quantized, scale: Array, zero_point: Array | None = None, **how: Any) -> Any:
+    """DequantizeLinear for a product's factor. Integers in blocks down the columns stay packed."""
     block, is_matrix = how.get("block_size"), not isinstance(x, Codes) and x.ndim == scale.ndim == 2
     if not (block and is_matrix and how.get("axis") in (0, -2) and is_float(scale)):
         return dequantize_linear(x, scale, zero_point, **how)
@@ -71,7 +71,7 @@ def _as_factor(x: Quantized, scale: Array, zero_point: Array | None = None, **ho
 
 
 @quantized(microsoft, "DequantizeLinear", codes=["x"])
-@quantized(op, "DequantizeLinear", since=10, codes=["x"], as_factor=_as_factor)
+@quantized(op, "DequantizeLinear", since=10, codes=["x"])
 def dequantize_linear(
     x: Quantized,
     scale: Array,

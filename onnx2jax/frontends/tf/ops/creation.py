@@ -32,7 +32,7 @@ def ones_like(x: Tensor) -> Tensor:
     return fill(from_dims(x.shape), np.ones((), x.dtype))
 
 
-op("Range", static=["start", "limit", "delta"], counts=["start", "limit"], folds=True)(range_)
+op("Range", static=["start", "limit", "delta"], folds=True)(range_)
 
 
 @op("LinSpace", static=["count"])

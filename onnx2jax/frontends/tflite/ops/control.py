@@ -21,7 +21,7 @@ def if_(ctx: Context, cond: Value, *, then_branch: Graph, else_branch: Graph) ->
     return tuple(control.switch(ctx, _truth(cond), [else_branch, then_branch]))
 
 
-@op("WHILE", maybe_static=["inputs"], filled=["inputs"])
+@op("WHILE", maybe_static=["inputs"])
 def while_(
     ctx: Context, *inputs: Value, cond: Graph, body: Graph, counters: tuple[int, ...]
 ) -> tuple[Value, ...]:

@@ -58,13 +58,13 @@ def scatter_nd(indices: Array, updates: Array, shape: Tensor) -> Array:
     return shared.scatter_at(jnp.zeros(ints(shape), updates.dtype), indices, updates, "add")
 
 
-@op("DYNAMIC_UPDATE_SLICE", filled=["x"])
+@op("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(x: Array, update: Array, starts: Array) -> Array:
     """A window that sticks out is moved inside."""
     return lax.dynamic_update_slice(x, update, tuple(starts), allow_negative_indices=False)
 
 
-@op("SET_ROW", filled=["x"])
+@op("SET_ROW")
 def set_row(x: Array, row: Array, index: Array) -> Array:
     faults.require((index >= 0) & (index < x.shape[0]), "row {} is out of range", index)
     return lax.dynamic_update_slice_in_dim(x, row, index, 0, allow_negative_indices=False)

@@ -28,7 +28,7 @@ folding("PACK")(pack)
 folding("UNPACK")(shared.unpack)
 folding("SPLIT_V", static=["sizes", "axis"])(shared.split_v)
 folding("FILL", static=["shape"])(shared.fill)
-folding("RANGE", static=["start", "limit", "delta"], counts=["start", "limit"])(shared.range_)
+folding("RANGE", static=["start", "limit", "delta"])(shared.range_)
 
 
 @op("SHAPE", shape_only=True)

@@ -22,7 +22,6 @@ from onnx2jax.numerics.ranges import counting, require_between
 @microsoft(
     "GroupQueryAttention",
     static=["total_length"],
-    static_if_readable=["total_length"],
     buffers=["cos", "sin", "k_scale", "v_scale"],
     learnt=["head_sink", "q_norm", "k_norm"],
 )

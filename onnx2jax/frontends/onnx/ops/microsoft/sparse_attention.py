@@ -12,13 +12,7 @@ from onnx2jax.graph.static import Tensor, is_static, scalar
 from onnx2jax.numerics.ranges import require_lengths
 
 
-@microsoft(
-    "SparseAttention",
-    static=["total_length"],
-    static_if_readable=["total_length"],
-    buffers=["cos", "sin"],
-    product=True,
-)
+@microsoft("SparseAttention", static=["total_length"], buffers=["cos", "sin"], product=True)
 def sparse_attention(
     query: Array,
     key: Array | None,

@@ -1,0 +1,37 @@
+"""Follows a language model's cache through the nodes that read and extend it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.rule import FactTable
+
+WINDOW: FactTable[Callable[[Mapping[str, Any]], int | None]] = {}
+"""From a node's attributes to how many tokens a cache among its inputs holds, if that slides."""
+
+EXTENDS: FactTable[Mapping[int, int]] = {}
+"""For an output's position, the position of the input that the output begins with."""
+
+
+def windows(graph: Graph) -> dict[str, int]:
+    """How many tokens each sliding cache holds."""
+    rules = ((node, WINDOW.get(node.rule.key)) for node in graph.walk() if node.rule)
+    sizes = ((node, window(node.attributes)) for node, window in rules if window)
+    return {name: size for node, size in sizes if size is not None for name in node.inputs}
+
+
+def start_of(graph: Graph, name: str) -> str:
+    """The earliest tensor that the tensor `name` begins with, in a call that has a cache."""
+    while (node := graph.producers.get(name)) and node.rule and name in node.outputs:
+        index = node.outputs.index(name)
+        source = EXTENDS.get(node.rule.key, {}).get(index, len(node.inputs))
+        if node.rule.chooses and node.inputs[:1] == ("use_cache_branch",):
+            branch = node.rule.chooses(np.True_, **node.attributes)
+            name = start_of(branch, branch.outputs[index])
+        elif source < len(node.inputs):
+            name = node.inputs[source]
+        else:
+            break
+    return name
