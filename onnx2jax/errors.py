@@ -3,7 +3,8 @@
 import difflib
 import inspect
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 _LIBRARIES = {"onnx2jax", "jax", "jaxlib", "contextlib", "functools"}
 
@@ -51,6 +52,17 @@ class OperatorError(Onnx2JaxError):
 
 class DynamicShapeError(Onnx2JaxError):
     """A size depends on data that cannot be read, or exceeds the bound that was set for it."""
+
+
+@contextmanager
+def needing_extra(extra: str, subject: str) -> Iterator[None]:
+    """Turns a failed import into an error that names the extra to install."""
+    try:
+        yield
+    except ImportError as error:
+        raise ModelError(
+            f"{subject} needs the module {error.name}: pip install 'onnx2jax[{extra}]'"
+        ) from None
 
 
 def nearest(name: object, names: Iterable[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from onnx2jax.errors import ModelError
+from onnx2jax.errors import needing_extra
 from onnx2jax.frontends.tf.checksum import masked_crc
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 
@@ -92,16 +92,11 @@ def _block(data: bytes, offset: int, size: int) -> bytes:
 
 
 def _decompressed(block: bytes) -> bytes:
-    try:
+    with needing_extra("saved-model", "a checkpoint with a compressed index"):
         import cramjam
-    except ImportError:
-        raise ModelError(
-            "the checkpoint's index is compressed; pip install 'onnx2jax[snappy]'"
-        ) from None
-    (size,), _ = varints(block, 0, 1)
-    if size > _SNAPPY_RATIO * len(block):
-        raise ValueError("a block of its index states a size that it cannot have")
     try:
+        if cramjam.snappy.decompress_raw_len(block) > _SNAPPY_RATIO * len(block):
+            raise ValueError("a block of its index states a size that it cannot have")
         return bytes(cramjam.snappy.decompress_raw(block))
     except cramjam.DecompressionError as error:
         raise ValueError(f"a block of its index does not decompress: {error}") from None

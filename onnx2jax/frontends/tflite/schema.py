@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx2jax.errors import ModelError, summary
+from onnx2jax.errors import ModelError, needing_extra, summary
 from onnx2jax.frontends.tflite import offsets
 from onnx2jax.graph.limits import check_node_count
 
@@ -101,12 +101,8 @@ class File:
 
 
 def package() -> ModuleType:
-    try:
+    with needing_extra("tflite", "a TFLite file"):
         import tflite
-    except ImportError:
-        raise ModelError(
-            "a TFLite file needs the tflite package: pip install 'onnx2jax[tflite]'"
-        ) from None
     return tflite
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.errors import InputError, ModelError
+from onnx2jax.errors import InputError, ModelError, OperatorError
 from onnx2jax.frontends.tf.checkpoint import read_checkpoint
-from onnx2jax.frontends.tf.checksum import crc32c, masked_crc
+from onnx2jax.frontends.tf.checksum import masked_crc
 from onnx2jax.frontends.tf.sorted_table import varint_bytes, varints
 from tests.frontends.test_formats import LFS_POINTER
 from tests.helpers.extras import import_or_skip
@@ -159,7 +159,7 @@ def test_a_compressed_index(folder, monkeypatch):
         onnx2jax.convert(folder)(X), tf.saved_model.load(folder).signatures["serving_default"](x=X)
     )
     monkeypatch.setitem(sys.modules, "cramjam", None)
-    with pytest.raises(ModelError, match=r"pip install 'onnx2jax\[snappy\]'"):
+    with pytest.raises(ModelError, match=r"pip install 'onnx2jax\[saved-model\]'"):
         onnx2jax.convert(folder)
 
 
@@ -171,15 +171,42 @@ def test_a_compressed_block_that_is_damaged(folder, damage):
 
 
 @pytest.mark.parametrize("size", [0, 1, 4, 9, 64, 2**16, 2**16 + 4, 3 * 2**16 + 7])
-def test_checksum(size):
+def test_checksums_are_tensorflows(tmp_path, size):
+    """A record's file ends with the same checksum as a checkpoint has."""
     data = np.random.default_rng(size).integers(0, 256, size, np.uint8)
-    crc = 0xFFFFFFFF
-    for byte in data.tolist():
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (crc & 1) * 0x82F63B78
-    assert crc32c(data) == crc ^ 0xFFFFFFFF
-    assert crc32c(np.frombuffer(b"123456789", np.uint8)) == 0xE3069283
+    with tf.io.TFRecordWriter(str(tmp_path / "record")) as writer:
+        writer.write(data.tobytes())
+    assert masked_crc(data) == int.from_bytes((tmp_path / "record").read_bytes()[-4:], "little")
+
+
+def test_a_checkpoint_is_never_read_or_written_without_its_checksums(folder, tmp_path, monkeypatch):
+    stored = pickle.dumps(onnx2jax.convert(folder))
+    monkeypatch.setitem(sys.modules, "google_crc32c", None)
+    model = pickle.loads(stored)
+    assert_close(model(X), Affine()(X))
+    for attempt in (lambda: onnx2jax.convert(folder), lambda: model.save(tmp_path / "tuned")):
+        with pytest.raises(ModelError, match=r"pip install 'onnx2jax\[saved-model\]'"):
+            attempt()
+    assert not (tmp_path / "tuned").exists()
+
+
+def test_a_model_without_variables_runs_without_the_extra(tmp_path, monkeypatch):
+    tf.saved_model.save(tf.Module(), tmp_path, traced(lambda x: tf.sin(x), X))
+    monkeypatch.setitem(sys.modules, "google_crc32c", None)
+    assert_close(onnx2jax.convert(tmp_path)(X), np.sin(X))
+
+
+@pytest.mark.parametrize(("module", "salt"), [("farmhash", None), ("siphashc", [3, 4])])
+def test_a_hash_names_the_extra_that_it_needs(monkeypatch, module, salt):
+    def bucket(text):
+        if salt:
+            return tf.strings.to_hash_bucket_strong(text, 9, salt)
+        return tf.strings.to_hash_bucket_fast(text, 9)
+
+    model = onnx2jax.convert(traced(bucket, tf.constant(["fig"])))
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(OperatorError, match=r"pip install 'onnx2jax\[saved-model\]'"):
+        model(np.array(["fig"]))
 
 
 def flipped(position):

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from onnx2jax.errors import needing_extra
 from onnx2jax.frontends import expressions
-from onnx2jax.frontends.tf import hashes
 from onnx2jax.frontends.tf.ops.random import FLOAT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.dtypes import STRING
@@ -269,9 +269,14 @@ def to_number(x: Texts, *, out_type: np.dtype = FLOAT32) -> np.ndarray:
 
 @on_host("StringToHashBucketFast")
 def hash_bucket(x: Texts, *, num_buckets: int) -> np.ndarray:
-    return _each(lambda text: hashes.fingerprint(text.encode()) % num_buckets, np.int64, x)
+    with needing_extra("saved-model", "hashing text"):
+        from farmhash import Fingerprint64
+    return _each(lambda text: Fingerprint64(text.encode()) % num_buckets, np.int64, x)
 
 
 @on_host("StringToHashBucketStrong")
 def keyed_bucket(x: Texts, *, num_buckets: int, key: tuple[int, ...]) -> np.ndarray:
-    return _each(lambda text: hashes.keyed_hash(key, text.encode()) % num_buckets, np.int64, x)
+    with needing_extra("saved-model", "hashing text with a key"):
+        from siphashc import siphash
+    secret = np.array(key, "<i8").tobytes()
+    return _each(lambda text: siphash(secret, text.encode()) % num_buckets, np.int64, x)
