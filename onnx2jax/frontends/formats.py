@@ -1,5 +1,6 @@
 """Finds out what a source is, and hands it to its frontend."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from onnx2jax.frontends.tf.frontend import KERAS_IN_TRAINING, TENSORFLOW
 from onnx2jax.frontends.tf.reader import saved_model_file
 from onnx2jax.frontends.tflite.frontend import TFLITE
 
-FRONTENDS = (TFLITE, ONNX, TENSORFLOW)  # Only the first has a mark to know it by.
+FRONTENDS = (TFLITE, ONNX, TENSORFLOW)  # TFLite is first, as only its files carry a mark.
 
 _MAX_MESSAGE_BYTES = 2**31  # Protobuf's own limit.
 _HEAD_BYTES = 512
@@ -97,23 +98,35 @@ def _read_file(path: Path, frontends: Sequence[Frontend]) -> Source:
 
 
 def _read_bytes(data: bytes, path: Path | None, frontends: Sequence[Frontend]) -> Source:
-    try:
-        for frontend in frontends:
-            if loaded := frontend.read_bytes(data, path):
-                return loaded
-    except SyntaxError as error:  # The suffix or the first line promised a text format.
-        _refuse_other_files(data[:_HEAD_BYTES])
-        raise ModelError(str(error)) from None
-    _refuse_other_files(data[:_HEAD_BYTES])
-    raise ModelError(
-        f"these {len(data):,} bytes are no ONNX model, TensorFlow graph or TFLite file. They may "
-        f"be truncated or corrupt; download or export it again"
+    for frontend in frontends:
+        if loaded := frontend.read_bytes(data, path):
+            return loaded
+    cause = (
+        f"these {len(data):,} bytes are no ONNX model, TensorFlow graph or TFLite file, in binary "
+        f"or as Unicode text. They may be truncated or corrupt; download or export it again"
     )
+    text = decoded(data)
+    for frontend in frontends if text else ():
+        try:
+            if loaded := frontend.read_text(text, path):
+                return loaded
+        except SyntaxError as error:  # Another frontend may still read the text.
+            cause = str(error)
+    _refuse_other_files(data[:_HEAD_BYTES])
+    raise ModelError(cause)
+
+
+def decoded(data: bytes) -> str:
+    """The text in UTF-8, UTF-16 or UTF-32 data, or an empty string for any other data."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return ""
 
 
 def _refuse_other_files(head: bytes) -> None:
     if not head:
-        raise ModelError("the file is empty; download or export it again") from None
+        raise ModelError("the file is empty; download or export it again")
     for offset, mark, meaning in _OTHER_FILES:
         if mark in head.lower() if offset is None else head.startswith(mark, offset):
-            raise ModelError(f"this is {meaning}") from None
+            raise ModelError(f"this is {meaning}")

@@ -30,11 +30,12 @@ class Frontend:
 
     formats: tuple[str, ...]
     runtime: str  # The package that such models usually run in.
-    # These two give `None` for what is not theirs. The path locates the files that the bytes name.
+    # The readers give `None` for another frontend's model. The path locates a model's other files.
     read_bytes: Callable[[bytes, Path | None], Source | None]
+    # Raises `SyntaxError` for text that is meant for this frontend, and does not parse.
+    read_text: Callable[[str, Path | None], Source | None]
     read_object: Callable[[Any], Source | None]
-    # It also takes `signature=`, the operators that stay as they are for the user's own rules, and
-    # whether the types of inner tensors are needed.
+    # Takes a source, `signature=`, the user's `rules=`, and whether to infer inner tensors' types.
     build: Callable[[Source, str | None, Any, bool], Graph]
     write: Callable[[Source, Path], None]
     # Adds nodes for products. It also takes the user's operators, and what finds the products.

@@ -7,6 +7,7 @@ ONNX = Frontend(
     formats=("onnx",),
     runtime="onnxruntime",
     read_bytes=reader.read_bytes,
+    read_text=reader.read_text,
     read_object=reader.read_message,
     build=builder.build,
     write=writer.write,

@@ -35,28 +35,45 @@ def format_of(path: Path) -> str:
 
 
 def read_bytes(data: bytes, path: Path | None) -> Source | None:
-    """The model in `data`, or `None` if that is no ONNX. `path` locates its external data.
-
-    A file whose suffix promises a text format that it does not have raises `SyntaxError`.
-    """
-    format = format_of(path) if path else "protobuf"
     try:
-        content = data if format == "protobuf" else data.decode("utf-8-sig")
-        if format == "onnxtxt":
-            check_nesting(_bracket_depth(data))
-        model = onnx.load_model_from_string(content, format)
-    except PARSE_ERRORS as error:
-        if format == "protobuf" or (path and path.suffix.lower() == ".pbtxt"):  # Or TensorFlow's.
-            return None
-        raise SyntaxError(f"this is no ONNX model in {format} format: {summary(error)}") from None
+        model = ModelProto.FromString(data)
+    except PARSE_ERRORS:
+        return None
     return _split(model, path) if model.HasField("graph") else None
 
 
-def _bracket_depth(text: bytes) -> int:
-    """The onnx package's parser of its own syntax recurses without a limit, and can crash."""
-    tokens = re.findall(rb'"(?:[^"\\]|\\.)*+"?|#[^\n]*|[(){}]', text, re.DOTALL)
-    steps = ((token in b"({") - (token in b")}") for token in tokens)
-    return max(accumulate(steps), default=0)
+def read_text(text: str, path: Path | None) -> Source | None:
+    """The model in any of ONNX's text formats. A suffix only chooses which error to report."""
+    # TensorFlow uses .pbtxt too.
+    promised = format_of(path) if path and path.suffix.lower() != ".pbtxt" else None
+    failure = None
+    for format, parse in _TEXT_PARSERS.items():
+        model = ModelProto()
+        try:
+            parse(text, model)
+        except (*PARSE_ERRORS, ModelError) as error:
+            if format == promised or model.ListFields():
+                failure = f"this is no ONNX model in {format} format: {summary(error)}"
+        else:
+            if model.HasField("graph"):
+                return _split(model, path)
+    if failure:
+        raise SyntaxError(failure)
+    return None
+
+
+def _parse_onnx_syntax(text: str, model: ModelProto) -> None:
+    # The onnx package's parser recurses without a limit, and can crash.
+    brackets = re.findall(r'"(?:[^"\\]++|\\.)*+"?|#[^\n]*|([(){}])', text, re.DOTALL)
+    check_nesting(max(accumulate(1 if x in "({" else -1 for x in brackets if x), default=0))
+    model.CopyFrom(onnx.parser.parse_model(text))
+
+
+_TEXT_PARSERS: dict[str, Callable[[str, ModelProto], object]] = {
+    "textproto": text_format.Parse,
+    "json": json_format.Parse,
+    "onnxtxt": _parse_onnx_syntax,
+}
 
 
 def read_message(model: object) -> Source | None:

@@ -19,7 +19,7 @@ FILE = "file:"
 UNREAD = "unread:"
 """Starts the key of the reason why a file was not read. That is an error once it is needed."""
 
-GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")
+GRAPH_FILES = BINARY_GRAPH, TEXT_GRAPH = "saved_model.pb", "saved_model.pbtxt"
 KERAS_METADATA = "keras_metadata.pb"  # From this, tf_keras makes its layers again.
 
 

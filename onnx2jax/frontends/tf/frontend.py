@@ -9,6 +9,7 @@ TENSORFLOW = Frontend(
     formats=("graph_def", "saved_model", "function"),
     runtime="tensorflow",
     read_bytes=reader.read_bytes,
+    read_text=reader.read_text,
     read_object=reader.read_live,
     build=builder.build,
     write=writer.write,

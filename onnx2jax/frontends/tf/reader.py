@@ -4,15 +4,14 @@ Its data is always a MetaGraphDef. Its tensors are the values of the constants, 
 the tables, and whatever else it takes to write a SavedModel again.
 """
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf import message, text_format
+from google.protobuf.message import DecodeError
 
-from onnx2jax.errors import InputError, ModelError, summary
+from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tf import (
     assets,
@@ -27,8 +26,6 @@ from onnx2jax.frontends.tf import (
 from onnx2jax.frontends.tf.parser import WRITABLE
 from onnx2jax.frontends.tf.protos import Message
 
-_TEXT_FIELD = re.compile(rb"^(node|meta_graphs)\s*:?\s*[{<]", re.MULTILINE)
-
 
 def saved_model_file(folder: Path) -> Path:
     for name in assets.GRAPH_FILES:
@@ -40,25 +37,23 @@ def saved_model_file(folder: Path) -> Path:
 
 
 def read_bytes(data: bytes, path: Path | None) -> Source | None:
-    """The model in `data`, or `None` if it is not TensorFlow's. `path` locates its variables."""
+    """A Keras file, a binary GraphDef or a binary SavedModel."""
     if (network := keras_files.load(data)) is not None:
         if loaded := read_live(network):
             return loaded
         raise ModelError(f"this Keras file holds a {type(network).__name__}, which is no model")
-    graph = _parse("GraphDef", data, b"node")
-    if graph and any(node.op for node in graph.node):
-        return _from_graph(graph)
-    saved = parse_saved_model(data)
-    if saved and any(meta.graph_def.node for meta in saved.meta_graphs):
-        meta, values = saved_model.serving_graph(saved, path)
-        is_text = b"\0" not in data[:65536] and _TEXT_FIELD.search(data[:65536])
-        values[assets.FILE + assets.GRAPH_FILES[bool(is_text)]] = np.frombuffer(data, np.uint8)
-        return _source("saved_model", meta, values)
+    for kind in ("GraphDef", "SavedModel"):
+        try:
+            message = protos.parse(kind, data)
+        except DecodeError:
+            continue
+        if loaded := _from_file(message, path, assets.BINARY_GRAPH, data):
+            return loaded
     return None
 
 
-def parse_saved_model(data: bytes) -> Message:
-    return _parse("SavedModel", data, b"meta_graphs")
+def read_text(text: str, path: Path | None) -> Source | None:
+    return _from_file(protos.parse_text(text), path, assets.TEXT_GRAPH, text.encode())
 
 
 def read_live(source: Any) -> Source | None:
@@ -81,22 +76,15 @@ def read_for_training(source: Any, path: Path | None = None) -> Source:
     )
 
 
-def _parse(kind: str, data: bytes, main_field: bytes) -> Message | None:
-    """The message in its binary or text form. Text that starts as one may raise `SyntaxError`."""
-    try:
-        return protos.parse(kind, data)
-    except message.DecodeError:
-        head = data[:65536]
-        field = None if b"\0" in head else _TEXT_FIELD.search(head)
-    if not field or field[1] != main_field:
+def _from_file(message: Message, path: Path | None, name: str, data: bytes) -> Source | None:
+    """`None` for a message without nodes. A SavedModel keeps `data`, to save as the file `name`."""
+    if message.DESCRIPTOR.name == "GraphDef":
+        return _from_graph(message) if any(node.op for node in message.node) else None
+    if not any(meta.graph_def.node for meta in message.meta_graphs):
         return None
-    try:
-        text = data.decode("utf-8-sig")
-        return text_format.Parse(
-            text, protos.parse(kind), allow_unknown_field=True, descriptor_pool=protos.POOL
-        )
-    except (text_format.Error, ValueError, RecursionError) as error:
-        raise SyntaxError(f"this is no {kind} in text format: {summary(error)}") from None
+    meta, values = saved_model.serving_graph(message, path)
+    values[assets.FILE + name] = np.frombuffer(data, np.uint8)
+    return _source("saved_model", meta, values)
 
 
 def _from_graph(graph: Message) -> Source:

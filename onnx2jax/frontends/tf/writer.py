@@ -10,7 +10,7 @@ from google.protobuf.message import EncodeError
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.files import replacing, write_together
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tf import assets, protos, reader, saved_model, savers, tensors
+from onnx2jax.frontends.tf import assets, protos, saved_model, savers, tensors
 from onnx2jax.frontends.tf.checkpoint import INDEX, SHARDS, Checkpoint, sliced
 from onnx2jax.frontends.tf.parser import STARTED, UNSET, WRITABLE
 from onnx2jax.frontends.tf.protos import Message
@@ -38,7 +38,7 @@ def write(source: Source, path: Path) -> None:
         raise InputError(f"this model is saved as the folder of a SavedModel, not as {path.name}")
     if source.format == "function":
         saved, checkpoint = savers.as_saved_model(meta, arrays)
-        files = {assets.GRAPH_FILES[0]: _serialised(saved)}
+        files = {assets.BINARY_GRAPH: _serialised(saved)}
     else:
         files, checkpoint = _files(meta, arrays), _checkpoint(arrays)
     # The graph comes last, since it is what makes a folder a model.
@@ -87,7 +87,10 @@ def _files(meta: Message, arrays: Mapping[str, np.ndarray]) -> dict[str, bytes]:
         raise ModelError(f"the model cannot be saved without '{name}': {reason.item()}")
     files = {name: x.tobytes() for name, x in tensors.with_prefix(assets.FILE, arrays).items()}
     (name,) = files.keys() & assets.GRAPH_FILES
-    saved = reader.parse_saved_model(files[name])
+    if is_text := name == assets.TEXT_GRAPH:
+        saved = protos.parse_text(files[name].decode("utf-8-sig"))
+    else:
+        saved = protos.parse("SavedModel", files[name])
     serving = saved_model.serving_meta(saved)
     has_changed = _update_constants(saved, arrays)
     keys = {n.name: tensors.variable_key(n.name) for n in meta.graph_def.node if STARTED in n.attr}
@@ -95,10 +98,10 @@ def _files(meta: Message, arrays: Mapping[str, np.ndarray]) -> dict[str, bytes]:
         savers.assign_after_main_op(serving, started)
     if not has_changed and not started:
         return files
-    if name != assets.GRAPH_FILES[0] and not all(map(_survives_text, saved.meta_graphs)):
+    if is_text and not all(map(_survives_text, saved.meta_graphs)):
         raise ModelError(f"its {name} cannot be changed. Convert the model in its binary form")
     del files[name]
-    return files | {assets.GRAPH_FILES[0]: _serialised(saved)}
+    return files | {assets.BINARY_GRAPH: _serialised(saved)}
 
 
 def _update_constants(saved: Message, arrays: Mapping[str, np.ndarray]) -> bool:

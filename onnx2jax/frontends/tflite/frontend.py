@@ -7,6 +7,7 @@ TFLITE = Frontend(
     formats=("tflite",),
     runtime="ai_edge_litert",
     read_bytes=reader.read_bytes,
+    read_text=lambda *_: None,
     read_object=lambda _: None,
     build=builder.build,
     write=writer.write,
