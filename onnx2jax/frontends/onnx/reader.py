@@ -64,7 +64,7 @@ def read_text(text: str, path: Path | None) -> Source | None:
 
 def _parse_onnx_syntax(text: str, model: ModelProto) -> None:
     # The onnx package's parser recurses without a limit, and can crash.
-    brackets = re.findall(r'"(?:[^"\\]++|\\.)*+"?|#[^\n]*|([(){}])', text, re.DOTALL)
+    brackets = re.findall(r'[^"#(){}]++|"(?:[^"\\]++|\\.)*+"?|#[^\n]*|(.)', text, re.DOTALL)
     check_nesting(max(accumulate(1 if x in "({" else -1 for x in brackets if x), default=0))
     model.CopyFrom(onnx.parser.parse_model(text))
 

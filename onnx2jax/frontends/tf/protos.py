@@ -121,12 +121,6 @@ MESSAGES = {
 }
 
 
-# Text does not name its message's type, so it is parsed as one with the fields of both kinds.
-_TEXT_FILE = f"""{MESSAGES["GraphDef"]} saved_model_schema_version:5:int64
-    meta_graphs:6:*MetaGraphDef"""
-_ALL_MESSAGES = MESSAGES | {"TextFile": _TEXT_FILE}
-
-
 def _add_field(message: Message, name: str, number: int, kind: str) -> None:
     field = message.field.add(name=name, number=number, label=_Field.LABEL_OPTIONAL)
     mark, kind = kind[0], kind.lstrip("*%|")
@@ -152,7 +146,7 @@ def _pool() -> Any:
     file.dependency.append(any_pb2.DESCRIPTOR.name)
     for name, values in _ENUMS.items():
         file.enum_type.add(name=name, value=[{"name": k, "number": n} for k, n in values.items()])
-    for name, fields in _ALL_MESSAGES.items():
+    for name, fields in MESSAGES.items():
         message = file.message_type.add(name=name)
         if "|" in fields:
             message.oneof_decl.add(name="value")
@@ -167,7 +161,7 @@ def _pool() -> Any:
 _POOL = _pool()
 _CLASSES = {
     name: message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"tensorflow.{name}"))
-    for name in _ALL_MESSAGES
+    for name in MESSAGES
 }
 
 
@@ -177,22 +171,18 @@ def parse(name: str, data: bytes = b"") -> Message:
 
 
 def parse_text(text: str) -> Message:
-    """The GraphDef or SavedModel in a text. Text that has no field of either gives an empty one."""
-    found = new("TextFile")
+    """The GraphDef or SavedModel in a text, or an empty message if the text holds neither."""
+    # Text does not name its type. Undeclared fields are skipped, so the first field must tell it.
+    lines = text.split("\n")
+    first = text_format.Tokenizer(lines).token
+    kind = "SavedModel" if first in new("SavedModel").DESCRIPTOR.fields_by_name else "GraphDef"
+    message = new(kind)
     try:
-        text_format.Parse(text, found, allow_unknown_field=True, descriptor_pool=_POOL)
-        return new(_kind_of(found), **{field.name: x for field, x in found.ListFields()})
+        if first in message.DESCRIPTOR.fields_by_name:
+            text_format.ParseLines(lines, message, allow_unknown_field=True, descriptor_pool=_POOL)
     except (text_format.Error, ValueError, RecursionError) as error:
-        if not found.ListFields():
-            return new("GraphDef")
-        raise SyntaxError(
-            f"this is no {_kind_of(found)} in text format: {summary(error)}"
-        ) from None
-
-
-def _kind_of(text_file: Message) -> str:
-    is_saved_model = text_file.meta_graphs or text_file.saved_model_schema_version
-    return "SavedModel" if is_saved_model else "GraphDef"
+        raise SyntaxError(f"this is no {kind} in text format: {summary(error)}") from None
+    return message
 
 
 def new(kind: str, /, **fields: Any) -> Message:
