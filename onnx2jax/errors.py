@@ -1,4 +1,4 @@
-"""The errors that onnx2jax raises."""
+"""The errors that onnx2jax raises, and helpers that word errors and warnings."""
 
 import difflib
 import inspect
@@ -20,7 +20,7 @@ def summary(error: BaseException) -> str:
 
 
 def warn(message: str) -> None:
-    """Gives a warning that points at the user's line, however deep in this package or JAX it is."""
+    """Warns at the user's line, however many frames of this package or JAX lie in between."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
@@ -66,9 +66,10 @@ def needing_extra(extra: str, subject: str) -> Iterator[None]:
 
 
 def nearest(name: object, names: Iterable[str]) -> list[str]:
-    """The names that someone may have meant."""
+    """The `names` that are most like a misspelt `name`."""
     return difflib.get_close_matches(str(name), list(names)[:10_000], 5, cutoff=0.3)
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
+    """The first few names, and a count of the rest: `a, b, c and 2 more`."""
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

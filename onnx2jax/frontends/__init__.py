@@ -1,1 +1,1 @@
-"""Loaders from model formats to a `Graph`, each with the rules for its operators."""
+"""For each model format: a reader, a builder of its `Graph`, its operators' rules, a writer."""

@@ -1,7 +1,7 @@
 """Hidden drafts of files, which are cleared even if the process that wrote them was killed.
 
-Beside each draft lies a note, which is made first and removed last. Its writer keeps it locked,
-so a note that is not locked marks what a dead process left.
+Beside each draft lies a note, which is made first and removed last. The writing process keeps the
+note locked, so an unlocked note marks a draft that a dead process left.
 """
 
 import json
@@ -19,7 +19,7 @@ if sys.platform != "win32":
     import fcntl
 
 Settle = Callable[[Path, Any], None]
-"""From a draft and its note, finishes or undoes a save. It goes only by what is on the disk."""
+"""Finishes or undoes a save, given its draft and its note. It may rely only on what is on disk."""
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def drafting(
 ) -> Iterator[Path]:
     """A free name in `folder` for a draft of `target`, which may be a file or a folder.
 
-    The draft is settled and removed afterwards. Dead processes' drafts of `target` are so first.
+    On entry, dead processes' drafts of `target` are settled and removed. On exit, this draft is.
     """
     prefix = f".{crc32(os.fsencode(target)):08x}"
     for left in folder.glob(f"{prefix}{'[0-9a-f]' * 8}.saving"):
@@ -42,14 +42,14 @@ def drafting(
             print(json.dumps(note), file=stream, flush=True)
             yield own.with_suffix(".partial")
         finally:
-            if sys.platform == "win32":  # It cannot remove an open file.
+            if sys.platform == "win32":  # Windows cannot remove an open file.
                 stream.close()
             with suppress(OSError):  # The next save tries again.
                 _clear(own, settle, note)
 
 
 def _lock(stream: IO[str], wait: bool) -> bool:
-    """False if a living process holds the lock, or if the file system cannot tell."""
+    """Locks a note. False if a living process holds the lock, or the file system has no locks."""
     if sys.platform != "win32":
         with suppress(OSError):
             fcntl.flock(stream, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -60,7 +60,7 @@ def _lock(stream: IO[str], wait: bool) -> bool:
 def _read(stream: IO[str]) -> Any:
     try:
         return json.load(stream)
-    except ValueError:  # Its writer was killed before it began the draft.
+    except ValueError:  # The process was killed before it began the draft.
         return None
 
 

@@ -1,10 +1,10 @@
-"""Compiles a model's regular expressions. Both formats mean RE2's, which run in linear time."""
+"""Compiles regular expressions with RE2, as ONNX and TensorFlow do. RE2 runs in linear time."""
 
 from typing import Any
 
 
 def compiled(pattern: str, longest_match: bool = False) -> Any:
-    import re2  # Few models need it, so the others do not wait for it to load.
+    import re2  # Imported late, since few models need it.
 
     options = re2.Options()
     options.log_errors, options.longest_match = False, longest_match

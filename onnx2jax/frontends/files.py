@@ -1,4 +1,4 @@
-"""Writes files whole or not at all, and no more readable than what they replace."""
+"""Writes files whole or not at all, with no wider permissions than the files they replace."""
 
 import errno
 import os
@@ -28,8 +28,8 @@ def replacing(
 ) -> Iterator[BinaryIO]:
     """A stream whose contents take the place of `path` once they are complete and on disk.
 
-    They get the permissions that `path` and the files that they are `like` have in common.
-    `settle` and `note` are those of `drafting`.
+    The new file gets the permissions that `path` and the `like` files have in common.
+    `settle` and `note` are passed to `drafting`.
     """
     with _explained(path), drafting(path.parent, path.name, settle, note) as draft:
         with creating(draft, (path, *like)) as stream:
@@ -40,7 +40,7 @@ def replacing(
 def write_together(
     folder: Path, files: Mapping[str, Sequence[Any]], obsolete: Sequence[str]
 ) -> None:
-    """Writes each file from its pieces, and removes the others that match an `obsolete` pattern.
+    """Writes each file from its pieces, and removes other files that match an `obsolete` pattern.
 
     At any moment, a reader finds either all the old files or all the new ones. If there are no old
     ones, the files appear in the order given. The rest of the folder is left alone.
@@ -66,6 +66,7 @@ def write_together(
 
 
 def _affected(folder: Path, files: Collection[str], obsolete: Sequence[str]) -> list[str]:
+    """The names of the files that a save writes or removes."""
     matches = (path for x in obsolete for path in (folder / x).parent.glob(Path(x).name))
     names = list(dict.fromkeys([*files, *(p.relative_to(folder).as_posix() for p in matches)]))
     for name in names:
@@ -75,13 +76,17 @@ def _affected(folder: Path, files: Collection[str], obsolete: Sequence[str]) -> 
 
 
 def _discard(folder: Path, names: Sequence[str]) -> None:
-    """Removes a new folder, unless even the last of its files has arrived."""
+    """Removes a new folder, unless the save got as far as its last file."""
     if not (folder / names[-1]).exists():
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def _switch(folder: Path, work: Path, names: Sequence[str], old: Mapping[str, Path]) -> None:
-    """No rename replaces several files. So they briefly all lead through one link, which turns."""
+    """Replaces the old files by links to the new ones, all at one moment.
+
+    No rename replaces several files. So each file first becomes a link that leads through `current`
+    to its old contents, and then `current` is pointed at the new contents.
+    """
     current = work / "current"
 
     def link(path: Path, target: Path) -> None:
@@ -132,7 +137,7 @@ def _with_parents(path: Path) -> Path:
 
 @contextmanager
 def creating(path: Path, like: Collection[Path]) -> Iterator[BinaryIO]:
-    """A stream to a new file, which gets the permissions that those it is `like` have in common."""
+    """A stream to a new file, with the permissions that the `like` files have in common."""
     old = [file.stat() for file in like if os.path.isfile(file)]
     with open(path, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as stream:
         yield stream

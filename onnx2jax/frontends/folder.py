@@ -13,7 +13,7 @@ LFS_POINTER = "a Git LFS pointer; fetch the real file with `git lfs pull`"
 
 
 class Folder:
-    """What lies under a model's folder, or under the one that the model's own link leads to."""
+    """The files under a model's folder. If the model is a link, its target's folder counts too."""
 
     def __init__(self, model: Path) -> None:
         self._roots = [_resolved(model.parent), _resolved(model).parent]
@@ -21,7 +21,7 @@ class Folder:
         self._bytes_read: Counter[Path] = Counter()
 
     def read(self, name: str, content: str, offset: int = 0, size: int | None = None) -> np.ndarray:
-        """Some bytes of a file, by default all. Errors say that it should hold `content`."""
+        """Some bytes of a file, by default all. `content` describes those bytes in errors."""
         subject = f"the file '{name}', which holds {content},"
         file = self._files[name] = self._files.get(name) or self._locate(name, subject)
         available = file.stat().st_size
@@ -34,7 +34,7 @@ class Folder:
                     f"{subject} is too short: it has {available:,} bytes, and {size:,} are "
                     f"needed from {offset:,} on. Download it again"
                 )
-            # Without this, tensors that overlap could multiply a small file at will.
+            # Overlapping tensors could otherwise fill the memory from a small file.
             self._bytes_read[file] += size
             if self._bytes_read[file] > 2 * available:
                 raise ModelError(f"{subject} has fewer bytes than the tensors that overlap in it")
@@ -54,7 +54,7 @@ class Folder:
 
 
 def _resolved(path: Path) -> Path:
-    """Unlike `Path.resolve`, this does not raise on a loop of links."""
+    """The path without links. `Path.resolve` would raise on a loop of links."""
     return Path(os.path.realpath(path))
 
 

@@ -1,4 +1,4 @@
-"""Finds out what a source is, and hands it to its frontend."""
+"""Reads a model of any format, by offering it to each frontend in turn."""
 
 import json
 import os
@@ -23,7 +23,8 @@ _HEAD_BYTES = 512
 _PYTORCH = "a PyTorch file; load it in PyTorch and export it with torch.onnx.export"
 _KERAS = "a Keras file; load it in Keras, and convert the model or its export"
 
-# What people mistake for a model: where a mark stands in the file (None: early on), and what it is.
+# Files that people mistake for a model: a mark's offset (None: anywhere in the head), the mark, and
+# what to tell the user.
 _OTHER_FILES = [
     (0, LFS_MARK, LFS_POINTER),
     (4, b"ORTM", "an onnxruntime .ort file; convert the .onnx file that it was made from"),
@@ -73,7 +74,7 @@ def frontend_of(source: Source) -> Frontend:
 
 @contextmanager
 def naming(source: Any) -> Iterator[None]:
-    """Puts the file's name in front of the errors that are about it."""
+    """Puts the path of `source`, if it has one, in front of each `ModelError` in the block."""
     try:
         yield
     except ModelError as error:

@@ -1,4 +1,4 @@
-"""What a frontend offers, and a model as it was read, before it is interpreted."""
+"""`Source`, a model as it was read, and `Frontend`, the interface of a model format."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from onnx2jax.graph.graph import Graph
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """All that a frontend needs to build the graph again or to write it back.
+    """All that a frontend needs to build a model's graph, or to write the model back.
 
     Pickles hold these fields, so a frontend keeps reading every `format` and key it ever wrote.
     """
@@ -26,7 +26,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Frontend:
-    """All that the rest of the package knows of a kind of model."""
+    """The functions through which the rest of the package handles one kind of model."""
 
     formats: tuple[str, ...]
     runtime: str  # The package that such models usually run in.
@@ -38,7 +38,8 @@ class Frontend:
     # Takes a source, `signature=`, the user's `rules=`, and whether to infer inner tensors' types.
     build: Callable[[Source, str | None, Any, bool], Graph]
     write: Callable[[Source, Path], None]
-    # Adds nodes for products. It also takes the user's operators, and what finds the products.
+    # Gives the source with nodes for its adapters. Takes the source, the user's `rules=`, and a
+    # function that lists the adapters of a graph.
     with_additions: (
         Callable[[Source, Any, Callable[[Graph], Iterable[Addition | Repetition]]], Source] | None
     ) = None

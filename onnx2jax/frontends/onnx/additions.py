@@ -17,7 +17,7 @@ from onnx2jax.graph.graph import Graph
 Places = Mapping[str, tuple[GraphProto, str]]
 
 LEAST_OPSET = 10
-"""For a model that has only the operators of other domains."""
+"""The opset of the added nodes, in a model that imports only other domains."""
 
 _LINEAR_IN = {"Conv": 1, "ConvTranspose": 1, "Gather": 0}
 """The input that each operator is linear in, once a bias is left out."""
@@ -28,7 +28,7 @@ def with_additions(
 ) -> Source:
     model = ModelProto.FromString(source.data)
     graph, places = located(model, source, replaced)
-    stored = stored_tensors(model)  # Kept alive, so that their ids stay theirs.
+    stored = stored_tensors(model)  # Kept alive, so that their ids are not reused.
     arrays = {id(place): source.tensors[str(index)] for index, place in enumerate(stored)}
     taken = {name for _, name in places.values()}
     for addition in find(graph):
@@ -60,13 +60,13 @@ def with_additions(
         proto, result = places[y]
         index = next(index for index, node in enumerate(proto.node) if result in node.output[:1])
         if isinstance(addition, Addition):
-            added = _nodes(addition.site, places, prefix)
+            added = _low_rank_nodes(addition.site, places, prefix)
         else:
             added = _repeated(addition, proto.node[index], prefix)
         proto.node[index].output[0] = f"{prefix}/base"
         for offset, new in enumerate(added, index + 1):
             proto.node.insert(offset, new)
-    model.ir_version = max(model.ir_version, 4)  # Before that, initializers had to be inputs too.
+    model.ir_version = max(model.ir_version, 4)  # Up to 3, initializers had to be inputs too.
     if "" not in opsets_of(model.opset_import):
         model.opset_import.append(helper.make_opsetid("", LEAST_OPSET))
     tensors = {str(index): arrays[id(place)] for index, place in enumerate(stored_tensors(model))}
@@ -74,7 +74,7 @@ def with_additions(
 
 
 def _repeated(repetition: Repetition, original: NodeProto, prefix: str) -> list[NodeProto]:
-    """A copy of the node that reads the weight's change, and the sum of the two results."""
+    """A copy of the node, applied to the weight's change, and an Add of the two results."""
     node, weight, _ = repetition
     index = _LINEAR_IN.get(node.operator)
     if index is None or node.inputs[index] != weight or node.inputs.count(weight) > 1:
@@ -90,7 +90,8 @@ def _repeated(repetition: Repetition, original: NodeProto, prefix: str) -> list[
     return [copy, helper.make_node("Add", terms, original.output[:1], f"{prefix}/Add")]
 
 
-def _nodes(site: Site, places: Places, prefix: str) -> list[NodeProto]:
+def _low_rank_nodes(site: Site, places: Places, prefix: str) -> list[NodeProto]:
+    """The nodes that add `x @ down @ up` to a dense layer's result."""
     nodes: list[NodeProto] = []
 
     def add(op: str, *inputs: str, **attributes: Any) -> str:
@@ -102,7 +103,7 @@ def _nodes(site: Site, places: Places, prefix: str) -> list[NodeProto]:
     x, y = places[site.x.name][1], f"{prefix}/base"
     x = add("DequantizeLinear", x, *x_grid) if x_grid else x
     y = add("DequantizeLinear", y, *y_grid) if y_grid else y
-    if site.dense.x_transposed and site.node.domain:  # There it may have a batch.
+    if site.dense.x_transposed and site.node.domain:  # FusedMatMul may transpose a batch.
         x = add("FusedMatMul", x, f"{prefix}/down", transA=1, domain=site.node.domain)
     else:
         x = add("MatMul", add("Transpose", x) if site.dense.x_transposed else x, f"{prefix}/down")

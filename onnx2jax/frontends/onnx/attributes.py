@@ -11,7 +11,7 @@ Kind = AttributeProto.AttributeType
 _FIELDS = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}
 _FIELDS |= {"floats": "FLOATS", "ints": "INTS", "strings": "STRINGS"}
 
-# Exporters write a whole number where a float belongs, and it means the same.
+# Pairs of a given and a declared type. Exporters write whole numbers where floats belong.
 _HARMLESS = {("INT", "FLOAT"), ("INTS", "FLOATS")}
 
 
@@ -24,7 +24,7 @@ def kind_of(attribute: AttributeProto) -> str:
 
 
 def plain_value(attribute: AttributeProto) -> Any:
-    """A number, a string or a tuple of them."""
+    """An attribute's value as a number, a string, or a tuple of numbers or strings."""
     typed = AttributeProto()
     typed.CopyFrom(attribute)
     typed.type = Kind.Value(kind_of(attribute))

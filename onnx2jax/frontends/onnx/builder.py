@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ from onnx2jax.graph.registry import alias
 
 @dataclass(frozen=True)
 class Scope:
-    """What the nodes of one graph or function body see."""
+    """The names, opsets and function attributes that one graph or function body can see."""
 
     names: ChainMap[str, str]  # From the file's tensor names to unique ones.
     opsets: Mapping[str, int]
@@ -54,7 +55,7 @@ def build(
 def located(
     model: ModelProto, source: Source, replaced: Collection[tuple[str, str]]
 ) -> tuple[Graph, Mapping[str, tuple[GraphProto, str]]]:
-    """The graph, and where and under which name `model` defines each tensor outside functions."""
+    """The graph, and for each tensor outside functions, its GraphProto and its name there."""
     builder = _Builder(model, source.tensors, replaced)
     return builder.main_graph(False), builder.defined_in
 
@@ -67,7 +68,7 @@ class _Builder:
         replaced: Collection[tuple[str, str]],
     ) -> None:
         self.model, self.arrays, self.replaced = model, arrays, replaced
-        self.places = tensors.stored_tensors(model)  # Kept alive, so that their ids stay theirs.
+        self.places = tensors.stored_tensors(model)  # Kept alive, so that no id is reused.
         self.keys = {id(place): str(index) for index, place in enumerate(self.places)}
         self.functions = functions.local_functions(model, replaced)
         self.definitions = Counter(_defined_names(model.graph, everywhere=True))
@@ -106,15 +107,12 @@ class _Builder:
         self.define(scope, _defined_names(proto))
         if not scope.in_function:
             self.defined_in |= {unique: (proto, n) for n, unique in scope.names.maps[0].items()}
-        nodes = [
-            *(node for t in proto.initializer for node in self.weight(scope.names[t.name], t)),
-            *(
-                n
-                for t in proto.sparse_initializer
-                for n in self.weight(scope.names[t.values.name], t)
-            ),
-            *self.nodes(proto.node, scope),
-        ]
+        nodes = []
+        for dense in proto.initializer:
+            nodes += self.weight(scope.names[dense.name], dense)
+        for sparse in proto.sparse_initializer:
+            nodes += self.weight(scope.names[sparse.values.name], sparse)
+        nodes += self.nodes(proto.node, scope)
         inputs = [scope.names[value.name] for value in proto.input if value.name]
         if prefix:
             inputs = [name for name in inputs if name not in self.weights]
@@ -126,7 +124,7 @@ class _Builder:
         return Graph(tuple(nodes), tuple(dict.fromkeys(inputs)), tuple(outputs), specs=specs)
 
     def define(self, scope: Scope, names: Iterable[str], always_prefix: bool = False) -> None:
-        """Gives each tensor of a scope a unique name. The main graph's keep their own."""
+        """Gives each tensor of a scope a unique name. The main graph's names do not change."""
         check_nesting(scope.depth)
         for name in names:
             if not isinstance(name, str):
@@ -141,13 +139,13 @@ class _Builder:
             scope.names[name] = unique
 
     def lookup(self, scope: Scope, name: str) -> str:
-        """The unique name of a tensor. One that is not in scope must not match another scope's."""
+        """The unique name of a tensor. A name that is out of scope gets one that nothing has."""
         if name in scope.names or not name:
             return scope.names.get(name, "")
         return f"{name} (out of scope)" if name in self.definitions else str(name)
 
     def weight(self, name: str, place: tensors.Stored) -> list[Node]:
-        """Hoists a stored tensor. All calls of a function share the weights in its body."""
+        """Makes a stored tensor a weight, or an alias of the weight that an earlier call made."""
         key = self.keys.get(id(place))
         if key in self.stored_as:
             return [alias(name, self.stored_as[key])]
@@ -249,9 +247,7 @@ class _Builder:
     ) -> list[Node]:
         if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
             raise ValueError("it has more inputs or outputs than the function that it calls")
-        inputs = dict.fromkeys(function.input, "") | dict(
-            zip(function.input, call.inputs, strict=False)
-        )
+        inputs = dict(zip_longest(function.input, call.inputs, fillvalue=""))
         arguments = {a.name: (a, outer) for a in function.attribute_proto} | dict(given)
         opsets = {**outer.opsets, **opsets_of(function.opset_import)}
         prefix = f"{call.name or call.writes[0]}/"
@@ -266,7 +262,7 @@ class _Builder:
 
 
 def _fitted(node: Node, schema: OpSchema) -> Node:
-    """Checks what passes may assume: required inputs are named, and no output is one too many."""
+    """The node without surplus empty outputs. Raises for a missing input or a surplus output."""
     for name, formal in zip(node.inputs, schema.inputs, strict=False):
         if not name and formal.option == OpSchema.FormalParameterOption.Single:
             raise ValueError(f"it lacks the input '{formal.name}'")
@@ -276,7 +272,7 @@ def _fitted(node: Node, schema: OpSchema) -> Node:
 
 
 def _defined_names(graph: GraphProto, everywhere: bool = False) -> Iterable[str]:
-    """The tensors that a graph defines, or also those of its subgraphs."""
+    """The names of the tensors that a graph defines. `everywhere` includes its subgraphs."""
     given = [value.name for value in (*graph.input, *graph.initializer)]
     given += [sparse.values.name for sparse in graph.sparse_initializer]
     yield from dict.fromkeys(given)

@@ -1,4 +1,4 @@
-"""Finds the functions that ONNX nodes call: the model's own, and those of the standard."""
+"""Finds the functions that ONNX nodes call: the model's own, and the standard's."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
@@ -36,7 +36,7 @@ def subgraphs_of(node: NodeProto) -> Iterator[GraphProto]:
 def local_functions(
     model: ModelProto, replaced: Collection[tuple[str, str]]
 ) -> dict[Key, FunctionProto]:
-    """The model's functions, once it is clear that expanding them ends, and ends soon."""
+    """The model's functions. Raises if they are recursive, or expand to too many nodes."""
     found = {(domain_of(f), f.name, f.overload): f for f in model.functions}
     found = {key: function for key, function in found.items() if key[:2] not in replaced}
     sizes: dict[Key, int] = {}

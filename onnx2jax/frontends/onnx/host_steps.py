@@ -55,7 +55,7 @@ def _gives_strings(node: Node) -> bool:
 
 
 def _split_classifier(node: Node, taken: set[str]) -> list[Node]:
-    """A classifier that numbers its classes, and a node that looks their names up."""
+    """A classifier that numbers its classes, and a node that turns the number into the name."""
     attributes = dict(node.attributes)
     names = attributes.pop("classlabels_strings")
     attributes[_INTEGER_LABELS[node.op]] = tuple(range(len(names)))

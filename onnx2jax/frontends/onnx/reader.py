@@ -87,7 +87,7 @@ def read_message(model: object) -> Source | None:
 
 
 def _split(model: ModelProto, path: Path | None) -> Source:
-    """Moves the tensors' bytes out of `model`, so that they are held once."""
+    """The model as a source. The tensors' bytes move out of `model`, so as to be held once."""
     check_node_count(len(model.graph.node))
     tensors, read_external, expanded = {}, _external_reader(path), 0
     for index, place in enumerate(stored_tensors(model)):
@@ -106,6 +106,7 @@ def _split(model: ModelProto, path: Path | None) -> Source:
 
 
 def _take(place: Stored, read_external: Callable[[TensorProto], np.ndarray]) -> np.ndarray:
+    """The array that `place` holds or refers to. Raw data is cleared from `place`."""
     if not isinstance(place, TensorProto):
         return decode(place)
     if place.data_location == TensorProto.EXTERNAL:

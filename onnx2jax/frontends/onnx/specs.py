@@ -4,6 +4,8 @@ import dataclasses
 
 import onnx
 from onnx import ModelProto, TensorShapeProto, TypeProto
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError, infer_shapes
 
 from onnx2jax.frontends.onnx.tensors import dtype_of, stored_tensors
 from onnx2jax.graph.graph import TensorSpec
@@ -35,20 +37,11 @@ def inferred_types(model: ModelProto, tensors: list) -> dict[str, TypeProto]:
     copy.CopyFrom(model)
     # Inference reads small tensors, such as target shapes, whose bytes were taken out.
     for place, x in zip(stored_tensors(copy), tensors, strict=True):
-        if (
-            isinstance(place, onnx.TensorProto)
-            and x is not None
-            and x.size <= 64
-            and x.dtype.kind in "if"
-        ):
+        is_small = x is not None and x.size <= 64 and x.dtype.kind in "if"
+        if is_small and isinstance(place, onnx.TensorProto):
             place.CopyFrom(onnx.numpy_helper.from_array(x, place.name))
     try:
-        graph = onnx.shape_inference.infer_shapes(copy).graph
-    except (
-        onnx.shape_inference.InferenceError,
-        onnx.checker.ValidationError,
-        ValueError,
-        RuntimeError,
-    ):
-        return {}  # The types are a courtesy: tracing finds the true ones.
+        graph = infer_shapes(copy).graph
+    except (InferenceError, ValidationError, ValueError, RuntimeError):
+        return {}  # Inferred types are only hints: tracing finds the true ones.
     return {value.name: value.type for value in (*graph.value_info, *graph.output)}

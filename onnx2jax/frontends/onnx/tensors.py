@@ -1,4 +1,4 @@
-"""The tensors that an ONNX model stores, wherever they are, and its element types."""
+"""Finds and decodes the tensors that an ONNX model stores, and maps ONNX's element types."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -20,7 +20,7 @@ from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.limits import element_count
 
 Stored = TensorProto | SparseTensorProto | AttributeProto
-"""A place that holds a tensor. An attribute does so for a Constant that lists its value."""
+"""A place that holds a tensor. For a Constant that lists its value, that is an attribute."""
 
 _LISTED: dict[str, DTypeLike] = {
     "value_float": np.float32,
@@ -42,7 +42,7 @@ def dtype_of(code: int) -> np.dtype:
 
 
 def stored_tensors(model: ModelProto) -> list[Stored]:
-    """Every place that holds a tensor. Its index is its key in a `Source`, so the order stays."""
+    """Every place that holds a tensor. The order must not change: a `Source`'s keys index it."""
     places = list(_in_graph(model.graph))
     for function in model.functions:
         places += _in_nodes(function.node)
@@ -94,7 +94,6 @@ def decode(place: Stored) -> np.ndarray:
 def _densified(sparse: SparseTensorProto) -> np.ndarray:
     values, indices = decode(sparse.values), decode(sparse.indices)
     dense = np.zeros(tuple(sparse.dims), values.dtype)
-    dense.reshape(-1)[
-        indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
-    ] = values
+    flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+    dense.reshape(-1)[flat] = values
     return dense

@@ -1,5 +1,6 @@
 """Writes an ONNX source back to a file, so that a save that is cut short harms nothing."""
 
+import os
 import re
 import secrets
 from functools import partial
@@ -25,7 +26,7 @@ _PAGE = 4096  # ONNX recommends offsets that can be mapped into memory.
 
 def write(source: Source, path: Path) -> None:
     model, external = _assemble(source)
-    # The data gets a new name, since the old model needs its own until it is replaced.
+    # The data gets a new name, since the old model needs the old data until it is replaced.
     old_data, name = _data_files(path), f"{path.name}.{secrets.token_hex(4)}.data"
     replaced, size = [path, *old_data], path.stat().st_size if old_data else 0
     note = {"new": [name] if external else [], "old": [x.name for x in old_data], "size": size}
@@ -46,20 +47,23 @@ def _remove_unused_data(path: Path, draft: Path, note: Any) -> None:
 
 
 def _data_files(path: Path) -> list[Path]:
-    """Those that the model at `path` refers to, if there is one."""
+    """The files of external data that the model at `path` refers to, if there is such a model."""
+    if not os.path.isfile(path):
+        return []
     try:
-        model = (
-            onnx.load(path, format_of(path), load_external_data=False) if path.is_file() else None
-        )
+        model = onnx.load(path, format_of(path), load_external_data=False)
     except (OSError, *PARSE_ERRORS):
         return []
-    tensors = [x for x in stored_tensors(model or ModelProto()) if isinstance(x, TensorProto)]
+    tensors = [x for x in stored_tensors(model) if isinstance(x, TensorProto)]
     names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
     return [path.parent / name for name in names if isinstance(name, str) and "\0" not in name]
 
 
 def _is_needed(data: str, path: Path, size: int) -> bool:
-    """Whether a model beside `path`, or any file of the replaced one's size, names a data file."""
+    """Whether a model beside `path` refers to the file `data`.
+
+    Any file of the replaced model's `size` counts as a model, since it may be a backup.
+    """
     for file in path.parent.iterdir():
         is_model = onnx.serialization.registry.get_format_from_file_extension(file.suffix.lower())
         length = file.stat().st_size if file.is_file() else 0
@@ -71,7 +75,7 @@ def _is_needed(data: str, path: Path, size: int) -> bool:
 
 
 def _assemble(source: Source) -> tuple[ModelProto, list[tuple[TensorProto, np.ndarray]]]:
-    """The model with its tensors put back, but for those listed, which need external data."""
+    """The model with its inline tensors put back, and the tensors that need external data."""
     model, external = ModelProto.FromString(source.data), []
     too_large = len(source.data) + sum(x.nbytes for x in source.tensors.values()) > MAX_INLINE_BYTES
     for index, place in enumerate(stored_tensors(model)):
@@ -90,7 +94,7 @@ def _store(place: Stored, x: np.ndarray) -> None:
     if isinstance(place, TensorProto) and place.HasField("raw_data"):
         place.raw_data = _raw_bytes(x)
     elif x.dtype.kind == "T" or decode(place).tobytes() == x.tobytes():
-        pass  # It keeps the encoding that it came in.
+        pass  # An unchanged tensor keeps its encoding.
     elif isinstance(place, AttributeProto):
         place.CopyFrom(onnx.helper.make_attribute(place.name, x.tolist()))
     elif isinstance(place, SparseTensorProto):

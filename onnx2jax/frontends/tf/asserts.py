@@ -1,4 +1,4 @@
-"""Assert and CheckNumerics, which run even if no operation takes a tensor from them."""
+"""Adds the nodes for Assert and CheckNumerics, which run although nothing reads their results."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ MAX_TEXT = 500
 
 
 def add_assert(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
-    """The message is the constant text among the data. The rest of that is never computed."""
+    """Adds an Assert whose message is the constant text in its data. Other data is left out."""
     if scope.store.is_loading:
         return []
     constants = (scope.store.weights.get(scope.read(x)) for x in args[1:])

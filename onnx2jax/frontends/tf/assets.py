@@ -1,4 +1,4 @@
-"""The files of a SavedModel other than its checkpoint. A source keeps them among its tensors."""
+"""Reads a SavedModel's files other than its checkpoint, for a source to keep as tensors."""
 
 import os
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.graph.dtypes import STRING
 
 FILE = "file:"
-"""Starts the key of a file's bytes. Its path in the model's folder follows."""
+"""The prefix of the key of a file's bytes. The file's path in the model's folder follows."""
 
 UNREAD = "unread:"
-"""Starts the key of the reason why a file was not read. That is an error once it is needed."""
+"""The prefix of the key of the reason why a file was not read, to raise if the file is needed."""
 
 GRAPH_FILES = BINARY_GRAPH, TEXT_GRAPH = "saved_model.pb", "saved_model.pbtxt"
-KERAS_METADATA = "keras_metadata.pb"  # From this, tf_keras makes its layers again.
+KERAS_METADATA = "keras_metadata.pb"  # tf_keras rebuilds its layers from this file.
 
 
 def unread(name: str, reason: object) -> dict[str, np.ndarray]:
@@ -28,7 +28,7 @@ def unread(name: str, reason: object) -> dict[str, np.ndarray]:
 
 
 def declared(meta: Message) -> dict[Ref, str]:
-    """The tensors that TensorFlow feeds with the path of an asset, and those paths."""
+    """For each tensor that TensorFlow feeds with the path of an asset, that path."""
     packed = meta.collection_def["saved_model_assets"].any_list.value
     assets = meta.asset_file_def or [protos.parse("AssetFileDef", x.value) for x in packed]
     return {ref_of(asset.tensor_info.name): f"assets/{asset.filename}" for asset in assets}
@@ -53,7 +53,7 @@ def read_all(saved: Message, model: Path) -> dict[str, np.ndarray]:
 
 
 def _has_content(path: Path) -> bool:
-    """A link to a folder counts, since what lies behind it is not found on its own."""
+    """Whether `path` is a file, or a link to a folder, whose files `rglob` does not list."""
     return os.path.isfile(path) or (os.path.isdir(path) and os.path.islink(path))
 
 

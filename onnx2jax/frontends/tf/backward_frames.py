@@ -1,7 +1,7 @@
 """Sets aside what TensorFlow 1 adds to a graph to differentiate its loops and branches.
 
-A forward loop pushes its values on stacks, and a second loop pops them. Stacks have no rule, so
-the second loop is an error if an output needs it, and the first is left as it was.
+A forward loop pushes its values on stacks, and a backward loop pops them. Stacks have no rule, so
+the forward loop loses its pushes, and the backward loop is an error if an output needs it.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,7 +13,10 @@ _PUSHES, _POPS = ("StackPush", "StackPushV2"), ("StackPop", "StackPopV2")
 
 
 def without_stacks(operations: Sequence[Operation], flow: Collection[str]) -> Sequence[Operation]:
-    """`flow` are the operators that make up loops and branches."""
+    """The operations without pushes, and with each backward loop made to depend on a pop.
+
+    `flow` lists the operators that make up loops and branches.
+    """
     if not any(o.op in (*_PUSHES, *_POPS) for o in operations):
         return operations
     pops = [o.name for o in operations if o.op in _POPS]
@@ -22,7 +25,7 @@ def without_stacks(operations: Sequence[Operation], flow: Collection[str]) -> Se
     for operation in operations:
         for name in operation.needs:
             users.get(name, []).append(operation.name)
-    # A stack reaches its pop through an Enter for each backward loop around that.
+    # A stack reaches its pop through an Enter for each backward loop around the pop.
     routes = reachable(pops, {o.name: [name for name, _ in o.inputs[:1]] for o in operations})
     frames = {o.name: o.attributes.get("frame_name") for o in operations if o.op == "Enter"}
     entered = {frame for name, frame in frames.items() if name in routes}
@@ -41,7 +44,7 @@ def without_stacks(operations: Sequence[Operation], flow: Collection[str]) -> Se
 def by_order(
     merges: Sequence[Operation], operations: Mapping[str, Operation]
 ) -> Iterator[Sequence[Operation]]:
-    """Splits the Merge nodes of a branch from those of its gradients, which must run later."""
+    """A branch's Merge nodes in groups: the forward ones, then each order of gradient."""
     rest = [m for m in merges if m.name.rpartition("/")[2].startswith("cond_grad")]
     if forward := [merge for merge in merges if merge not in rest]:
         yield forward

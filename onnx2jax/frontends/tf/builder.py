@@ -1,4 +1,4 @@
-"""Builds a `Graph` from a TensorFlow source: it chooses the inputs and outputs, and names them."""
+"""Builds a `Graph` from a TensorFlow source, and chooses and names its inputs and outputs."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -36,7 +36,7 @@ def build(
     replaced: Mapping[tuple[str, str], Callable[..., Any]],
     infer_types: bool,
 ) -> Graph:
-    """TensorFlow's files state no types of inner tensors, so there are none to infer."""
+    """The graph of a source. `infer_types` is ignored: only TensorFlow could infer its types."""
     if source.format != "saved_model":
         refuse_signature(signature)
     meta = protos.parse("MetaGraphDef", source.data)
@@ -74,7 +74,7 @@ def build(
 
 def _signature_graph(scope: Scope, parser: Parser, meta: Message, signature: Message) -> Graph:
     def entries(side: str) -> dict[str, Message]:
-        """Sorted by key, unless the reader of a live function noted their order."""
+        """The inputs or outputs: in a live function's own order, or else sorted by key."""
         infos = getattr(signature, side)
         keys = meta.collection_def[side].node_list.value or sorted(infos)
         if odd := [key for key in keys if not key or not infos[key].name]:
@@ -111,7 +111,7 @@ def _signature_graph(scope: Scope, parser: Parser, meta: Message, signature: Mes
 
 
 def _whole_graph(scope: Scope, parser: Parser) -> Graph:
-    """Placeholders are the inputs, and the results that nothing consumes are the outputs."""
+    """The graph of a bare GraphDef: placeholders are inputs, and unconsumed results outputs."""
     store, operations = scope.store, _without_idle_assignments(parser.whole().operations)
     store.reserved = {operation.name for operation in operations}
     constants = {(o.name, 0): o.attributes["value"] for o in operations if o.op == "Const"}
@@ -151,7 +151,7 @@ def _is_input(operation: Operation) -> bool:
 
 
 def _without_idle_assignments(operations: Collection[Operation]) -> list[Operation]:
-    """Leaves out the assignments that no tensor waits for, such as initialisers."""
+    """The operations without the assignments that no tensor waits for, such as initialisers."""
     effects = {"NoOp", *variables.ASSIGNMENTS, *lookup_tables.WRITES}
     roots = [operation.name for operation in operations if operation.op not in effects]
     needed = reachable(roots, {operation.name: operation.needs for operation in operations})
@@ -159,7 +159,7 @@ def _without_idle_assignments(operations: Collection[Operation]) -> list[Operati
 
 
 def _unconsumed(graph: Message) -> set[str]:
-    """The nodes that no other refers to. Inputs and constants count only if there is no other."""
+    """The nodes that nothing reads. Inputs and constants count only if no other node does."""
     consumed = {ref_of(text.lstrip("^"))[0] for node in graph.node for text in node.input}
     # Every tf.cond makes a `pred_id`, whether or not its branches need one.
     ends = [n for n in graph.node if n.name not in consumed and not n.name.endswith("/pred_id")]
@@ -167,7 +167,7 @@ def _unconsumed(graph: Message) -> set[str]:
 
 
 def _has_side_results(operation: Operation) -> bool:
-    """A batch normalisation also gives statistics, and a Merge the index of its live input."""
+    """Whether only the first result matters, as for a batch normalisation or a Merge."""
     return operation.op in (*BATCH_NORMS, "RefIdentity")
 
 

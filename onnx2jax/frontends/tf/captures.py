@@ -1,4 +1,4 @@
-"""Notes on each stored gradient function what only a SavedModel's object graph says about it."""
+"""Marks each gradient function with its slots and captures, from a SavedModel's object graph."""
 
 from collections.abc import Iterator, Mapping
 
@@ -7,13 +7,17 @@ from onnx2jax.frontends.tf.protos import Message
 
 
 def captures_variables(meta: Message) -> bool:
+    """Whether any stored gradient function captures a variable."""
     objects = meta.object_graph_def.nodes
     bound = (index for _, _, saved in _described(meta) for index in saved.bound_inputs)
     return any(objects[index].HasField("variable") for index in bound)
 
 
 def annotate(meta: Message, variables: Mapping[int, str]) -> set[str]:
-    """Returns the captured nodes of the main graph. `variables` gives the nodes of objects."""
+    """Marks the gradient functions, and returns the main graph's nodes that they capture.
+
+    `variables` maps the index of a saved object to the node of its variable.
+    """
     users = {
         (function.signature.name, node.attr[OVERRIDE].s.decode(errors="replace"))
         for function in meta.graph_def.library.function
@@ -45,7 +49,7 @@ def annotate(meta: Message, variables: Mapping[int, str]) -> set[str]:
 
 
 def _described(meta: Message) -> Iterator[tuple[str, Message, Message]]:
-    """For each gradient, its registered name, its function and the description of that."""
+    """For each gradient, its registered name, its FunctionDef and its SavedConcreteFunction."""
     library, described = meta.graph_def.library, meta.object_graph_def.concrete_functions
     functions = {function.signature.name: function for function in library.function}
     for entry in library.registered_gradients:

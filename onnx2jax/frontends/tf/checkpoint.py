@@ -24,14 +24,17 @@ _ARRAY, _ENTRY = "checkpoint:", "entry:"
 
 @dataclass
 class Checkpoint:
-    """Strings are arrays of `bytes` objects. A tensor of a type that NumPy lacks is its bytes."""
+    """The tensors of a checkpoint, by key.
+
+    Strings are arrays of `bytes` objects. A tensor of a type that NumPy lacks is its raw bytes.
+    """
 
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     # The index's entries for the tensors whose arrays do not tell their type.
     entries: dict[str, bytes] = field(default_factory=dict)
 
     def as_tensors(self) -> dict[str, np.ndarray]:
-        """The form in which a source keeps it."""
+        """The checkpoint as entries of `Source.tensors`."""
         entries = {_ENTRY + key: np.frombuffer(x, np.uint8) for key, x in self.entries.items()}
         return {_ARRAY + key: x for key, x in self.arrays.items()} | entries
 
@@ -41,7 +44,7 @@ class Checkpoint:
         return cls(tensors.with_prefix(_ARRAY, held), {k: x.tobytes() for k, x in entries.items()})
 
     def files(self) -> dict[str, list[Any]]:
-        """The pieces of its one shard, and of its index."""
+        """For the checkpoint's one shard and its index, the file's name and its pieces."""
         header = protos.new("BundleHeaderProto", num_shards=1, version={"producer": 1})
         table, pieces, offset = {b"": header.SerializeToString()}, [], 0
         for key, x in sorted(self.arrays.items()):
@@ -113,7 +116,7 @@ class _Bundle:
         return (data.view(dtype) if array is None else array).reshape(shape)
 
     def joined(self, key: bytes, entry: Message, shape: tuple[int, ...]) -> np.ndarray:
-        """A tensor that is stored in slices."""
+        """The whole of a tensor that is stored in slices."""
         extents = [
             [(e.start, e.length if e.HasField("length") else -1) for e in piece.extent]
             for piece in entry.slices
@@ -128,7 +131,7 @@ class _Bundle:
 
 
 def sliced(x: np.ndarray, slices: str) -> np.ndarray:
-    """A view of `x` for a partitioned variable's `10 4 5,5:-`: the shape, then each extent."""
+    """The view of `x` that `slices` names, as in `10 4 5,5:-`: a shape, then `start,length`s."""
     if not slices:
         return x
     pairs = (part.replace("-", "0,-1").split(",") for part in slices.split()[-1].split(":"))
@@ -147,7 +150,8 @@ def _region(x: np.ndarray, extents: Sequence[tuple[int, int]]) -> np.ndarray:
 
 
 def _strings(data: bytes, shape: tuple[int, ...]) -> tuple[np.ndarray, bytes]:
-    """The strings, which follow their lengths and a checksum of those, and the bytes to verify."""
+    """A tensor's strings, and the bytes that its checksum covers."""
+    # The layout is: all lengths as varints, a checksum of the lengths, and all strings.
     lengths, position = varints(data, 0, math.prod(shape))
     if position + 4 + sum(lengths) != len(data):
         raise ValueError("the lengths of some strings do not add up")
@@ -157,7 +161,7 @@ def _strings(data: bytes, shape: tuple[int, ...]) -> tuple[np.ndarray, bytes]:
 
 
 def _bytes_of(x: np.ndarray) -> tuple[Any, Any]:
-    """The bytes to store, and those that the checksum covers."""
+    """A tensor's bytes as they are stored, and the bytes that its checksum covers."""
     if x.dtype not in (object, STRING):
         return (np.ascontiguousarray(x).reshape(-1).view(np.uint8),) * 2
     items = [item if isinstance(item, bytes) else item.encode() for item in x.flat]

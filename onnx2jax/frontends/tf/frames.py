@@ -1,7 +1,7 @@
 """Rebuilds While and Case from TensorFlow 1's dataflow form of control flow.
 
-There a loop is a frame that values Enter and Exit, and a branch is whatever lies between Switch
-nodes and the Merge nodes that join their outputs again.
+In that form a loop is a frame that values Enter and Exit, and a branch is whatever lies between
+Switch nodes and the Merge nodes that join their outputs again.
 """
 
 import re
@@ -13,13 +13,7 @@ import numpy as np
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf.backward_frames import by_order, without_stacks
-from onnx2jax.frontends.tf.operations import (
-    ARGUMENT,
-    Function,
-    Operation,
-    Ref,
-    ordered,
-)
+from onnx2jax.frontends.tf.operations import ARGUMENT, Function, Operation, Ref, ordered
 from onnx2jax.graph.limits import check_nesting
 
 Frame = tuple[str, ...]
@@ -42,6 +36,7 @@ _FREE = (*_SWITCHES, "Identity", "RefIdentity", "Const", "NoOp")
 def structured(
     arguments: tuple[Ref, ...], operations: Sequence[Operation], results: tuple[Ref, ...]
 ) -> Function:
+    """A function of the operations, with While and Case in place of their frames and switches."""
     operations = [o.replace(op=_SPELLINGS[o.op]) if o.op in _SPELLINGS else o for o in operations]
     for operation in operations:
         if operation.op in (*_PRIMITIVES, *_SWITCHES, "LoopCond"):
@@ -55,7 +50,7 @@ def structured(
 
 
 def _with_late_assignments(operations: Sequence[Operation]) -> tuple[Operation, ...]:
-    """Puts what does not wait for the assignment of a reference variable before it."""
+    """The operations, with each assignment of a reference variable as late as it can be."""
     waits: dict[str, int] = {}
     for operation in operations:
         before = max((waits.get(name, 0) for name in operation.needs), default=0)
@@ -71,7 +66,7 @@ def _passing(operation: Operation, *inputs: Ref, after: tuple[str, ...] = ()) ->
 def _free_names(
     operations: Sequence[Operation], results: Iterable[Ref], bound: Iterable[Ref] = ()
 ) -> tuple[tuple[Ref, ...], tuple[str, ...]]:
-    """The tensors that come from outside `operations`, and what else they wait for there."""
+    """The outer tensors that `operations` read, and the outer operations that they wait for."""
     inside, bound = {operation.name for operation in operations}, set(bound)
     refs = dict.fromkeys([*(ref for o in operations for ref in o.inputs), *results])
     after = dict.fromkeys(name for o in operations for name in o.after if name not in inside)
@@ -80,6 +75,7 @@ def _free_names(
 
 
 def _with_loops(operations: Sequence[Operation]) -> list[Operation]:
+    """The operations with a While in place of each frame."""
     members: dict[Frame, list[Operation]] = defaultdict(list)
     output_frames: dict[str, Frame] = {}
     back_edges = {operation.name for operation in operations if operation.op == "NextIteration"}
@@ -146,7 +142,7 @@ def _loop(frame: str, members: Sequence[Operation]) -> list[Operation]:
 
 
 def _with_branches(operations: Sequence[Operation], depth: int = 1) -> tuple[Operation, ...]:
-    """Replaces the outermost branches, and drops the operations in them."""
+    """The operations, sorted, with a Case in place of each outermost branch."""
     operations = ordered(operations)
     if not any(operation.op in _SWITCHES for operation in operations):
         return tuple(operations)
@@ -164,7 +160,7 @@ def _with_branches(operations: Sequence[Operation], depth: int = 1) -> tuple[Ope
 
 
 class _Branching:
-    """Under which conditions each of some sorted operations runs."""
+    """Finds the guard of each operation in a sorted list, and builds Case operations."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
         self.operations = {operation.name: operation for operation in operations}
@@ -198,6 +194,7 @@ class _Branching:
         return {**self.guards[name], predicate: index} if predicate else self.guards[name]
 
     def merged(self, merge: Operation, guards: Sequence[Guard]) -> Guard:
+        """The guard of a Merge's result. Notes in `choices` which predicate selects its input."""
         for predicate in guards[0] if len(guards) > 1 else ():
             inputs = {g.get(predicate): ref for g, ref in zip(guards, merge.inputs, strict=True)}
             if inputs.keys() == set(range(len(guards))):
@@ -234,7 +231,7 @@ class _Branching:
         return self.region(predicate, [*refs, *awaited])
 
     def groups(self, merges: Sequence[Operation]) -> Iterator[list[Operation]]:
-        """The Merge nodes, together where their branches share work."""
+        """Groups the Merge nodes whose branches share work, so that one Case serves a group."""
         links: dict[str, list[str]] = defaultdict(list)
         for merge in merges:
             links[merge.name] += []
@@ -260,9 +257,10 @@ class _Branching:
         branches: list[tuple[list[Operation], tuple[Ref, ...]]] = []
         for refs in zip(*(self.choices[merge.name][1] for merge in merges), strict=True):
             # The second output of a Merge tells which of its inputs arrived.
+            positions = [m.inputs.index(ref) for m, ref in zip(merges, refs, strict=True)]
             indices = [
                 Operation(f"{m.name}/index", "Const", attributes={"value": np.int32(index)})
-                for m, index in zip(merges, map(_position, merges, refs), strict=True)
+                for m, index in zip(merges, positions, strict=True)
             ]
             awaited = (ref for merge in merges for ref in self.awaited(merge, len(branches)))
             region = [*self.region(predicate, [*refs, *awaited]).values(), *indices]
@@ -281,7 +279,3 @@ class _Branching:
                 for index, merge in enumerate(merges)
             ),
         ]
-
-
-def _position(merge: Operation, ref: Ref) -> int:
-    return merge.inputs.index(ref)

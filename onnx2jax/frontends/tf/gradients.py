@@ -1,4 +1,4 @@
-"""Builds the nodes for gradients that a graph replaces, and for those that it computes itself."""
+"""Builds the nodes for a graph's custom gradients, and for SymbolicGradient."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -16,10 +16,10 @@ from onnx2jax.graph.validation import unsupported_operators
 Call = Callable[[Scope, Function, Sequence[Value]], list[Value]]
 
 _WITHOUT_RULE = ("Identity", "IdentityN", "PartitionedCall", "StatefulPartitionedCall")
-# An override may name an operator. TensorFlow finds the gradients of these from the inputs,
+# An override may name an operator. TensorFlow computes these gradients from the inputs.
 _BY_INPUTS = """Abs Add AddV2 Cos Erf Identity LeakyRelu Log Maximum Minimum Mul Neg RealDiv Sin
 Softplus Softsign Square StopGradient Sub""".split()  # noqa: SIM905
-# and of these from the output, by a kernel that takes that first or last.
+# These come from the output, which the gradient's kernel takes first (1) or last (-1).
 _BY_OUTPUT = dict.fromkeys(["Reciprocal", "Rsqrt", "Sigmoid", "Sqrt", "Tanh"], 1)
 _BY_OUTPUT |= dict.fromkeys(["Elu", "Relu", "Relu6", "Selu"], -1)
 
@@ -31,32 +31,27 @@ def is_overridden(function: Function, operation: Operation) -> bool:
 
 
 def _is_swish(function: Function, operation: Operation) -> bool:
-    """Whether it is `tf.nn.silu`, whose custom gradient is the true one and only saves memory."""
+    """Whether the operation is `tf.nn.silu`, whose custom gradient only saves memory."""
     if operation.op != "IdentityN" or len(operation.inputs) not in (2, 3):
         return False
     gradient, (y, x, *beta) = operation.attributes[OVERRIDE], operation.inputs
-    stored = (
-        {o.op for o in gradient.function.operations} if isinstance(gradient, Gradient) else None
-    )
-    if stored is not None and not stored >= {"Sigmoid", "Square", "Sum"}:
-        return False
+    if isinstance(gradient, Gradient):
+        ops = {o.op for o in gradient.function.operations}
+        if not ops >= {"Sigmoid", "Square", "Sum"}:
+            return False
     for op, first in [("Mul", (x,)), ("Sigmoid", ()), *(("Mul", (factor,)) for factor in beta)]:
         producer = function.by_name.get(y[0])
-        if (
-            not producer
-            or producer.op != op
-            or producer.inputs[:-1] != first
-            or not producer.inputs
-        ):
+        inputs = producer.inputs if producer and producer.op == op else ()
+        if not inputs or inputs[:-1] != first:
             return False
-        y = producer.inputs[-1]
+        y = inputs[-1]
     return y == x
 
 
 def override(
     scope: Scope, operation: Operation, args: list[Value], results: list[Value], call: Call
 ) -> list[Value]:
-    """The operation's results with the gradient that it names, or else with none."""
+    """The results, with the custom gradient. If that cannot be built, differentiating raises."""
     places = [i for i, x in enumerate(results) if isinstance(x, str) or x.is_reference]
     inputs = [scope.read(results[i]) for i in places]
     attributes: dict[str, Graph | str]
@@ -103,7 +98,7 @@ def _backward(
     places: list[int],
     call: Call,
 ) -> Graph:
-    """The graph from the gradients of the results at `places` to those of some inputs."""
+    """The graph from the gradients of the results at `places` to the gradients of the slots."""
     inner = dataclasses.replace(scope.subgraph(operation.name), is_private=True)
     given = {index: inner.name("dy", index) for index in places}
     first = {"": [], "inputs": args, "outputs": results}[gradient.first]
@@ -132,7 +127,7 @@ def _captured(scope: Scope, place: Operation | tuple[str, str], call: Call) -> V
 
 
 def symbolic(scope: Scope, operation: Operation, args: Sequence[Value], call: Call) -> list[Value]:
-    """SymbolicGradient takes a function's arguments, and then the gradients of its results."""
+    """Adds a SymbolicGradient, whose inputs are a function's arguments and results' gradients."""
     function, inner = operation.attributes.get("f"), scope.subgraph(operation.name)
     if stored := operation.attributes.get("gradient"):
         return call(scope.inlined(operation.name), stored, args)

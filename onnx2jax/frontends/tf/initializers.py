@@ -24,9 +24,9 @@ _FAILURES = (Onnx2JaxError, Pause, ValueError, TypeError, LookupError, OverflowE
 def started(
     meta: Message, arrays: Mapping[str, np.ndarray], targets: Iterable[str], needed: Collection[str]
 ) -> dict[str, np.ndarray]:
-    """`arrays`, with the `needed` variables and tables as the `targets` leave them.
+    """`arrays`, with the `needed` variables and tables as they are once `targets` have run.
 
-    One that cannot be computed loses its value, and its node notes why.
+    A variable or table that cannot be computed loses its value, and its node records the reason.
     """
     arrays, paths = dict(arrays), assets.declared(meta)
     parser, scope = Parser(meta, arrays), Scope(Store(arrays, {}, is_loading=True))
@@ -65,6 +65,7 @@ def _entries(scope: Scope, parser: Parser, node: Message) -> list[np.ndarray]:
 
 
 def _computed(scope: Scope, name: str) -> np.ndarray:
+    """The value of a tensor that depends only on weights."""
     if name in scope.store.weights:
         return scope.store.weights[name]
     graph = prune(Graph(tuple(scope.nodes), (), (name,), scope.store.weights))

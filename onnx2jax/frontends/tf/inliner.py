@@ -1,4 +1,4 @@
-"""Interprets functions: a call is inlined, and a branch or loop becomes a node with subgraphs."""
+"""Turns functions into nodes: a call is inlined, and a branch or loop gets subgraphs."""
 
 import dataclasses
 import inspect
@@ -25,7 +25,7 @@ _LITERAL = Rule(lambda *, value: value, folds=True, shape_only=True)
 
 
 def run(scope: Scope, function: Function, args: Sequence[Value]) -> dict[Ref, Value]:
-    """Adds a function's nodes to the scope. Returns what stands for each of its tensors."""
+    """Adds a function's nodes to the scope. Returns the value of each of its tensors."""
     if len(args) != len(function.arguments):
         raise ValueError(f"it passes {len(args)} arguments, not {len(function.arguments)}")
     given = dict(zip(function.arguments, args, strict=True))
@@ -56,19 +56,19 @@ def run(scope: Scope, function: Function, args: Sequence[Value]) -> dict[Ref, Va
 
 
 def _union(sets: Sequence[frozenset[str]]) -> frozenset[str]:
-    """All the tokens of the sets. If one set has them all, it is shared and not copied."""
+    """All the tokens of the sets. A set that has every token is shared and not copied."""
     largest = max(sets, key=len)
     others = [x for x in sets if x is not largest and not x <= largest]
     return largest.union(*others) if others else largest
 
 
 def lookup(values: Mapping[Ref, Value], ref: Ref) -> Value:
-    """A dangling reference gets a name that no tensor has, and is reported if it is needed."""
+    """The value of a tensor. A dangling reference gets a name that is an error once needed."""
     return values.get(ref) or f"{ref[0]}:{max(ref[1], 0)} (undefined)"
 
 
 def _named(scope: Scope, ref: Ref, value: Value) -> Value:
-    """In the main graph, a value that merely passes through a node takes that node's name too."""
+    """The value, under its node's name too if it only passes through a node of the main graph."""
     if scope.prefix or scope.is_private or scope.store.is_loading or ref in scope.store.named:
         return value
     if isinstance(value, Variable) and (not value.is_reference or value.node == ref[0]):
@@ -108,14 +108,14 @@ def _evaluate(scope: Scope, operation: Operation, args: list[Value], used: int) 
 
 
 def _with_gradient(scope: Scope, operation: Operation, args: list[Value], used: int) -> list[Value]:
-    # The name goes to the results that have the other gradient. A call's name only starts others.
+    # The results with the custom gradient get the name. A handler uses it only as a prefix.
     name = operation.name if operation.op in HANDLERS else f"{operation.name} (forward)"
     results = _evaluate(scope, operation.replace(name=name), args, used)
     return gradients.override(scope, operation, args, results, _call)
 
 
 def _attributes_for(function: Callable[..., Any], attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes that a user's rule names, or all of them if it takes any keyword."""
+    """The attributes that a user's rule names, or all public ones if it takes `**kwargs`."""
     parameters = inspect.signature(function).parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return {
@@ -126,7 +126,7 @@ def _attributes_for(function: Callable[..., Any], attributes: Mapping[str, Any])
 
 
 def _constant(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
-    """Hoists a constant. All calls of a function share the constants in its body."""
+    """Makes a constant a weight. All calls of a function share the constants in its body."""
     store, key, x = scope.store, operation.attributes.get("key"), operation.attributes["value"]
     if x is None:
         return [scope.missing(scope.name(operation.name), "a constant that is no numbers or text")]
@@ -158,11 +158,11 @@ def _inline(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[V
 
 
 def _branch(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
-    """If or Case. The branches capture their arguments, and also return what they assign."""
+    """Adds an If or a Case. Branches capture their arguments, and also return what they assign."""
     attributes, is_if = operation.attributes, operation.op.endswith("If")
     names = ("then_branch", "else_branch")
     functions = [attributes.get(name) for name in names] if is_if else attributes["branches"]
-    scopes = [  # An If's branches are numbered as those of the Case that freezing makes of it.
+    scopes = [  # An If's branches are numbered as in the Case that freezing turns it into.
         dataclasses.replace(scope.subgraph(operation.name), branch=number ^ is_if)
         for number in range(len(functions))
     ]
@@ -190,7 +190,7 @@ def _branch(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[V
 
 
 def _loop(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
-    """While. Only what the body changes is carried; the rest is captured, and so stays static."""
+    """Adds a While. It carries what the body changes, and captures the rest, which stays static."""
     known, function = list(scope.store.variables.values()), operation.attributes.get("body")
     if isinstance(function, Function):  # A reference variable may give a carried value its start.
         pairs = zip(args, function.arguments, function.results, strict=True)
@@ -229,7 +229,7 @@ def _loop(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Val
         return _renamed(Graph(tuple(inner.nodes), inputs, outputs), outer)
 
     starts, ends = [init[i] for i in varying], [after[i] for i in varying]
-    if has_token:  # The loop carries it like any other value.
+    if has_token:  # The loop carries the token like any other value.
         starts.append(scope.join(operation.name, ()))
         ends.append(body.join(operation.name, body.tokens))
     subgraphs = {"cond": graph(cond, cond_state, [proceed]), "body": graph(body, state, ends)}
@@ -300,4 +300,4 @@ HANDLERS: dict[str, Callable[[Scope, Operation, Sequence[Value]], list[Value]]] 
         scope, operation, args, _call
     ),
 }
-"""The operators that the loader deals with itself, since they compute nothing or hold functions."""
+"""The operators that need more than a rule, since they compute nothing or hold functions."""

@@ -1,4 +1,4 @@
-"""Finds the order in which a model's author passed its inputs. A signature does not keep it."""
+"""Finds the order in which a model's author passed its inputs, which a signature loses."""
 
 from collections.abc import Mapping
 
@@ -9,8 +9,8 @@ _WRAPPER = "__inference_signature_wrapper"
 
 
 def authors_order(graph: Message, main: Function, inputs: Mapping[Ref, str]) -> tuple[str, ...]:
-    """The names of `inputs` in that order, or nothing if they have it already."""
-    # TensorFlow 1 shows it by the order in which the placeholders were made.
+    """The names of `inputs` in the author's order, or nothing if that is their order already."""
+    # In TensorFlow 1, it is the order in which the placeholders were made.
     positions = {node.name: index for index, node in enumerate(graph.node)}
     order = sorted(inputs, key=lambda ref: (positions.get(ref[0], 0), ref[1]))
     # TensorFlow 2 wraps the author's function in one that takes sorted keywords.

@@ -1,4 +1,4 @@
-"""Mends or refuses what Keras 3 reads from a file with another meaning than it was saved with."""
+"""Mends or refuses the layers that Keras 3 loads with another meaning than they were saved with."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -26,9 +26,9 @@ class Description(NamedTuple):
 
 
 def check_axes(config: Any) -> None:
-    """For an .h5 file, from which Keras 3 reads no list of several axes."""
+    """Refuses a layer with several axes, which Keras 3 does not read from an .h5 file."""
     for kind, settings in _described_layers(config):
-        if isinstance(axes := settings.get("axis"), dict):  # A tuple is stored so.
+        if isinstance(axes := settings.get("axis"), dict):  # Keras stores a tuple as a dict.
             axes = axes.get("items")
         if isinstance(axes, list) and len(axes) > 1:
             raise ModelError(
@@ -38,7 +38,7 @@ def check_axes(config: Any) -> None:
 
 
 def restore_meaning(keras: Any, model: Any, description: Description) -> None:
-    """Makes a model that Keras 3 loaded from a file of Keras 2 compute what it did there."""
+    """Makes a model that Keras 3 loaded from a file of Keras 2 compute what it did in Keras 2."""
     for kind, settings in _described_layers(description.config):
         if "Conv" in kind and description.backend == "theano":
             raise ModelError("Theano's convolutions are flipped; save the model with TensorFlow")
@@ -69,7 +69,7 @@ def _described_layers(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _layers(keras: Any, model: Any) -> list[Any]:
-    """The model and all that it holds, with the cells of recurrent layers."""
+    """The model and all layers inside it, the cells of recurrent layers included."""
     found, pending = {}, [model]
     while pending:
         if isinstance(x := pending.pop(), list | tuple):

@@ -1,4 +1,4 @@
-"""Has Keras load its own files, which describe layers and hold no graph."""
+"""Loads .keras and .h5 files through Keras, since they describe layers and hold no graph."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _STARTS = {
     ".h5": re.compile(rb"\x89HDF"),
     ".keras": re.compile(rb"PK.{28}(metadata\.json|config\.json|model\.weights\.h5)", re.DOTALL),
 }
-_OLDEST = (3, 12)  # Safe mode does not cover .h5 files in all releases before it.
+_OLDEST = (3, 12)  # In some earlier releases of Keras, safe mode does not cover .h5 files.
 _INSTALL = (
     "this is a Keras file, and reading it needs TensorFlow and Keras 3.12 or later; "
     "pip install 'onnx2jax[keras]', or convert the folder from model.export(path)"
@@ -61,8 +61,6 @@ def _description(path: Path) -> keras_2.Description:
     import h5py
 
     with h5py.File(path) as file:
-        texts = [
-            file.attrs.get(key, "null") for key in ("keras_version", "backend", "model_config")
-        ]
+        texts = [file.attrs.get(x, "null") for x in ("keras_version", "backend", "model_config")]
     version, backend, config = (x.decode() if isinstance(x, bytes) else str(x) for x in texts)
     return keras_2.Description(version, backend, json.loads(config))

@@ -15,13 +15,13 @@ _TRACE_IT = "convert tf.function(f).get_concrete_function(tf.TensorSpec(shape, d
 
 
 class _Variable(NamedTuple):
-    value: Any  # TensorFlow's or Keras's.
+    value: Any  # A variable of TensorFlow or of Keras.
     name: str
     is_trainable: bool
 
 
 def graph_def(source: Any) -> Message | None:
-    """Our own copy of a GraphDef, or of the one that describes a `tf.Graph`."""
+    """A GraphDef or a `tf.Graph` as this package's GraphDef, or `None` for anything else."""
     # If the source is TensorFlow's, then its owner has imported TensorFlow.
     tf = sys.modules.get("tensorflow")
     if tf and isinstance(source, tf.Graph):
@@ -93,12 +93,11 @@ def _meta_graph(function: Any, listed: list[_Variable]) -> tuple[Message, dict[s
     for v in function.variables:
         variables.setdefault(id(v.handle), _Variable(v, _name_of(v), v.trainable))
 
-    # The captured values follow the arguments. Their placeholders become what they stand for.
+    # The captured values follow the arguments. Each becomes a variable, a table or a constant.
     count = len(function.inputs) - len(function.captured_inputs)
     nodes, holders = {node.name: node for node in graph.node}, {}
-    for placeholder, captured in zip(
-        function.inputs[count:], function.captured_inputs, strict=True
-    ):
+    captures = zip(function.inputs[count:], function.captured_inputs, strict=True)
+    for placeholder, captured in captures:
         node = nodes[placeholder.op.name]
         if id(captured) in variables:
             holders[id(captured)] = node
@@ -132,20 +131,20 @@ def _declare(node: Message, op: str, **attributes: Mapping[str, Any]) -> None:
 
 
 def _declare_table(graph: Message, node: Message, handle: Any) -> dict[str, np.ndarray]:
-    """The entries of the resource if it is a table. Any other stays a placeholder."""
+    """Makes `node` a table, and returns its entries. Any other resource stays a placeholder."""
     raw = sys.modules["tensorflow"].raw_ops
     library = {function.signature.name: function for function in graph.library.function}
     users = {user.op: user for user in _users(graph.node, node.name, library)}
     if not users.keys() & lookup_tables.READS:
         return {}
     size = int(raw.LookupTableSizeV2(table_handle=handle))
-    keys = values = np.arange(size, dtype=np.int64)  # These do for a table that is only counted.
+    keys = values = np.arange(size, dtype=np.int64)  # Enough for a table that is only counted.
     if find := users.get("LookupTableFindV2"):  # Asking for other types would abort the process.
         types = {"Tkeys": find.attr["Tin"].type, "Tvalues": find.attr["Tout"].type}
         keys, values = map(_array, raw.LookupTableExportV2(table_handle=handle, **types))
     if keys.shape != (size,):
         raise UnsupportedError("a DenseHashTable cannot be read; use a MutableHashTable")
-    # It is declared as mutable, so that a write to it is refused and not passed over.
+    # The table is declared as mutable, so that a write is refused and not ignored.
     attributes: dict[str, Any] = {"key_dtype": {"type": tensors.code_of(keys)}}
     attributes["value_dtype"] = {"type": tensors.code_of(values)}
     if values.ndim > 1:
@@ -166,14 +165,14 @@ def _users(nodes: Sequence[Message], name: str, library: Mapping[str, Any]) -> I
         named = (f.name for x in node.attr.values() for f in (x.func, *x.list.func))
         for function in (library[callee] for callee in (node.op, *named) if callee in library):
             # From the end, because a branch does not get the predicate.
-            for text, argument in zip(
-                inputs[::-1], function.signature.input_arg[::-1], strict=False
-            ):
+            arguments = function.signature.input_arg[::-1]
+            for text, argument in zip(inputs[::-1], arguments, strict=False):
                 if text == name:
                     yield from _users(function.node_def, argument.name, library)
 
 
 def _describe(meta: Message, side: str, named: Mapping[str, Any]) -> None:
+    """Lists the signature's inputs or outputs, and records their order in a collection."""
     meta.collection_def[side].node_list.value.extend(named)
     for key, x in named.items():
         info = getattr(meta.signature_def["function"], side)[key]

@@ -17,7 +17,7 @@ _SIZE_OF_WHERE = Rule(
 
 
 def with_plain_counts(graph: Graph) -> Graph:
-    """`size(where(x))` needs no result of unknown size, if it is only compared with a number."""
+    """Replaces `size(where(x))`, where it is only compared, by a sum that has a static shape."""
     nodes = list(graph.walk())
     masks = {node.outputs[0]: node.inputs for node in nodes if node.op == "Where" and node.outputs}
     used_otherwise = {name for node in nodes if node.op != "Equal" for name in node.inputs}
@@ -32,7 +32,7 @@ def with_plain_counts(graph: Graph) -> Graph:
 
 
 def with_fixed_bins(graph: Graph) -> Graph:
-    """The number of bins is `min(most, max(least, n))`, where both bounds are often the same."""
+    """Replaces a number of bins `min(most, max(least, n))` by `most`, if `least >= most`."""
     maxima = {node.outputs[0]: node for node in graph.walk() if node.op == "Maximum"}
     changing = {*graph.trainable, *graph.overridable}
 

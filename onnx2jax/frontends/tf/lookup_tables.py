@@ -1,4 +1,4 @@
-"""Lookup tables. They are filled when the model is read, and then stay as they are."""
+"""Handles the operations on lookup tables, which are filled as a model is read, and then fixed."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -40,13 +40,13 @@ def declare(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[V
 def read(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
     handle, *others = args
     if handle not in scope.store.tables or handle in scope.assigned:
-        return [scope.read(handle)]  # It is missing, and says why.
+        return [scope.read(handle)]  # A missing tensor, whose name gives the reason.
     op = operation.op.removesuffix("V2") + "V2"
     return scope.add(operation.name, op, others, 1, table=scope.store.tables[handle])
 
 
 def write(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Value]:
-    """Once the model is read, a table that can be filled only once is full."""
+    """Records a write during loading. A later one is refused, or ignored by an immutable table."""
     store, (handle, *others) = scope.store, args
     if not isinstance(handle, Variable):
         raise ValueError("its first input is no table")
@@ -74,7 +74,7 @@ def written(
 
 
 def typed(declaration: Mapping[str, Any], keys: Any, values: Any) -> list[np.ndarray]:
-    """The entries in the types and shapes of the table with those attributes."""
+    """Keys and values in the types and shapes that a table's attributes declare."""
     keys = np.asarray(keys).astype(declaration["key_dtype"]).ravel()
     values = np.asarray(values).astype(declaration["value_dtype"])
     return [keys, values.reshape(len(keys), *declaration.get("value_shape") or ())]

@@ -23,7 +23,7 @@ class Operation:
     name: str
     op: str
     inputs: tuple[Ref, ...] = ()
-    # The operations that must run first, although it takes no tensor from them.
+    # The operations that must run first, although this one reads none of their results.
     after: tuple[str, ...] = ()
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
@@ -45,7 +45,7 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """Operations in an order in which they can run. The main graph is one too."""
+    """Operations in an order in which they can run. The main graph is a `Function` too."""
 
     arguments: tuple[Ref, ...]
     operations: tuple[Operation, ...]
@@ -74,7 +74,7 @@ class Function:
 
     @cached_property
     def widths(self) -> Mapping[str, int]:
-        """For each operation whose outputs are used, how many of them the uses show."""
+        """For each operation whose outputs are read, one more than the highest index read."""
         refs = [*self.results, *(ref for op in self.operations for ref in op.inputs)]
         return {name: index + 1 for name, index in sorted(refs) if index != ARGUMENT}
 
@@ -86,10 +86,10 @@ class Gradient:
     function: Function
     # The inputs of the operation whose gradients the function gives.
     slots: tuple[int, ...]
-    # What it takes before the gradients of the outputs: "inputs", "outputs" or nothing.
+    # What the function takes before the gradients of the outputs: "inputs", "outputs" or nothing.
     first: str = ""
-    # What it takes after them: operations of the main graph, and tensors of the functions that
-    # are running, as (function, tensor). The operation's own function has the empty name.
+    # What it takes after those gradients: operations of the main graph, and tensors of running
+    # functions, as (function, tensor). The operation's own function has the empty name.
     captures: tuple[Operation | tuple[str, str], ...] = ()
 
 
@@ -104,7 +104,7 @@ def name_of(ref: Ref) -> str:
 
 
 def ordered(operations: Sequence[Operation], late: Collection[str] = ()) -> list[Operation]:
-    """Each operation after those that it needs, except the `late` ones, and else as given."""
+    """The operations in a stable topological order. Nothing waits for the `late` ones."""
     by_name = {operation.name: operation for operation in operations}
     order: dict[str, Operation] = {}
     entered, stack = set(), list(reversed(operations))

@@ -1,4 +1,4 @@
-"""What we know about the outputs of operators, since a file does not define them."""
+"""The names and numbers of operators' outputs, which a GraphDef does not state."""
 
 from onnx2jax.frontends.tf.operations import Operation
 
@@ -44,7 +44,7 @@ _TABLE = {
 }
 
 OUTPUT_NAMES = {op: names.split() for ops, names in _TABLE.items() for op in ops.split()}
-"""For operators with several output arguments, their names. Function bodies refer to those."""
+"""For each operator with several outputs, the names by which function bodies refer to them."""
 
 _COUNTED_BY = {"Split": "num_split", "SplitV": "num_split", "Unpack": "num"}
 _NO_OUTPUTS = ("NoOp", "Assert", "PrintV2", "WriteFile", "Save", "SaveV2", "MergeV2Checkpoints")

@@ -10,26 +10,19 @@ from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf import tensors
 from onnx2jax.frontends.tf.frames import structured
-from onnx2jax.frontends.tf.operations import (
-    ARGUMENT,
-    Function,
-    Gradient,
-    Operation,
-    Ref,
-    ref_of,
-)
+from onnx2jax.frontends.tf.operations import ARGUMENT, Function, Gradient, Operation, Ref, ref_of
 from onnx2jax.frontends.tf.outputs import OUTPUT_NAMES
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.graph.limits import check_nesting
 
 SOURCE_NAME, TRAINABLE = "_onnx2jax_name", "_onnx2jax_trainable"
-"""Attributes in which the reader notes what the rest of a SavedModel says about a variable."""
+"""Attributes that the reader adds to a variable's node: its name, and whether it is trainable."""
 
 STARTED, UNSET = "_onnx2jax_started", "_onnx2jax_unset"
-"""It notes that the main op assigns a variable, and why it left one or a table without a value."""
+"""Attributes that say that the main op assigns a variable, or why a node got no value."""
 
 SLOTS, HOLDERS, CAPTURES = "_onnx2jax_slots", "_onnx2jax_holders", "_onnx2jax_captures"
-"""It notes the fields of a `Gradient` on its function."""
+"""Attributes that the reader adds to a gradient function, with the fields of its `Gradient`."""
 
 VARIABLES = "_onnx2jax_variables"
 """The collection of a live object's variables, in the object's own order."""
@@ -41,8 +34,8 @@ MAIN = ":main"
 """The holder of what a gradient captures from the main graph."""
 
 OVERRIDE = "_gradient_op_type"
-"""The name of the gradient that replaces a node's own. A parsed operation has it as an attribute,
-or else the `Gradient` itself if the file holds that."""
+"""The attribute that names a node's custom gradient. In an `Operation`, its value is the `Gradient`
+if the file holds the function, and otherwise the name."""
 
 _KEPT = (SOURCE_NAME, TRAINABLE, UNSET, "_output_shapes")
 _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
@@ -132,7 +125,7 @@ class Parser:
     def _override(self, node: Message) -> dict[str, Gradient | str]:
         callee = node.attr["f"].func.name if "f" in node.attr else node.op
         name = node.attr[OVERRIDE].s.decode(errors="replace") if OVERRIDE in node.attr else node.op
-        # TensorFlow marks each call, although its gradient is the usual one.
+        # TensorFlow names a gradient on every call, even where it is the usual one.
         if name == node.op or name.startswith("PartitionedCall"):
             if callee not in self.gradients or node.op == "SymbolicGradient":
                 return {}
@@ -192,7 +185,7 @@ class Parser:
             case "func":
                 return self.function(value.name)
             case "tensor":
-                return None  # Only Const has use for one, and the reader took those.
+                return None  # Only Const needs a tensor, and the reader has taken those out.
         return value
 
 

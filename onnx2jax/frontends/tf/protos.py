@@ -1,7 +1,7 @@
-"""The fields of TensorFlow's protobuf messages that we read or write.
+"""The fields of TensorFlow's protobuf messages that this package reads or writes.
 
-A GraphDef lacks only its debugging notes and its hints for type inference.
-They live in a descriptor pool of their own, so TensorFlow can be imported beside them.
+Of a GraphDef, only the debugging notes and the hints for type inference are left out. The messages
+have a descriptor pool of their own, so TensorFlow can be imported beside them.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
 """Reads a GraphDef, a SavedModel or a live TensorFlow object into a `Source`.
 
-Its data is always a MetaGraphDef. Its tensors are the values of the constants, the variables and
-the tables, and whatever else it takes to write a SavedModel again.
+The source's data is always a MetaGraphDef. Its tensors are the values of the constants, the
+variables and the tables, and whatever else is needed to write a SavedModel again.
 """
 
 from collections.abc import Mapping
@@ -77,7 +77,7 @@ def read_for_training(source: Any, path: Path | None = None) -> Source:
 
 
 def _from_file(message: Message, path: Path | None, name: str, data: bytes) -> Source | None:
-    """`None` for a message without nodes. A SavedModel keeps `data`, to save as the file `name`."""
+    """A parsed file as a source, or `None` if it has no nodes. `data` is saved back as `name`."""
     if message.DESCRIPTOR.name == "GraphDef":
         return _from_graph(message) if any(node.op for node in message.node) else None
     if not any(meta.graph_def.node for meta in message.meta_graphs):
@@ -94,18 +94,17 @@ def _from_graph(graph: Message) -> Source:
             constants[tensors.default_key(node.name)] = constants[key]
     meta = protos.parse("MetaGraphDef")
     meta.graph_def.CopyFrom(graph)
-    # A table that is filled only once holds what its initialiser says, whoever runs that.
+    # An immutable table can only hold what its initialiser writes, so that is run now.
     fixed = {node.name for node in graph.node if node.op in ("HashTable", "HashTableV2")}
     if fixed:
-        writes = [
-            n.name for n in graph.node if n.op in lookup_tables.WRITES and fixed & set(n.input[:1])
-        ]
+        writers = (node for node in graph.node if node.op in lookup_tables.WRITES)
+        writes = [node.name for node in writers if fixed & set(node.input[:1])]
         constants = initializers.started(meta, constants, writes, fixed)
     return _source("graph_def", meta, constants)
 
 
 def _source(format: str, meta: Message, arrays: Mapping[str, np.ndarray]) -> Source:
-    if format != "graph_def":  # Only that is written again from its data, debugging notes and all.
+    if format != "graph_def":  # A bare graph is saved from this data, debugging notes and all.
         meta.DiscardUnknownFields()
     meta.meta_info_def.tags.append(WRITABLE)
     return Source(format, meta.SerializeToString(deterministic=True), arrays)

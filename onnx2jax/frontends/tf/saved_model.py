@@ -33,8 +33,8 @@ _CHECKPOINTED = (
 )
 
 PLACE = "place:"
-"""Starts the key of the `target` and the `slices` of each variable in one tensor of a checkpoint.
-That tensor's key follows."""
+"""The prefix of a source's key for one tensor of the checkpoint, whose own key follows. The value
+lists the `target` and the `slices` of each variable that is stored in that tensor."""
 
 INIT_SIGNATURE, MAIN_OPS = "__saved_model_init_op", ("saved_model_main_op", "legacy_init_op")
 
@@ -67,7 +67,7 @@ def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str,
     for signature in meta.signature_def.values():
         fed = {ref_of(info.name) for info in signature.inputs.values()}
         needed |= needed_nodes(graph, (ref_of(x.name)[0] for x in signature.outputs.values()), fed)
-        # The graph does not need these, but their order is that of the author's inputs.
+        # Fed placeholders are kept only because they show the order of the author's inputs.
         needed |= {n.name for n in graph.node if n.op == "Placeholder" and (n.name, 0) in fed}
     arrays = tensors.take_constants(graph)
     stateful = {node.name: node for node in graph.node if node.op in _CHECKPOINTED}
@@ -114,7 +114,7 @@ def _files_left_out(saved: Message) -> dict[str, np.ndarray]:
 
 
 def _checkpoint(model: Path, is_needed: bool, files: dict[str, np.ndarray]) -> Checkpoint:
-    """If only saving needs it, `files` gets the reason why it cannot be read."""
+    """The model's checkpoint. If it is unreadable and not needed, `files` gets the reason."""
     try:
         if is_needed or (model.parent / INDEX).exists():
             return read_checkpoint(model)
@@ -126,7 +126,7 @@ def _checkpoint(model: Path, is_needed: bool, files: dict[str, np.ndarray]) -> C
 
 
 def _without_places(checkpoint: Checkpoint, places: Sequence[_Place]) -> dict[str, np.ndarray]:
-    """The checkpoint for a source to keep. It names the variables, and holds the rest."""
+    """The checkpoint as a source's tensors, with references in place of the model's variables."""
     parts: dict[str, list[tuple[str, str]]] = {}
     for place in places:
         parts.setdefault(PLACE + place.key, []).append((place.target, place.slices))
@@ -146,7 +146,7 @@ def _restore(
     places: Sequence[_Place],
     stateful: Mapping[str, Message],
 ) -> tuple[dict[str, np.ndarray], dict[int, str]]:
-    """The values of variables and tables, and the node of each object that is one of those.
+    """The values of variables and tables, and each variable's node by its object's index.
 
     The variables' nodes are marked with their names and trainable flags.
     """
@@ -173,7 +173,7 @@ def _restore(
 
 
 def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> list[_Place]:
-    """What the graph's own restore operation sets. Of two places, the later one counts."""
+    """The places that the graph's restore op reads. For one target, the last place counts."""
     function = Parser(meta, arrays).part((), (), [ref_of(meta.saver_def.restore_op_name)[0]])
     scope = Scope(Store(arrays, {}, is_loading=True))
     inliner.run(scope, function, [])
@@ -202,9 +202,9 @@ def _saved_places(meta: Message, arrays: Mapping[str, np.ndarray]) -> list[_Plac
 
 
 def _originals(meta: Message) -> dict[str, str]:
-    """For a variable that is initialised as a copy, its original.
+    """For each variable that is initialised as a copy, its original.
 
-    Keras 3 stores such a copy of each variable, and its functions read the original.
+    Keras 3 stores such a copy of each variable, and the model's functions read the original.
     """
     nodes = meta.graph_def.node if meta.HasField("object_graph_def") else []
     reads = {n.name: n.input[0] for n in nodes if n.op == "ReadVariableOp" and n.input}
@@ -217,7 +217,7 @@ def _copies(
 ) -> list[_Place]:
     """More places for `own` variables, where Keras 3 stored both a copy and its original.
 
-    Only its name and value tie a copy to the original that is stored.
+    A copy is matched to its original by name and value, as nothing else ties the two.
     """
     originals = _originals(meta)
     keys = {p.key for p in places if p.node in originals} - {place.key for place in own}
@@ -232,11 +232,11 @@ def _copies(
 
 
 def _variable_objects(meta: Message, stored: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """The object of each key's variable in TensorFlow 2. Both files number their objects alike."""
+    """For each variable's key in a TensorFlow 2 checkpoint, the index of its saved object."""
     if _OBJECT_GRAPH not in stored or stored[_OBJECT_GRAPH].dtype != object:
         return {}
     tracked = protos.parse("TrackableObjectGraph", stored[_OBJECT_GRAPH].item()).nodes
-    return {
+    return {  # The checkpoint and the graph number their objects alike.
         attribute.checkpoint_key: index
         for index, saved in enumerate(meta.object_graph_def.nodes[: len(tracked)])
         for attribute in tracked[index].attributes
@@ -254,7 +254,7 @@ def _check_declared(node: Message, x: np.ndarray) -> None:
 
 
 def _reduced(meta: Message, needed: Collection[str]) -> Message:
-    """A copy without the nodes and functions that only save, restore or train."""
+    """A copy of `meta` without the nodes and functions that only save, restore or train."""
     graph, reduced = meta.graph_def, protos.parse("MetaGraphDef")
     reduced.meta_info_def.CopyFrom(meta.meta_info_def)
     reduced.signature_def.MergeFrom(meta.signature_def)
@@ -262,14 +262,13 @@ def _reduced(meta: Message, needed: Collection[str]) -> Message:
     reduced.graph_def.node.extend(node for node in graph.node if node.name in needed)
     calls = {f.signature.name: [*_callees(f.node_def)] for f in graph.library.function}
     gradients = [(x.function_name, x.gradient_func) for x in graph.library.gradient]
-    gradients += [
-        (x.registered_op_type, x.gradient_func) for x in graph.library.registered_gradients
-    ]
+    registered = graph.library.registered_gradients
+    gradients += [(x.registered_op_type, x.gradient_func) for x in registered]
     for name, gradient in gradients:
         calls.setdefault(name, []).append(gradient)
     called = reachable(_callees(reduced.graph_def.node), calls)
     reduced.graph_def.library.gradient.extend(graph.library.gradient)
-    reduced.graph_def.library.registered_gradients.extend(graph.library.registered_gradients)
+    reduced.graph_def.library.registered_gradients.extend(registered)
     reduced.graph_def.library.function.extend(
         function for function in graph.library.function if function.signature.name in called
     )

@@ -1,4 +1,4 @@
-"""Adds the nodes through which TensorFlow gets at new weights: savers, main ops and constants."""
+"""Adds the nodes through which TensorFlow loads new weights: savers, main ops and constants."""
 
 import re
 from collections import Counter
@@ -23,7 +23,7 @@ _COLOCATION = "_class"
 class _Builder:
     def __init__(self, graph: Message) -> None:
         self.graph, self.nodes = graph, {node.name: node for node in graph.node}
-        # TensorFlow tells no names apart that differ only in case.
+        # TensorFlow treats names that differ only in case as equal.
         self.store = Store({}, {}, taken=Counter(name.lower() for name in self.nodes))
 
     def name(self, wish: str) -> str:
@@ -75,7 +75,7 @@ def as_saved_model(meta: Message, arrays: Mapping[str, np.ndarray]) -> tuple[Mes
 
 
 def assign_after_main_op(meta: Message, values: Mapping[str, np.ndarray]) -> None:
-    """The main op overwrites those variables, so the checkpoint cannot carry their values."""
+    """Sets variables after the main op, which would overwrite their values from a checkpoint."""
     if meta.HasField("object_graph_def"):
         raise ModelError(
             f"loading this model sets the variables {sorted(values)}, so they cannot be saved"
@@ -89,7 +89,7 @@ def assign_after_main_op(meta: Message, values: Mapping[str, np.ndarray]) -> Non
 
 
 def put_defaults(graph: Message, arrays: Mapping[str, np.ndarray]) -> None:
-    """A default that has changed gets a constant of its own, since others may read the old one."""
+    """Gives each changed default a constant of its own, since other nodes may read the old one."""
     builder = _Builder(graph)
     for node, key in list(tensors.defaults(graph)):
         x = arrays.get(tensors.default_key(node.name))
@@ -105,7 +105,7 @@ def _set_main_op(meta: Message, name: str) -> None:
 
 
 def _name_as_in_source(builder: _Builder, variables: Sequence[Message]) -> None:
-    """A function names each variable after the node that first reads it."""
+    """Renames variables as their author did. Tracing names each after its first reader."""
     names: dict[str, str] = {}
     for node in variables:
         name = builder.name(node.attr[SOURCE_NAME].s.decode())

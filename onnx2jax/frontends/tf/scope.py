@@ -30,10 +30,10 @@ class Variable:
 
     name: str  # The tensor with its value before the graph runs.
     node: str
-    # TensorFlow 1's older kind, which any operator may read.
+    # Whether it is TensorFlow 1's older kind of variable, which any operator may read.
     is_reference: bool
-    # TensorFlow's copies of such a variable share its memory, so they see later assignments. This
-    # is the name of one such copy, and the tensor that the variable held when it was made.
+    # A copy of a reference variable shares its memory, and so sees later assignments. This is the
+    # name of such a copy, and the tensor that the variable held when the copy was made.
     copy: tuple[str, str] | None = field(default=None, compare=False)
 
 
@@ -49,7 +49,7 @@ class Store:
     # The names of the main graph's nodes, which nothing in a function may take.
     reserved: Collection[str] = ()
     trainable_is_stated: bool = False
-    # The graph is one that restores or initialises the model, and not one that users call.
+    # Whether the graph restores or initialises the model, as opposed to one that users call.
     is_loading: bool = False
     named: set[Ref] = field(default_factory=set)  # The main graph's tensors that have a name.
     taken: Counter[str] = field(default_factory=Counter)
@@ -85,10 +85,10 @@ class Scope:
     assigned: dict[Variable, str] = field(default_factory=dict)
     # The tensors so far of each function that is running, by its name. The innermost is also "".
     running: Mapping[str, Mapping[Ref, Value]] = field(default_factory=dict)
-    # The nodes compute a gradient. They leave the model's names and weights as they would be.
+    # Whether the nodes compute a custom gradient, and so must not take names or add weights.
     is_private: bool = False
     branch: int = 0  # The number of the innermost branch around the nodes.
-    tokens: list[str] = field(default_factory=list)  # Those of the assertions among the nodes.
+    tokens: list[str] = field(default_factory=list)  # The tokens of the assertions in `nodes`.
     waits: frozenset[str] = frozenset()  # The tokens that the running operation waits for.
 
     def inlined(self, owner: str) -> Scope:
@@ -100,7 +100,7 @@ class Scope:
         )
 
     def name(self, node: str, index: int = 0) -> str:
-        """Names an output. In a function, a name that clashes gets its owner's in front."""
+        """Names an output. In a function, a name that clashes gets the scope's prefix."""
         name = name_of((node, index))
         if self.is_private:
             return self.store.claim(f"{self.prefix}{name} (gradient)")
@@ -119,7 +119,7 @@ class Scope:
         return value.copy[0] if value.copy and value.copy[1] == now else now
 
     def add(self, name: str, op: str, args: Sequence[Value], count: int, /, **given: Any) -> list:
-        """Adds a node with those of the attributes that its rule names. Returns its outputs."""
+        """Adds a node with the given attributes that its rule takes. Returns its outputs."""
         rule = rules.find(op)
         if rule and (DOMAIN, op) not in self.store.replaced:
             given = {key: x for key, x in given.items() if key in rule.attributes}

@@ -1,4 +1,4 @@
-"""Finds the stateless random operators whose seed is state, as that of Keras's dropout is."""
+"""Lets `rng=` replace the seeds that a model keeps in variables, as Keras's dropout does."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ _SEEDS = ("seed", "key")
 
 
 def with_seeds_marked(graph: Graph) -> Graph:
-    """Each stateless draw whose seed is state takes it through a node that follows `rng=`."""
+    """The graph with a Seed node before each stateless draw whose seed comes from state."""
     if not any(_seed_of(node) is not None for node in graph.walk()):
         return graph
     from_state = {name for name in graph.updates if is_integer(graph.weights[name])}
@@ -36,7 +36,7 @@ def _seed_of(node: Node) -> int | None:
 
 
 def _spread(graph: Graph, found: set[str]) -> None:
-    """Adds the tensors that are computed from those in `found`, other than by drawing."""
+    """Adds to `found` the tensors that are computed from its members, other than by drawing."""
     for node in graph.nodes:
         for inner in node.subgraphs:
             pairs = zip(inner.inputs, node.inputs, strict=False)

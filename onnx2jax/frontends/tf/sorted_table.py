@@ -9,7 +9,7 @@ from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_SIZE = 48
 _PLAIN, _SNAPPY = 0, 1
-_SNAPPY_RATIO = 32  # Its best is to copy 64 bytes with 3.
+_SNAPPY_RATIO = 32  # At best, Snappy encodes 64 bytes in 3.
 
 
 def read_table(data: bytes) -> dict[bytes, bytes]:
@@ -38,7 +38,7 @@ def read_table(data: bytes) -> dict[bytes, bytes]:
 
 
 def table_bytes(table: Mapping[bytes, bytes]) -> bytes:
-    """A block with all entries, an empty one of filters, one that locates the first, a footer."""
+    """The table as a file: a block of entries, an empty block of filters, an index, a footer."""
     data = b""
 
     def add(entries: Mapping[bytes, bytes]) -> bytes:
@@ -65,7 +65,7 @@ def varint_bytes(*numbers: int) -> bytes:
 
 
 def varints(data: bytes, position: int, count: int) -> tuple[list[int], int]:
-    """Some integers of seven bits a byte, and the position after them."""
+    """`count` integers in protobuf's varint encoding, and the position after the last."""
     numbers = []
     for _ in range(count):
         number = 0
@@ -81,7 +81,7 @@ def varints(data: bytes, position: int, count: int) -> tuple[list[int], int]:
 
 
 def _block(data: bytes, offset: int, size: int) -> bytes:
-    """A block is followed by a byte for its compression, and by a checksum of both."""
+    """A block's verified contents. In the file, a compression byte and a checksum follow it."""
     end = offset + size
     stored = int.from_bytes(data[end + 1 : end + 5], "little")
     if end + 5 > len(data) or masked_crc(data[offset : end + 1]) != stored:
@@ -103,7 +103,7 @@ def _decompressed(block: bytes) -> bytes:
 
 
 def _block_bytes(entries: Mapping[bytes, bytes]) -> bytes:
-    """No key shares a prefix, so each is a restart point."""
+    """A block in which no key shares a prefix, so that each entry is a restart point."""
     block, restarts = bytearray(), []
     for key, value in sorted(entries.items()):
         restarts.append(len(block))
@@ -113,7 +113,8 @@ def _block_bytes(entries: Mapping[bytes, bytes]) -> bytes:
 
 
 def _entries(block: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each key shares a prefix with the one before. A list of restart points ends the block."""
+    """A block's keys and values. Each key is stored without the prefix shared with the last."""
+    # A list of restart points, and their count, end the block.
     end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
     key, position = b"", 0
     while position < end:

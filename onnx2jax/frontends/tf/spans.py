@@ -17,7 +17,7 @@ _MAX_TERMS = 8
 
 
 def with_widths(graph: Graph, replaced: set[str]) -> Graph:
-    """Such a node gets its widths as an attribute, and their factors as further inputs."""
+    """The graph with each such slice's widths as an attribute, and their factors as inputs."""
     slices = set(_SLICES) - replaced
     packs = {node.outputs[0]: node.inputs for node in graph.walk() if node.op == "Pack"}
     if not any(node.op in slices and packs.keys() & node.inputs[1:3] for node in graph.walk()):
@@ -48,6 +48,7 @@ def with_widths(graph: Graph, replaced: set[str]) -> Graph:
 
 
 def _polynomials(graph: Graph) -> dict[str, Polynomial]:
+    """The tensors that are small polynomials of other tensors."""
     changing = {*graph.trainable, *graph.overridable}
     known: dict[str, Polynomial] = {
         name: {(): int(x)}

@@ -17,7 +17,7 @@ _DTYPES = {
     for code, name in enumerate(TYPE_NAMES)
     if name not in _OPAQUE
 }
-_CODES = {dtype: code for code, dtype in reversed(_DTYPES.items())}  # The quantised ones lose.
+_CODES = {dtype: code for code, dtype in reversed(_DTYPES.items())}  # Plain types beat quantised.
 _VALUE_FIELDS = {
     "float32": "float_val",
     "float64": "double_val",
@@ -31,7 +31,7 @@ _VALUE_FIELDS = {
 
 
 def dtype_of(code: int) -> np.dtype | None:
-    """`None` for a type that no array has, such as a resource."""
+    """The NumPy type for a DataType, or `None` for an opaque one such as a resource."""
     return _DTYPES.get(code % REFERENCE)
 
 
@@ -59,7 +59,7 @@ def as_text(items: Iterable[bytes]) -> np.ndarray:
 
 
 def decode(tensor: Message) -> np.ndarray | None:
-    """`None` for what no array can hold: opaque types, and strings that are not text."""
+    """A TensorProto as an array, or `None` for opaque types and strings that are not UTF-8."""
     dtype, shape = dtype_of(tensor.dtype), full_shape(tensor.tensor_shape)
     if dtype is None:
         return None
@@ -92,7 +92,7 @@ def _listed_values(tensor: Message, dtype: np.dtype) -> np.ndarray:
 
 
 def encode(x: np.ndarray, code: int = 0) -> Message:
-    """`code` tells the quantised types from the integers that stand for them."""
+    """An array as a TensorProto. `code` is needed for a quantised type, held as integers."""
     tensor = new("TensorProto", dtype=code or code_of(x), tensor_shape=shape_message(x.shape))
     if x.dtype == STRING:
         tensor.string_val.extend(text.encode() for text in x.flat)
@@ -118,12 +118,12 @@ def variable_key(node: str) -> str:
 
 
 def default_key(node: str) -> str:
-    """The default of a placeholder is tuned apart from the constant that it came from."""
+    """The key of a placeholder's default, which is tuned apart from its constant."""
     return f"default:{node}"
 
 
 def defaults(graph: Message) -> Iterator[tuple[Message, str]]:
-    """Each placeholder with a default, and the key that this has if it is a constant."""
+    """Each placeholder with a default, and the key that the default has if it is a constant."""
     for node in graph.node:
         if node.op == "PlaceholderWithDefault" and node.input:
             yield node, constant_key("", node.input[0].removesuffix(":0"))
@@ -135,12 +135,12 @@ def table_keys(node: str) -> tuple[str, str]:
 
 
 def with_prefix(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Those of a source's `tensors` that are of one kind, under the rest of their keys."""
+    """The arrays whose keys start with `prefix`, under the rest of their keys."""
     return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
 
 
 def take_constants(graph: Message) -> dict[str, np.ndarray]:
-    """Moves the values of a GraphDef's Const nodes out of it, so that they are held once."""
+    """The values of a GraphDef's Const nodes, which move out of it so as to be held once."""
     check_node_count(len(graph.node) + sum(len(f.node_def) for f in graph.library.function))
     arrays, expanded = {}, 0
     for key, node in constants(graph):

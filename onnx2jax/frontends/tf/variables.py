@@ -12,7 +12,7 @@ from onnx2jax.frontends.tf.scope import Scope, Value, Variable
 DECLARATIONS = ("VarHandleOp", "VariableV2", "Variable")
 
 _SCATTERS = ("Update", "Add", "Sub", "Min", "Max")
-# The operator that gives a variable's next value, from its last one and the other inputs.
+# The operator that gives a variable's next value, from its current value and the other inputs.
 ASSIGNMENTS = {
     **dict.fromkeys(["AssignVariableOp", "Assign"]),
     **dict.fromkeys(["AssignAddVariableOp", "AssignAdd"], "AddV2"),
@@ -24,7 +24,7 @@ ASSIGNMENTS = {
         for name in _SCATTERS
     },
 }
-# The operator that computes the same from a variable's value.
+# For each read, the operator that computes the same from the variable's value.
 READS = {
     "ReadVariableOp": None,
     "ResourceGather": "GatherV2",
@@ -77,7 +77,7 @@ def is_initialised(scope: Scope, operation: Operation, args: Sequence[Value]) ->
 
 
 def assign_unknown(scope: Scope, operation: Operation, args: Sequence[Value]) -> None:
-    """Lets an operator without a rule write its variables, so that it is not dropped unseen."""
+    """Assumes that an operator without a rule writes its variables, so that it is not pruned."""
     writes_references = operation.op.startswith(("Apply", "SparseApply", "Scatter", "CountUpTo"))
     for arg in args:
         if isinstance(arg, Variable) and (writes_references or not arg.is_reference):

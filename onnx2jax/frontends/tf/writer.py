@@ -17,7 +17,7 @@ from onnx2jax.frontends.tf.protos import Message
 
 _MAX_BYTES = 2**31 - 1
 _FILE_SUFFIXES = (".pb", ".pbtxt", ".onnx", ".keras", ".h5", ".tflite")
-# What would be false if it stayed behind from the model that is replaced.
+# Files of a replaced model that would misdescribe the new one if they stayed.
 _REPLACED = (*assets.GRAPH_FILES, assets.KERAS_METADATA, "fingerprint.pb", INDEX, SHARDS)
 
 
@@ -50,7 +50,7 @@ def write(source: Source, path: Path) -> None:
 
 
 def _as_declared(graph: Message, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A pickle keeps weights in the types that they were cast to, but the graph states its own."""
+    """The arrays in the types that the graph declares. A pickle may hold them in others."""
     keys = (tensors.variable_key, tensors.default_key)
     nodes = {key(n.name): n for n in graph.node for key in keys} | dict(tensors.constants(graph))
     types = {key: tensors.dtype_of(nodes[key].attr["dtype"].type) for key in nodes.keys() & arrays}
@@ -105,7 +105,7 @@ def _files(meta: Message, arrays: Mapping[str, np.ndarray]) -> dict[str, bytes]:
 
 
 def _update_constants(saved: Message, arrays: Mapping[str, np.ndarray]) -> bool:
-    """Changes a constant in each graph that had the same value for it."""
+    """Writes changed constants into each graph that had the old value. Returns whether any did."""
     changed = {}
     for key, node in tensors.constants(saved_model.serving_meta(saved).graph_def):
         if key in arrays and arrays[key].dtype.kind != "T":
@@ -123,7 +123,7 @@ def _update_constants(saved: Message, arrays: Mapping[str, np.ndarray]) -> bool:
 
 
 def _survives_text(meta: Message) -> bool:
-    """Reading text drops the fields that we do not declare: objects, and composite tensors."""
+    """Whether parsing text kept all of a graph. It drops most of objects and composite tensors."""
     sides = (side for x in meta.signature_def.values() for side in (x.inputs, x.outputs))
     is_dense = all(info.name for side in sides for info in side.values())
     return is_dense and not meta.HasField("object_graph_def")

@@ -1,4 +1,4 @@
-"""Builds a `Graph` from a TFLite source: it chooses the signature, and names its ends."""
+"""Builds a `Graph` from one signature of a TFLite source, and names its inputs and outputs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Built(NamedTuple):
 
 
 def build(source: Source, signature: str | None, replaced: Collection, _: bool) -> Graph:
-    """The file states the types of all tensors, so there are none to infer."""
+    """The graph of a source. No types are inferred, since the file states them all."""
     return built(source, signature, replaced).graph
 
 
@@ -78,7 +78,7 @@ def built(source: Source, signature: str | None, replaced: Collection = ()) -> B
 
 
 def _keyed(store: Store, indices: Sequence[int], keys: Mapping[str, int]) -> list[tuple[str, int]]:
-    """The ends of a subgraph in its own order, each with its key in the signature if it has one."""
+    """A subgraph's inputs or outputs in order, each with its key in the signature, if any."""
     unused: dict[int, list[str]] = {}
     for key, index in reversed(list(keys.items())):
         unused.setdefault(index, []).append(key)

@@ -1,4 +1,4 @@
-"""Which subgraphs call which."""
+"""Finds the subgraphs that an operator calls, and bounds a model's size with its calls inlined."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from onnx2jax.frontends.tflite.schema import File, Operator
 from onnx2jax.graph.limits import check_nesting, check_node_count
 
 _OPERANDS_IN_A_NODE = 32
-"""An operator with more counts as several, since each of its uses takes as long."""
+"""An operator counts as one more node for each this many operands, which take as long to build."""
 
 
 def callees(file: File, operator: Operator) -> Iterator[int]:

@@ -1,7 +1,7 @@
 """Changes a TFLite file's buffers, tensors and operators, without moving any of its tables.
 
 Offsets only point forward. So a new root and the new tables go in front of the old bytes, and their
-other fields point into those.
+unchanged fields point into the old bytes.
 """
 
 import struct
@@ -29,7 +29,7 @@ _BUFFER_OFFSET = 1
 
 
 class Extension:
-    """Collects changes to a file, whose `data` it uses up. `finished` gives the new file."""
+    """Collects changes to a file, and overwrites parts of `data`. `finished` gives the new file."""
 
     def __init__(self, data: bytearray) -> None:
         self._data = data
@@ -37,9 +37,7 @@ class Extension:
         self._subgraphs = offsets.tables(data, self._root, _SUBGRAPHS)
         self._buffers = offsets.tables(data, self._root, _BUFFERS)
         self._tensors = [offsets.tables(data, subgraph, _TENSORS) for subgraph in self._subgraphs]
-        self._operators = [
-            offsets.tables(data, subgraph, _OPERATORS) for subgraph in self._subgraphs
-        ]
+        self._operators = [offsets.tables(data, x, _OPERATORS) for x in self._subgraphs]
         self._contents: list[bytes] = []
         # By subgraph: the table that is copied, the name and the buffer.
         self._new_tensors: dict[int, list[tuple[int, str, int]]] = defaultdict(list)
@@ -52,7 +50,7 @@ class Extension:
         return len(self._buffers) + len(self._contents) - 1
 
     def set_buffer(self, subgraph: int, tensor: int, buffer: int) -> None:
-        """For a tensor that has one already."""
+        """Points a tensor at another buffer. The tensor must have a buffer already."""
         place: Any = offsets.field(self._data, self._tensors[subgraph][tensor], _TENSOR_BUFFER)
         struct.pack_into("<I", self._data, place, buffer)
 
@@ -65,9 +63,8 @@ class Extension:
 
     def set_input(self, subgraph: int, operator: int, position: int, tensor: int) -> None:
         place: Any = offsets.field(self._data, self._operators[subgraph][operator], _INPUTS)
-        struct.pack_into(
-            "<i", self._data, offsets.target(self._data, place) + 4 + 4 * position, tensor
-        )
+        inputs = offsets.target(self._data, place)
+        struct.pack_into("<i", self._data, inputs + 4 + 4 * position, tensor)
 
     def copy_tensor(self, subgraph: int, tensor: int, name: str, buffer: int = 0) -> int:
         tables, added = self._tensors[subgraph], self._new_tensors[subgraph]
@@ -75,7 +72,7 @@ class Extension:
         return len(tables) + len(added) - 1
 
     def copy_operator(self, subgraph: int, operator: int, source: int, result: int) -> None:
-        """Puts a builtin operator behind itself, with one input and one of the new tensors."""
+        """Adds a copy of a builtin operator after it, from the tensor `source` to `result`."""
         self._new_operators[self._operators[subgraph][operator]].append((source, result))
 
     def finished(self) -> bytearray:
@@ -93,13 +90,10 @@ class Extension:
 
         result = builder.Output()
         shift = len(result) - self._start
-        # What follows the tables is found by its distance from the start of the file.
+        # Large contents lie after the tables, at a distance from the file's start, which moved.
         outside = [offsets.field(self._data, table, _BUFFER_OFFSET) for table in self._buffers]
-        outside += [
-            offsets.field(self._data, x, _OPTIONS_OFFSET)
-            for tables in self._operators
-            for x in tables
-        ]
+        for operators in self._operators:
+            outside += [offsets.field(self._data, x, _OPTIONS_OFFSET) for x in operators]
         for place in filter(None, outside):
             (distance,) = struct.unpack_from("<Q", self._data, place)
             struct.pack_into("<Q", result, shift + place, distance + shift * (distance > 1))
@@ -137,9 +131,8 @@ class Extension:
                 setter(number, changed[number], None)
             elif (place := offsets.field(self._data, table, number)) is not None:
                 scalar = int.from_bytes(self._data[place : place + width], "little")
-                setter(
-                    number, scalar if width else self._old(offsets.target(self._data, place)), None
-                )
+                value = scalar if width else self._old(offsets.target(self._data, place))
+                setter(number, value, None)
         return builder.EndObject()
 
     def _vector(self, tables: Iterable[int]) -> int:

@@ -1,4 +1,4 @@
-"""Stores as float32 the weights that a file has as float16, once float16 cannot hold them."""
+"""Turns a file's float16 weights into float32 ones, where tuning has outgrown float16."""
 
 from collections.abc import Collection
 
@@ -16,7 +16,7 @@ def fits(x: np.ndarray) -> bool:
 
 
 def widen(extension: Extension, number: int, subgraph: Subgraph, keys: Collection[str]) -> None:
-    """Declares the constants with these keys float32, and drops the operators that made them so."""
+    """Declares the constants with these keys float32, and drops their DEQUANTIZE operators."""
     wide = {i: i for i, x in enumerate(subgraph.tensors) if tensors.key_of(x) in keys}
     dropped: dict[int, int] = {}
     for at, operator in enumerate(subgraph.operators):

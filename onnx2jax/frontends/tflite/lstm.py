@@ -15,7 +15,7 @@ _NORMALISED = Quantization(np.array([2**-10], np.float32), np.zeros(1, np.int64)
 
 
 def biases(scope: Scope, operator: Operator) -> dict[int, Quantization]:
-    """By their positions. Each is added to integer sums, whatever scale it declares."""
+    """The scale of each bias, by its position: that of its integer sum, whatever it declares."""
     found = {i: scope.quantization(index) for i, index in enumerate(operator.inputs)}
     if not found.get(0):
         return {}
@@ -42,7 +42,7 @@ def inner_storage(scope: Scope, operator: Operator) -> Inner:
     hidden, result = scope.storage(_hidden(operator)), scope.storage(operator.outputs[0])
     if not (hidden and result and scope.storage(operator.inputs[_STATE])):
         raise ValueError("its result has no scale")
-    if operator.inputs[_PROJECTION] != -1:  # LiteRT then saturates as if the sign were the other.
+    if operator.inputs[_PROJECTION] != -1:  # LiteRT then saturates with the zero point negated.
         hidden["zero_point"] *= -1
     return Inner(tuple(sums), hidden, result)
 

@@ -1,8 +1,8 @@
 """Gives each layer its own copy of a fill that the converter stores once, such as a zero bias.
 
-Equal constants that are no fills are one weight: no two layers come by those by chance. A fill is
-one weight where it has the same place behind the same other weights, as in a layer that is applied
-twice, or that two signatures share.
+A fill is a constant whose elements are all equal. Other equal constants stay one weight, since no
+two layers get those by chance. A fill stays one weight where it has the same position after the
+same other weights, as in a layer that is applied twice, or that two signatures share.
 """
 
 import dataclasses
@@ -39,7 +39,7 @@ def is_fill(x: np.ndarray) -> bool:
 def unmerged(
     data: bytearray, file: File, stored: Mapping[str, np.ndarray]
 ) -> tuple[bytearray, dict[str, str]]:
-    """The file with a blank buffer for each added copy, and each copy's key with its fill's."""
+    """The file with a blank buffer for each added copy, and the key of each copy's fill."""
     uses = _numbered_uses(file, stored)
     if not any(use.copy for use in uses):
         return data, {}
@@ -101,7 +101,7 @@ def _may_be_tuned(tensor: Tensor) -> bool:
 def _owners(
     subgraph: Subgraph, number: int, keys: Mapping[int, str], fills: Collection[str], start: int
 ) -> Iterator[tuple[_Use, Hashable]]:
-    """Each use of a fill, with the weights of the last layer and a count of the uses since that.
+    """Each use of a fill, with the weights of the last layer and a count of the uses since then.
 
     `start` stands for the weights before the first layer.
     """
@@ -135,6 +135,6 @@ def _owners(
 
 
 def _marks_a_layer(operator: Operator, weight: Tensor) -> bool:
-    """A kernel, a bias or a gain does. A mask or a table of angles may serve all layers."""
+    """Whether a weight is one layer's, as a kernel or bias is, and a mask or table is not."""
     rule = (custom if operator.is_custom else op).find(operator.op)
     return bool(rule and rule.product) or sum(n > 1 for n in weight.shape) == 1

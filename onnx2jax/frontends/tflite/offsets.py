@@ -1,10 +1,10 @@
-"""Follows the offsets in a flatbuffer. A table goes by its place, and a field by its number."""
+"""Follows the offsets in a flatbuffer. A place is a position in its bytes, and names a table."""
 
 import struct
 
 
 def target(data: bytes | bytearray, place: int) -> int:
-    """Where the offset at `place` points. That at 0 points to the root table."""
+    """Where the offset at `place` points. The offset at 0 points to the root table."""
     return place + struct.unpack_from("<I", data, place)[0]
 
 

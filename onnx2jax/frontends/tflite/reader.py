@@ -11,10 +11,10 @@ from onnx2jax.graph.limits import check_expansion
 
 
 def read_bytes(data: bytes, path: Path | None) -> Source | None:
-    """The source's `data` is the file with zeros in place of its constants, compressed.
+    """A TFLite file as a source, or `None` for any other file.
 
-    If fills were given copies, two more compressed parts follow: the keys of the copies and of
-    their fills as JSON, and the file without the copies.
+    The source's `data` is the file with zeros in place of its constants, compressed. If fills were
+    given copies, two more compressed parts follow: `copied_fills` as JSON, and `merged_file`.
     """
     if not data.startswith(schema.IDENTIFIER, 4):
         return None
@@ -34,17 +34,17 @@ def read_bytes(data: bytes, path: Path | None) -> Source | None:
 
 
 def blanked_file(source: Source) -> bytearray:
-    """With the copies of its fills."""
+    """The file with zeros in place of its constants, and with the copies of its fills."""
     return bytearray(_part(source, 0))
 
 
 def merged_file(source: Source) -> bytearray:
-    """The blanked file as it was read, if it has `copied_fills`."""
+    """The blanked file without the copies of its fills. It exists only if there are copies."""
     return bytearray(_part(source, 2))
 
 
 def copied_fills(source: Source) -> dict[str, str]:
-    """For the key of each copy, that of the fill which the file has in its place."""
+    """Maps the key of each copy of a fill to the key of the fill itself."""
     return json.loads(_part(source, 1) or "{}")
 
 

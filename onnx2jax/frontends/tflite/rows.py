@@ -1,6 +1,6 @@
-"""Finds where a loop writes one row of its results.
+"""Replaces the operators with which a loop writes one row of its results by a SET_ROW.
 
-The converter spells that `concatenate([x[:i], row, x[i + 1:]])`. The sizes of those slices change
+The converter writes `concatenate([x[:i], row, x[i + 1:]])`. The sizes of those slices change
 on every trip, so the loop would have to be unrolled.
 """
 
@@ -16,13 +16,11 @@ def with_row_updates(subgraph: Subgraph, stored: Mapping[str, np.ndarray]) -> li
     producers = {i: o for o in subgraph.operators if not o.is_custom for i in o.outputs}
 
     def operands(index: int, count: int, *ops: str) -> tuple[int, ...] | None:
+        """The inputs of the tensor's producer, if that is one of `ops` and has `count` inputs."""
         found = producers.get(index)
-        is_plain = found and found.options.get("fused_activation_function", "NONE") == "NONE"
-        return (
-            found.inputs
-            if is_plain and found and found.op in ops and len(found.inputs) == count
-            else None
-        )
+        if not found or found.options.get("fused_activation_function", "NONE") != "NONE":
+            return None
+        return found.inputs if found.op in ops and len(found.inputs) == count else None
 
     def is_all(index: int, number: int) -> bool:
         x = None if index in producers else stored.get(tensors.key_of(subgraph.tensors[index]))
@@ -45,9 +43,8 @@ def with_row_updates(subgraph: Subgraph, stored: Mapping[str, np.ndarray]) -> li
         terms = None if following is None else operands(following, 2, "ADD")
         is_next = terms and terms[0] == row and is_all(terms[1], 1)
         is_one_row = (subgraph.tensors[parts[1]].signature or ())[:1] == (1,)
-        if row is None or not (
-            is_next and is_one_row and is_all(before[1], 0) and is_all(after[2], -1)
-        ):
+        spans_all = is_all(before[1], 0) and is_all(after[2], -1)
+        if row is None or not (is_next and is_one_row and spans_all):
             return operator
         return Operator("SET_ROW", (before[0], parts[1], row), operator.outputs, {})
 

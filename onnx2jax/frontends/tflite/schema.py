@@ -20,7 +20,7 @@ IDENTIFIER = b"TFL3"
 VERSION = 3
 
 _REREADS = 4
-"""Tables may share what they point to, but not so that a small file reads like a huge one."""
+"""How many times its size may be read from a file, whose tables can share what they point to."""
 
 _OPERATOR_CODES, _BUILTIN_CODE = 1, 3  # The numbers of two fields in their tables.
 
@@ -35,7 +35,7 @@ _ENUMS = {
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """A code `q` stands for `scale * (q - zero_point)`, with one pair or one for each index."""
+    """A code `q` stands for `scale * (q - zero_point)`. Both are scalar, or vary along `axis`."""
 
     scale: np.ndarray
     zero_point: np.ndarray
@@ -107,7 +107,7 @@ def package() -> ModuleType:
 
 
 def parse(data: bytes | bytearray) -> File:
-    """Every index in the result is in range."""
+    """A file's tables as records, in which every index has been checked to be in range."""
     with checking():
         return _Parser(data).file()
 
@@ -175,7 +175,7 @@ class _Parser:
         return (text or b"").decode(errors="replace")
 
     def _outside(self, offset: int, size: int) -> np.ndarray:
-        """Large contents follow the tables."""
+        """Large contents, which lie after the tables at an offset from the start of the file."""
         self._spend(size)
         return np.frombuffer(self._data, np.uint8, size, offset)
 
@@ -185,7 +185,8 @@ class _Parser:
         return self._array(table, "Data")
 
     def _code(self, table: Any, place: int) -> tuple[str, bool]:
-        """The larger of two fields counts. The package's accessor hides the newer below 127."""
+        """An operator's name, and whether it is custom."""
+        # The larger of two fields counts. The package's accessor ignores the newer one below 127.
         field = offsets.field(self._data, place, _BUILTIN_CODE)
         newer = struct.unpack_from("<i", self._data, field)[0] if field else 0
         name = _enum("BuiltinOperator", max(newer, table.DeprecatedBuiltinCode()))
@@ -205,11 +206,8 @@ class _Parser:
         return Subgraph(tensors, inputs, outputs, operators)
 
     def _tensor(self, table: Any) -> Tensor:
-        shape, quantization, sparsity = (
-            self._ints(table, "Shape"),
-            table.Quantization(),
-            table.Sparsity(),
-        )
+        shape = self._ints(table, "Shape")
+        quantization, sparsity = table.Quantization(), table.Sparsity()
         if table.Buffer():
             _check_index(table.Buffer(), self._buffers, "buffer")
         return Tensor(
@@ -287,7 +285,7 @@ def _names(enum: str) -> dict[int, str]:
 
 
 def _enum(enum: str, number: int) -> str:
-    """A value that is newer than the schema goes by its number."""
+    """The name of an enum's value. A value that is newer than the schema is named by its number."""
     return _names(enum).get(number, f"{enum}_{number}")
 
 

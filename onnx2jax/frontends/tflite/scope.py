@@ -29,7 +29,7 @@ class Scope:
         self.nodes: list[Node] = []
         self.values: dict[int, Value] = {}
         self.names: dict[int, str] = {}
-        # The value of each variable, and for state the weight that it started from.
+        # The value of each variable, and the weight that each variable or state tensor starts as.
         self.variables: dict[Handle, str] = {}
         self.starts: dict[Handle | int, str] = {}
         # Constants that are declared as float16, and held as float32.
@@ -44,7 +44,7 @@ class Scope:
     def add(
         self, name: str, kind: str, inputs: Sequence[str], outputs: Sequence[str], **attributes: Any
     ) -> None:
-        """A node that the file does not list."""
+        """Adds a node that is no operator of the file."""
         node = Node(name, kind, tuple(inputs), tuple(outputs), attributes, op.find(kind), DOMAIN)
         self.nodes.append(node)
 
@@ -75,14 +75,14 @@ class Scope:
         return self.values[index]
 
     def held(self, index: int) -> str:
-        """The tensor, which is float32 if it is `widened`."""
+        """The name of the tensor as it is held, which is in float32 if it is `widened`."""
         value = self.value(index)
         if isinstance(value, Handle):
             raise ModelError(f"the variable '{value.name}' is used where a tensor is needed")
         return value
 
     def read(self, index: int) -> str:
-        """The tensor in its own type."""
+        """The name of the tensor in its declared type."""
         name = self.held(index)
         if index in self.widened:
             return self.derived(name, "float16", "CAST", name, dtype=np.dtype(np.float16))
@@ -97,7 +97,7 @@ class Scope:
         return quantized.attributes(found) | {"dtype": dtype} if found else None
 
     def real(self, index: int) -> str:
-        """The numbers that the tensor stands for."""
+        """The name of the real numbers that the tensor stands for."""
         if index not in self._reals:
             name, parameters = self.read(index), self.quantization(index)
             self._reals[index] = self.dequantized(name, parameters) if parameters else name
@@ -107,11 +107,11 @@ class Scope:
         return self.derived(name, "real", "DEQUANTIZE", name, **quantized.attributes(parameters))
 
     def operand(self, index: int) -> Value:
-        """What passes between subgraphs: a handle, or real numbers."""
+        """The tensor as it passes between subgraphs: as a handle, or as real numbers."""
         return value if isinstance(value := self.value(index), Handle) else self.real(index)
 
     def bind(self, index: int, value: Value, node: str = "") -> None:
-        """Makes the tensor stand for an operand."""
+        """Sets the tensor to a handle or to real numbers, which are quantised if need be."""
         if isinstance(value, str) and (parameters := self.quantization(index)):
             name, dtype = self.define(index), tensors.dtype_of(self.tensors[index])
             how = quantized.attributes(parameters)

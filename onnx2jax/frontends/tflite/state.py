@@ -12,7 +12,7 @@ _MARK = "state"
 
 
 class Handle(NamedTuple):
-    """Names a variable."""
+    """The identity of a variable."""
 
     container: str
     name: str
@@ -23,7 +23,7 @@ def handle_of(operator: Operator) -> Handle:
 
 
 def assigned(file: File, entry: int) -> set[Handle] | None:
-    """The variables that a call may assign, or `None` if that may be any."""
+    """The variables that a call may assign, or `None` if it may assign any."""
     found, seen, pending = set(), {entry}, [entry]
     while pending:
         operators = file.subgraphs[pending.pop()].operators
@@ -45,7 +45,7 @@ def key_of(name: str, start: str | int) -> str:
 
 
 def changed(stored: Mapping[str, np.ndarray]) -> list[str]:
-    """The state that differs from how the file starts it."""
+    """The names of the state whose values differ from the file's initial values."""
     states = {key: key.split("\n", 2)[1:] for key in stored if key.startswith(_MARK)}
     return [
         name

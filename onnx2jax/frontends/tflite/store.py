@@ -23,7 +23,7 @@ class Store:
         self._expansion = 0
 
     def claim(self, wish: str) -> str:
-        """A name that no other tensor has. The file's own may be empty or repeated."""
+        """A name that no other tensor has. Names in the file may be empty or repeated."""
         name = wish = wish or "tensor"
         while name in self.taken:
             self._repeats[wish] += 1
@@ -32,20 +32,20 @@ class Store:
         return name
 
     def weight(self, name: str, key: str, default: Any = None) -> str:
-        """The weight that is stored under `key`. It gets `name` if it has none yet."""
+        """Adds the weight stored under `key`. Returns its name: the `name` of its first use."""
         name = self._names_by_key.setdefault(key, name)
         self.weights[name], self.origins[name] = self.stored.get(key, default), key
         return name
 
     def merged(self, copied_fills: Mapping[str, str]) -> dict[str, str]:
-        """For each weight that the file merged with others, the first of them that was read."""
+        """For each copy of a merged fill, the name of the first copy that was read."""
         fills = {fill: fill for fill in copied_fills.values()} | dict(copied_fills)
         first: dict[str, str] = {}
         copies = ((name, fills[key]) for key, name in self._names_by_key.items() if key in fills)
         return {name: first.setdefault(fill, name) for name, fill in copies}
 
     def zeros(self, tensor: Tensor) -> np.ndarray:
-        """The codes for zero, if the tensor is quantised."""
+        """An array of the tensor's shape and type that stands for zeros, even if quantised."""
         self._expand(tensor)
         zero_points = tensor.quantization.zero_point[:1] if tensor.quantization else ()
         return np.full(tensor.shape, sum(zero_points)).astype(tensors.dtype_of(tensor))

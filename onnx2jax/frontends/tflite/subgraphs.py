@@ -1,4 +1,4 @@
-"""Turns a subgraph into nodes. Here end the operators that call others or only name values."""
+"""Turns a subgraph into nodes, and handles the operators that call subgraphs or name values."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -68,7 +68,7 @@ def _if(scope: Scope, operator: Operator) -> None:
 
 
 def _while(scope: Scope, operator: Operator) -> None:
-    """The subgraphs capture what the loop does not change, so that weights stay weights."""
+    """Adds a loop. Its subgraphs capture what it does not change, so that weights stay weights."""
     cond, body = (scope.inner(operator.options[f"{x}_subgraph_index"]) for x in ("cond", "body"))
     args, handles = list(map(scope.operand, operator.inputs)), _state(scope)
     pairs = zip(body.subgraph.inputs, body.subgraph.outputs, args, strict=True)
@@ -100,7 +100,7 @@ def _inline(scope: Scope, index: int, args: Sequence[Value]) -> list[Value]:
 
 
 def _composite(scope: Scope, operator: Operator) -> None:
-    """A named group of operators, which the file also spells out."""
+    """Inlines the subgraph that spells out a named group of operators."""
     args = list(map(scope.operand, operator.inputs))
     results = _inline(scope, operator.options["decomposition_subgraph_index"], args)
     for index, result in zip(operator.outputs, results, strict=True):
@@ -108,7 +108,7 @@ def _composite(scope: Scope, operator: Operator) -> None:
 
 
 def _call_once(scope: Scope, operator: Operator) -> None:
-    """It gives the variables their first values. Those that calls assign become buffers."""
+    """Inlines the subgraph that initialises variables. Any that a call assigns become buffers."""
     if not scope.is_main or scope.variables:
         raise ValueError("only a main graph is initialised, and before all else")
     _inline(scope, operator.options["init_subgraph_index"], [])
@@ -148,7 +148,7 @@ def _assign_variable(scope: Scope, operator: Operator) -> None:
 
 
 def _densify(scope: Scope, operator: Operator) -> None:
-    """Reading a sparse tensor has made it dense already."""
+    """Passes the input on, since reading a sparse tensor has made it dense already."""
     (source,), (index,) = operator.inputs, operator.outputs
     scope.values[index] = scope.held(source)
     if source in scope.widened:

@@ -39,7 +39,7 @@ def key_of(tensor: Tensor) -> str:
 
 
 def constants(file: File) -> Iterator[tuple[tuple[int, int], Tensor]]:
-    """The tensors that the file stores, each with the number of its subgraph and its own."""
+    """The tensors that the file stores, each with its subgraph's index and its own."""
     for number, subgraph in enumerate(file.subgraphs):
         for index, tensor in enumerate(subgraph.tensors):
             if tensor.buffer and file.buffers[tensor.buffer].size and tensor.type in DTYPES:
@@ -47,7 +47,7 @@ def constants(file: File) -> Iterator[tuple[tuple[int, int], Tensor]]:
 
 
 def decode(tensor: Tensor, data: np.ndarray) -> np.ndarray:
-    """A sparse tensor gives only the values that it stores. float16 becomes float32."""
+    """A constant as an array, in float32 for float16. A sparse one gives only its stored values."""
     try:
         count = element_count(tensor.shape)
         if tensor.type == "STRING":
@@ -78,7 +78,7 @@ def encode(tensor: Tensor, x: np.ndarray) -> bytes:
 
 
 def _strings(data: np.ndarray) -> np.ndarray:
-    """Their number comes first, then where each starts, and where the last one ends."""
+    """The strings in a buffer, which begins with their count and the offsets of their edges."""
     (count,) = np.frombuffer(data, np.uint32, 1).tolist()
     edges = np.frombuffer(data, np.uint32, count + 1, 4).tolist()
     if edges != sorted(edges) or edges[-1] > data.size:

@@ -1,4 +1,4 @@
-"""Writes a TFLite file back. All but its constants stays as it was, metadata included."""
+"""Writes a TFLite file back. Everything but the constants stays as it was, metadata included."""
 
 from pathlib import Path
 
@@ -24,12 +24,12 @@ def write(source: Source, path: Path) -> None:
 
 
 def file_bytes(source: Source) -> bytes:
-    """The file with a tensor for each of the model's weights."""
+    """The file with the current weights, and with each copy of a fill as a tensor of its own."""
     return _filled(reader.blanked_file(source), source)
 
 
 def _may_merge(source: Source) -> bool:
-    """Whether the file merged fills, and reading it would give their copies' values again."""
+    """Whether the file had merged fills, and all their copies still equal them."""
     pairs = [map(source.tensors.__getitem__, keys) for keys in reader.copied_fills(source).items()]
     return bool(pairs) and all(is_fill(fill) and np.array_equal(copy, fill) for copy, fill in pairs)
 
@@ -47,7 +47,7 @@ def _filled(data: bytearray, source: Source) -> bytes:
         contents = x.astype(np.float32).tobytes() if key in wide else tensors.encode(tensor, x)
         if len(contents) == buffer.size and filled.setdefault(tensor.buffer, contents) == contents:
             buffer[:] = np.frombuffer(contents, np.uint8)
-        else:  # It has grown, or shared a buffer with a tensor that it no longer equals.
+        else:  # The tensor has grown, or shared a buffer with one that it no longer equals.
             moved[key] = contents
     if not moved:
         return bytes(data)

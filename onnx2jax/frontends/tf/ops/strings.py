@@ -78,7 +78,7 @@ def join(*parts: Texts, separator: str = "") -> Texts:
 def reduce_join(
     x: Texts, axes: np.ndarray, *, keep_dims: bool = False, separator: str = ""
 ) -> Texts:
-    """The first of the axes varies fastest."""
+    """The strings joined along `axes`, of which the first varies fastest."""
     joined = normalize_axis_tuple(ints(axes), x.ndim)
     kept = [axis for axis in range(x.ndim) if axis not in joined]
     moved, shape = x.transpose(*kept, *joined[::-1]), [x.shape[axis] for axis in kept]
