@@ -1,6 +1,6 @@
 """ONNX models, as the rest of the package sees them."""
 
-from onnx2jax.frontends.onnx import additions, builder, reader, writer
+from onnx2jax.frontends.onnx import adapter_nodes, builder, reader, writer
 from onnx2jax.frontends.source import Frontend
 
 ONNX = Frontend(
@@ -11,5 +11,5 @@ ONNX = Frontend(
     read_object=reader.read_message,
     build=builder.build,
     write=writer.write,
-    with_additions=additions.with_additions,
+    with_additions=adapter_nodes.with_additions,
 )

@@ -14,12 +14,12 @@ from onnx2jax.frontends.tf import inliner, lookup_tables, protos, tensors, varia
 from onnx2jax.frontends.tf.input_order import authors_order
 from onnx2jax.frontends.tf.lookup_counts import with_fixed_bins, with_plain_counts
 from onnx2jax.frontends.tf.operations import Function, Operation, name_of, ref_of
-from onnx2jax.frontends.tf.outputs import BATCH_NORMS
+from onnx2jax.frontends.tf.operator_outputs import BATCH_NORMS
 from onnx2jax.frontends.tf.parser import Parser
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
 from onnx2jax.frontends.tf.seeds import with_seeds_marked
-from onnx2jax.frontends.tf.spans import with_widths
+from onnx2jax.frontends.tf.slice_widths import with_widths
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, TensorSpec
 from onnx2jax.graph.registry import alias

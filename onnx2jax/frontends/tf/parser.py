@@ -11,7 +11,7 @@ from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf import tensors
 from onnx2jax.frontends.tf.frames import structured
 from onnx2jax.frontends.tf.operations import ARGUMENT, Function, Gradient, Operation, Ref, ref_of
-from onnx2jax.frontends.tf.outputs import OUTPUT_NAMES
+from onnx2jax.frontends.tf.operator_outputs import OUTPUT_NAMES
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.graph.limits import check_nesting
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.reachability import reachable
-from onnx2jax.frontends.tf import assets, captures, inliner, lookup_tables, protos, tensors
+from onnx2jax.frontends.tf import assets, gradient_captures, inliner, lookup_tables, protos, tensors
 from onnx2jax.frontends.tf.checkpoint import INDEX, Checkpoint, read_checkpoint, sliced
 from onnx2jax.frontends.tf.initializers import started
 from onnx2jax.frontends.tf.operations import ref_of
@@ -77,14 +77,14 @@ def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str,
         )
     try:
         files = assets.read_all(saved, path) if path else _files_left_out(saved)
-        if not captures.captures_variables(meta):
+        if not gradient_captures.captures_variables(meta):
             used = needed | needed_nodes(graph, first)
             stateful = {name: node for name, node in stateful.items() if name in used}
         places = _saved_places(meta, arrays) if stateful and path else []
         wanted = [place for place in places if place.node in stateful]
         checkpoint = _checkpoint(path, bool(wanted), files) if path else Checkpoint()
         values, nodes = _restore(meta, checkpoint.arrays, wanted, stateful)
-        needed |= captures.annotate(meta, nodes)
+        needed |= gradient_captures.annotate(meta, nodes)
     except (ValueError, TypeError, LookupError, DecodeError) as error:
         raise ModelError(f"the graph and its checkpoint disagree: {summary(error)}") from None
     arrays = started(meta, arrays | values | files, first, needed)

@@ -10,7 +10,7 @@ from google.protobuf.message import EncodeError
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.files import replacing, write_together
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tf import assets, protos, saved_model, savers, tensors
+from onnx2jax.frontends.tf import assets, loading_nodes, protos, saved_model, tensors
 from onnx2jax.frontends.tf.checkpoint import INDEX, SHARDS, Checkpoint, sliced
 from onnx2jax.frontends.tf.parser import STARTED, UNSET, WRITABLE
 from onnx2jax.frontends.tf.protos import Message
@@ -37,7 +37,7 @@ def write(source: Source, path: Path) -> None:
     elif path.suffix.lower() in _FILE_SUFFIXES and not path.is_dir():
         raise InputError(f"this model is saved as the folder of a SavedModel, not as {path.name}")
     if source.format == "function":
-        saved, checkpoint = savers.as_saved_model(meta, arrays)
+        saved, checkpoint = loading_nodes.as_saved_model(meta, arrays)
         files = {assets.BINARY_GRAPH: _serialised(saved)}
     else:
         files, checkpoint = _files(meta, arrays), _checkpoint(arrays)
@@ -59,7 +59,7 @@ def _as_declared(graph: Message, arrays: Mapping[str, np.ndarray]) -> dict[str, 
 
 def _write_graph(graph: Message, arrays: Mapping[str, np.ndarray], path: Path) -> None:
     tensors.put_constants(graph, arrays)
-    savers.put_defaults(graph, arrays)
+    loading_nodes.put_defaults(graph, arrays)
     for node in graph.node:
         node.attr.pop(STARTED, None)
         node.attr.pop(UNSET, None)
@@ -95,7 +95,7 @@ def _files(meta: Message, arrays: Mapping[str, np.ndarray]) -> dict[str, bytes]:
     has_changed = _update_constants(saved, arrays)
     keys = {n.name: tensors.variable_key(n.name) for n in meta.graph_def.node if STARTED in n.attr}
     if started := {node: arrays[key] for node, key in keys.items() if key in arrays}:
-        savers.assign_after_main_op(serving, started)
+        loading_nodes.assign_after_main_op(serving, started)
     if not has_changed and not started:
         return files
     if is_text and not all(map(_survives_text, saved.meta_graphs)):

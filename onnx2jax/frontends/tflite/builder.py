@@ -7,7 +7,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.frontends.shared.control_cleanup import simplified
 from onnx2jax.frontends.shared.signatures import chosen_signature
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tflite import calls, reader, schema, subgraphs, tensors
+from onnx2jax.frontends.tflite import call_graph, reader, schema, subgraphs, tensors
 from onnx2jax.frontends.tflite.schema import Signature
 from onnx2jax.frontends.tflite.scope import Scope
 from onnx2jax.frontends.tflite.store import Store
@@ -34,7 +34,7 @@ def built(source: Source, signature: str | None, replaced: Collection = ()) -> B
         raise InputError("this file has no signatures; leave out signature=")
     signature = chosen_signature(file.signatures, signature) if file.signatures else None
     entry = Signature(0, {}, {}) if signature is None else file.signatures[signature]
-    calls.check_size(file, entry.subgraph)
+    call_graph.check_size(file, entry.subgraph)
     store = Store(file, source.tensors, replaced)
     scope = Scope(store, entry.subgraph)
     inputs = _keyed(store, scope.subgraph.inputs, entry.inputs)

@@ -28,7 +28,7 @@ _INPUTS, _OUTPUTS, _OPTIONS_OFFSET = 1, 2, 9
 _BUFFER_OFFSET = 1
 
 
-class Extension:
+class Editor:
     """Collects changes to a file, and overwrites parts of `data`. `finished` gives the new file."""
 
     def __init__(self, data: bytearray) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2jax.frontends.tflite import ops, tensors  # noqa: F401  Importing registers the rules.
-from onnx2jax.frontends.tflite.editor import Extension
+from onnx2jax.frontends.tflite.editor import Editor
 from onnx2jax.frontends.tflite.registry import custom, op
 from onnx2jax.frontends.tflite.schema import File, Operator, Subgraph, Tensor
 from onnx2jax.graph.limits import check_expansion
@@ -45,9 +45,9 @@ def unmerged(
         return data, {}
     copies = {(tensors.key_of(x := _tensor(file, use)), use.copy): x for use in uses if use.copy}
     check_expansion(sum(stored[key].size for key, _ in copies))
-    extension, buffers, originals = Extension(bytearray(data)), {}, {}
+    editor, buffers, originals = Editor(bytearray(data)), {}, {}
     for (key, copy), tensor in copies.items():
-        buffers[key, copy] = extension.add_buffer(bytes(file.buffers[tensor.buffer].size))
+        buffers[key, copy] = editor.add_buffer(bytes(file.buffers[tensor.buffer].size))
         originals[tensors.key_of(dataclasses.replace(tensor, buffer=buffers[key, copy]))] = key
 
     # A tensor stays with its first reader, and so keeps its name.
@@ -58,18 +58,18 @@ def unmerged(
         tensor = subgraph.tensors[index]
         buffer = buffers.get((tensors.key_of(tensor), copy), tensor.buffer)
         if first.setdefault((number, index), copy) == copy:
-            extension.set_buffer(number, index, buffer)
+            editor.set_buffer(number, index, buffer)
             continue
         if (number, index, copy) not in added:
             name = f"{tensor.name}.{copy}"
-            added[number, index, copy] = extension.copy_tensor(number, index, name, buffer)
+            added[number, index, copy] = editor.copy_tensor(number, index, name, buffer)
         read = subgraph.operators[reader].inputs[position]
         if unpacker is not None and (number, read, copy) not in added:
             name = f"{subgraph.tensors[read].name}.{copy}"
-            result = added[number, read, copy] = extension.copy_tensor(number, read, name)
-            extension.copy_operator(number, unpacker, added[number, index, copy], result)
-        extension.set_input(number, reader, position, added[number, read, copy])
-    return extension.finished(), originals
+            result = added[number, read, copy] = editor.copy_tensor(number, read, name)
+            editor.copy_operator(number, unpacker, added[number, index, copy], result)
+        editor.set_input(number, reader, position, added[number, read, copy])
+    return editor.finished(), originals
 
 
 def _tensor(file: File, use: _Use) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2jax.frontends.tflite import calls
+from onnx2jax.frontends.tflite import call_graph
 from onnx2jax.frontends.tflite.schema import File, Operator
 
 _MARK = "state"
@@ -33,7 +33,9 @@ def assigned(file: File, entry: int) -> set[Handle] | None:
                 if operator.inputs[:1] not in handles:
                     return None
                 found.add(handles[operator.inputs[:1]])
-            called = set() if operator.op == "CALL_ONCE" else set(calls.callees(file, operator))
+            called = (
+                set() if operator.op == "CALL_ONCE" else set(call_graph.callees(file, operator))
+            )
             pending += called - seen
             seen |= called
     return found

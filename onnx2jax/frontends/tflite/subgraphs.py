@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import quantized, state
 from onnx2jax.frontends.tflite.operators import add_operator
-from onnx2jax.frontends.tflite.rows import with_row_updates
+from onnx2jax.frontends.tflite.row_updates import with_row_updates
 from onnx2jax.frontends.tflite.schema import Operator
 from onnx2jax.frontends.tflite.scope import Scope, Value
 from onnx2jax.frontends.tflite.state import Handle

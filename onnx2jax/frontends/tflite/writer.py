@@ -7,8 +7,8 @@ import numpy as np
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends import files
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tflite import halves, reader, schema, state, tensors
-from onnx2jax.frontends.tflite.editor import Extension
+from onnx2jax.frontends.tflite import float16_weights, reader, schema, state, tensors
+from onnx2jax.frontends.tflite.editor import Editor
 from onnx2jax.frontends.tflite.merged_fills import is_fill
 
 
@@ -39,7 +39,7 @@ def _filled(data: bytearray, source: Source) -> bytes:
     keys = {place: tensors.key_of(tensor) for place, tensor in tensors.constants(file)}
     distinct = {keys[place]: tensor for place, tensor in tensors.constants(file)}
     narrow = (key for key, tensor in distinct.items() if tensor.type == "FLOAT16")
-    wide = {key for key in narrow if not halves.fits(source.tensors[key])}
+    wide = {key for key in narrow if not float16_weights.fits(source.tensors[key])}
     filled: dict[int, bytes] = {}
     moved: dict[str, bytes] = {}
     for key, tensor in distinct.items():
@@ -52,11 +52,11 @@ def _filled(data: bytearray, source: Source) -> bytes:
     if not moved:
         return bytes(data)
     with schema.checking():
-        extension = Extension(data)
-        buffers = {key: extension.add_buffer(contents) for key, contents in moved.items()}
+        editor = Editor(data)
+        buffers = {key: editor.add_buffer(contents) for key, contents in moved.items()}
         for place, key in keys.items():
             if key in moved:
-                extension.set_buffer(*place, buffers[key])
+                editor.set_buffer(*place, buffers[key])
         for number, subgraph in enumerate(file.subgraphs):
-            halves.widen(extension, number, subgraph, wide)
-        return bytes(extension.finished())
+            float16_weights.widen(editor, number, subgraph, wide)
+        return bytes(editor.finished())

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import tensors
-from onnx2jax.frontends.tflite.editor import Extension
+from onnx2jax.frontends.tflite.editor import Editor
 from onnx2jax.frontends.tflite.schema import Subgraph
 
 
@@ -15,26 +15,26 @@ def fits(x: np.ndarray) -> bool:
         return np.array_equal(x, x.astype(np.float16), equal_nan=True)
 
 
-def widen(extension: Extension, number: int, subgraph: Subgraph, keys: Collection[str]) -> None:
+def widen(editor: Editor, number: int, subgraph: Subgraph, keys: Collection[str]) -> None:
     """Declares the constants with these keys float32, and drops their DEQUANTIZE operators."""
     wide = {i: i for i, x in enumerate(subgraph.tensors) if tensors.key_of(x) in keys}
     dropped: dict[int, int] = {}
     for at, operator in enumerate(subgraph.operators):
         for position, index in enumerate(operator.inputs):
             if index in dropped:
-                extension.set_input(number, at, position, dropped[index])
+                editor.set_input(number, at, position, dropped[index])
             elif index in wide and operator.op == "DENSIFY":
                 wide |= dict.fromkeys(operator.outputs, wide[index])
             elif index in wide and operator.op == "DEQUANTIZE":
                 dropped |= dict.fromkeys(operator.outputs, index)
-                extension.drop_operator(number, at)
+                editor.drop_operator(number, at)
             elif index in wide:
                 raise _refusal(subgraph, wide[index], f"{operator.op} reads")
     for index in subgraph.outputs:
         if (source := dropped.get(index, index)) in wide:
             raise _refusal(subgraph, wide[source], "the file returns")
     for index in wide:
-        extension.set_float32(number, index)
+        editor.set_float32(number, index)
 
 
 def _refusal(subgraph: Subgraph, index: int, use: str) -> ModelError:
