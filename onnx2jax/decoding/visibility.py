@@ -14,9 +14,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, primitives
 
 from onnx2jax.decoding.network import Arrays, Network, Row, exact_row
-from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.equations import ELEMENTWISE, bind, is_call, result_type
 from onnx2jax.jax_support.faults import watched
-from onnx2jax.transforms.jaxprs import CONTROL, ELEMENTWISE, Closure, bind, result_type, trace
+from onnx2jax.transforms.jaxprs import Closure, body_of, trace
 
 LARGEST = 2**20
 """Larger arrays are weights, and are not worth computing."""
@@ -65,22 +65,17 @@ class _Search:
 
     def _apply(self, eqn: JaxprEqn, *args: Any) -> Any:
         unknown = [None] * len(eqn.outvars) if eqn.primitive.multiple_results else None
-        bodies = [x for x in jax.tree.leaves(eqn.params) if compat.is_jaxpr(x)]
         if self.found:
             return unknown
         if eqn.primitive is primitives.cond_p and args[0] is not None:
-            return self.run(Closure.of(bodies[int(args[0])]), args[1:])
-        if (
-            len(bodies) == 1
-            and eqn.primitive not in CONTROL
-            and "scatter" not in eqn.primitive.name
-        ):
-            return self.run(Closure.of(bodies[0]), args)
+            return self.run(Closure.of(eqn.params["branches"][int(args[0])]), args[1:])
+        if is_call(eqn):
+            return self.run(body_of(eqn), args)
         if eqn.effects or any(getattr(x.aval, "size", 0) > LARGEST for x in eqn.outvars):
             return unknown
         is_softmax = eqn.primitive is primitives.exp_p and self._spans(result_type(eqn))
         if any(x is None for x in args):
-            is_masking = eqn.primitive.name in ELEMENTWISE.split() and any(map(self._spans, args))
+            is_masking = eqn.primitive.name in ELEMENTWISE and any(map(self._spans, args))
             if not (is_masking or is_softmax):
                 return unknown
             ones = (jnp.ones(var.aval.shape, var.aval.dtype) for var in eqn.invars)  # type: ignore[attr-defined]

@@ -1,21 +1,69 @@
 """All that differs between the releases of JAX that are supported, or is about to."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Primitive, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var, primitives
 from jax.interpreters import batching
 
 KEEPS_BARRIERS = jax.__version_info__ >= (0, 11)
-"""Before that, XLA drops optimisation barriers early on a CPU, and gradients keep more."""
+"""Before jax 0.11, XLA drops optimisation barriers early on a CPU, and gradients keep more."""
+
+_SUCCEEDED = {
+    "CustomJVPTraced": primitives.custom_jvp_call_p,
+    "CustomVJPTraced": primitives.custom_vjp_call_p,
+    "RematTraced": primitives.remat_p,
+}
+"""Under flags such as `jax_custom_jvp3`, an object of one of these classes replaces a primitive."""
 
 
-def is_jaxpr(x: Any) -> bool:
-    return isinstance(x, ClosedJaxpr)
+def primitive_of(eqn: JaxprEqn) -> Primitive:
+    """An equation's primitive, or the older one whose place it takes."""
+    if "_prim" not in eqn.params:
+        return eqn.primitive
+    return _SUCCEEDED.get(type(eqn.params["_prim"]).__name__, eqn.primitive)
+
+
+def params_of(eqn: JaxprEqn) -> Mapping[str, Any]:
+    """An equation's parameters. A primitive of `jax.experimental.hijax` keeps them in an object."""
+    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+
+
+def shard_map_options(eqn: JaxprEqn) -> dict[str, Any]:
+    """The keywords of the `jax.shard_map` that made an equation."""
+    options = {name: eqn.params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    axes = next(value for name, value in eqn.params.items() if name.endswith("manual_axes"))
+    return {**options, "axis_names": axes}
+
+
+_scan_lock = threading.Lock()
+_scan_users = 0
+
+
+@contextmanager
+def complete_scans() -> Iterator[None]:
+    """Turns `jax_scan3` off meanwhile: its scan ignores `reverse`, and has no `grad` or `vmap`.
+
+    The flag has no public context, so it is off in all threads until the last of them leaves.
+    """
+    global _scan_users
+    with _scan_lock:
+        if is_user := _scan_users or getattr(jax.config, "jax_scan3", False):
+            _scan_users += 1
+            jax.config.update("jax_scan3", False)
+    try:
+        yield
+    finally:
+        if is_user:
+            with _scan_lock:
+                _scan_users -= 1
+                jax.config.update("jax_scan3", not _scan_users)
 
 
 def opened(closed: Any) -> tuple[Any, dict[Var, Any]]:

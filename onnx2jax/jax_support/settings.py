@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from onnx2jax.jax_support.compat import complete_scans
+
 NARROWER: dict[Any, np.dtype] = {
     np.dtype(wide): np.dtype(narrow)
     for wide, narrow in {"i8": "i4", "u8": "u4", "f8": "f4", "c16": "c8"}.items()
@@ -29,7 +31,8 @@ class Settings(NamedTuple):
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        with jax.default_matmul_precision(self.precision), jax.enable_x64(self.x64), promotion():
+        precision = jax.default_matmul_precision(self.precision)
+        with precision, jax.enable_x64(self.x64), promotion(), complete_scans():
             yield
 
 

@@ -17,11 +17,11 @@ from onnx2jax.graph.dtypes import X64_ADVICE
 from onnx2jax.graph.graph import Graph, Node, TensorSpec
 from onnx2jax.graph.rewriter import Wrapping, internal, rewrite, rule_of
 from onnx2jax.graph.rule import Rule
-from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.equations import CALLS, bind, inner_jaxprs
 from onnx2jax.jax_support.faults import reported, watched
 from onnx2jax.jax_support.kernel import kernel_p
 from onnx2jax.jax_support.settings import NARROWER
-from onnx2jax.transforms.jaxprs import CALLS, Closure, bind, bind_through, trace
+from onnx2jax.transforms.jaxprs import Closure, bind_through, trace
 
 Types = Mapping[Any, np.dtype]
 """For each type that changes, the new one."""
@@ -131,17 +131,13 @@ def _compute(
 
 def _replayed(types: Types, function: Closure, *args: Any) -> Any:
     """Some operators are defined in one type, whatever they are given."""
-    results = function.code.run([*function.captured, *args], partial(_apply, types))
-    return jax.tree.unflatten(
-        function.code.structure, list(map(partial(_converted, types), results))
-    )
+    return jax.tree.map(partial(_converted, types), function.run(partial(_apply, types), *args))
 
 
 def _apply(types: Types, eqn: JaxprEqn, *args: Any) -> Any:
     if eqn.primitive in CALLS:
         return bind_through(partial(_replayed, types), eqn, *args)
-    has_code = any(map(compat.is_jaxpr, jax.tree.leaves(eqn.params)))
-    if has_code or eqn.primitive in (kernel_p, lax.bitcast_convert_type_p):
+    if inner_jaxprs(eqn) or eqn.primitive in (kernel_p, lax.bitcast_convert_type_p):
         pairs = zip(args, (atom.aval.dtype for atom in eqn.invars), strict=True)  # type: ignore[attr-defined]
         return bind(eqn, *(jnp.asarray(x, dtype) if dtype in types else x for x, dtype in pairs))
     types_given = {key: _new_type(types, x) for key, x in eqn.params.items()}

@@ -1,17 +1,19 @@
 """The loop over a jaxpr's equations, and the steps that the rules for primitives are made of."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
+from onnx2jax.jax_support.compat import primitive_of
+from onnx2jax.jax_support.equations import all_eqns, bind, shapes_of
 from onnx2jax.sizes.symbols import Dim, Sizes, is_bounded
-from onnx2jax.transforms.jaxprs import Closure, bind
+from onnx2jax.transforms.jaxprs import Closure, Replay
 
 RULES: dict[str, Callable[..., Any]] = {}
 """By the name of a primitive: `rule(padder, eqn, *args)`. Results may have any capacity."""
@@ -39,24 +41,24 @@ class Padder:
     true: dict[int, Array]
     sizes: Sizes = field(metadata={"static": True})
     # `finish(closure, *args)` calls the body of a loop that has a derivative of its own.
-    finish: Callable[..., Any] = field(metadata={"static": True})
+    finish: Replay = field(metadata={"static": True})
 
-    def run(self, function: Any, *args: Any) -> list[Array]:
-        """Calls a `Closure` or a jaxpr on flat arguments."""
-        closure = function if isinstance(function, Closure) else Closure.of(function)
-        return closure.code.run([*closure.captured, *args], self._apply)
+    def run(self, function: Closure, *args: Any) -> list[Array]:
+        """The flat results of a function with symbolic sizes, for flat arguments."""
+        return function.code.run([*function.captured, *args], self._apply)
 
-    def inner(self) -> "Padder":
-        """For a body that is traced apart, and must keep the sizes that it finds to itself."""
-        return Padder(dict(self.true), self.sizes, self.finish)
+    def replay(self, function: Closure, *args: Any) -> Any:
+        """The results of a body that is traced apart, and so keeps the sizes that it finds."""
+        return function.run(replace(self, true=dict(self.true))._apply, *args)
 
     def _apply(self, eqn: JaxprEqn, *args: Any) -> Any:
-        if not _is_concerned(eqn):
+        if not any(map(_needs_rule, all_eqns([eqn]))):
             return bind(eqn, *args)
+        name = primitive_of(eqn).name
         try:
-            if eqn.primitive.name not in RULES:
-                raise Unbounded(f"{eqn.primitive.name} is not defined on padded arrays")
-            results = RULES[eqn.primitive.name](self, eqn, *args)
+            if name not in RULES:
+                raise Unbounded(f"{name} is not defined on padded arrays")
+            results = RULES[name](self, eqn, *args)
         except Unbounded as error:
             node = str(eqn.source_info.name_stack).removesuffix("/")
             raise Unbounded(f"node '{node}': {error}" if node else str(error)) from None
@@ -112,10 +114,6 @@ class Padder:
         return jnp.where(inside, x, jnp.asarray(fill, x.dtype))
 
 
-def shapes_of(atoms: Iterable[Any]) -> list[Shape]:
-    return [getattr(atom.aval, "shape", ()) for atom in atoms]
-
-
 def padded_along(x: Array, axis: int, low: Dim, high: Dim, interior: int = 0) -> Array:
     if low == high == interior == 0:
         return x
@@ -131,10 +129,9 @@ def with_capacity(x: Array, shape: Shape) -> Array:
     return lax.pad(x, jnp.zeros((), x.dtype), widths)
 
 
-def _is_concerned(eqn: JaxprEqn) -> bool:
-    """An open loop always is, since only this interpreter makes it differentiable here."""
+def _needs_rule(eqn: JaxprEqn) -> bool:
+    """Whether an equation has bounded sizes, or is an open loop, whose rule must finish it."""
     dims = (dim for shape in shapes_of([*eqn.invars, *eqn.outvars]) for dim in shape)
-    if eqn.primitive.name == "while" or any(map(is_bounded, dims)):
+    if eqn.primitive is lax.while_p or any(map(is_bounded, dims)):
         return True
-    inner = (inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
-    return any(map(is_bounded, jax.tree.leaves(eqn.params))) or any(map(_is_concerned, inner))
+    return any(map(is_bounded, jax.tree.leaves(eqn.params)))

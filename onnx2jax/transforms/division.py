@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 from jax.interpreters import ad, mlir
 
-from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.equations import bind, is_call, result_type
 from onnx2jax.jax_support.expansion import binary_primitive, jvp_of_some
 from onnx2jax.jax_support.settings import promotion
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.transforms.jaxprs import Closure, Code, Rules, bind, result_type
+from onnx2jax.transforms.jaxprs import Code, Rules, body_of
 
 
 def _opaque_divide(x: Array, divisor: Array) -> Array:
@@ -42,19 +42,23 @@ def _divide_on_cuda(x: Array, divisor: Array) -> Array:
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    return _true_divide_p.bind(*primals), jvp_of_some(lax.div, primals, moving)[1]
+    return true_divide_p.bind(*primals), jvp_of_some(lax.div, primals, moving)[1]
 
 
-_true_divide_p = binary_primitive("true_divide", _opaque_divide)
-mlir.register_lowering(_true_divide_p, mlir.lower_fun(_divide_on_cuda, False), platform="cuda")
-ad.primitive_jvps[_true_divide_p] = _jvp
+true_divide_p = binary_primitive("true_divide", _opaque_divide)
+mlir.register_lowering(true_divide_p, mlir.lower_fun(_divide_on_cuda, False), platform="cuda")
+ad.primitive_jvps[true_divide_p] = _jvp
+ad.primitive_transposes[true_divide_p] = ad.primitive_transposes[lax.div_p]
 
 
 def exact_division(code: Code) -> Rules:
-    """The rule for this code. It spares a division by a constant whose last digit cannot matter."""
+    """The rules for the code's divisions, except by a constant where no last digit can matter."""
     needs: dict[Var, int] = {}
     _spread_needs(code, [_EXACT] * len(code.outputs), needs)
+    return _rules(needs)
 
+
+def _rules(needs: dict[Var, int]) -> Rules:
     return {primitives.div_p: partial(_divide, needs), lax.integer_pow_p: _integer_power}
 
 
@@ -63,17 +67,17 @@ def _divide(needs: dict[Var, int], eqn: JaxprEqn, x: Array, divisor: Array) -> A
     is_spared = needs.get(eqn.outvars[0], _EXACT) <= _BLURRED and _is_moderate(constant)
     if is_spared or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
         return bind(eqn, x, divisor)
-    return _true_divide_p.bind(*vary_together((x, divisor)))
+    return true_divide_p.bind(*vary_together((x, divisor)))
 
 
 def _integer_power(eqn: JaxprEqn, x: Array) -> Array:
     """A reciprocal is a division too."""
     if eqn.params["y"] != -1 or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
         return bind(eqn, x)
-    return _true_divide_p.bind(*vary_together((jnp.ones_like(x), x)))
+    return true_divide_p.bind(*vary_together((jnp.ones_like(x), x)))
 
 
-ALWAYS_EXACT: Rules = {primitives.div_p: partial(_divide, {}), lax.integer_pow_p: _integer_power}
+ALWAYS_EXACT = _rules({})
 
 
 def _is_moderate(divisor: Any) -> bool:
@@ -101,8 +105,8 @@ def _spread_needs(code: Code, of_outputs: Sequence[int], needs: dict[Var, int]) 
     for eqn in reversed(code.eqns):
         results = [needs.setdefault(var, _LOST) for var in eqn.outvars]
         need = max(results, default=_EXACT)
-        if eqn.primitive in (primitives.jit_p, primitives.custom_jvp_call_p):
-            (body,) = (Closure.of(x).code for x in eqn.params.values() if compat.is_jaxpr(x))
+        if is_call(eqn):
+            body = body_of(eqn).code
             _spread_needs(body, results, needs)
             add(eqn.invars, (needs.get(var, _LOST) for var in body.inputs))
         elif eqn.primitive in _APPROXIMATE:

@@ -1,46 +1,52 @@
-"""Functions that were traced once, and can be replayed with some primitives replaced."""
+"""The one traversal of jaxprs: it replays a traced function, with some primitives replaced.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+A transformation is a table of `Rules`. `Code.run` is the loop over equations, and `bind_through`
+carries a replay into the jaxprs that an equation holds.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, primitives
+from jax.tree_util import Partial
 
 from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.equations import CALLS, all_eqns, bind, inner_jaxprs, variables
+from onnx2jax.jax_support.expansion import jvp_of_some
+from onnx2jax.numerics.loops import is_open_loop
 
 Rules = Mapping[Primitive, Callable[..., Any]]
-"""For a primitive, `rule(eqn, *args)` computes what `bind(eqn, *args)` would, in the same types."""
+"""For a primitive, `rule(eqn, *args)` computes what `bind(eqn, *args)` would, in the same types.
 
-ELEMENTWISE = """
-    abs absorbing_divide absorbing_multiply acos acosh add add_any and asin asinh atan atan2 atanh
-    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh
-    device_put digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igamma_grad_a
-    igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul
-    name ne neg nextafter not one_minus_square optimization_barrier or polygamma population_count
-    pow pvary real reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
-    true_divide xor zeta
+Rules also meet the tangents of custom derivatives, so a rule is linear where its primitive is.
 """
-CALLS = (primitives.jit_p, primitives.closed_call_p)
-CONTROL = (primitives.cond_p, primitives.scan_p, primitives.while_p)
-WRAPPERS = (primitives.remat_p.name, "shard_map")
+
+Replay = Callable[..., Any]
+"""`replay(closure, *args)` computes a traced function from flat arguments.
+
+One that needs traced values of its own is a `jax.tree_util.Partial` of them.
+"""
 
 
 @dataclass(frozen=True, eq=False)
 class Code:
     """A jaxpr, with the structure of its results."""
 
-    known: Mapping[Var, Any]
-    captured: Sequence[Var]
+    known: Mapping[Var, Any]  # The constants.
+    captured: Sequence[Var]  # These stand for the traced values that the function closed over.
     inputs: Sequence[Var]
     eqns: Sequence[JaxprEqn]
     outputs: Sequence[Any]
     structure: Any
 
     def run(self, args: Sequence[Any], apply: Callable[..., Any]) -> list[Any]:
-        """Computes each equation as `apply(eqn, *args)`. What is captured comes first in `args`."""
+        """Computes each equation as `apply(eqn, *args)`. Captured values come first in `args`."""
         env = {**self.known, **dict(zip([*self.captured, *self.inputs], args, strict=True))}
 
         def read(atom: Any) -> Any:
@@ -56,7 +62,7 @@ class Code:
         return list(map(read, self.outputs))
 
     def pruned(self) -> "Code":
-        """Without the equations that no result needs."""
+        """The code without the equations that no result needs."""
         needed, eqns = set(variables(self.outputs)), []
         for eqn in reversed(self.eqns):
             if eqn.effects or not needed.isdisjoint(eqn.outvars):
@@ -75,6 +81,7 @@ class Closure:
 
     @classmethod
     def of(cls, closed: Any, structure: Any = None) -> "Closure":
+        """The function of a jaxpr. By default its results are a list."""
         jaxpr, consts = compat.opened(closed)
         captured = {var: x for var, x in consts.items() if isinstance(x, jax.core.Tracer)}
         known = {var: x for var, x in consts.items() if var not in captured}
@@ -87,12 +94,12 @@ class Closure:
         return jax.tree.unflatten(self.code.structure, [atom.aval for atom in self.code.outputs])
 
     def opened(self) -> tuple["Closure", Sequence[Any]]:
-        """A function that captures nothing, and what it takes first in place of that."""
+        """The function with its captured values as its first arguments, and those values."""
         inputs = [*self.code.captured, *self.code.inputs]
         return Closure([], replace(self.code, captured=[], inputs=inputs)), self.captured
 
     def without_unread(self, *args: Any) -> tuple["Closure", list[Any]]:
-        """A function that takes only what it reads, and those leaves of `args`."""
+        """The function taking only the leaves of `args` that it reads, and those leaves."""
         code = self.code
         read = set(variables([*code.outputs, *(x for eqn in code.eqns for x in eqn.invars)]))
         captured = {v: x for v, x in zip(code.captured, self.captured, strict=True) if v in read}
@@ -100,79 +107,163 @@ class Closure:
         code = replace(code, captured=list(captured), inputs=list(given))
         return Closure(list(captured.values()), code), list(given.values())
 
-    def __call__(self, *args: Any, rules: Rules | None = None) -> Any:
-        def apply(eqn: JaxprEqn, *args: Any) -> Any:
-            rule = (rules or {}).get(eqn.primitive)
-            return rule(eqn, *args) if rule else bind_inner(eqn, args, rules or {})
-
+    def run(self, apply: Callable[..., Any], *args: Any) -> Any:
+        """The function's results, with each equation computed as `apply(eqn, *args)`."""
         results = self.code.run([*self.captured, *jax.tree.leaves(args)], apply)
         return jax.tree.unflatten(self.code.structure, results)
 
+    def __call__(self, *args: Any, rules: Rules | None = None) -> Any:
+        return self.run(partial(_apply, rules) if rules else bind, *args)
 
+
+@compat.complete_scans()
 def trace(function: Callable[..., Any], *args: Any) -> Closure:
-    """The arguments may be arrays or their types."""
+    """The function, traced for `args`, which may be arrays or their types."""
     closed, results = jax.make_jaxpr(function, return_shape=True)(*args)
     return Closure.of(closed, jax.tree.structure(results))
 
 
-def bind(eqn: JaxprEqn, *args: Any, **changes: Any) -> Any:
-    """Applies an equation's primitive, perhaps with other parameters."""
-    with eqn.ctx.manager:
-        return eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params | changes))
+def body_of(eqn: JaxprEqn) -> Closure:
+    """The function of the only jaxpr that an equation holds."""
+    (jaxpr,) = inner_jaxprs(eqn)
+    return Closure.of(jaxpr)
 
 
-def variables(atoms: Iterable[Any]) -> list[Var]:
-    return [atom for atom in atoms if isinstance(atom, Var)]
+def _apply(rules: Rules, eqn: JaxprEqn, *args: Any) -> Any:
+    rule = rules.get(compat.primitive_of(eqn))
+    return rule(eqn, *args) if rule else bind_inner(rules, eqn, *args)
 
 
-def result_type(eqn: JaxprEqn) -> Any:
-    return eqn.outvars[0].aval
-
-
-def inner_code(eqn: JaxprEqn) -> Iterator[Code]:
-    """What a call, branch or loop runs."""
-    for value in jax.tree.leaves(eqn.params) if eqn.primitive in (*CALLS, *CONTROL) else ():
-        if compat.is_jaxpr(value):
-            yield Closure.of(value).code
-
-
-def bind_inner(eqn: JaxprEqn, args: Sequence[Any], rules: Rules) -> Any:
-    """`bind`, with the rules for what the equation runs."""
-    if not rules or not any(inner.primitive in rules for inner in inner_eqns(eqn)):
+def bind_inner(rules: Rules, eqn: JaxprEqn, *args: Any) -> Any:
+    """`bind`, with the rules applied inside the equation, but not to the equation itself."""
+    jaxprs = inner_jaxprs(eqn)
+    inner = (compat.primitive_of(x) for jaxpr in jaxprs for x in all_eqns(jaxpr.eqns))
+    # An open loop's body was transformed before the loop got its derivative.
+    if not jaxprs or is_open_loop(jaxprs[0]) or rules.keys().isdisjoint(inner):
         return bind(eqn, *args)
-    return bind_through(lambda body, *xs: body(*xs, rules=rules), eqn, *args)
+    return bind_through(with_rules(rules), eqn, *args)
 
 
-def bind_through(run: Callable[..., Any], eqn: JaxprEqn, *args: Any) -> Any:
-    """`bind`, with `run(closure, *args)` for each body of the equation. A call is inlined."""
-    if eqn.primitive in CALLS:
-        (body,) = filter(compat.is_jaxpr, eqn.params.values())
-        return run(Closure.of(body), *args)
+def with_rules(rules: Rules) -> Replay:
+    return lambda function, *args: function(*args, rules=rules)
+
+
+def bind_through(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
+    """`bind`, with each jaxpr of the equation replayed. A call is inlined."""
+    primitive = compat.primitive_of(eqn)
+    if primitive in CALLS:
+        return replay(body_of(eqn), *args)
+    return _WRAPPERS.get(primitive.name, _with_new_jaxprs)(replay, eqn, *args)
+
+
+def _with_new_jaxprs(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
+    """Serves branches, loops and every primitive that has no entry in `_WRAPPERS`."""
 
     def retraced(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(retraced, value))
-        if not compat.is_jaxpr(value):
+        if isinstance(value, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
+            return jax.tree.map(retraced, value)
+        if not isinstance(value, Jaxpr | ClosedJaxpr):
             return value
-        return jax.make_jaxpr(lambda *xs: run(Closure.of(value), *xs))(*value.in_avals)
+        body = Closure.of(value)
+        closed = jax.make_jaxpr(partial(replay, body))(*(var.aval for var in body.code.inputs))
+        return closed if isinstance(value, ClosedJaxpr) else closed.jaxpr
 
+    if _is_device_program(eqn):
+        return bind(eqn, *args)
     return bind(eqn, *args, **{name: retraced(value) for name, value in eqn.params.items()})
 
 
-def rewrap(run: Callable[..., Any], eqn: JaxprEqn, *args: Any) -> Any:
-    """`bind_through` for the `WRAPPERS`, which are made anew by their public functions."""
-    params, body = eqn.params, Closure.of(eqn.params["jaxpr"])
-    if eqn.primitive is primitives.remat_p:
-        options = {name: params[name] for name in ("policy", "prevent_cse")}
-        return jax.checkpoint(lambda *xs: run(body, *xs), **options)(*args)
-    options = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
-    axes = next(value for name, value in params.items() if name.endswith("manual_axes"))
-    return jax.shard_map(lambda *xs: tuple(run(body, *xs)), axis_names=axes, **options)(*args)
+def _is_device_program(eqn: JaxprEqn) -> bool:
+    """A Pallas kernel gets its arrays as references, and can lower only JAX's own primitives."""
+
+    def has_reference(atoms: Sequence[Any]) -> bool:
+        return any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in atoms)
+
+    inputs = [var for jaxpr in inner_jaxprs(eqn) for var in Closure.of(jaxpr).code.inputs]
+    return has_reference(inputs) and not has_reference(eqn.invars)
 
 
-def inner_eqns(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """All that a call, branch or loop runs, at any depth."""
-    for code in inner_code(eqn):
-        for inner in code.eqns:
-            yield inner
-            yield from inner_eqns(inner)
+def _checkpoint(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
+    options = {name: compat.params_of(eqn)[name] for name in ("policy", "prevent_cse")}
+    return jax.checkpoint(lambda *xs: replay(body_of(eqn), *xs), **options)(*args)
+
+
+def _shard_map(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
+    options = compat.shard_map_options(eqn)
+    return jax.shard_map(lambda *xs: tuple(replay(body_of(eqn), *xs)), **options)(*args)
+
+
+def _custom_jvp(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
+    """The function keeps its derivative, which is replayed too."""
+    function = jax.custom_jvp(lambda replay, args: replay(body_of(eqn), *args))
+
+    @partial(function.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> Any:
+        (replay, args), types = primals, [atom.aval for atom in eqn.invars]
+        moving = {i: t for i, t in enumerate(tangents[1]) if not isinstance(t, SymbolicZero)}
+        jvp = trace(partial(jvp_of_some, partial(bind, eqn)), types, {i: types[i] for i in moving})
+        return replay(jvp, *args, *moving.values())
+
+    return function(_as_tree(replay), list(args))
+
+
+def through_custom_vjp(
+    replay: Replay, eqn: JaxprEqn, *args: Any, backward: Replay | None = None
+) -> Any:
+    """`bind_through` for a `jax.custom_vjp`, whose backward pass may have a replay of its own."""
+
+    def forward(replays: Any, args: Sequence[Any]) -> Any:
+        replay, backward = jax.tree.map(lambda x: x.value, replays)
+        moving = [i for i, x in enumerate(args) if x.perturbed]
+        vjp = partial(linearized, partial(bind, eqn), moving, transposed=True)
+        traced = trace(vjp, *(atom.aval for atom in eqn.invars))
+        results, pull_back = replay(traced, *(x.value for x in args))
+        return results, (backward, pull_back)
+
+    def pull(residuals: tuple[Replay, Closure], cotangents: Sequence[Any]) -> Any:
+        backward, pull_back = residuals
+        floats = filter(is_inexact, cotangents)
+        given = (jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in floats)
+        (found,) = backward(pull_back, *given)
+        return None, [found.get(i) for i in range(len(args))]
+
+    function = jax.custom_vjp(lambda replays, args: replays[0](body_of(eqn), *args))
+    function.defvjp(forward, pull, symbolic_zeros=True)
+    return function((_as_tree(replay), _as_tree(backward or replay)), list(args))
+
+
+def _as_tree(replay: Replay) -> Partial:
+    """A function with a custom derivative may close over no traced value, but may take them."""
+    return replay if isinstance(replay, Partial) else Partial(replay)
+
+
+_WRAPPERS: dict[str, Callable[..., Any]] = {
+    primitives.custom_jvp_call_p.name: _custom_jvp,
+    primitives.custom_vjp_call_p.name: through_custom_vjp,
+    primitives.remat_p.name: _checkpoint,
+    "shard_map": _shard_map,
+}
+"""The primitives that are made anew by their public functions."""
+
+
+def linearized(
+    function: Callable[..., Any], moving: Sequence[int], *args: Any, transposed: bool = False
+) -> tuple[list[Any], Closure]:
+    """The results of a flat function, and its linear part for the arguments at `moving`.
+
+    The linear part takes their tangents to those of the inexact results, as dicts by position.
+    If `transposed`, it takes cotangents the other way.
+    """
+
+    def of_moving(moved: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
+        results = function(*(moved.get(i, x) for i, x in enumerate(args)))
+        return {i: y for i, y in enumerate(results) if is_inexact(y)}, results
+
+    moved = {i: args[i] for i in moving}
+    differentiate = jax.vjp if transposed else jax.linearize
+    floats, linear, results = differentiate(of_moving, moved, has_aux=True)  # type: ignore[operator]
+    return results, trace(linear, floats if transposed else moved)
+
+
+def is_inexact(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)

@@ -6,7 +6,7 @@ caps and casts in between. The kernel replays these equations for a block of que
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,21 +14,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, primitives
 
 from onnx2jax.jax_support.compat import KEEPS_BARRIERS
+from onnx2jax.jax_support.equations import CALLS, CONTROL, all_eqns, bind, result_type, variables
 from onnx2jax.jax_support.kernel import Kernel, dimension_numbers
-from onnx2jax.transforms.jaxprs import (
-    CALLS,
-    CONTROL,
-    Closure,
-    Code,
-    bind_through,
-    inner_eqns,
-    result_type,
-    trace,
-    variables,
-)
+from onnx2jax.transforms.jaxprs import Closure, Code, Replay, Rules, bind_through, trace
 from onnx2jax.transforms.rows import bind_rows, operand_axes
 
 LONG, LARGE = 2**19, 2**24
@@ -36,6 +27,8 @@ LONG, LARGE = 2**19, 2**24
 LEAST_ROWS = 64
 CPU_BLOCK, DEVICE_BLOCK = 2**23 if KEEPS_BARRIERS else 2**22, 2**26
 """The scores in a block: enough to keep the device busy."""
+
+_OF_SOFTMAX = {"exp", "reduce_sum"}
 
 Place = tuple[Any, int | None]
 """A value of the jaxpr, and its axis for the queries if it has one."""
@@ -58,9 +51,7 @@ class Attention:
         return env[place]
 
 
-def _in_blocks(
-    block: int, *args: Array, attention: Attention, finish: Callable[..., Any]
-) -> list[Array]:
+def _in_blocks(block: int, *args: Array, attention: Attention, finish: Replay) -> list[Array]:
     """A gradient computes a block's scores again, so nothing grows with the length's square."""
     (result, axis), axes = attention.steps[-1][0], [axis for _, axis in attention.operands]
     assert axis is not None
@@ -88,9 +79,9 @@ def _in_blocks(
 ATTENTION = Kernel("attention", partial(_in_blocks, DEVICE_BLOCK), partial(_in_blocks, CPU_BLOCK))
 
 
-def with_attention_kernels(function: Closure, finish: Callable[..., Any]) -> Closure:
+def with_attention_kernels(function: Closure, finish: Replay) -> Closure:
     """`finish(closure, *args)` will call the function of a block."""
-    eqns = [e for eqn in function.code.eqns for e in (eqn, *inner_eqns(eqn))]
+    eqns = list(all_eqns(function.code.eqns))
     summed = [_size(e.invars[0]) for e in eqns if e.primitive is lax.reduce_sum_p]
     weights = [_size(found[0]) for found in map(_weighed_axis, eqns) if found]
     if not weights or min(weights) > max(summed, default=0):  # None of them is a softmax.
@@ -102,9 +93,11 @@ def with_attention_kernels(function: Closure, finish: Callable[..., Any]) -> Clo
     def inlined(body: Closure, *args: Array) -> Any:
         return body(*args, rules=rules)
 
-    rules: dict[Any, Any] = {
+    rules: Rules = {
         **dict.fromkeys(CALLS, partial(bind_through, inlined)),
-        **dict.fromkeys(CONTROL, partial(bind_through, in_body)),
+        **dict.fromkeys([*CONTROL, primitives.remat_p], partial(bind_through, in_body)),
+        # A custom derivative would still compute all the scores at once.
+        **dict.fromkeys([primitives.custom_jvp_call_p, primitives.custom_vjp_call_p], bind),
         lax.iota_p: _spread_iota,
     }
     flat = trace(partial(inlined, function), *(var.aval for var in function.code.inputs))
@@ -177,7 +170,7 @@ def _attentions(code: Code) -> Iterator[tuple[JaxprEqn, Attention]]:
         operands = [place for place in dict.fromkeys(needs) if place not in made]
         is_private = all(users[var] <= eqns for var in scored - set(last.outvars))
         names = {eqn.primitive.name for eqn in eqns}
-        is_softmax = weights in scored and names >= {"exp", "reduce_sum"}
+        is_softmax = weights in scored and names >= _OF_SOFTMAX
         if is_softmax and is_private and scored.isdisjoint(var for var, _ in operands):
             yield last, Attention(operands, kept, _size(weights))
 

@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from onnx2jax.jax_support.equations import bind
 from onnx2jax.jax_support.kernel import Kernel, dimension_numbers, kernel_p
 from onnx2jax.numerics.quantized.linear import with_slope_of
-from onnx2jax.transforms.jaxprs import Rules, bind
+from onnx2jax.transforms.jaxprs import Rules
 
 Platforms = tuple[str, ...] | None
 
@@ -64,7 +65,7 @@ def _product(
     def narrow(a: Array, b: Array) -> Array:
         factors = a.astype(dtype), b.astype(dtype)
         y = wide(*factors, preferred_element_type=np.float32)
-        y = lax.stop_gradient(y).astype(how.get("preferred_element_type") or a.dtype)
+        y = y.astype(how.get("preferred_element_type") or a.dtype)
         return with_slope_of(partial(wide, preferred_element_type=dtype), y, *factors)
 
     return [_choose(platforms, narrow, wide, a, b)]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from jax.extend.core import Literal
 
-from onnx2jax.transforms.jaxprs import CALLS, Code, inner_code
+from onnx2jax.jax_support.equations import inner_jaxprs, is_call, operands_of
+from onnx2jax.transforms.jaxprs import Closure, Code
 
 Source = Enum("Source", ["SMALL", "LARGE", "UNKNOWN"])
 """A value that fits 32 bits, a constant that does not, and anything else."""
@@ -62,10 +63,10 @@ def _follow(code: Code, found: dict[Any, Sources], compared: set[Hashable]) -> l
         elif name in _MOVE_FIRST or name in _MOVE_ALL:
             moved = eqn.invars[:1] if name in _MOVE_FIRST else eqn.invars
             found.update(dict.fromkeys(eqn.outvars, frozenset().union(*map(sources, moved))))
-        for inner in inner_code(eqn):
-            given = dict(zip(inner.inputs[::-1], map(sources, eqn.invars[::-1]), strict=False))
-            results = _follow(inner, given, compared)
-            found.update(zip(eqn.outvars, results, strict=True) if eqn.primitive in CALLS else ())
+        for jaxpr in inner_jaxprs(eqn):
+            given = {var: sources(atom) for var, atom in operands_of(eqn, jaxpr).items()}
+            results = _follow(Closure.of(jaxpr).code, given, compared)
+            found.update(zip(eqn.outvars, results, strict=True) if is_call(eqn) else ())
     return list(map(sources, code.outputs))
 
 

@@ -1,7 +1,7 @@
 """Cuts a traced function at its narrow places, so that a gradient keeps only what crosses them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -12,19 +12,20 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from onnx2jax.jax_support.compat import firm_checkpoint
-from onnx2jax.transforms.jaxprs import Closure, Code, inner_eqns, variables
+from onnx2jax.jax_support.equations import all_eqns, variables
+from onnx2jax.transforms.jaxprs import Closure, Code, Replay
 
 KEPT = 1 / 3
 """About this much of what a piece computes is needed again by its backward pass."""
 
 
-def rematerialised(function: Closure, run: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, with `run(piece, *inputs)` for each of its pieces."""
+def rematerialised(function: Closure, replay: Replay, *args: Any) -> Any:
+    """`function(*args)`, with `replay(piece, *inputs)` for each of its pieces."""
     code = function.code.pruned()
     env = {**code.known, **dict(zip(code.captured, function.captured, strict=True))}
     env |= zip(code.inputs, jax.tree.leaves(args), strict=True)
     for piece in _pieces(code):
-        call = partial(run, Closure(function.captured, piece))
+        call = partial(replay, Closure(function.captured, piece))
         kept = call if any(eqn.effects for eqn in piece.eqns) else partial(firm_checkpoint, call)
         env |= zip(piece.outputs, kept(*(env[var] for var in piece.inputs)), strict=True)
     results = [env[x] if isinstance(x, Var) else jax.numpy.asarray(x.val) for x in code.outputs]
@@ -68,7 +69,7 @@ def _cuts(steps: Sequence[JaxprEqn], last_use: dict[Var, int]) -> list[int]:
     first, end, size = np.array(lives, np.int64).reshape(-1, 3).T
     changes = np.bincount(first, size, len(steps) + 1) - np.bincount(end, size, len(steps) + 1)
     width = np.cumsum(changes)
-    made = (sum(_bytes(v) for e in (eqn, *inner_eqns(eqn)) for v in e.outvars) for eqn in steps)
+    made = (sum(_bytes(v) for e in all_eqns([eqn]) for v in e.outvars) for eqn in steps)
     work = np.cumsum([0, *made], dtype=float)
 
     def within(budget: float) -> list[int]:

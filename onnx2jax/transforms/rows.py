@@ -7,10 +7,9 @@ from typing import Any
 from jax import Array
 from jax.extend.core import JaxprEqn
 
+from onnx2jax.jax_support.equations import ELEMENTWISE, bind, result_type, shapes_of
 from onnx2jax.jax_support.kernel import dimension_numbers
-from onnx2jax.transforms.jaxprs import ELEMENTWISE, bind, result_type
 
-_ELEMENTWISE = frozenset(ELEMENTWISE.split())
 _SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
 
 
@@ -21,13 +20,12 @@ def operand_axes(eqn: JaxprEqn, axis: int) -> Sequence[int | None] | None:
     """
     if len(eqn.outvars) != 1:
         return None
-    params, result = eqn.params, result_type(eqn).shape
-    shapes = [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
+    params, result, shapes = eqn.params, result_type(eqn).shape, shapes_of(eqn.invars)
     if numbers := dimension_numbers(eqn):
         return _factor_axes(numbers, shapes, axis)
     in_place = [axis if shape and shape[axis:][:1] == (result[axis],) else None for shape in shapes]
     match eqn.primitive.name:
-        case name if name in _ELEMENTWISE:
+        case name if name in ELEMENTWISE:
             return in_place
         case "concatenate" | "slice" if in_place[0] is not None:
             return in_place

@@ -5,32 +5,32 @@ later, under the caller's setting, and would narrow what those steps make. So th
 one primitive, and each of its rules turns the setting on.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir
 
 from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.equations import all_eqns, inner_jaxprs
 from onnx2jax.jax_support.settings import NARROWER, is_wide, promotion
-from onnx2jax.transforms.jaxprs import Closure, trace
+from onnx2jax.transforms.jaxprs import Closure, Replay, linearized
 
 
-def with_own_types(finish: Callable[..., Any], function: Closure, *args: Any) -> Any:
+def with_own_types(finish: Replay, function: Closure, *args: Any) -> Any:
     """`finish(function, *args)`, in which every value keeps the type that it was traced with."""
     if jax.enable_x64.value:
         return finish(function, *args)
     function, given = function.without_unread(*args)
     code = function.code
     takes_wide = any(is_wide(var.aval) for var in (*code.known, *code.captured, *code.inputs))
-    if not (takes_wide or _has_wide_values(code.eqns)):
+    if not (takes_wide or any(map(_has_wide_values, all_eqns(code.eqns)))):
         return finish(function, *given)
     with jax.enable_x64(True):
         return _sealed(partial(finish, function), *given)
@@ -44,15 +44,12 @@ def put(x: Any) -> Any:
         return jax.device_put(x)
 
 
-def _has_wide_values(eqns: Iterable[JaxprEqn]) -> bool:
-    """A Python number is 64 bits wide until it is converted, which needs no x64."""
-    for eqn in eqns:
-        inner = list(jaxprs_in_params(eqn.params))
-        only_passes = inner or eqn.primitive is lax.convert_element_type_p
-        atoms = [*eqn.outvars, *([] if only_passes else eqn.invars)]
-        if any(is_wide(x.aval) for x in atoms) or any(_has_wide_values(x.eqns) for x in inner):
-            return True
-    return False
+def _has_wide_values(eqn: JaxprEqn) -> bool:
+    """Passing a Python number on does not count: it is wide only until it is converted."""
+    if any(is_wide(var.aval) for var in eqn.outvars):
+        return True
+    takes_wide = any(is_wide(atom.aval) for atom in eqn.invars)
+    return takes_wide and not (eqn.primitive is lax.convert_element_type_p or inner_jaxprs(eqn))
 
 
 def _sealed(function: Callable[..., Any], *args: Any) -> Any:
@@ -91,19 +88,9 @@ def _batch(args: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Any) -> 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any) -> Any:
     """Two calls, so that JAX can tell the part that is linear."""
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    floats = [i for i, x in enumerate(jaxpr.out_avals) if jnp.issubdtype(x.dtype, jnp.inexact)]
-
-    def first_order(*primals: Array) -> tuple[list[Array], Closure]:
-        def of_moving(moved: dict[int, Array]) -> tuple[list[Array], list[Array]]:
-            results = _run(*(moved.get(i, x) for i, x in enumerate(primals)), jaxpr=jaxpr)
-            return [results[i] for i in floats], results
-
-        moved = {i: primals[i] for i in moving}
-        _, linear, results = jax.linearize(of_moving, moved, has_aux=True)
-        return results, trace(linear, moved)
-
+    first_order = partial(linearized, partial(_run, jaxpr=jaxpr), list(moving))
     results, linear = _sealed(first_order, *primals)
-    slopes = dict(zip(floats, _sealed(Closure.__call__, linear, moving), strict=True))
+    slopes = _sealed(Closure.__call__, linear, moving)
     zeros = (ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results)
     return results, [slopes.get(i, zero) for i, zero in enumerate(zeros)]
 

@@ -3,8 +3,9 @@
 import jax
 from jax import lax
 
+from onnx2jax.jax_support.equations import bind
 from onnx2jax.jax_support.kernel import kernel_p, plainly
-from onnx2jax.transforms.jaxprs import Closure, bind, bind_through, trace
+from onnx2jax.transforms.jaxprs import trace
 
 TF32, BFLOAT16 = 10, 7
 """The bits of mantissa that a GPU and a TPU keep of a float32 factor by default."""
@@ -18,23 +19,15 @@ def with_rounded_factors(function, mantissa):
             factors = [lax.reduce_precision(x, 8, mantissa) for x in factors]
         return bind(eqn, *factors)
 
-    def apply(eqn, *args):
-        if eqn.primitive in (lax.dot_general_p, lax.conv_general_dilated_p):
-            return product(eqn, *args)
-        if eqn.primitive is kernel_p:
-            return run(trace(lambda: plainly(eqn, *args)))
-        if eqn.primitive.name == "custom_jvp_call":
-            return run(Closure.of(eqn.params["call_jaxpr"]), *args)
-        return bind_through(run, eqn, *args)
+    def kernel(eqn, *args):
+        return trace(lambda: plainly(eqn, *args))(rules=rules)
 
-    def run(closure, *args):
-        results = closure.code.run([*closure.captured, *jax.tree.leaves(args)], apply)
-        return jax.tree.unflatten(closure.code.structure, results)
+    rules = {lax.dot_general_p: product, lax.conv_general_dilated_p: product, kernel_p: kernel}
 
     def rounded(*args):
         closure = trace(function, *args)
         with jax.enable_x64(True):
-            return run(closure, *args)
+            return closure(*args, rules=rules)
 
     return jax.jit(rounded)
 

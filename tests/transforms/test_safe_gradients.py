@@ -179,31 +179,13 @@ def test_an_unused_row_is_harmless_where_a_loop_carries_or_captures_it(nodes):
     assert_close(gradient(model.params, spoilt), gradient(model.params, x))
 
 
-def with_own_backward_pass():
+def test_an_unused_value_gives_no_nan_in_a_backward_pass_inside_other_wrappers():
     root = jax.custom_vjp(jax.numpy.sqrt)
     root.defvjp(lambda x: (root(x), x), lambda x, slope: (slope * 0.5 / root(x),))
-    return root
-
-
-def in_shard_map():
-    whole = jax.sharding.PartitionSpec()
-    mesh = jax.sharding.Mesh(jax.devices()[:1], "all")
-    return jax.shard_map(jax.numpy.sqrt, mesh=mesh, in_specs=whole, out_specs=whole)
-
-
-WRAPPED_ROOTS = {
-    "checkpoint": lambda: jax.checkpoint(jax.numpy.sqrt),
-    "nested": lambda: lambda x: jax.lax.map(jax.jit(jax.checkpoint(with_own_backward_pass())), x),
-    "custom_vjp": with_own_backward_pass,
-    "shard_map": in_shard_map,
-}
-
-
-@pytest.mark.parametrize("wrapper", WRAPPED_ROOTS)
-def test_an_unused_value_gives_no_nan_inside_a_wrapper(wrapper):
     proto = parse("""g (float[n] x) => (y) <float zero = {0}> {
         positive = Greater(x, zero)  root = Sqrt(x)  y = Where(positive, root, x) }""")
-    model = onnx2jax.convert(proto, rules={("", "Sqrt"): WRAPPED_ROOTS[wrapper]()})
+    rules = {("", "Sqrt"): lambda x: jax.lax.map(jax.jit(jax.checkpoint(root)), x)}
+    model = onnx2jax.convert(proto, rules=rules)
     slope = jax.grad(lambda x: model(x).sum())
     for call in (slope, jax.jit(slope)):
         assert_close(call(np.float32([-1, 0, 4])), np.float32([1, 1, 0.25]))

@@ -7,76 +7,63 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, primitives
+from jax.tree_util import Partial
 
-from onnx2jax.jax_support import compat
-from onnx2jax.jax_support.expansion import jvp_of_some
+from onnx2jax.jax_support.equations import CALLS, bind, inner_jaxprs, shapes_of
 from onnx2jax.jax_support.linear_map import linear_map
 from onnx2jax.numerics.loops import is_open_loop, while_loop
-from onnx2jax.sizes.padder import Padder, rule, shapes_of
+from onnx2jax.sizes.padder import Padder, rule
 from onnx2jax.sizes.symbols import is_bounded
-from onnx2jax.transforms.jaxprs import bind, rewrap, trace
+from onnx2jax.transforms.jaxprs import Closure, bind_through, body_of, through_custom_vjp, trace
 
 
-@rule("closed_call jit")
+@rule(" ".join(primitive.name for primitive in CALLS))
 def _call(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
-    (body,) = filter(compat.is_jaxpr, eqn.params.values())
-    return padder.run(body, *args)
+    return padder.run(body_of(eqn), *args)
 
 
-@rule(primitives.remat_p.name)
-def _checkpoint(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
-    return rewrap(lambda body, *xs: padder.inner().run(body, *xs), eqn, *args)
+@rule(f"custom_jvp_call {primitives.remat_p.name}")
+def _wrapper(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
+    if is_open_loop(*inner_jaxprs(eqn)):  # The rule for `while` gives it its derivative again.
+        return _call(padder, eqn, *args)
+    return bind_through(Partial(Padder.replay, padder), eqn, *args)
+
+
+@rule("custom_vjp_call")
+def _custom_vjp(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
+    forward, backward = Partial(Padder.replay, padder), Partial(_zero_padded, padder)
+    return through_custom_vjp(forward, eqn, *args, backward=backward)
+
+
+def _zero_padded(padder: Padder, function: Closure, *args: Array) -> Any:
+    """The function's results with zeros as their padding, which cotangents must have."""
+    results, types = padder.replay(function, *args), function.result_types
+    return jax.tree.map(lambda y, x: padder.masked(y, x.shape, range(x.ndim), 0), results, types)
 
 
 @rule("linear_map")
 def _linear_map(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     """Both maps are kept, since a custom gradient is no transpose that JAX could find again."""
-    split = eqn.params["split"]
-    types = [atom.aval for atom in eqn.invars]
+    split, types = eqn.params["split"], [atom.aval for atom in eqn.invars]
     sizes, structure = jax.tree.flatten(padder)
 
-    def padded(function: Any, linear: Sequence[Any], results: Sequence[Any]) -> Any:
+    def padded(function: Any, linear: Sequence[Any]) -> Any:
         body = trace(function, types[:split], linear)
+        return lambda fixed, args: _zero_padded(
+            jax.tree.unflatten(structure, fixed[split:]), body, *fixed[:split], *args
+        )
 
-        def run(fixed: Sequence[Array], args: Sequence[Array]) -> list[Array]:
-            inner = jax.tree.unflatten(structure, fixed[split:]).inner()
-            pairs = zip(inner.run(body, *fixed[:split], *args), results, strict=True)
-            return [inner.masked(y, x.shape, range(x.ndim), 0) for y, x in pairs]
-
-        return run
-
-    before, after = types[split:], [var.aval for var in eqn.outvars]
-    forward = padded(eqn.params["forward"], before, after)
-    transpose = padded(eqn.params["transpose"], after, before)
+    forward = padded(eqn.params["forward"], types[split:])
+    transpose = padded(eqn.params["transpose"], [var.aval for var in eqn.outvars])
     return linear_map(forward, transpose, [*args[:split], *sizes], args[split:])
-
-
-@rule("custom_jvp_call")
-def _custom_jvp(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
-    body = eqn.params["call_jaxpr"]
-    if is_open_loop(body):
-        return padder.run(body, *args)  # The rule for `while` gives it the same derivative again.
-    function = jax.custom_jvp(lambda padder, args: padder.inner().run(body, *args))
-
-    @partial(function.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> Any:
-        (padder, args), types = primals, [atom.aval for atom in eqn.invars]
-        moving = {i: t for i, t in enumerate(tangents[1]) if not isinstance(t, SymbolicZero)}
-        jvp = trace(partial(jvp_of_some, partial(bind, eqn)), types, {i: types[i] for i in moving})
-        results = padder.inner().run(jvp, *args, *moving.values())
-        return jax.tree.unflatten(jvp.code.structure, results)
-
-    return function(padder, list(args))
 
 
 @rule("cond")
 def _cond(padder: Padder, eqn: JaxprEqn, index: Array, *args: Array) -> list[Array]:
     def retraced(branch: Any) -> Any:
-        return jax.make_jaxpr(lambda padder, *args: padder.inner().run(branch, *args))(
-            padder, *args
-        )
+        body = Closure.of(branch)
+        return jax.make_jaxpr(lambda padder, *xs: padder.replay(body, *xs))(padder, *args)
 
     # Binding it again keeps the parameter by which JAX knows a choice among platforms.
     branches = tuple(map(retraced, eqn.params["branches"]))
@@ -90,11 +77,11 @@ def _while(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     shape = cond.out_avals[0].shape  # `jax.vmap` gives a condition axes, and the state with it.
 
     def running(state: list[Array]) -> Array:
-        (flags,) = padder.inner().run(cond, *args[:split], *state)
+        (flags,) = padder.replay(Closure.of(cond), *args[:split], *state)
         return padder.masked(flags, shape, range(len(shape)), False)
 
     def advance(state: list[Array]) -> list[Array]:
-        new = padder.inner().run(body, *args[split:-count], *state)
+        new = padder.replay(Closure.of(body), *args[split:-count], *state)
         if not shape:
             return new
         spread = partial(
@@ -119,7 +106,7 @@ def _scan(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
     fixed, init, xs = args[: stop - carried], args[stop - carried : stop], list(args[stop:])
 
     def run(state: list[Array], rows: list[Array]) -> tuple[list[Array], list[Array]]:
-        results = padder.inner().run(body, *fixed, *state, *rows)
+        results = padder.replay(body_of(eqn), *fixed, *state, *rows)
         return results[:carried], results[carried:]
 
     def skip(state: list[Array], _: list[Array]) -> tuple[list[Array], list[Array]]:

@@ -8,10 +8,10 @@ from jax import Array, lax
 from jax.core import max_dim
 from jax.extend.core import JaxprEqn
 
-from onnx2jax.sizes.padder import Padder, Shape, rule, shapes_of, with_capacity
+from onnx2jax.jax_support.equations import bind, shapes_of
+from onnx2jax.sizes.padder import Padder, Shape, rule, with_capacity
 from onnx2jax.sizes.primitives.reductions import neutral
 from onnx2jax.sizes.symbols import Dim, is_bounded
-from onnx2jax.transforms.jaxprs import bind
 
 Mode = lax.GatherScatterMode
 

@@ -13,20 +13,13 @@ from jax import Array, lax
 from jax.core import max_dim
 from jax.extend.core import JaxprEqn, Primitive
 
-from onnx2jax.sizes.padder import (
-    Padder,
-    Shape,
-    Unbounded,
-    padded_along,
-    rule,
-    shapes_of,
-    with_capacity,
-)
+from onnx2jax.jax_support.equations import ELEMENTWISE, bind, result_type, shapes_of
+from onnx2jax.sizes.padder import Padder, Shape, Unbounded, padded_along, rule, with_capacity
 from onnx2jax.sizes.symbols import Dim, Sizes, is_bounded
-from onnx2jax.transforms.jaxprs import ELEMENTWISE, bind, result_type
 
 
-@rule(f"{ELEMENTWISE} bitcast_convert_type routed squeeze stack transpose unstack")
+@rule(" ".join(ELEMENTWISE))
+@rule("bitcast_convert_type routed squeeze stack transpose unstack")
 def _unaffected(_: Padder, eqn: JaxprEqn, *args: Array) -> Any:
     return bind(eqn, *args)
 

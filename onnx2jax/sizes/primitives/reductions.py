@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
+from onnx2jax.jax_support.equations import bind, shapes_of
 from onnx2jax.jax_support.kernel import dimension_numbers, plainly
 from onnx2jax.numerics.windows import Padding
-from onnx2jax.sizes.padder import Padder, Shape, Unbounded, rule, shapes_of
+from onnx2jax.sizes.padder import Padder, Shape, Unbounded, rule
 from onnx2jax.sizes.symbols import is_bounded
-from onnx2jax.transforms.jaxprs import bind, trace
+from onnx2jax.transforms.jaxprs import trace
 
 
 def neutral(operation: str, dtype: Any) -> Any:
