@@ -20,7 +20,7 @@ def attention(
     scale: float | None = None,
     softcap: float = 0.0,
 ) -> Array:
-    """Consecutive heads of `q` may share a head of `k` and `v`.
+    """Scaled dot-product attention. Consecutive heads of `q` may share a head of `k` and `v`.
 
     `bias` and `mask` (True: attend) broadcast to [batch, heads, queries, keys] and apply after
     the cap. A query that may attend to nothing gives zeros.
@@ -72,7 +72,7 @@ def is_like_mixing(a: Array, b: Any) -> bool:
 
 
 def mixing_product(weights: Array, v: Array) -> Array:
-    """Of `weights[batch, heads, ..., keys]` and `v[batch, heads, keys, depth]`."""
+    """The product of `weights[batch, heads, ..., keys]` and `v[batch, heads, keys, depth]`."""
     numbers = ((weights.ndim - 1,), (2,)), ((0, 1), (0, 1))
     return MIXING(weights, v, dimension_numbers=numbers)[0]
 
@@ -110,7 +110,7 @@ def rotate(x: Array, cos: Array, sin: Array, interleaved: bool) -> Array:
 
 
 def _by_shared_head(x: Array, heads: int) -> Array:
-    """Groups the query heads that share a head, so that it is not copied."""
+    """Groups the query heads that share a head, so that the shared head is not copied."""
     batch, query_heads, length, depth = x.shape
     if query_heads % heads:
         raise ValueError(f"{query_heads} query heads cannot share {heads} key or value heads")

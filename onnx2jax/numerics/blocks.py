@@ -11,9 +11,8 @@ from onnx2jax.numerics.windows import Padding
 
 def space_to_depth(x: Array, b: int) -> Array:
     n, h, w, c = x.shape
-    return (
-        x.reshape(n, h // b, b, w // b, b, c).swapaxes(2, 3).reshape(n, h // b, w // b, b * b * c)
-    )
+    blocks = x.reshape(n, h // b, b, w // b, b, c).swapaxes(2, 3)
+    return blocks.reshape(n, h // b, w // b, b * b * c)
 
 
 def depth_to_space(x: Array, b: int) -> Array:

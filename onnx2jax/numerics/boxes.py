@@ -29,7 +29,7 @@ def non_max_suppression(
     if size == 0:
         return jnp.zeros(0, jnp.int32), jnp.zeros((), jnp.int32)
 
-    # Each round decides on the best candidates that are left. It costs n + width ** 2.
+    # Each round decides on the best candidates that are left, at a cost of n + width ** 2.
     n = scores.shape[0]
     width = 128 if jax.export.is_symbolic_dim(n) else min(max(math.isqrt(n), 64), n)
     ranks = jnp.arange(width, dtype=jnp.int32)
@@ -65,7 +65,7 @@ def non_max_suppression(
 
 
 def _intersection_over_union(some: Array, others: Array) -> Array:
-    """Of each box of the first list with each of the second."""
+    """The overlap of each box of the first list with each box of the second."""
 
     def sides(boxes: Array) -> list[tuple[Array, Array]]:
         pairs = (boxes[..., 0], boxes[..., 2]), (boxes[..., 1], boxes[..., 3])
@@ -81,7 +81,7 @@ def _intersection_over_union(some: Array, others: Array) -> Array:
 
 
 def _greedy(alive: Array, beats: Array) -> Array:
-    """Those that no earlier survivor beats. A step settles at least one, and usually most."""
+    """Which candidates no earlier survivor beats. A step settles at least one, usually most."""
 
     def improve(state: tuple[Array, Array]) -> tuple[Array, Array]:
         better = alive & (state[0].astype(beats.dtype) @ beats == 0)

@@ -28,7 +28,7 @@ class Filter:
     dilations: tuple[int, ...] = field(metadata={"static": True})
     groups: int = field(metadata={"static": True})
     transposed: bool = field(default=False, metadata={"static": True})
-    forms: Any = None  # What a platform has made of the weights in advance.
+    forms: Any = None  # Ready-made weights: what a platform has made of them in advance.
 
     def window(self, padding: Padding) -> Window:
         return Window.of(self.weights.shape[:-2], self.strides, padding, self.dilations)
@@ -105,11 +105,11 @@ def _result_type(x: Array) -> DTypeLike | None:
 
 
 def plain_conv_transpose(x: Array, w: Array, window: Window, groups: int) -> Array:
-    return plain_conv(x, reversed_kernel(w, groups), window.reversed(), groups, window.strides)
+    return plain_conv(x, reversed_weights(w, groups), window.reversed(), groups, window.strides)
 
 
-def reversed_kernel(w: Array, groups: int) -> Array:
-    """The kernel that sends each tap back: mirrored, with inputs and outputs exchanged."""
+def reversed_weights(w: Array, groups: int) -> Array:
+    """The weights that send each tap back: mirrored, with inputs and outputs exchanged."""
     *shape, outputs, inputs = w.shape
     w = jnp.flip(w, range(len(shape))).reshape(*shape, outputs, groups, inputs // groups)
     return jnp.swapaxes(w, -1, -3).reshape(*shape, inputs // groups, groups * outputs)
@@ -157,7 +157,7 @@ def _any_in_window(flags: Array, window: Window, spacing: Sequence[int] | None) 
 
 
 def _kernel(name: str, plain: Callable[..., Array], is_transposed: bool) -> Kernel:
-    """The operands are `x`, the weights and a filter's `forms`, which only a platform reads."""
+    """A kernel of `x`, the weights, and the ready-made weights that only a platform reads."""
     return Kernel(
         name,
         lambda x, w, _, **how: plain(x, w, **how),

@@ -1,4 +1,4 @@
-"""Products with a matrix of weights, in whichever of its two layouts it is kept."""
+"""Products with a matrix of weights, which may be stored transposed."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -16,8 +16,8 @@ def soft_suppression(
 ) -> tuple[Array, Array, Array]:
     """Greedily keeps the best box, and scales the others' scores by `exp(-iou² / 2 sigma)`.
 
-    A box that overlaps it by more than `iou_threshold` is dropped. Gives the indices and their last
-    scores, padded as by `non_max_suppression`, and their count.
+    A box that overlaps the best by more than `iou_threshold` is dropped. Gives the indices and
+    their last scores, padded as by `non_max_suppression`, and their count.
     """
     operands = widened(boxes), widened(scores), iou_threshold, score_threshold, sigma
     boxes, first, iou_threshold, score_threshold, sigma = lax.stop_gradient(operands)
@@ -51,7 +51,7 @@ def best_detections(
 ) -> tuple[Array, Array, Array, Array]:
     """Suppresses within each class, and keeps the `total` best of all classes.
 
-    It takes `boxes[N, n, classes or 1, 4]` and `scores[N, n, classes]`. It gives the boxes, scores
+    From `boxes[N, n, classes or 1, 4]` and `scores[N, n, classes]`, gives the best boxes, scores
     and classes, padded with zeros, and their count for each image.
     """
     (batch, length, classes), kinds = scores.shape, boxes.shape[2]

@@ -19,7 +19,7 @@ def widened(x: Any) -> Any:
 
 @jax.custom_jvp
 def relu(x: Array) -> Array:
-    """The slope at 0 is 0."""
+    """`max(x, 0)`, with slope 0 at 0."""
     return jnp.maximum(x, 0)
 
 
@@ -31,12 +31,12 @@ def _relu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 
 
 def leaky_relu(x: Array, alpha: ArrayLike) -> Array:
-    """The slope at 0 is `alpha`."""
+    """`x` if positive, and else `alpha * x`, with slope `alpha` at 0."""
     return jnp.where(x > 0, x, alpha * x)
 
 
 def clamp(x: Array, low: ArrayLike | None, high: ArrayLike | None) -> Array:
-    """The slope at either bound is 1. `None` omits a bound, and `high` wins if they cross."""
+    """Clips `x`, with slope 1 at each bound. `None` omits one, and `high` wins if they cross."""
     if low is not None:
         x = jnp.where(x < low, low, x)
     return x if high is None else jnp.where(x > high, high, x)
@@ -56,22 +56,22 @@ _real_absolute.defjvps(lambda dx, _, x: dx * jnp.sign(x))
 
 
 def absolute(x: Array) -> Array:
-    """The slope at 0 is 0."""
+    """`abs(x)`, with slope 0 at 0."""
     return _real_absolute(x) if jnp.issubdtype(x.dtype, jnp.floating) else jnp.abs(x)
 
 
 def maximum(a: Array, b: Array) -> Array:
-    """At a tie `a` gets the whole gradient, as in TensorFlow. `jnp.maximum` is PyTorch's."""
+    """TensorFlow's maximum: at a tie `a` gets the whole gradient, which `jnp.maximum` splits."""
     return jnp.where((a >= b) | jnp.isnan(a), a, b)
 
 
 def minimum(a: Array, b: Array) -> Array:
-    """At a tie `a` gets the whole gradient, as in TensorFlow. `jnp.minimum` is PyTorch's."""
+    """TensorFlow's minimum: at a tie `a` gets the whole gradient, which `jnp.minimum` splits."""
     return jnp.where((a <= b) | jnp.isnan(a), a, b)
 
 
 def elu(x: Array, alpha: float) -> Array:
-    """The slope at 0 is `alpha`."""
+    """The exponential linear unit, with slope `alpha` at 0."""
     # The side that is not taken must not overflow, or its gradient would be NaN.
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x)))
 

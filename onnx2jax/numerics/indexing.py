@@ -26,7 +26,7 @@ from onnx2jax.numerics.ranges import (
 
 
 def positions(indices: Integers, size: Any, from_end: bool = True) -> Array:
-    """Indices counted from the start. Every one that is out of range becomes `size`."""
+    """Indices counted from the start. An index out of range becomes `size`."""
     xp: Any = jnp if isinstance(indices, Array) or is_symbolic_dim(size) else np
     index = xp.asarray(signed(indices, size))
     end = xp.asarray(size, index.dtype)
@@ -47,7 +47,7 @@ def checked(indices: Integers, size: Any, from_end: bool = True) -> Array:
 
 
 def readable(x: Array, axes: Sequence[int]) -> Array:
-    """`x`, or zeros with one entry on each of the axes that is empty, which XLA cannot read."""
+    """`x`, or if some of `axes` are empty, which XLA cannot read, zeros with one entry on them."""
     if all(x.shape[axis] != 0 for axis in axes):
         return x
     return jnp.zeros([1 if n == 0 and a in axes else n for a, n in enumerate(x.shape)], x.dtype)
@@ -56,7 +56,7 @@ def readable(x: Array, axes: Sequence[int]) -> Array:
 def take(
     x: Array, indices: Integers, axis: int, from_end: bool = True, batch_dims: int = 0
 ) -> Array:
-    """The slices of `x` along `axis` that `indices` name. The two share their batch axes."""
+    """The slices of `x` along `axis` that `indices` name. Both have the `batch_dims` first."""
     axis = normalize_axis_index(axis, x.ndim)
     read: Any = partial(jnp.take, axis=axis - batch_dims, mode="clip")
     for _ in range(batch_dims):
@@ -65,7 +65,7 @@ def take(
 
 
 def take_along(x: Array, indices: Integers, axis: int, from_end: bool = True) -> Array:
-    """One element of `x` for each index. Their other axes broadcast."""
+    """One element of `x` for each index. The other axes broadcast."""
     index = checked(indices, x.shape[axis], from_end)
     return jnp.take_along_axis(readable(x, [axis % x.ndim]), index, axis, mode="clip")
 

@@ -16,7 +16,7 @@ def channels_first(x: Array) -> Array:
 
 
 def with_channels_last(function: Callable[..., Any], *operands: Any) -> Any:
-    """Applies an elementwise function in that layout, so that XLA cancels the moves around it."""
+    """Applies an elementwise function channels-last, so that XLA cancels the moves around it."""
     rank = max(x.ndim for x in operands if x is not None)
     if rank < 3:
         return function(*operands)

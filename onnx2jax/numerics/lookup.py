@@ -9,7 +9,7 @@ FEW = 16
 
 
 def positions(keys: np.ndarray, x: Array) -> Array:
-    """Where each element is among `keys`, or -1. NaN finds NaN, and a repeated key its last use."""
+    """Each element's position among `keys`, or -1. NaN finds NaN, and the last equal key wins."""
     return row_positions(keys[:, None], x[..., None])
 
 

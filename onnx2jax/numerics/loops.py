@@ -27,7 +27,7 @@ CHECKPOINT_BYTES = 2**24
 """The memory that one level of checkpoints aims at. Large states get more, smaller levels."""
 
 LINEAR_TRIPS = 2**18
-"""Up to here, reverse mode repeats the loop once for each level. Then the repeats slowly grow."""
+"""Up to this many trips, reverse mode repeats the loop once per level, and then slowly more."""
 
 
 def while_loop(
@@ -87,7 +87,7 @@ def _loop_jvp(cond: Callable[..., Array], step: Step, primals: Any, tangents: An
     carried, split = _inexact(init), len(fixed)
 
     def moving_step(fixed: Leaves, state: Leaves) -> tuple[Callable[..., Any], list[Leaves]]:
-        """One step as a function of its differentiable parts, and the present values of those."""
+        """One step as a function of its differentiable parts, and those parts' present values."""
 
         def function(moved: Leaves, floats: Leaves) -> tuple[Leaves, Leaves]:
             after = step(_put(fixed, moving, moved), _put(state, carried, floats))
@@ -138,7 +138,7 @@ def _backwards(
         return repeat(count, lambda fixed, _, state: step(fixed, state), fixed, state)
 
     def unwind(level: int, fixed: Leaves, count: Array, start: Leaves, totals: Tree) -> Tree:
-        """Visits `count` states from `start` on: it stores a few, and unwinds between them."""
+        """Visits `count` states from `start` on, by storing a few and unwinding between them."""
         if level == 0:
 
             def visit_one(outer: Tree, i: Array, totals: Tree) -> Tree:

@@ -15,7 +15,7 @@ _MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint64)
 _KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 _SEEDING_KEY = np.array([0x02461E29_3EC8F720], np.uint64)
 _CANDIDATES = 16
-"""Among this many normal numbers, fewer than 4 lie within 2 of the mean once in 5e14 times."""
+"""Among this many normal numbers, the chance that under 4 lie within 2 of the mean is 2e-15."""
 
 
 class Stream(NamedTuple):
@@ -36,9 +36,8 @@ class Stream(NamedTuple):
         (a, b), (c, d) = _halves(low), _halves(self.counter[1] + (low < number))
         first, second = _halves(self.key[0])
         for _ in range(10):
-            (a_low, a_high), (c_low, c_high) = map(
-                _halves, (a * _MULTIPLIERS[0], c * _MULTIPLIERS[1])
-            )
+            a_low, a_high = _halves(a * _MULTIPLIERS[0])
+            c_low, c_high = _halves(c * _MULTIPLIERS[1])
             a, b, c, d = c_high ^ b ^ first, c_low, a_high ^ d ^ second, a_low
             first, second = first + _KEY_STEPS[0], second + _KEY_STEPS[1]
         return [a, b, c, d]
@@ -70,7 +69,7 @@ def normal(stream: Stream, shape: Sequence[Any], dtype: np.dtype) -> Array:
 
 
 def truncated_normal(stream: Stream, shape: Sequence[Any], dtype: np.dtype) -> Array:
-    """Each group of entries takes the first numbers within 2 of the mean from its own stretch."""
+    """Normal numbers within 2 of the mean. Each group takes the first such of its own stretch."""
     group, stretch = (2, 256) if dtype == np.float64 else (4, 1024)
     index = _positions(shape)[..., None]
     places = index // group * stretch + np.arange(_CANDIDATES, dtype=np.uint64)
@@ -81,7 +80,7 @@ def truncated_normal(stream: Stream, shape: Sequence[Any], dtype: np.dtype) -> A
 
 
 def permutation(stream: Stream, size: Any) -> Array:
-    """The order in which Fisher and Yates's shuffle leaves so many entries."""
+    """The order in which Fisher and Yates's shuffle leaves `size` entries."""
 
     def swap(order: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
         i, j = pair
@@ -100,7 +99,7 @@ def _positions(shape: Sequence[Any]) -> Array:
 
 
 def _normal_at(stream: Stream, index: Array, dtype: np.dtype) -> Array:
-    """Box and Muller's transform makes a pair of entries from a pair of fractions."""
+    """The normal number at each index, by Box and Muller's transform of a pair of fractions."""
     wide, count = (np.float64, 2) if dtype == np.float64 else (np.float32, 1)
     words = stream.words(index // 2, 2 * count)
     radius = jnp.sqrt(-2 * jnp.log(jnp.maximum(_fraction(words[:count], wide), 1e-7)))

@@ -83,7 +83,7 @@ def average_pool(
     dilations: Sequence[int],
     count_padding: bool | Padding = False,
 ) -> Array:
-    """The mean of each window. `count_padding` may also give just the part that counts."""
+    """The mean of each window. `count_padding` may also be the part of the padding to count."""
     sums = sum_pool(widened(x), window, strides=strides, padding=padding, dilations=dilations)
     if isinstance(count_padding, int):
         count_padding = padding if count_padding else [(0, 0)] * len(window)

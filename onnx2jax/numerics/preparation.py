@@ -22,12 +22,12 @@ class Prepared:
 
     value: Any
     source: jax.ShapeDtypeStruct | None = field(default=None, metadata={"static": True})
-    # Each leaf's own type, if it is kept in the narrower one that a product will cast it to.
+    # The leaves' own types, if the leaves are kept in the narrower type of their product.
     types: tuple[Any, ...] | None = field(default=None, metadata={"static": True})
 
 
 def preparation(function: Function) -> Function:
-    """Marks `function(weight, ...)` as one whose result may arrive in place of the weight."""
+    """Marks `function(weight, ...)` as work that is skipped if the weight is `Prepared`."""
 
     @functools.wraps(function)
     def unless_prepared(weight: Any, *args: Any, **kwargs: Any) -> Any:

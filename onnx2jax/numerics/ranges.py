@@ -1,4 +1,4 @@
-"""The ranges of integers: the types that hold them, and the faults of those that lie outside."""
+"""The ranges of integers: the types that hold them, and faults for values out of range."""
 
 from itertools import pairwise
 from typing import Any
@@ -11,7 +11,7 @@ from jax.errors import InconclusiveDimensionOperation
 from onnx2jax.jax_support.faults import require
 
 Integers = Array | np.ndarray
-"""NumPy's are checked while tracing, and cost nothing at run time if they are in range."""
+"""A NumPy array is checked while tracing, and costs nothing at run time if it is in range."""
 
 _INT32 = np.iinfo(np.int32)
 
@@ -25,7 +25,7 @@ def is_ordered(*sizes: Any) -> bool:
 
 
 def index_type(largest: Any) -> np.dtype:
-    """int32 if that is certain to hold the numbers up to `largest`, and else int64."""
+    """int32 if it is certain to hold the numbers up to `largest`, and else int64."""
     return np.dtype(np.int32 if is_ordered(largest, _INT32.max) else np.int64)
 
 
@@ -62,7 +62,7 @@ def require_between(x: Integers, low: Any, high: Any, message: str, *sizes: Any)
 
 
 def require_lengths(lengths: Integers, steps: Any) -> None:
-    """Reports a fault unless each length is that of a sequence within so many steps."""
+    """Reports a fault unless each length is between 0 and `steps`."""
     require_between(lengths, 0, steps, "the length {} is not between 0 and {}", steps)
 
 

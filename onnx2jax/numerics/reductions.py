@@ -39,7 +39,7 @@ def running(
 
 
 def extreme(x: Any, axes: Sequence[int], largest: bool, keepdims: bool = False) -> Any:
-    """The maximum or minimum, on the host or the device. That of nothing is the opposite limit."""
+    """The maximum or minimum, on the host or the device. With no entries, the opposite limit."""
     initial = None
     if x.size == 0:
         limits: Any = (False, True) if x.dtype == bool else (-np.inf, np.inf)
@@ -50,7 +50,7 @@ def extreme(x: Any, axes: Sequence[int], largest: bool, keepdims: bool = False) 
 
 
 def mean(x: Array, axes: Sequence[int], keepdims: bool = False) -> Array:
-    """It has the type of `x`, so that of integers is rounded toward zero."""
+    """The mean in the type of `x`. A mean of integers is rounded toward zero."""
     if not jnp.issubdtype(x.dtype, jnp.integer):
         return widened(x).mean(axes, keepdims=keepdims).astype(x.dtype)
     sums, count = x.sum(axes, keepdims=keepdims), math.prod(x.shape[axis] for axis in axes)
@@ -58,13 +58,13 @@ def mean(x: Array, axes: Sequence[int], keepdims: bool = False) -> Array:
 
 
 def softmax(x: Array, axis: int = -1) -> Array:
-    """Unlike JAX's, it has no derivative of its own, so it can be replayed on a block of rows."""
+    """A softmax with no custom derivative, so that it can be replayed on a block of rows."""
     weights = jnp.exp(x - lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf))
     return weights * (1 / weights.sum(axis, keepdims=True))
 
 
 def log_softmax(x: Array, axis: int = -1) -> Array:
-    """Leaves the largest term's 1 out of the sum, so that a near-certain class keeps its digits."""
+    """A log-softmax that sums without the largest term, so a near-certain class keeps digits."""
     shifted = x - lax.stop_gradient(x).max(axis, keepdims=True, initial=-jnp.inf)
     ones = (shifted == 0).astype(x.dtype)
     rest = (jnp.exp(shifted) - ones).sum(axis, keepdims=True)

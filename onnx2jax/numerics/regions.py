@@ -134,7 +134,7 @@ def _maximum_at(y: Array, owners: Array, values: Array) -> Array:
 
 @_maximum_at.defjvp
 def _maximum_at_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The first of equals gets the whole gradient, where JAX would share it out."""
+    """Gives the first of equals the whole gradient, which JAX would share out."""
     (y, owners, values), (dy, _, d_values) = primals, tangents
     top, lanes = _maximum_at(*primals), lax.broadcasted_iota(jnp.int32, values.shape, 0)
     ties = (values == jnp.take(top, owners, 0, mode="clip")) | jnp.isnan(values)
@@ -147,7 +147,7 @@ def _maximum_at_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _bilinear_taps(
     starts: Array, sizes: Array, shares: Array, bins: int, limit: Any
 ) -> list[tuple[Array, Array]]:
-    """Indices and weights of shape [regions, bins]. A sample over a pixel outside counts as 0."""
+    """Indices and weights as [regions, bins]. A sample more than a pixel outside counts as 0."""
     offsets = jnp.arange(bins, dtype=starts.dtype) + shares[:, None]
     points = starts[:, None] + offsets * (sizes[:, None] / bins)
     taps, weights = neighbours(clamp(points, 0, jnp.asarray(limit - 1, points.dtype)), LINEAR)

@@ -51,7 +51,8 @@ def nearest(x: Array, axis: int, indices: Positions) -> Array:
     if xp is np and (count := len(indices)):
         factor, step = count // size, int(indices[1] - indices[0]) if count > 1 else 1
         if count == factor * size and np.array_equal(indices, np.arange(count) // factor):
-            return _merged(jnp.repeat(jnp.expand_dims(x, axis + 1), factor, axis + 1), axis)
+            copies = jnp.repeat(jnp.expand_dims(x, axis + 1), factor, axis + 1)
+            return lax.collapse(copies, axis, axis + 2)
         if step > 0 and np.all(np.diff(indices) == step):
             return lax.slice_in_dim(x, int(indices[0]), int(indices[-1]) + 1, step, axis)
     return jnp.take(x, indices, axis, mode="clip")
@@ -70,8 +71,8 @@ def interpolate(
     """The values of a float array at `coordinates`, where entry `i` lies at `i`.
 
     A `stretch` above 1 widens the kernel, against aliasing. Beyond an edge the last entry is
-    repeated, or with `exclude_outside` the other entries share its weight. Unless it
-    `reads_unweighted` neighbours, as some runtimes do, a NaN with no weight reaches no result.
+    repeated, or with `exclude_outside` the other entries share its weight. A NaN with no
+    weight reaches a result only with `reads_unweighted`, as it does in some runtimes.
     """
     axis, size = axis % x.ndim, x.shape[axis]
     xp = _namespace(coordinates, size)
@@ -98,7 +99,7 @@ def interpolate(
 
 
 def _weighted_sum(x: Array, axis: int, taps: Positions, weights: Positions) -> Array:
-    """Reads a few taps at a time. All at once, they would take several times the memory of `x`."""
+    """Sums the weighted taps a few at a time. All at once, they would take too much memory."""
 
     def add(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
         return total + jnp.take(x, column[0], axis, mode="clip") * column[1], None
@@ -114,9 +115,8 @@ def neighbours(coordinates: Any, kernel: Interpolant, stretch: float = 1.0) -> t
     steps = np.arange(1 - reach, reach + 1, dtype=np.int32)
     taps = xp.floor(coordinates)[..., None] + steps
     # Unlike `abs`, this gives a whole coordinate the slope on its right, as PyTorch does.
-    distances = (
-        np.where(steps > 0, 1, -1).astype(np.int8) * (taps - coordinates[..., None]) / stretch
-    )
+    signs = np.where(steps > 0, 1, -1).astype(np.int8)
+    distances = signs * (taps - coordinates[..., None]) / stretch
     return taps, xp.where(distances <= kernel.radius, kernel.weight(distances), 0)
 
 
@@ -142,7 +142,7 @@ def _upsample_linearly(x: Array, axis: int, offsets: np.ndarray, reads_unweighte
     shares = np.abs(offsets).astype(x.dtype)
     other = jnp.where(offsets < 0, before, after)
     other = other if reads_unweighted else jnp.where(shares < NO_WEIGHT, x, other)
-    return _merged(x * (1 - shares) + other * shares, axis)
+    return lax.collapse(x * (1 - shares) + other * shares, axis, axis + 2)
 
 
 def by_matrix(x: Array, axis: int, shares: Array) -> Array:
@@ -155,7 +155,7 @@ def _mixed(shares: Array, x: Array) -> Array:
     product = partial(jnp.tensordot, axes=1, precision="highest")
 
     def with_odd_entries() -> Array:
-        """Counts the terms of either infinity. NaN counts as both."""
+        """The product, found by counting the terms of each infinity. NaN counts as both."""
         is_odd, signs = ~jnp.isfinite(x), jnp.sign(shares)
         count = product(abs(signs), is_odd.astype(x.dtype))
         balance = product(signs, jnp.where(jnp.isinf(x), jnp.sign(x), 0))
@@ -175,10 +175,6 @@ def _mixed_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> t
         tangents[1:],
     )
     return _mixed(*primals), slope
-
-
-def _merged(x: Array, axis: int) -> Array:
-    return lax.collapse(x, axis, axis + 2)
 
 
 def _namespace(positions: Positions, size: Any = 0) -> Any:

@@ -54,7 +54,7 @@ def simple_cell(r: Array, activation: Activation) -> Cell:
 
 
 def gru_cell(r: Array, bias: Array, activations: Sequence[Activation], reset_after: bool) -> Cell:
-    """`r[hidden, 3 * hidden]` and its `bias` hold the update, reset and candidate parts."""
+    """A GRU, whose `r[hidden, 3 * hidden]` and `bias` hold update, reset and candidate parts."""
     gate, candidate = activations
     split = 2 * r.shape[0]
     first, second = (r, None) if reset_after else (r[:, :split], r[:, split:])
@@ -78,7 +78,7 @@ def lstm_cell(
     peepholes: Array | None = None,
     coupled: bool = False,
 ) -> Cell:
-    """`r[hidden, 4 * hidden]` holds the input, output, forget and cell parts.
+    """An LSTM, whose `r[hidden, 4 * hidden]` holds the input, output, forget and cell parts.
 
     `peepholes[3 * hidden]` has the same order. If `coupled`, the cell forgets what it takes in.
     """

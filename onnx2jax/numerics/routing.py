@@ -1,6 +1,6 @@
 """Multiplies each row by the matrix of its own expert, and reads no matrix that is not chosen.
 
-`lax.ragged_dot` multiplies every row by every matrix on a CPU, and cannot take packed weights.
+`lax.ragged_dot` cannot take packed weights, and on some platforms multiplies by every matrix.
 """
 
 import math
@@ -30,18 +30,22 @@ _SIDES: tuple[Side, ...] = ("x", "factors", "y")
 
 def routed(product: Product, experts: Array, x: Array, factors: Array, *codes: Array) -> Array:
     """`product` for each row of `x[..., K]`, with the entries `experts[...]` of the weights."""
-    form = _Form(product, "y", x.shape[-1], _one(factors), len(factors), Settings.current())
-    return _routed_p.bind(*vary_together((x, factors, experts, *codes)), form=form)[0]
+    one = jax.ShapeDtypeStruct(factors.shape[1:], factors.dtype)
+    plan = _Plan(product, "y", x.shape[-1], one, len(factors), Settings.current())
+    return _routed_p.bind(*vary_together((x, factors, experts, *codes)), plan=plan)[0]
 
 
-class _Form(NamedTuple):
-    """The sum of `y * product(x, factors)` is linear in all three. A call takes two of them, and
-    gives the slope for the `wanted` one. So its transposes are such calls too."""
+class _Plan(NamedTuple):
+    """What one call of the primitive computes: the product, or one of its two transposes.
+
+    `(y * product(x, factors)).sum()` is linear in each of its three sides. A call takes two sides,
+    and gives the slope of that sum for the `wanted` one.
+    """
 
     product: Product
     wanted: Side
-    width: int  # That of `x`.
-    factors: jax.ShapeDtypeStruct  # Those of one expert.
+    width: int  # The length of a row of `x`.
+    factors: jax.ShapeDtypeStruct  # The type of one expert's factors.
     experts: int
     settings: Settings
 
@@ -64,24 +68,18 @@ def _pulled_back(linear: Callable[[Array], Array], like: Any, cotangent: Array) 
     return jax.linear_transpose(linear, zeros)(cotangent)[0]
 
 
-def _one(weights: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(weights.shape[1:], weights.dtype)
-
-
 def _tile_size(rows: Any, experts: int) -> int:
-    """Room for a usual expert's rows, since each tile reads and decodes a whole matrix."""
+    """Enough rows for a typical expert, since each tile reads and decodes a whole matrix."""
     if jax.export.is_symbolic_dim(rows):
         return 16
-    return (
-        1 if 2 * rows <= experts else min(2 ** math.ceil(math.log2(2 * rows / experts)), MAX_TILE)
-    )
+    return min(2 ** math.ceil(math.log2(max(2 * rows / experts, 1))), MAX_TILE)
 
 
-def _run(a: Array, b: Array, experts: Array, *codes: Array, form: _Form) -> list[Array]:
+def _run(a: Array, b: Array, experts: Array, *codes: Array, plan: _Plan) -> list[Array]:
     """Sorts the rows by expert, and walks over them in tiles that each have one expert."""
     shape, size = experts.shape, experts.size
-    tile = _tile_size(size, form.experts)
-    experts = jnp.clip(experts.ravel(), 0, form.experts - 1).astype(jnp.int32)
+    tile = _tile_size(size, plan.experts)
+    experts = jnp.clip(experts.ravel(), 0, plan.experts - 1).astype(jnp.int32)
     experts, order = lax.sort_key_val(experts, jnp.arange(size, dtype=jnp.int32))
     experts, order = (jnp.pad(x, (0, tile), constant_values=-1) for x in (experts, order))
 
@@ -90,7 +88,7 @@ def _run(a: Array, b: Array, experts: Array, *codes: Array, form: _Form) -> list
         own, rows = (lax.dynamic_slice_in_dim(x, start, tile) for x in (experts, order))
         rows = jnp.where(own == own[0], rows, -1)
 
-        def read(side: Side, x: Array) -> Array:
+        def read(side: str, x: Array) -> Array:
             if side == "factors":
                 return lax.dynamic_index_in_dim(x, own[0], keepdims=False)
             if size == 0:
@@ -98,64 +96,60 @@ def _run(a: Array, b: Array, experts: Array, *codes: Array, form: _Form) -> list
             found = x.reshape(size, x.shape[-1]).at[rows]
             return found.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-        operands = map(read, (*form.given, *["factors"] * len(codes)), (a, b, *codes))  # type: ignore[arg-type]
-        return own[0], rows, form.of_tile(*operands)
+        operands = map(read, (*plan.given, *["factors"] * len(codes)), (a, b, *codes))
+        return own[0], rows, plan.of_tile(*operands)
 
     def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         start, total = state
         expert, rows, new = part(start)
-        if form.wanted == "factors":
+        if plan.wanted == "factors":
             total = lax.dynamic_update_index_in_dim(total, total[expert] + new, expert, 0)
         else:
             total = total.at[rows].set(new, mode="drop", wrap_negative_indices=False)
         return start + (rows >= 0).sum(dtype=jnp.int32), total
 
-    with form.settings.restored():
+    with plan.settings.restored():
         like = jax.eval_shape(part, jnp.int32(0))[2]
-        is_rows = form.wanted != "factors"
-        total = jnp.zeros(
-            (size, like.shape[1]) if is_rows else (form.experts, *like.shape), like.dtype
-        )
-        first = vary_together((jnp.int32(0), total), a)
+        is_rows = plan.wanted != "factors"
+        whole = (size, like.shape[1]) if is_rows else (plan.experts, *like.shape)
+        first = vary_together((jnp.int32(0), jnp.zeros(whole, like.dtype)), a)
         total = lax.while_loop(lambda state: state[0] < size, step, first)[1]
     return [total.reshape(*shape, like.shape[1]) if is_rows else total]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, form: _Form) -> Any:
-    (a, b, *fixed), bind = primals, partial(_routed_p.bind, form=form)
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: _Plan) -> Any:
+    (a, b, *fixed), bind = primals, partial(_routed_p.bind, plan=plan)
     results = bind(*primals)
-    pairs = [
-        pair for pair in ((tangents[0], b), (a, tangents[1])) if ad.Zero not in map(type, pair)
-    ]
-    slopes = [bind(*pair, *fixed)[0] for pair in pairs]
+    pairs = (tangents[0], b), (a, tangents[1])
+    slopes = [bind(*pair, *fixed)[0] for pair in pairs if ad.Zero not in map(type, pair)]
     return results, [sum(slopes[1:], slopes[0]) if slopes else jnp.zeros_like(results[0])]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, form: _Form) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Any], *args: Any, plan: _Plan) -> list[Array | None]:
     index = 0 if ad.is_undefined_primal(args[0]) else 1
-    known = dict(zip(form.given, args, strict=False))
-    known[form.wanted] = ad.instantiate_zeros(cotangents[0])
-    form = form._replace(wanted=form.given[index])
-    (result,) = _routed_p.bind(*(known[side] for side in form.given), *args[2:], form=form)
+    known = dict(zip(plan.given, args, strict=False))
+    known[plan.wanted] = ad.instantiate_zeros(cotangents[0])
+    plan = plan._replace(wanted=plan.given[index])
+    (result,) = _routed_p.bind(*(known[side] for side in plan.given), *args[2:], plan=plan)
     return [result if i == index else None for i in range(len(args))]
 
 
-def _batch(args: Sequence[Array], axes: Sequence[int | None], *, form: _Form) -> list[Array]:
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, plan: _Plan) -> list[Array]:
     """A batch of inputs is more rows, and a batch of weights is more experts."""
     size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
-    weights = [i for i in range(len(args)) if i > 2 or (i < 2 and form.given[i] == "factors")]
-    are_shared = form.wanted != "factors" and all(axes[i] is None for i in weights)
+    weights = [i for i in range(len(args)) if i > 2 or (i < 2 and plan.given[i] == "factors")]
+    are_shared = plan.wanted != "factors" and all(axes[i] is None for i in weights)
     args = [
         x if are_shared and i in weights else batching.bdim_at_front(x, axes[i], size)
         for i, x in enumerate(args)
     ]
     if are_shared:
-        return _routed_p.bind(*args, form=form)
+        return _routed_p.bind(*args, plan=plan)
     args = [lax.collapse(x, 0, 2) if i in weights else x for i, x in enumerate(args)]
-    firsts = form.experts * lax.broadcasted_iota(args[2].dtype, args[2].shape, 0)
-    args[2] = firsts + jnp.clip(args[2], 0, form.experts - 1)
-    (y,) = _routed_p.bind(*args, form=form._replace(experts=size * form.experts))
-    return [y.reshape(size, form.experts, *y.shape[1:]) if form.wanted == "factors" else y]
+    firsts = plan.experts * lax.broadcasted_iota(args[2].dtype, args[2].shape, 0)
+    args[2] = firsts + jnp.clip(args[2], 0, plan.experts - 1)
+    (y,) = _routed_p.bind(*args, plan=plan._replace(experts=size * plan.experts))
+    return [y.reshape(size, plan.experts, *y.shape[1:]) if plan.wanted == "factors" else y]
 
 
 _routed_p = Primitive("routed")

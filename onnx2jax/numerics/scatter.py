@@ -70,7 +70,7 @@ def _multiply(x: Array, slots: Array, rows: Array) -> Array:
 
 @_multiply.defjvp
 def _multiply_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Differentiates a running product over each slot's rows: with no division, zeros are safe."""
+    """Differentiates a running product over each slot's rows, with no division by a zero."""
     (x, slots, rows), (dx, _, d_rows) = primals, tangents
     order = jnp.argsort(slots)
     slots = slots[order]

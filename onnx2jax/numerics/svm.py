@@ -27,7 +27,7 @@ def radial_kernel(x: Array, vectors: np.ndarray, gamma: float) -> Array:
 def couple(wins: Array) -> Array:
     """Class probabilities from `wins[i, j, sample]`, the chance that class i beats class j.
 
-    This is the second method of Wu, Lin and Weng (2004). It stops where LIBSVM does, since the
+    The method is the second of Wu, Lin and Weng (2004). It stops where LIBSVM does, since the
     exact solution differs from what the model's authors saw in the third digit.
     """
     classes, _, batch = wins.shape

@@ -39,7 +39,7 @@ class Forest:
 def predict(
     forest: Forest, x: Array, count: int, combine: Literal["add", "min", "max"] = "add"
 ) -> Array:
-    """Combines the leaves that the rows of `x` reach into `count` targets. Others are zero."""
+    """Combines the leaves that the rows of `x` reach into `count` targets, 0 by default."""
     if forest.features.max(initial=-1) >= x.shape[1]:
         raise ValueError(f"a tree tests feature {forest.features.max()}, which the input lacks")
     x, batch = lax.stop_gradient(x), x.shape[0]

@@ -43,7 +43,7 @@ class Window(NamedTuple):
 
     @property
     def overlaps(self) -> int:
-        """At most this many of its places cover one entry."""
+        """The most places of the window that cover one entry."""
         axes = zip(self.shape, self.spans, self.strides, strict=True)
         return math.prod(min(size, -(-span // stride)) for size, span, stride in axes)
 
@@ -52,17 +52,17 @@ class Window(NamedTuple):
         return self.shape == self.strides and max(self.dilations, default=1) == 1
 
     def positions(self, x: Array) -> list[Any]:
-        """How many places it takes along each spatial axis."""
+        """How many places the window takes along each spatial axis."""
         axes = zip(x.shape[1:-1], self.padding, self.spans, self.strides, strict=True)
         return [(size + sum(pair) - span) // stride + 1 for size, pair, span, stride in axes]
 
     def covered(self, y: Array) -> list[Any]:
-        """The inverse of `positions`: the least spatial sizes that give those of `y`."""
+        """The inverse of `positions`: the least spatial sizes of an input that gives `y`."""
         axes = zip(y.shape[1:-1], self.padding, self.spans, self.strides, strict=True)
         return [(count - 1) * stride + span - sum(pair) for count, pair, span, stride in axes]
 
     def leading_to(self, sizes: Sequence[Any]) -> "Window":
-        """The same places on those sizes, with the high padding that ends at the last of them."""
+        """The window with its high padding cut to end at its last place on an input of `sizes`."""
         axes = zip(sizes, self.padding, self.spans, self.strides, strict=True)
         padding = [
             (low, high - (n + low + high - span) % step) for n, (low, high), span, step in axes
@@ -74,13 +74,13 @@ class Window(NamedTuple):
         return self._replace(padding=((0, 0),) * len(self.shape))
 
     def reversed(self) -> "Window":
-        """For the transposed convolution, once its input has been spread out by the strides."""
+        """The window of the transposed convolution, whose input is spread out by the strides."""
         axes = zip(self.spans, self.padding, strict=True)
         padding = tuple((span - 1 - low, span - 1 - high) for span, (low, high) in axes)
         return self._replace(strides=(1,) * len(padding), padding=padding)
 
     def along(self, axis: int) -> "Window":
-        """What it does on one spatial axis, leaving the others as they are."""
+        """The window along one spatial axis alone."""
 
         def only(values: Sequence[Any], neutral: Any) -> tuple[Any, ...]:
             return tuple(value if a == axis else neutral for a, value in enumerate(values))
@@ -165,7 +165,7 @@ def same_padding(
     dilations: Sequence[int],
     upper: bool = True,
 ) -> Padding:
-    """The padding that gives `ceil(size / stride)` results. An odd one goes high if `upper`."""
+    """The padding that gives `ceil(size / stride)` results. An odd entry goes high if `upper`."""
     totals = [
         jax.core.max_dim(span - 1 - (size - 1) % stride, 0)
         for size, span, stride in zip(sizes, spans(window, dilations), strides, strict=True)

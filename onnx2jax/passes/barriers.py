@@ -1,6 +1,6 @@
 """Stops XLA from computing a residual stream again in every block.
 
-On a CPU it copies cheap elementwise work into each user. Where every sum feeds the next, as in a
+XLA may copy cheap elementwise work into each user. Where every sum feeds the next, as in a
 ResNet, each block would redo those of all the blocks before it.
 """
 

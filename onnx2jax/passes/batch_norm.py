@@ -1,6 +1,6 @@
 """Folds a batch normalisation into the weights of the convolution before it.
 
-A frozen model does it once. A gradient need not keep the convolution's result, nor sum over it.
+A frozen model folds once. A gradient need not keep the convolution's result, nor sum over it.
 """
 
 import dataclasses
@@ -45,9 +45,9 @@ def _fold(
     factor = widened(scale) * lax.rsqrt(widened(var) + epsilon)
     shift = (-widened(mean) if b is None else widened(b) - mean) * factor + bias
     # As a matrix, since XLA sums slowly over axes of size 1 when it differentiates for `factor`.
-    kernel = lax.collapse(w, 1) * factor[:, None]
-    kernel, shift = materialized((kernel.astype(w.dtype), shift.astype(w.dtype)))
-    return kernel.reshape(w.shape), shift
+    matrix = lax.collapse(w, 1) * factor[:, None]
+    matrix, shift = materialized((matrix.astype(w.dtype), shift.astype(w.dtype)))
+    return matrix.reshape(w.shape), shift
 
 
 _FOLD = Rule(_fold)

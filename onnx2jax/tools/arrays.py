@@ -70,12 +70,10 @@ def write(arrays: Mapping[str, np.ndarray], path: Path) -> None:
 
 
 def as_json(x: np.ndarray) -> Any:
-    """Nested lists. JSON has no complex or infinite numbers, so those become text."""
+    """The array as nested lists, with text for the complex and non-finite numbers JSON lacks."""
 
     def plain(item: Any) -> Any:
-        fits = not isinstance(item, float | complex) or (
-            type(item) is float and math.isfinite(item)
-        )
-        return item if fits else str(item)
+        is_infinite = isinstance(item, float) and not math.isfinite(item)
+        return str(item) if is_infinite or isinstance(item, complex) else item
 
     return jax.tree.map(plain, x.tolist())

@@ -56,7 +56,7 @@ def _inspect(args: argparse.Namespace) -> Outcome:
 
 
 def _check(args: argparse.Namespace) -> Outcome:
-    """Compare with onnxruntime or TensorFlow, and name the first node that differs."""
+    """Compare with onnxruntime, TensorFlow or LiteRT, and name the first node that differs."""
     feeds = _feeds(args, _converted(args)) if args.files else None
     _progress("running the model in both runtimes")
     asked = {"tolerance": args.tolerance, "gradients": args.gradients}
@@ -86,7 +86,7 @@ def _run(args: argparse.Namespace) -> Outcome:
 
 
 def _bench(args: argparse.Namespace) -> Outcome:
-    """Time a model, beside onnxruntime or TensorFlow if that is installed."""
+    """Time a model, beside the runtime that it came from if that is installed."""
     start = time.perf_counter()
     model, key = _converted(args), jax.random.key(args.seed)
     converted = time.perf_counter() - start
@@ -153,7 +153,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             function.__name__[1:], help=function.__doc__, description=function.__doc__
         )
         sub.set_defaults(command=function)
-        sub.add_argument("model", help="an ONNX file, a frozen GraphDef or a SavedModel folder")
+        sub.add_argument("model", help="an ONNX or TFLite file, a GraphDef or a SavedModel folder")
         if function in (_check, _run, _bench):
             files = "inputs: an .npz file of named arrays, NAME=FILE.npy, or .npy files in order"
             sub.add_argument("files", nargs="*", default=[], metavar="INPUT", help=files)

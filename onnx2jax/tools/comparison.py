@@ -18,7 +18,7 @@ from onnx2jax.model.convert import convert
 from onnx2jax.model.model import parts_of
 from onnx2jax.tools import oracles, samples, slopes
 from onnx2jax.tools.distance import relative_error
-from onnx2jax.tools.node_bench import MARGIN, Bench, Errors
+from onnx2jax.tools.node_bench import MARGIN, Errors, NodeBench
 
 _RANDOM = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
@@ -37,8 +37,8 @@ class Report:
     first_difference: str | None  # The first node that is wrong on its own inputs.
     # If outputs differ but no node is wrong: how far rounding alone moves each output.
     rounding: dict[str, float] = field(default_factory=dict)
-    gradients: slopes.Slopes | None = None  # If they were asked for. Then `ok` covers them too.
-    values_ok: bool = True
+    gradients: slopes.Slopes | None = None  # If asked for. Then `ok` covers the gradients too.
+    values_ok: bool = True  # Like `ok`, for the outputs alone.
 
     def __bool__(self) -> bool:
         return self.ok
@@ -67,8 +67,8 @@ def check(
     """Compares each output with onnxruntime, TensorFlow or LiteRT, and finds the first wrong node.
 
     Inputs that `feeds` lacks are made up. `tolerance` bounds an output's relative L2 error,
-    beyond what rounding explains. `gradients` also compares those with finite differences.
-    `options` are those of `convert`.
+    beyond what rounding explains. `gradients` also compares the gradients with finite differences.
+    `options` go to `convert`.
     """
     if options.keys() & {"inputs", "max_sizes", "max_loop_iterations"}:
         raise InputError("the other runtime cannot take inputs= or pad; check without those")
@@ -92,10 +92,8 @@ def check(
                 f"Cut it before its random operators with outputs=[...]"
             )
         culprit, spread = _judged(pair, feeds, tolerance)
-        limits = (tolerance + MARGIN * spread.get(name, 0) for name in errors)
-        ok = not culprit and all(
-            e <= n and e < math.inf for e, n in zip(errors.values(), limits, strict=True)
-        )
+        limits = {name: tolerance + MARGIN * spread.get(name, 0) for name in errors}
+        ok = not culprit and all(e <= limits[name] and e < math.inf for name, e in errors.items())
     inputs = {name: describe(x) for name, x in feeds.items()}
     found = slopes.compare(pair.source, options, feeds, tolerance) if gradients else None
     first = str(culprit) if culprit else None
@@ -103,18 +101,15 @@ def check(
 
 
 class _Pair:
-    """One model in both runtimes. Ours takes the other's random draws in place of its own."""
+    """One model in both runtimes. The converted model takes the other runtime's random draws."""
 
     def __init__(self, origin: Any, options: dict[str, Any]) -> None:
         self._origin, self.options, self.source = origin, options, formats.read(origin)
-        self.model, self.runtime = (
-            convert(self.source, **options),
-            oracles.runtime_of(self.source),
-        )
+        self.model, self.runtime = convert(self.source, **options), oracles.runtime_of(self.source)
         self.graph = parts_of(self.model)[0].graph
         build = formats.frontend_of(self.source).build
         self.whole = build(self.source, options.get("signature"), {}, False)
-        # The other runtime wants every input, also those that the options cut off or fix.
+        # The other runtime wants every input, even one that the options cut off or fix.
         self.specs = [
             (self.graph if name in self.graph.inputs else self.whole).spec(name)
             for name in self.whole.inputs
@@ -149,17 +144,15 @@ class _Pair:
 
 
 def _judged(pair: _Pair, feeds: dict[str, Any], tolerance: float) -> tuple[Node | None, Errors]:
-    """The node at fault. If there is none, how far rounding alone moves each output."""
+    """The first wrong node, or if there is none, how far rounding alone moves each output."""
     names = [name for name in pair.graph.producers if name in pair.visible]
     theirs = pair.theirs(names)(feeds) if names else {}
-    bench = Bench(pair.model, feeds, {name: theirs[name] for name in pair.draws})
-    culprit, errors = bench.first_fault(theirs, pair.runtime, tolerance, pair.whole)
+    bench = NodeBench(pair.model, feeds, {name: theirs[name] for name in pair.draws})
+    culprit, errors = bench.first_wrong_node(theirs, pair.runtime, tolerance, pair.whole)
     if culprit is None:
         return None, bench.spread(errors)
     if rule_of(culprit).chooses and pair.runtime.opened and culprit.writes[0] in pair.visible:
-        condition = bool(
-            (feeds | theirs).get(culprit.inputs[0], bench.weights.get(culprit.inputs[0]))
-        )
+        condition = bool((bench.weights | feeds | theirs).get(culprit.inputs[0]))
         inside = _Pair(pair.runtime.opened(pair.source, culprit, condition), pair.options)
         return _judged(inside, feeds, tolerance)
     return culprit, {}

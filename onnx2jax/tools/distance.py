@@ -8,7 +8,7 @@ import numpy as np
 
 
 def relative_error(got: Any, want: Any) -> float:
-    """The L2 norm of the difference over that of `want`, for arrays, sequences and maps."""
+    """The L2 norm of the difference over the norm of `want`, for arrays, sequences or maps."""
     trees: list[Any] = [jax.tree.structure(x) for x in (got, want)]
     if trees[0] != trees[1]:
         return math.inf

@@ -17,7 +17,7 @@ PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 def export(
     model: Model, platforms: Sequence[str], constraints: Sequence[str], seed: int
 ) -> jax.export.Exported:
-    """The exported function takes the inputs by position, and holds the weights."""
+    """The model as an exported function that holds the weights, and takes inputs by position."""
     if unknown := [name for name in platforms if name not in PLATFORMS]:
         raise InputError(f"there is no platform {unknown[0]}; choose among {', '.join(PLATFORMS)}")
     try:

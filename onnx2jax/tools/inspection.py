@@ -1,4 +1,4 @@
-"""Describes a model, also one that cannot be converted."""
+"""Describes a model, even one that cannot be converted."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -39,9 +39,9 @@ def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) ->
             "bytes": sum(x.nbytes for x in weights.values()),
         }
 
-    groups = (
-        {"params": model.params, "buffers": model.buffers} if model else {"weights": graph.weights}
-    )
+    groups: dict[str, Any] = {"weights": graph.weights}
+    if model:
+        groups = {"params": model.params, "buffers": model.buffers}
     each = {"params": _each_weight(graph, roles)} if each_weight else {}
     return each | {
         "format": source.format,
@@ -110,6 +110,6 @@ def as_text(facts: Mapping[str, Any]) -> str:
 
 
 def _operators(graph: Graph) -> list[str]:
-    """That of each node, but for the nodes that only pass an assertion on."""
+    """Each node's operator, leaving out the nodes that only pass an assertion on."""
     own = (node for node in graph.walk() if node.domain or not all(map(is_internal, node.writes)))
     return [node.operator for node in own]

@@ -10,15 +10,15 @@ from onnx2jax.frontends.tflite import builder, reader, schema, writer
 
 
 def load(
-    _: Any, __: Any, source: Source, outputs: Sequence[str], signature: str | None, tuned: bool
+    source: Source, outputs: Sequence[str], signature: str | None, tuned: bool, **_: Any
 ) -> Callable[[Mapping[str, Any]], list[Any]]:
-    """Only XNNPACK runs MediaPipe's operators, and it keeps no inner tensors."""
+    """A function from the model's inputs to `outputs`."""
     litert = importlib.import_module("ai_edge_litert.interpreter")
     data, built = writer.file_bytes(source), builder.built(source, signature)
+    # Only XNNPACK runs MediaPipe's operators, and it keeps no inner tensors.
     is_fast = tuned or _has_custom_operators(source)
-    if hidden := [
-        n for n in outputs if n not in (built.graph.outputs if is_fast else built.indices)
-    ]:
+    visible = built.graph.outputs if is_fast else built.indices
+    if hidden := [name for name in outputs if name not in visible]:
         raise ValueError(f"it does not keep the tensors {hidden}")
     kernels = "AUTO" if is_fast else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
 
@@ -33,7 +33,7 @@ def load(
     kept = interpreter()
 
     def run(feeds: Mapping[str, Any]) -> list[Any]:
-        current = kept if tuned else interpreter()  # A call may change the state of one.
+        current = kept if tuned else interpreter()  # A call may change an interpreter's state.
         if current.get_signature_list():
             current.get_signature_runner(built.signature)(**feeds)
         else:
@@ -44,12 +44,10 @@ def load(
 
 
 def visible_tensors(source: Source, signature: str | None) -> set[str]:
-    """LiteRT may free the results that nothing reads."""
+    """The outputs, and the inner tensors that LiteRT keeps. It may free any that no node reads."""
     built = builder.built(source, signature)
-    read = (
-        set() if _has_custom_operators(source) else {n for x in built.graph.nodes for n in x.reads}
-    )
-    return {*built.graph.outputs, *(read & built.indices.keys())}
+    nodes = () if _has_custom_operators(source) else built.graph.nodes
+    return {*built.graph.outputs, *(n for node in nodes for n in node.reads if n in built.indices)}
 
 
 def _invoke(interpreter: Any, feeds: Mapping[int, Any]) -> None:

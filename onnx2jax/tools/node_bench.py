@@ -26,7 +26,7 @@ MARGIN = 8
 """Rounding errors may be this many times the effect of random ones of the same size."""
 
 
-class Bench:
+class NodeBench:
     """A model's nodes, each as a program of its own. `draws` stand in for random nodes."""
 
     def __init__(self, model: Model, feeds: Mapping[str, Any], draws: Mapping[str, Any]) -> None:
@@ -39,7 +39,7 @@ class Bench:
         self._programs: dict[Hashable, Program] = {}
         self._rng = np.random.default_rng(0)
 
-    def first_fault(
+    def first_wrong_node(
         self, theirs: Mapping[str, Any], runtime: Runtime, tolerance: float, standard: Graph
     ) -> tuple[Node | None, Errors]:
         """The first node that differs on equal inputs, and the errors of the tensors before it.
@@ -47,7 +47,7 @@ class Bench:
         The `standard` graph has none of the user's rules, and tells what each operator is.
         """
         env, errors = dict(self._given), {}
-        firsts: dict[str, Node] = {}  # Of the nodes that one operator became, which share a name.
+        firsts: dict[str, Node] = {}  # By name, the first of the nodes that one operator became.
         for node in self._nodes:
             got = self._run(node, env)
             want = {name: theirs[name] for name in node.writes if name in theirs}
@@ -86,7 +86,7 @@ class Bench:
         return dict(zip(self._graph.outputs, np.max(moves, 0).tolist(), strict=True))
 
     def _slack(self, node: Node, env: Any, got: Any, name: str) -> float:
-        """What rounding inside the node may amount to, judged by that of its inputs."""
+        """The error that rounding inside the node may explain, judged by jittering its inputs."""
         moved = {n: self._jittered(env[n], _epsilon(env[n])) for n in node.reads}
         change = relative_error(self._run(node, moved)[name], got[name])
         return MARGIN * change if np.isfinite(change) else 0
@@ -100,7 +100,7 @@ class Bench:
         return np.asarray(x * (1 + size * self._rng.standard_normal(x.shape)), x.dtype)
 
     def _stepped(self, codes: np.ndarray, size: float) -> np.ndarray:
-        """Moves as many codes by one step as give that relative error."""
+        """Moves some codes by one step, enough of them for a relative error of `size`."""
         share, limits = size**2 * np.mean(np.square(codes, dtype=float)), np.iinfo(codes.dtype)
         steps = self._rng.choice([-1, 1], codes.shape) * (self._rng.random(codes.shape) < share)
         return np.asarray(np.clip(codes + steps, limits.min, limits.max), codes.dtype)
@@ -126,7 +126,7 @@ class Bench:
         return dict(zip(node.writes, jax.device_get(results), strict=True))
 
     def _program(self, node: Node) -> Program:
-        """Nodes that differ only in their names share one."""
+        """The node as a program, which is shared by nodes that differ only in their names."""
         if not node.subgraphs:
             inputs = tuple(name and f"input {i}" for i, name in enumerate(node.inputs))
             outputs = tuple(name and f"output {i}" for i, name in enumerate(node.outputs))
@@ -134,24 +134,23 @@ class Bench:
         key = node.rule, node.inputs, node.outputs, node.settings
         if key not in self._programs:
             setup = Setup((), self._setup.dtype, self._setup.optimise)
-            self._programs[key] = Program(
-                Graph((node,), node.reads, node.writes), setup, (), Advice()
-            )
+            graph = Graph((node,), node.reads, node.writes)
+            self._programs[key] = Program(graph, setup, (), Advice())
         return self._programs[key]
 
 
 def _is_a_step_off(got: np.ndarray, want: np.ndarray) -> bool:
-    """A step of 8 bits: functions of 16-bit codes come from coarse tables."""
+    """Whether the codes are within one 8-bit step. Functions of int16 codes use coarse tables."""
     step = 256 if want.dtype == np.int16 else 1
     return got.shape == want.shape and np.allclose(np.int64(got), want, rtol=0, atol=step)
 
 
 def _epsilon(x: Value) -> float:
-    """0 for what is not rounded."""
+    """The machine epsilon of a float array, and 0 for any other value."""
     return float(jnp.finfo(x.dtype).eps) if isinstance(x, np.ndarray) and is_float(x) else 0
 
 
 def _like(theirs: Any, ours: Value) -> Value:
-    """Other runtimes have their own forms of strings and sequences, which equal ours by now."""
+    """The other runtime's array. For strings and sequences, which it holds its own way, ours."""
     is_numeric = isinstance(ours, np.ndarray) and not is_host_only(ours)
     return np.asarray(theirs) if is_numeric else ours

@@ -1,4 +1,4 @@
-"""Runs a model in the runtime that it came from, to compare with. Nothing else imports those."""
+"""Runs a model in the runtime that it came from, to compare with."""
 
 import dataclasses
 import importlib
@@ -25,15 +25,16 @@ _Runner = Callable[[dict[str, Any]], Sequence[Any]]
 
 
 class Runtime(NamedTuple):
-    """How to compare with one of the packages that frontends name."""
+    """How to compare with one runtime, such as onnxruntime."""
 
     load: Callable[..., _Runner]
-    # The inner tensors that it can return, and else what it computes for one node on its own.
+    # The inner tensors that the runtime can return.
     visible_tensors: Callable[[Source, str | None], set[str]] = lambda source, signature: set()
+    # For the other tensors: the results of one node on its own, if it can run so.
     run_node: Callable[[Node, Sequence[Any]], list[np.ndarray] | None] = lambda node, inputs: None
     # The model with a choice replaced by the branch that a condition takes, to look inside it.
     opened: Callable[[Source, Node, bool], Any] | None = None
-    # Its integer kernels approximate, so that a right code may be a step away from theirs.
+    # Its integer arithmetic is approximate, so its codes may be one step from the right ones.
     approximates: bool = False
 
 
@@ -56,8 +57,9 @@ def load(
     except ImportError:
         raise InputError(f"comparing needs {name}; install onnx2jax's [{name}] extra") from None
     try:
-        run = _RUNTIMES[name].load(package, origin, source, outputs, signature, tuned)
-    except Exception as error:  # Their errors share no base class.
+        settings = {"package": package, "origin": origin, "signature": signature, "tuned": tuned}
+        run = _RUNTIMES[name].load(source, outputs, **settings)
+    except Exception as error:  # The runtimes' errors share no base class.
         raise ModelError(f"{name} cannot run the model: {summary(error)}") from error
 
     def oracle(feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -68,32 +70,32 @@ def load(
 
 
 def _typed(x: Any, spec: TensorSpec) -> Any:
-    """The other runtimes take only the declared types, and strings as objects."""
+    """`x` as the other runtimes take it: in its declared type, and strings as objects."""
     if spec.kind != "tensor" or spec.dtype is None or x is None:
         return x
     return np.asarray(x, object if spec.dtype.kind == "T" else spec.dtype)
 
 
 def _onnxruntime(
-    runtime: Any, _: Any, source: Source, outputs: Sequence[str], __: str | None, tuned: bool
+    source: Source, outputs: Sequence[str], package: Any, tuned: bool, **_: Any
 ) -> _Runner:
     model = onnx.ModelProto.FromString(source.data)
     declared = {value.name for value in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in outputs if n not in declared)
-    options = runtime.SessionOptions()
+    options = package.SessionOptions()
     options.log_severity_level = 4
     if not tuned:
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.graph_optimization_level = package.GraphOptimizationLevel.ORT_DISABLE_ALL
         _ask_for_exact_products(model.graph)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         writer.write(dataclasses.replace(source, data=model.SerializeToString()), path)
-        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = package.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda feeds: session.run(list(outputs), feeds)
 
 
 def _ask_for_exact_products(graph: onnx.GraphProto) -> None:
-    """MatMulNBits's `accuracy_level` lets onnxruntime round the activations to 8 bits."""
+    """Clears MatMulNBits's `accuracy_level`, which lets onnxruntime round the activations."""
     for node in graph.node:
         for attribute in node.attribute:
             if (node.op_type, attribute.name) == ("MatMulNBits", "accuracy_level"):
@@ -103,7 +105,7 @@ def _ask_for_exact_products(graph: onnx.GraphProto) -> None:
 
 
 def _main_tensors(source: Source, _: str | None) -> set[str]:
-    """Those outside functions and subgraphs."""
+    """The tensors outside functions and subgraphs."""
     return {x for node in onnx.ModelProto.FromString(source.data).graph.node for x in node.output}
 
 
@@ -113,9 +115,8 @@ def _with_branch(source: Source, choice: Node, condition: bool) -> onnx.ModelPro
         model = onnx.load(Path(folder, "model.onnx"))
     nodes = list(model.graph.node)
     at = next(i for i, node in enumerate(nodes) if choice.writes[0] in node.output)
-    branch = onnx.helper.get_node_attr_value(
-        nodes[at], "then_branch" if condition else "else_branch"
-    )
+    side = "then_branch" if condition else "else_branch"
+    branch = onnx.helper.get_node_attr_value(nodes[at], side)
     pairs = zip((value.name for value in branch.output), nodes[at].output, strict=True)
     copies = [onnx.helper.make_node("Identity", [a], [b]) for a, b in pairs if a != b]
     nodes[at : at + 1] = [*branch.node, *copies]
@@ -126,15 +127,15 @@ def _with_branch(source: Source, choice: Node, condition: bool) -> onnx.ModelPro
 
 
 def _tensorflow(
-    tf: Any, origin: Any, source: Source, outputs: Sequence[str], signature: str | None, _: bool
+    source: Source, outputs: Sequence[str], package: Any, origin: Any, signature: Any, **_: Any
 ) -> _Runner:
     if (path := formats.path_of(origin)) is None:
         raise ValueError("it needs a file; write a SavedModel, and pass its folder")
     if source.format == "graph_def":
-        return _frozen_graph(tf, path, outputs)
+        return _frozen_graph(package, path, outputs)
     if source.format == "function":
-        return _keras_file(tf, path, source, outputs)
-    return _saved_model(tf, path, signature, outputs)
+        return _keras_file(package, path, source, outputs)
+    return _saved_model(package, path, signature, outputs)
 
 
 def _keras_file(tf: Any, path: Path, source: Source, outputs: Sequence[str]) -> _Runner:

@@ -18,16 +18,16 @@ SIZES = (32, 64, 224, 256, 512, 1)
 """Sizes to try for free dimensions: most networks take the first, and others one of the rest."""
 
 HEAD_SIZES = (64, 128, 256, 96, 80, 32, 16, 8, 4, 48, 112, 160, 192)
-"""The same for the last dimension of a language model's cache, which some exporters leave free."""
+"""Sizes to try for the last dimension of a language model's cache, if the file leaves it free."""
 
 PAST = 5
-"""The tokens in a cache."""
+"""How many tokens a made-up cache holds."""
 
 
 def first_accepted(
     specs: Sequence[TensorSpec], given: Mapping[str, Any], run: Callable[[dict[str, Any]], Result]
 ) -> tuple[dict[str, Any], Result]:
-    """The first inputs that `run` takes, and its result. Those not `given` are made up."""
+    """The first inputs that `run` takes, and its result. Inputs not `given` are made up."""
     failure: Exception | None = None
     for feeds in _candidates(specs, given):
         try:
@@ -74,9 +74,10 @@ def _is_cache(spec: TensorSpec) -> bool:
 def _shapes(
     specs: Sequence[TensorSpec], named: dict[str, int], size: int, only_last: bool
 ) -> tuple[dict[str, tuple[int, ...]], int, int]:
-    """Gives `size` to free dimensions, or only to last ones. The others, and a batch, get 1.
+    """The inputs' shapes, and a language model's numbers of cached and of new tokens.
 
-    It also returns how many tokens a language model has in its cache, and how many are new.
+    Free dimensions get `size`, or with `only_last` just the last axes do. The others and a batch
+    get 1.
     """
 
     def choose(dim: int | str | None, axis: int, rank: int) -> int:

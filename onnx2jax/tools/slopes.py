@@ -17,7 +17,7 @@ from onnx2jax.model.model import Model, parts_of
 from onnx2jax.tools.distance import relative_error
 
 STEPS = (1e-6, 1e-8, 1e-4)
-"""A large step may cross a kink, and a small one drown in rounding. One must agree."""
+"""Steps to try, of which one must agree. A large one may cross a kink, and a small one drown."""
 
 Arrays = dict[str, Any]
 
@@ -29,7 +29,7 @@ class Slopes:
     first_difference: str | None
     # For each input, param or output with a gradient of zero, the nodes that are the cause.
     blocked: dict[str, list[str]]
-    # Nodes whose gradient is by design not their slope. What follows them cannot be compared.
+    # Nodes whose gradient is by design not their slope. Later tensors cannot be compared.
     uncompared: list[str]
 
     def lines(self) -> Iterable[str]:
@@ -50,7 +50,7 @@ class Slopes:
 
 @jax.enable_x64(True)
 def compare(source: Any, options: Mapping[str, Any], feeds: Arrays, tolerance: float) -> Slopes:
-    """It computes in float64, along one random direction for each input and one for the params."""
+    """Compares in float64, along one random direction for each input and one for the params."""
     model = convert(source, **{**options, "dtype": "float64"})
     blueprint, rng = parts_of(model)[0], np.random.default_rng(0)
     graph, feeds = blueprint.graph, {spec.name: feeds.get(spec.name) for spec in model.inputs}
@@ -89,9 +89,9 @@ def compare(source: Any, options: Mapping[str, Any], feeds: Arrays, tolerance: f
         wrong = {name for name in want if relative_error(got[name], want[name]) > tolerance}
         sources = [node for node in graph.nodes if wrong.intersection(node.writes)]
         sources = [node for node in sources if wrong.isdisjoint(node.reads)]
-        faults = [str(node) for node in sources if not _is_by_design(graph, node)]
-        if faults or not sources:
-            return Slopes(False, errors, next(iter(faults), None), {}, [])
+        culprits = [str(node) for node in sources if not _is_by_design(graph, node)]
+        if culprits or not sources:
+            return Slopes(False, errors, next(iter(culprits), None), {}, [])
         designed |= dict.fromkeys(map(str, sources))
 
     zero = [name for name, g in gradient.items() if not np.any(g)]
@@ -103,7 +103,7 @@ def compare(source: Any, options: Mapping[str, Any], feeds: Arrays, tolerance: f
 
 
 def _balanced(way: Arrays, gradient: Arrays) -> Arrays:
-    """Shorter steps for the weights that matter most, or those would hide a fault in the others."""
+    """Shortens the steps of the weights that matter most, which would hide the others' errors."""
     effects = {name: float(np.linalg.norm(np.ravel(gradient[name] * way[name]))) for name in way}
     least = min(filter(None, effects.values()), default=0)
     return {n: way[n] * max(least / x, 1e-4) for n, x in effects.items() if 0 < x < math.inf}
@@ -144,7 +144,7 @@ def _tangents(run: Callable[[Arrays], Arrays], point: Arrays, way: Arrays) -> Ar
 def _causes(
     graph: Graph, sources: Sequence[str], outputs: Sequence[str], tangents: Arrays
 ) -> dict[str, list[str]]:
-    """The nodes where a change that arrives goes no further."""
+    """For each source and output with no gradient, the nodes at which a change stops."""
     moving = {name for name, tangent in tangents.items() if np.any(tangent)}
     stops = [
         node
@@ -162,7 +162,7 @@ def _causes(
 
 
 def _ancestors(graph: Graph, names: Collection[str]) -> set[str]:
-    """The tensors whose values reach these."""
+    """The named tensors, and all whose values reach them."""
     found = set(names)
     for node in reversed(graph.nodes):
         if found.intersection(node.writes) and not rule_of(node).shape_only:
@@ -171,7 +171,7 @@ def _ancestors(graph: Graph, names: Collection[str]) -> set[str]:
 
 
 def _is_by_design(graph: Graph, node: Node) -> bool:
-    """Whether it has a gradient of its own, or passes one straight through a quantisation."""
+    """Whether the node has a gradient of its own, or passes one straight through a quantisation."""
     inside = [rule_of(inner) for inner in Graph((node,), (), ()).walk()]
     earlier = (graph.producers.get(name) for name in _ancestors(graph, node.reads))
     is_quantised = any(rule_of(other).twin_at for other in earlier if other)

@@ -10,7 +10,7 @@ from onnx2jax.numerics.elementwise import clamp, widened
 def saturating_cast(x: Array, dtype: DTypeLike, saturate: bool = True) -> Array:
     """Converts to `dtype`. A float of 8 bits or fewer stops at its largest finite values.
 
-    Without `saturate`, it overflows to infinity or NaN instead, if it has either.
+    Without `saturate`, such a float overflows to infinity or NaN instead, if it has either.
     """
     dtype = jnp.dtype(dtype)
     if dtype == x.dtype or dtype.itemsize > 1 or not jnp.issubdtype(dtype, jnp.floating):
@@ -24,7 +24,7 @@ def saturating_cast(x: Array, dtype: DTypeLike, saturate: bool = True) -> Array:
 def to_power_of_two(x: Array, rounding: str, saturate: bool = True) -> Array:
     """Converts magnitudes to float8_e8m0fnu, rounding "up", "down" or to the "nearest".
 
-    One out of range gives the nearest end of the range, or NaN without `saturate`.
+    A value out of range gives the nearest end of the range, or NaN without `saturate`.
     """
     x = lax.stop_gradient(_as_wide_float(x))
     info = jnp.finfo(x.dtype)

@@ -21,17 +21,14 @@ def _with_gradient_of(value: Array, other: Array) -> Array:
 def fake_quantize(
     x: Array, low: Array, high: Array, *, num_bits: int = 8, narrow_range: bool = False
 ) -> Array:
-    """The range moves so that zero is one of the levels, and gradients ignore the rounding."""
+    """Rounds `x` to levels that are moved to include zero. Gradients ignore the rounding."""
     steps = 2**num_bits - 1 - narrow_range
     unset = (low == 0) & (high == 0)
     scale = lax.stop_gradient(jnp.where(unset, 1, level_step(low, high, steps)))
     zero = lax.round(jnp.clip(-low / scale, 0, steps))
-    start, end = (
-        _with_gradient_of(-zero * scale, low),
-        _with_gradient_of((steps - zero) * scale, high),
-    )
+    start = _with_gradient_of(-zero * scale, low)
+    end = _with_gradient_of((steps - zero) * scale, high)
     clamped = jnp.where(x < start, start, jnp.where(x > end, end, x))
     rounded = (jnp.floor((clamped - start) / scale + 0.5) - zero) * scale
-    return jnp.where(
-        unset, _with_gradient_of(jnp.zeros_like(x), x), _with_gradient_of(rounded, clamped)
-    )
+    zeros = _with_gradient_of(jnp.zeros_like(x), x)
+    return jnp.where(unset, zeros, _with_gradient_of(rounded, clamped))

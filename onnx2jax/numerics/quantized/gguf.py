@@ -56,7 +56,7 @@ def _q3_k(b: Array) -> Array:
 
 
 def _with_six_bit_scales(b: Array, codes: Array) -> Array:
-    """Q4_K and Q5_K spread eight scales and eight minima over twelve bytes."""
+    """Scales the codes of Q4_K or Q5_K, which hold eight scales and minima in twelve bytes."""
 
     def six_bits(first: Array, low_half: Array) -> Array:
         return jnp.concatenate([first & 63, low_half | first >> 6 << 4], 1)

@@ -56,7 +56,7 @@ def exact(x: Quantized) -> Array:
 
 
 def rearranged(function: Callable[[Array], Array], x: Operand) -> Operand:
-    """Moves the elements of quantised values, and those of their twin."""
+    """Moves the elements of quantised values and of their twin alike."""
     return jax.tree.map(function, x)
 
 
@@ -119,8 +119,8 @@ class Factor(NamedTuple):
     """The right factor of an integer product, with what the product needs of it."""
 
     signed: Array  # As int8, which XLA multiplies fastest.
-    sums: Array  # Of those, for each column or output channel.
-    offset: Array | None  # Their zero point, if the codes were unsigned and have none.
+    sums: Array  # Of the signed codes, for each column or output channel.
+    offset: Array | None  # What making the codes signed has added to their zero point.
     twin: Array | None
 
     @classmethod
@@ -130,7 +130,7 @@ class Factor(NamedTuple):
         return cls(signed, signed.sum(axes, jnp.int32, keepdims=True), offset, twin)
 
     def zero_point(self, stated: Array | None) -> Array | None:
-        """That of the signed codes, as int32."""
+        """The zero point of the signed codes, as int32."""
         terms = [x.astype(jnp.int32) for x in (stated, self.offset) if x is not None]
         return sum(terms[1:], terms[0]) if terms else None
 
@@ -144,7 +144,7 @@ def matmul(a: Quantized, a_zero: Array | None, b: Factor, b_zero: Array | None) 
     (x, x_zero), w_zero = _signed(exact(a), a_zero), b.zero_point(b_zero)
     x = materialized(x)
     result = jnp.matmul(x, b.signed, preferred_element_type=jnp.int32)
-    # A CPU multiplies int8 far faster than it sums it, but not by a single column.
+    # XLA can multiply int8 far faster than it sums it, but not by a single column.
     ones = jnp.ones((x.shape[-1], 2), jnp.int8)
     row_sums = jnp.matmul(x, ones, preferred_element_type=jnp.int32)[..., :1]
     if x_zero is not None:

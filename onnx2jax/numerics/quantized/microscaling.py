@@ -55,5 +55,5 @@ def _exponent(x: Array) -> Array:
 
 
 def _power_of_two(exponent: Array) -> Array:
-    """Exact, unlike `exp2`, and never subnormal, which XLA would flush to zero."""
+    """`2 ** exponent`: exact, unlike `exp2`, and never subnormal, which XLA would flush."""
     return lax.bitcast_convert_type(jnp.maximum(exponent + 127, 1) << 23, jnp.float32)

@@ -23,7 +23,7 @@ class Packed:
     words: Array  # int32 [blocks, words, N]. Each holds the signed codes of consecutive rows.
     scales: Array  # [blocks, N], as are the zeros.
     zeros: Array | None
-    groups: Array | None  # Each row's block of scales, if that is not its own.
+    groups: Array | None  # Each row's index into the scales, if rows are not in order.
     shape: tuple[int, int] = field(metadata={"static": True})
     bits: int = field(metadata={"static": True})
     block: int = field(metadata={"static": True})
@@ -34,7 +34,7 @@ class Packed:
         return self.scales.dtype
 
     def code(self, words: Array, index: Any) -> Array:
-        """What the code at that place of each word stands for, before its zero and scale."""
+        """What the code at `index` in each word stands for, before its zero and scale."""
         code = (words << (32 - self.bits * (index + 1))) >> (32 - self.bits)
         if self.values is None:
             return code.astype(jnp.float32)
@@ -64,9 +64,9 @@ def packed(
     block: int,
     values: tuple[float, ...] | None = None,
 ) -> Packed:
-    """From bytes `[N, blocks, bytes]` of unsigned codes, lowest first, and scales `[N, blocks]`.
+    """The matrix with unsigned codes `data[N, blocks, bytes]` and `scales[N, blocks]`.
 
-    The zeros are in the middle of the codes' range, unless they are given.
+    A byte's lowest code comes first. The zero points default to the middle of the codes' range.
     """
     if 8 % bits:
         wider = 4 if bits < 4 else 8
@@ -83,7 +83,7 @@ def packed(
 
 
 def product(x: Array, w: Array | Matrix | Packed) -> Array:
-    """`x @ w`. Neither it nor its gradient keeps a packed matrix decoded."""
+    """`x @ w`. Neither the product nor its gradient keeps a packed matrix decoded."""
     if not isinstance(w, Packed):
         return x @ w
     if x.shape[-1:] != w.shape[:1]:

@@ -10,15 +10,17 @@ from onnx2jax.numerics.quantized.linear import repeat_blocks
 
 
 def floats(x: Array, w: Array) -> Array:
-    """With the matrix on the left, a CPU does not transpose it."""
+    """`x @ w.T`, with the matrix on the left so that XLA need not transpose it."""
     w = w.astype(x.dtype)
     return (w @ x[0])[None] if x.shape[0] == 1 else (w @ x.T).T
 
 
 @dataclass(frozen=True)
 class Integers:
-    """Packed unsigned codes, with `scales[N, blocks]`. Zero points are packed along the blocks,
-    or along N if they have one axis."""
+    """The product with packed unsigned codes that have `scales[N, blocks]`.
+
+    Zero points are packed along the blocks, or along N if they have one axis.
+    """
 
     bits: int
 
@@ -46,11 +48,10 @@ class Integers:
 
 @dataclass(frozen=True)
 class SmallFloats:
-    """8-bit floats, or pairs of 4-bit ones, with a scale for each `block` of rows and columns."""
+    """The product with 8-bit floats, or pairs of 4-bit ones, with a scale for each `block`."""
 
     block: tuple[int, int]
-    # The codes are stored as K rows of N.
-    is_transposed: bool = False
+    is_transposed: bool = False  # The codes are stored as K rows of N.
 
     def __call__(self, x: Array, scales: Array, codes: Array) -> Array:
         if codes.dtype == jnp.uint8:

@@ -20,8 +20,8 @@ def conv(x: Array, w: Array, window: Window) -> Array:
 
 
 @partial(jax.jit, static_argnames="window")
-def kernel_gradient(x: Array, dy: Array, window: Window) -> Array:
-    """XLA would store each tap's products to sum them, so some rows are added up on the way."""
+def weight_gradient(x: Array, dy: Array, window: Window) -> Array:
+    # XLA would store each tap's products to sum them, so some rows are added up on the way.
     count = min(UNROLLED_ROWS, dy.shape[1])
     extra = -dy.shape[1] % count
     rest = [(0, 0)] * (dy.ndim - 3)

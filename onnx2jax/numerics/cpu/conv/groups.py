@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 MIN_GROUP = 32
-"""A product with fewer channels than this takes about as long."""
+"""A product with fewer channels than this is no quicker."""
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
@@ -13,7 +13,7 @@ def accumulator(dtype: np.dtype) -> np.dtype:
 
 
 def bundled(w: Array, groups: int) -> tuple[Array, int]:
-    """An equal kernel with fewer and larger groups, whose blocks lie along a diagonal."""
+    """Equivalent block-diagonal weights with fewer and larger groups, and the number of groups."""
     *shape, inputs, outputs = w.shape
     fitting = [n for n in range(1, MIN_GROUP // inputs + 1) if groups % n == 0]
     if (size := max(fitting, default=1)) == 1:

@@ -1,6 +1,6 @@
 """Convolutions as matrix products and shifted slices, with gradients of their own.
 
-XLA's CPU kernel is good only for wide images with one group, and its gradients are slower still.
+XLA's own convolution is good only for wide images with one group, and its gradients are slower.
 """
 
 import dataclasses
@@ -25,64 +25,64 @@ from onnx2jax.numerics.conv import (
     absorbing_conv,
     plain_conv,
     plain_conv_transpose,
-    reversed_kernel,
+    reversed_weights,
 )
 from onnx2jax.numerics.cpu.conv import methods
 from onnx2jax.numerics.cpu.conv.groups import MIN_GROUP, accumulator, grouped_product
-from onnx2jax.numerics.cpu.conv.methods import Forms
+from onnx2jax.numerics.cpu.conv.methods import Ready
 from onnx2jax.numerics.preparation import ADAPTERS
 from onnx2jax.numerics.windows import MAX_TAPS, Padding, Window
 
 
-def _with_forms(filter: Filter, may_copy: bool) -> Filter:
-    make = _transposed_forms if filter.transposed else partial(_forms, may_copy=may_copy)
+def _made_ready(filter: Filter, may_copy: bool) -> Filter:
+    make = _ready_transposed if filter.transposed else partial(_ready_weights, may_copy=may_copy)
     window = filter.window([(0, 0)] * len(filter.strides))
     return dataclasses.replace(filter, forms=make(filter.weights, window, filter.groups))
 
 
-def _forms(w: Array, window: Window, groups: int, may_copy: bool = False) -> Forms:
-    return methods.forms(w, window, groups, may_copy) if _takes(w) else {}
+def _ready_weights(w: Array, window: Window, groups: int, may_copy: bool = False) -> Ready:
+    return methods.ready_weights(w, window, groups, may_copy) if _takes(w) else {}
 
 
-def _transposed_forms(w: Array, window: Window, groups: int) -> Forms:
-    """For each phase of the strides, its kernel and the forms of that."""
+def _ready_transposed(w: Array, window: Window, groups: int) -> Ready:
+    """The weights for each phase of the strides, each with its own ready-made weights."""
     if _takes(w) and _multiplies_first(w, window):
         return {(): _by_input(w, groups)}
     if not _takes(w) or not _goes_by_phases(window):
         return {}
-    w, made = reversed_kernel(w, groups), {}
+    w, made = reversed_weights(w, groups), {}
     for firsts in itertools.product(*map(range, map(min, window.strides, window.shape))):
-        kernel, own = _phase(w, window, firsts, window.padding)
-        made[firsts] = kernel, _forms(kernel, own, groups)
+        part, own = _phase(w, window, firsts, window.padding)
+        made[firsts] = part, _ready_weights(part, own, groups)
     return made
 
 
-def conv(x: Array, w: Array, window: Window, groups: int, forms: Forms | None = None) -> Array:
-    """With `forms`, even empty ones, the result is quick to compute and not to differentiate."""
+def conv(x: Array, w: Array, window: Window, groups: int, ready: Ready | None = None) -> Array:
+    """The convolution: quick to differentiate if `ready` is `None`, and else quick to run."""
     if not _takes(w, x) or not window.is_concrete_on(x):
         return absorbing_conv(plain_conv, False, window, groups, x, w)
     w, used = _without_idle_taps(x, w, window)
-    if forms is not None or x.dtype == jnp.int8:
-        return _lowered(x, w, used, groups, forms if forms and used == window else {})
+    if ready is not None or x.dtype == jnp.int8:
+        return _lowered(x, w, used, groups, ready if ready and used == window else {})
     # Under `shard_map`, this is what sums the shards' gradients for a replicated operand.
     x, w = vary_together((x, w))
     return _differentiable("y", used, groups, {"x": x, "w": w})
 
 
 def conv_transpose(
-    x: Array, w: Array, window: Window, groups: int, forms: Forms | None = None
+    x: Array, w: Array, window: Window, groups: int, ready: Ready | None = None
 ) -> Array:
-    """No product is with a zero. Usually each phase of the strides is a convolution of its own."""
+    """The transposed convolution with no products by zero: usually one `conv` for each phase."""
     sizes = window.covered(x)
     is_concrete = all(isinstance(n, int) and n > 0 for n in (*x.shape[1:], *sizes))
     if _takes(w, x) and is_concrete and _multiplies_first(w, window):
-        if forms:
-            return _overlapped(x, forms[()], window, groups)
-        return absorbing_conv(_overlapped_kernel, True, window, groups, x, w)
+        if ready:
+            return _overlapped(x, ready[()], window, groups)
+        return absorbing_conv(_overlapped_by_weights, True, window, groups, x, w)
     if not (_takes(w, x) and is_concrete and _goes_by_phases(window)):
         return absorbing_conv(plain_conv_transpose, True, window, groups, x, w)
     counts = [-(-size // stride) for size, stride in zip(sizes, window.strides, strict=True)]
-    w = reversed_kernel(w, groups)
+    w = reversed_weights(w, groups)
 
     def phase(offsets: tuple[int, ...]) -> Array | None:
         firsts, padding = [], []
@@ -95,9 +95,9 @@ def conv_transpose(
             length = counts[axis] + (taps - 1) * dilation
             firsts.append(first)
             padding.append((before, length - before - x.shape[1 + axis]))
-        kernel, own = _phase(w, window, firsts, padding)
-        kernel, made = forms[tuple(firsts)] if forms else (kernel, forms)
-        return conv(x, kernel, own, groups, made)
+        part, own = _phase(w, window, firsts, padding)
+        part, made = ready[tuple(firsts)] if ready else (part, ready)
+        return conv(x, part, own, groups, made)
 
     phases = list(map(phase, itertools.product(*map(range, window.strides))))
     zeros = jnp.zeros_like(next(y for y in phases if y is not None))
@@ -128,17 +128,17 @@ def _multiplies_first(w: Array, window: Window) -> bool:
 
 
 def _by_input(w: Array, groups: int) -> Array:
-    """A transposed kernel as a matrix: [C / groups, groups * taps * M / groups]."""
+    """Transposed weights as a matrix: [C / groups, groups * taps * M / groups]."""
     w = w.reshape(-1, groups, w.shape[-1] // groups)
     return lax.collapse(w.transpose(2, 1, 0), 1)
 
 
-def _overlapped_kernel(x: Array, w: Array, window: Window, groups: int) -> Array:
+def _overlapped_by_weights(x: Array, w: Array, window: Window, groups: int) -> Array:
     return _overlapped(x, _by_input(w, groups), window, groups)
 
 
 def _overlapped(x: Array, matrix: Array, window: Window, groups: int) -> Array:
-    """Each entry of `x` gives a whole window of results, and those are added where they overlap."""
+    """Makes a whole window of results from each entry of `x`, and adds the overlapping windows."""
     rows = x.reshape(-1, groups, len(matrix))
     if len(matrix) == 1:
         products = rows.astype(accumulator(x.dtype)) * matrix.reshape(1, groups, -1)
@@ -159,7 +159,7 @@ def _phase(
 
 
 def _without_idle_taps(x: Array, w: Array, window: Window) -> tuple[Array, Window]:
-    """Drops the kernel's rims where, on a small image, they only ever meet the padding."""
+    """Drops the outer taps that, on a small image, only ever meet the padding."""
     padding = list(window.padding)
     for axis, count in enumerate(window.positions(x)):
         (low, high), dilation = padding[axis], window.dilations[axis]
@@ -173,18 +173,18 @@ def _without_idle_taps(x: Array, w: Array, window: Window) -> tuple[Array, Windo
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _differentiable(wanted: str, window: Window, groups: int, given: dict[str, Array]) -> Array:
-    """From two of the input "x", the weights "w" and the result "y", what belongs to the third.
+    """The result "y" from the input "x" and the weights "w", or the gradient "w" from "x" and "y".
 
     The convolution and its two gradients are each other's transposes.
     """
     if wanted == "y":
         return _lowered(given["x"], given["w"], window, groups, {})
-    return methods.kernel_gradient(given["x"], given["y"], window, groups).astype(given["x"].dtype)
+    return methods.weight_gradient(given["x"], given["y"], window, groups).astype(given["x"].dtype)
 
 
 @partial(_differentiable.defjvp, symbolic_zeros=True)
 def _jvp(wanted: str, window: Window, groups: int, primals: Any, tangents: Any) -> Any:
-    """The transposes of slices are slow, so the input's gradient is a convolution in its turn."""
+    # The transposes of slices are slow, so the input's gradient is a convolution too.
     (given,), (moves,) = primals, tangents
     back = window.leading_to(given["x"].shape[1:-1])
 
@@ -203,19 +203,19 @@ def _jvp(wanted: str, window: Window, groups: int, primals: Any, tangents: Any) 
     return _differentiable(wanted, window, groups, given), reduce(jnp.add, terms)
 
 
-def _lowered(x: Array, w: Array, window: Window, groups: int, forms: Forms) -> Array:
-    y = methods.conv(x, w, window, groups, forms)
+def _lowered(x: Array, w: Array, window: Window, groups: int, ready: Ready) -> Array:
+    y = methods.conv(x, w, window, groups, ready)
     return y if x.dtype == jnp.int8 else y.astype(x.dtype)
 
 
 def _register(kernel: Kernel, function: Callable[..., Array]) -> None:
     kernel.register(
         "cpu",
-        lambda x, w, forms, **how: function(x, w, forms=forms or {}, **how),
+        lambda x, w, ready, **how: function(x, w, ready=ready or {}, **how),
         transformable=lambda x, w, _, **how: function(x, w, **how),
     )
 
 
 _register(CONV, conv)
 _register(CONV_TRANSPOSE, conv_transpose)
-ADAPTERS["cpu", Filter] = _with_forms
+ADAPTERS["cpu", Filter] = _made_ready

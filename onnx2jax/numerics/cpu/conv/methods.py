@@ -19,40 +19,40 @@ from onnx2jax.numerics.pool import slide
 from onnx2jax.numerics.windows import MAX_TAPS, Window, pad, spread
 
 NARROW_IMAGE = 24
-"""XLA's kernel multiplies one row of results at a time, which is slow for fewer than these."""
+"""XLA multiplies one row of results at a time, which is slow if a row is shorter than this."""
 
 FEW_CHANNELS = 8
-"""With fewer, whole images are quicker to copy than pixels."""
+"""With fewer channels than this, whole images are quicker to copy than pixels."""
 
 THIN_COLUMN, THIN_ROW = 75, 48
-"""The most weights for each output, and the most outputs, with which that copying pays."""
+"""The most weights for each output, and the most outputs, for which copying whole images pays."""
 
 MAX_SCRATCH, BAND = 2**26, 2**24
-"""A method that would need more bytes than the first goes by bands of rows of about the second."""
+"""A method that needs over `MAX_SCRATCH` bytes goes by bands of rows of about `BAND` bytes."""
 
-Forms = dict[tuple[Any, ...], Any]
-"""What has been made of a convolution's weights in advance, under the key of each method."""
+Ready = dict[tuple[Any, ...], Any]
+"""A convolution's weights as each method needs them, made in advance, under the method's key."""
 
 _BUNDLED, _TRANSPOSED = (), ((),)  # Keys must sort beside Winograd's.
 
 
-def forms(w: Array, window: Window, groups: int, may_copy: bool) -> Forms:
+def ready_weights(w: Array, window: Window, groups: int, may_copy: bool) -> Ready:
     """All that `conv` may need of the weights, whatever the size of its input."""
     if _is_depthwise(w, groups) or _piece(w, window, groups):
         return {}
     if _has_long_phases(w, window, groups):
-        return forms(*unfolding.unstrided_kernel(w, window), groups, may_copy)
+        return ready_weights(*unfolding.unstrided_weights(w, window), groups, may_copy)
     if len(window.shape) > 2:
-        return forms(*unfolding.planar_kernel(w, window), groups, may_copy)
+        return ready_weights(*unfolding.planar_weights(w, window), groups, may_copy)
     whole, count = bundled(w, groups)
-    made: Forms = winograd.forms(whole, winograd.choices(w, window, groups))
+    made: Ready = winograd.ready_weights(whole, winograd.choices(w, window, groups))
     if may_copy and groups == 1 and is_large(w):
         made[_TRANSPOSED] = lax.collapse(w, 0, w.ndim - 1).T
     return made if count == groups else {_BUNDLED: whole, **made}
 
 
-def conv(x: Array, w: Array, window: Window, groups: int, forms: Forms) -> Array:
-    """The result has the type that the sums were made in."""
+def conv(x: Array, w: Array, window: Window, groups: int, ready: Ready) -> Array:
+    """The convolution by the best method, in the type that its sums are made in."""
     if piece := _piece(w, window, groups):
         axis, length = piece
         crop = parts.by_taps(x, window, axis)
@@ -64,19 +64,23 @@ def conv(x: Array, w: Array, window: Window, groups: int, forms: Forms) -> Array
         return parts.summed(of_taps, window.shape[axis], length)
     if _is_depthwise(w, groups):
         return depthwise.conv(x, w, window)
-    if rows := _band(x, w, window, groups, forms):
+    if rows := _band(x, w, window, groups, ready):
         crop = parts.by_rows(x, window)
 
         def of_rows(start: Any, length: int) -> Array:
             seen, own = crop(start, length)
-            return _at_once(seen, w, own, groups, forms)
+            return _at_once(seen, w, own, groups, ready)
 
         return parts.joined(of_rows, window.positions(x)[0], rows, 1)
-    return _at_once(x, w, window, groups, forms)
+    return _at_once(x, w, window, groups, ready)
 
 
-def kernel_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
-    """The transpose of `conv` in its weights. What that sums this joins, and the reverse."""
+def weight_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
+    """The gradient of `conv` for its weights.
+
+    `conv` adds up the results of a window's pieces, so their gradients are concatenated. It
+    concatenates bands of rows, so their gradients are added up.
+    """
     shape = (*window.shape, x.shape[-1] // groups, dy.shape[-1])
     w = vary_together(jnp.zeros(shape, x.dtype), x)
     if piece := _piece(w, window, groups, is_tangent=True):
@@ -85,11 +89,11 @@ def kernel_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
 
         def of_taps(start: Any, length: int) -> Array:
             seen, own = crop(start, length)
-            return kernel_gradient(seen, dy, own, groups)
+            return weight_gradient(seen, dy, own, groups)
 
         return parts.joined(of_taps, window.shape[axis], length, axis)
     if _is_depthwise(w, groups):
-        return depthwise.kernel_gradient(x, dy, window)
+        return depthwise.weight_gradient(x, dy, window)
     x = _without_unused(x, dy, window, groups)
 
     def transposed(x: Array, window: Window, dy: Array) -> Array:
@@ -99,8 +103,8 @@ def kernel_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
             and not window.is_tiling
             and math.prod(window.shape) <= MAX_TAPS
         ):
-            return unfolding.kernel_gradient(x, dy, window)
-        product = partial(_at_once, x, window=window, groups=groups, forms={}, is_tangent=True)
+            return unfolding.weight_gradient(x, dy, window)
+        product = partial(_at_once, x, window=window, groups=groups, ready={}, is_tangent=True)
         y, pull_back = jax.vjp(product, w)
         return pull_back(dy.astype(y.dtype))[0].astype(accumulator(w.dtype))
 
@@ -115,7 +119,7 @@ def kernel_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
 
 
 def _without_unused(x: Array, dy: Array, window: Window, groups: int) -> Array:
-    """Zero where only results with no gradient read `x`, so that a NaN there reaches no sum."""
+    """`x`, with zeros where only results with no gradient read it, so that no NaN gets out."""
     rows = dy.reshape(*dy.shape[:-1], groups, dy.shape[-1] // groups)
     back = window.leading_to(x.shape[1:-1]).reversed()
     largest = spread(largest_magnitude(rows), back.padding, window.strides)
@@ -142,58 +146,56 @@ def _piece(
 
 
 def _band(
-    x: Array, w: Array, window: Window, groups: int, forms: Forms, is_tangent: bool = False
+    x: Array, w: Array, window: Window, groups: int, ready: Ready, is_tangent: bool = False
 ) -> int | None:
     """How many rows of the result to compute at a time, if not all."""
     rows, *others = window.positions(x)
-    batch, taps = (
-        1 if jax.export.is_symbolic_dim(x.shape[0]) else x.shape[0],
-        math.prod(window.shape),
-    )
+    batch = 1 if jax.export.is_symbolic_dim(x.shape[0]) else x.shape[0]
+    taps = math.prod(window.shape)
     row = batch * math.prod(others) * (taps * x.shape[-1] + w.shape[-1]) * x.dtype.itemsize
     if rows * row <= MAX_SCRATCH or taps == 1 or _is_tiling(window, groups):
         return None
-    if len(others) < 2 and _is_left_to_xla(x, w, window, groups, forms, is_tangent):
+    if len(others) < 2 and _is_left_to_xla(x, w, window, groups, ready, is_tangent):
         return None
-    tile = 4 if len(others) < 2 else 1  # Winograd's larger one.
+    tile = 4 if len(others) < 2 else 1  # Winograd's larger tile.
     length = math.ceil(rows / math.ceil(rows * row / BAND) / tile) * tile
     return length if length < rows else None
 
 
 def _at_once(
-    x: Array, w: Array, window: Window, groups: int, forms: Forms, is_tangent: bool = False
+    x: Array, w: Array, window: Window, groups: int, ready: Ready, is_tangent: bool = False
 ) -> Array:
-    """If `w` is a tangent, what counts is the speed of the transpose."""
+    """The convolution in one piece. If `w` is a tangent, the method suits the transpose."""
     if _is_tiling(window, groups):
-        return unfolding.tiled(x, w, window, forms.get(_TRANSPOSED))
+        return unfolding.tiled(x, w, window, ready.get(_TRANSPOSED))
     if _has_long_phases(w, window, groups):
         phases = unfolding.unstrided_input(x, window)
-        y = _at_once(phases, *unfolding.unstrided_kernel(w, window), groups, forms, is_tangent)
+        y = _at_once(phases, *unfolding.unstrided_weights(w, window), groups, ready, is_tangent)
         has_zeros = window.shape[0] % window.strides[0] != 0
         return _within_windows(y, x, w, window) if has_zeros and not is_tangent else y
     if len(window.shape) > 2:
         planes = unfolding.planes(x, window, groups)
-        y = _at_once(planes, *unfolding.planar_kernel(w, window), groups, forms, is_tangent)
+        y = _at_once(planes, *unfolding.planar_weights(w, window), groups, ready, is_tangent)
         return y.reshape(x.shape[0], *window.positions(x), w.shape[-1])
     if _is_thin(w, groups) and not is_tangent:
         return unfolding.by_images(x, w, window)
-    if _is_left_to_xla(x, w, window, groups, forms, is_tangent):
+    if _is_left_to_xla(x, w, window, groups, ready, is_tangent):
         return plain_conv(x, w, window, groups)
     whole, count = bundled(w, groups)
-    if tiles := winograd.plan(x, w, window, groups, forms):
-        made = forms[tiles] if tiles in forms else winograd.kernel_at_points(whole, tiles)
+    if tiles := winograd.plan(x, w, window, groups, ready):
+        made = ready[tiles] if tiles in ready else winograd.weights_at_points(whole, tiles)
         return winograd.conv(x, w, made, count, window, tiles, is_tangent)
     if _has_few_outputs(w, groups) and not _unfolds(x, window, groups, is_tangent):
         return unfolding.multiplied_first(x, w, window)
     if count == groups or is_tangent:
-        return unfolding.unfolded(x, whole, count, window, forms.get(_TRANSPOSED))
+        return unfolding.unfolded(x, whole, count, window, ready.get(_TRANSPOSED))
     x, window = pad(x, window.padding), window.unpadded()
-    y = unfolding.unfolded(x, forms.get(_BUNDLED, whole), count, window, None)
+    y = unfolding.unfolded(x, ready.get(_BUNDLED, whole), count, window, None)
     return _within_windows(y, x, w, window)
 
 
 def _within_windows(y: Array, x: Array, w: Array, window: Window) -> Array:
-    """`y` comes from `w` with zeros added, which would spread a NaN or an infinity in `x`."""
+    """Repairs `y` if the zeros that were added to `w` have spread a NaN or an infinity of `x`."""
     if x.dtype == jnp.int8:
         return y
     rows = y.reshape(-1, y.shape[-1])  # With axes of one entry, jax 0.10 would copy it.
@@ -201,9 +203,9 @@ def _within_windows(y: Array, x: Array, w: Array, window: Window) -> Array:
 
 
 def _is_left_to_xla(
-    x: Array, w: Array, window: Window, groups: int, forms: Forms, is_tangent: bool
+    x: Array, w: Array, window: Window, groups: int, ready: Ready, is_tangent: bool
 ) -> bool:
-    if winograd.plan(x, w, window, groups, forms) or _is_thin(w, groups):
+    if winograd.plan(x, w, window, groups, ready) or _is_thin(w, groups):
         return False
     is_ours = _unfolds(x, window, groups, is_tangent) or _has_few_outputs(w, groups)
     return math.prod(window.shape) > MAX_TAPS or not is_ours
@@ -215,7 +217,7 @@ def _unfolds(x: Array, window: Window, groups: int, is_tangent: bool) -> bool:
 
 
 def _is_thin(w: Array, groups: int) -> bool:
-    """Whether it is like an image network's first layer, which XLA's kernel is slow for."""
+    """Whether `w` is like an image network's first layer, for which XLA is slow."""
     *shape, inputs, outputs = w.shape
     is_plain = groups == 1 and len(shape) == 2 and w.dtype == jnp.float32
     is_small = 1 < math.prod(shape) <= MAX_TAPS and w.size // outputs <= THIN_COLUMN

@@ -11,7 +11,7 @@ from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.windows import Window, pad
 
 Part = Callable[[Any, int], Array]
-"""Computes the part that has a start, which may be traced, and a length."""
+"""`part(start, length)` computes one part. The start may be traced."""
 
 
 def summed(part: Part, total: int, length: int) -> Array:
@@ -32,7 +32,7 @@ def joined(part: Part, total: int, length: int, axis: int) -> Array:
 
 
 def by_taps(x: Array, window: Window, axis: int) -> Callable[[Any, int], tuple[Array, Window]]:
-    """For some taps along a spatial axis: what they read of `x`, and their own window."""
+    """A function from a range of taps along `axis` to what they read of `x`, and their window."""
     count, x = window.positions(x)[axis], pad(x, window.padding)
     stride, dilation = window.strides[axis], window.dilations[axis]
 
@@ -46,7 +46,7 @@ def by_taps(x: Array, window: Window, axis: int) -> Callable[[Any, int], tuple[A
 
 
 def by_rows(x: Array, window: Window) -> Callable[[Any, int], tuple[Array, Window]]:
-    """For some places along the first spatial axis: what they read of `x`, and their window."""
+    """A function from a range of the result's rows to what they read of `x`, and their window."""
     first, *others = window.padding
     x = pad(x, [first, *[(0, 0)] * len(others)])
     own = window._replace(padding=((0, 0), *others))

@@ -25,9 +25,9 @@ def conv(
     counts: Sequence[int],
     arrange: Callable[[Array], Array] = jnp.asarray,
 ) -> Array:
-    """`y`, or else the convolution in which each result reads only its own window and group.
+    """`y`, or if it `is_spoilt` a convolution where each result reads only its window and group.
 
-    It has `counts` places along the spatial axes, and `arrange` lays them out as in `y`.
+    There are `counts` results along the spatial axes, and `arrange` lays them out as in `y`.
     """
     groups = x.shape[-1] // w.shape[-2]
 
@@ -41,7 +41,7 @@ def conv(
 
 
 def _tap(x: Array, window: Window, index: Array, counts: Sequence[int], groups: int) -> Array:
-    """What one entry of the window covers at those places, as [places, groups, channels]."""
+    """What one tap of the window reads for `counts` results, as [places, groups, channels]."""
     x = pad(x, window.padding)
     for axis in reversed(range(len(counts))):
         index, offset = jnp.divmod(index, window.shape[axis])

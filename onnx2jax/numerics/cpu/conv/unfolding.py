@@ -14,11 +14,11 @@ from onnx2jax.numerics.cpu.products import MANY_ROWS, has_at_most, transposed_pr
 from onnx2jax.numerics.windows import Window, pad
 
 CACHE_PERIOD = 1024
-"""Rows of a multiple of this many floats evict each other from the cache, so they get some more."""
+"""Rows of a multiple of this many floats evict each other from the cache, so they get longer."""
 
 
-def unstrided_kernel(w: Array, window: Window) -> tuple[Array, Window]:
-    """For the same 1-D convolution with the phases of its stride as further channels."""
+def unstrided_weights(w: Array, window: Window) -> tuple[Array, Window]:
+    """The weights and window of a 1-D convolution, with its stride's phases as more channels."""
     (size,), (stride,), _, _ = window
     taps = math.ceil(size / stride)
     w = jnp.pad(w, [(0, taps * stride - size), (0, 0), (0, 0)]).reshape(taps, -1, w.shape[-1])
@@ -31,21 +31,21 @@ def unstrided_input(x: Array, window: Window) -> Array:
     return pad(x, [(low, length - low - x.shape[1])]).reshape(x.shape[0], length // stride, -1)
 
 
-def planar_kernel(w: Array, window: Window) -> tuple[Array, Window]:
-    """For the same convolution with the taps along its first axis as further channels."""
+def planar_weights(w: Array, window: Window) -> tuple[Array, Window]:
+    """The weights and window of a convolution, with its first axis's taps as more channels."""
     w = lax.collapse(jnp.moveaxis(w, 0, -3), w.ndim - 3, w.ndim - 1)
     return w, Window(window.shape[1:], window.strides[1:], window.padding[1:], window.dilations[1:])
 
 
 def planes(x: Array, window: Window, groups: int) -> Array:
-    """The input for that kernel. The places along the first axis join the batch."""
+    """The input for `planar_weights`. The places along the first axis join the batch."""
     taps = window.along(0).taps(x)
     x = jnp.concatenate([tap.reshape(*tap.shape[:-1], groups, -1) for tap in taps], -1)
     return lax.collapse(lax.collapse(x, x.ndim - 2), 0, 2)
 
 
 def multiplied_first(x: Array, w: Array, window: Window) -> Array:
-    """With few outputs, it is cheaper to shift each tap's product than the input."""
+    """The convolution by shifting each tap's product, not the input, which suits few outputs."""
     products = x @ jnp.moveaxis(w, -2, 0).reshape(x.shape[-1], -1)
     width = w.shape[-1]
     parts = (tap[..., i * width : (i + 1) * width] for i, tap in enumerate(window.taps(products)))
@@ -53,7 +53,7 @@ def multiplied_first(x: Array, w: Array, window: Window) -> Array:
 
 
 def unfolded(x: Array, w: Array, groups: int, window: Window, transposed: Array | None) -> Array:
-    """Lays the taps side by side, for one matrix product in each group."""
+    """The convolution as one matrix product in each group, with the taps laid side by side."""
     taps = [tap.reshape(*tap.shape[:-1], groups, -1) for tap in window.taps(x)]
     patches = jnp.concatenate(taps, -1)
     y = _product(lax.collapse(patches, 0, x.ndim - 1), w, transposed)
@@ -61,7 +61,7 @@ def unfolded(x: Array, w: Array, groups: int, window: Window, transposed: Array 
 
 
 def tiled(x: Array, w: Array, window: Window, transposed: Array | None) -> Array:
-    """Windows that do not overlap are only a reshaping of `x`."""
+    """The convolution for windows that do not overlap, whose patches are only a reshaped `x`."""
     counts, rank = window.positions(x), len(window.shape)
     x = pad(x, window.padding)[:, *map(slice, np.multiply(counts, window.shape))]
     x = x.reshape(x.shape[0], *itertools.chain(*zip(counts, window.shape, strict=True)), -1)
@@ -71,14 +71,14 @@ def tiled(x: Array, w: Array, window: Window, transposed: Array | None) -> Array
 
 
 def _product(rows: Array, w: Array, transposed: Array | None) -> Array:
-    """`transposed` is the kernel as a matrix `[M, taps * C]`, if that has been made."""
+    """Multiplies patches by `w`, or by its ready-made `transposed[M, taps * C]` if quicker."""
     if transposed is not None and has_at_most(MANY_ROWS, rows):
         return transposed_product(rows.squeeze(1), transposed)
     return grouped_product(rows, lax.collapse(w, 0, w.ndim - 1))
 
 
 def by_images(x: Array, w: Array, window: Window) -> Array:
-    """For few channels in one group."""
+    """The convolution by copying whole images, which suits few channels in one group."""
     *counts, width = window.positions(x)
     places = x.shape[0] * math.prod(counts) * width
     if isinstance(places, int) and places % CACHE_PERIOD == 0:
@@ -88,8 +88,8 @@ def by_images(x: Array, w: Array, window: Window) -> Array:
     return y.T.reshape(x.shape[0], *window.positions(x), w.shape[-1])[..., :width, :]
 
 
-def kernel_gradient(x: Array, dy: Array, window: Window) -> Array:
-    """For few channels in one group."""
+def weight_gradient(x: Array, dy: Array, window: Window) -> Array:
+    """The weights' gradient by copying whole images, which suits few channels in one group."""
     columns = lax.collapse(dy, 0, dy.ndim - 1)
     sums = jnp.matmul(_images(x, window), columns, preferred_element_type=accumulator(x.dtype))
     return sums.reshape(*window.shape, x.shape[-1], dy.shape[-1])

@@ -1,7 +1,7 @@
 """Convolution with fewer multiplications (Toom-Cook, known in this use as Winograd's).
 
 Along an axis, `m` results of an `r`-tap filter need only `m + r - 1` products: tiles of the input
-and the kernel are evaluated as polynomials at that many points, multiplied, and interpolated.
+and the weights are evaluated as polynomials at that many points, multiplied, and interpolated.
 """
 
 import math
@@ -25,7 +25,7 @@ POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 
 
 class Tile(NamedTuple):
-    """Along one axis. A kernel longer than `taps` is cut into pieces that lie one tile apart."""
+    """A tile along one axis. A window longer than `taps` is cut into pieces one tile apart."""
 
     results: int
     taps: int
@@ -38,7 +38,7 @@ class Tile(NamedTuple):
         return math.ceil(size / self.taps)
 
     def reach(self, size: int) -> int:
-        """The taps of a kernel, with the zeros that fill its last piece."""
+        """The taps of a window, with the zeros that fill its last piece."""
         return self.pieces(size) * self.taps
 
     def covering(self, results: int, dilation: int) -> int:
@@ -49,14 +49,14 @@ class Tile(NamedTuple):
 Tiles = tuple[Tile, ...]
 
 MAX_RATIO, LARGEST = np.float32(2**8), np.float32(2.0**100)
-"""How many times an entry may exceed all those of a window in its tile, and its own limit."""
+"""An entry may be `MAX_RATIO` times the largest of a window in its tile, and at most `LARGEST`."""
 
-MAX_FORM = 2**24
-"""The most elements of a transformed kernel that is kept. A larger one is made in each call."""
+MAX_READY = 2**24
+"""Transformed weights with more elements than this are not kept, but made in each call."""
 
 
 def choices(w: Array, window: Window, groups: int) -> list[Tiles]:
-    """The tiles that may suit a kernel, for small images and for large ones."""
+    """The tiles that may suit the weights, for small images and for large ones."""
     long_axes = sum(size > 1 for size in window.shape)
     if w.dtype != jnp.float32 or long_axes not in (1, 2) or max(window.strides) > 1:
         return []
@@ -69,12 +69,12 @@ def choices(w: Array, window: Window, groups: int) -> list[Tiles]:
     ]
 
 
-def forms(w: Array, choices: Sequence[Tiles]) -> dict[Tiles, Array]:
+def ready_weights(w: Array, choices: Sequence[Tiles]) -> dict[Tiles, Array]:
     def size(tiles: Tiles) -> int:
         growth = (t.points * t.pieces(n) for t, n in zip(tiles, w.shape, strict=False))
         return math.prod([*growth, *w.shape[-2:]])
 
-    return {tiles: kernel_at_points(w, tiles) for tiles in choices if size(tiles) <= MAX_FORM}
+    return {tiles: weights_at_points(w, tiles) for tiles in choices if size(tiles) <= MAX_READY}
 
 
 def plan(x: Array, w: Array, window: Window, groups: int, made: Container[Tiles]) -> Tiles | None:
@@ -105,11 +105,11 @@ def plan(x: Array, w: Array, window: Window, groups: int, made: Container[Tiles]
 def conv(
     x: Array, w: Array, u: Array, groups: int, window: Window, tiles: Tiles, is_tangent: bool
 ) -> Array:
-    """`u` is `w` after `kernel_at_points`, in that many `groups`.
+    """The convolution of `x` with `w`, given `u`, which is `weights_at_points` of `w` in `groups`.
 
     All of a tile's entries enter each of its results, and then cancel. So what is not finite would
     spread, and so would the rounding error of an entry that dwarfs a window beside it. Such an
-    input is convolved again directly. That cannot be transposed, so a tangent goes without.
+    input is convolved again directly. The repair cannot be transposed, so a tangent skips it.
     """
     sizes = window.positions(x)
     x, window = _padded(x, window, tiles), window.unpadded()
@@ -120,7 +120,7 @@ def conv(
         return _results(y, np.False_, tiles[0])[:, *map(slice, sizes)]
 
     def in_place_of_points(results: Array) -> Array:
-        """XLA stores `y` anyway, whereas it fuses the results with the work that follows."""
+        # The repair writes into `y`, which XLA stores anyway. It fuses the results with later work.
         tiled = results.reshape(*y.shape[1:3], tiles[0].results, *y.shape[3:])
         unused = [(0, len(y) - tiles[0].results)] + [(0, 0)] * (y.ndim - 1)
         return jnp.pad(jnp.moveaxis(tiled, 2, 0), unused)
@@ -173,7 +173,7 @@ def _running_max(x: Array, axis: int, size: int, dilation: int, length: int) -> 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _input_at_points(x: Array, dilations: tuple[int, ...], tiles: Tiles) -> Array:
-    """[points, N, *(tile, phase of the dilation) for each axis, channels]."""
+    """The transformed input: [points, N, *(tile, phase of the dilation) per axis, channels]."""
     shape = [n for size, d in zip(x.shape[1:-1], dilations, strict=True) for n in (size // d, d)]
     v = x.reshape(1, x.shape[0], *shape, x.shape[-1])
     places = range(2, v.ndim - 1, 2)
@@ -187,9 +187,9 @@ def _input_at_points(x: Array, dilations: tuple[int, ...], tiles: Tiles) -> Arra
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _along_second_axis(y: Array, kernel: tuple[int, ...], tiles: Tiles) -> Array:
+def _along_second_axis(y: Array, shape: tuple[int, ...], tiles: Tiles) -> Array:
     """Interpolates along the second axis, if any: [points, N, tile, phase, places, channels]."""
-    for axis, pieces in enumerate(map(Tile.pieces, tiles, kernel)):
+    for axis, pieces in enumerate(map(Tile.pieces, tiles, shape)):
         count = y.shape[2 + 2 * axis] - pieces + 1
         shifts = enumerate(jnp.split(y, pieces, -1) if pieces > 1 else [y])
         y = reduce(lax.add, (lax.slice_in_dim(p, i, i + count, 1, 2 + 2 * axis) for i, p in shifts))
@@ -208,13 +208,13 @@ def _results(y: Array, is_repaired: Array, tile: Tile) -> Array:
     return lax.collapse(jnp.stack([jnp.where(is_repaired, *pair) for pair in pairs], 2), 1, 4)
 
 
-def kernel_at_points(w: Array, tiles: Tiles) -> Array:
-    """[points, inputs, pieces * outputs]."""
+def weights_at_points(w: Array, tiles: Tiles) -> Array:
+    """The transformed weights: [points, inputs, pieces * outputs]."""
     matrix = np.ones((1, 1, 1))
     for tile, size in zip(tiles, w.shape, strict=False):
         count = tile.pieces(size)
         # From the taps of this axis to its points and pieces. The later axes' points come first.
-        own = _matrices(tile).kernel @ np.eye(count * tile.taps, size).reshape(count, -1, size)
+        own = _matrices(tile).weights @ np.eye(count * tile.taps, size).reshape(count, -1, size)
         matrix = np.einsum("abc,epf->paebcf", matrix, own)
         matrix = matrix.reshape(np.prod(np.reshape(matrix.shape, (3, 2)), 1))
     rows = matrix.reshape(-1, matrix.shape[-1]).astype(w.dtype)
@@ -238,19 +238,19 @@ def _combine(matrix: np.ndarray, arrays: Sequence[Array]) -> list[Array]:
 
 class _Matrices(NamedTuple):
     inputs: np.ndarray
-    kernel: np.ndarray
+    weights: np.ndarray
     results: np.ndarray
 
 
 @cache
 def _matrices(tile: Tile) -> _Matrices:
-    """For one axis: `results @ ((kernel @ w) * (inputs @ x))` correlates `x` with `w`."""
+    """For one axis: `results @ ((weights @ w) * (inputs @ x))` correlates `x` with `w`."""
     points = np.array(POINTS[: tile.points - 1], float)
 
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
-    # Lagrange's polynomials. Their divisors go to the kernel, so that the other factors are exact.
+    # Lagrange's polynomials. Their divisors go to the weights, so that other factors are exact.
     roots = [*(np.delete(points, i) for i in range(len(points))), points]
     inputs = np.zeros((tile.points, tile.points))
     for row, own in zip(inputs, roots, strict=True):

@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 JITTER = 0.01
-"""The sparse mixer weighs an expert against those within twice this share of its logit."""
+"""The sparse mixer weighs an expert against the experts within twice this share of its logit."""
 
 
 class _Layer(NamedTuple):
@@ -39,15 +39,12 @@ class _Layer(NamedTuple):
 
     def __call__(self, x: Array, experts: Array) -> Array:
         y = routed(self.product, experts, x, *self.weights)
-        y = (
-            y
-            if self.scale is None
-            else y * jnp.take(self.scale, experts, 0, mode="clip")[..., None]
-        )
+        if self.scale is not None:
+            y *= jnp.take(self.scale, experts, 0, mode="clip")[..., None]
         return y if self.bias is None else y + jnp.take(self.bias, experts, 0, mode="clip")
 
 
-# They are `typed`, or the float16 weights of all experts would be widened in each call.
+# Both operators are `typed`, or the float16 weights of all experts would be widened in each call.
 @microsoft("MoE", product=True, typed=True)
 def mixture_of_experts(
     x: Array,
@@ -61,17 +58,14 @@ def mixture_of_experts(
     **attributes: Any,
 ) -> Array:
     def layer(w: Array | None, bias: Array | None, width: int) -> _Layer | None:
+        if w is None:
+            return None
         # Early files state the two axes in the other order, but store the same rows.
-        return (
-            None if w is None else _Layer(row_formats.floats, (w.reshape(len(w), -1, width),), bias)
-        )
+        return _Layer(row_formats.floats, (w.reshape(len(w), -1, width),), bias)
 
     hidden = x.shape[-1]
-    layers = (
-        layer(w1, b1, hidden),
-        layer(w2, b2, w2.size // len(w2) // hidden),
-        layer(w3, b3, hidden),
-    )
+    inner = w2.size // len(w2) // hidden
+    layers = layer(w1, b1, hidden), layer(w2, b2, inner), layer(w3, b3, hidden)
     return _mixture(x, logits, None, *layers, **attributes)
 
 
@@ -153,7 +147,8 @@ def _integer_layer(
     blocks, width = scales.shape[2], w.shape[2] * 8 // bits
     if width % blocks or (blocks > 1 and block > 0 and blocks * block != width):
         raise ValueError(f"{width} codes are not {blocks} blocks of {block}")
-    return _Layer(row_formats.Integers(bits), (scales, w, *[zeros] * (zeros is not None)), bias)  # type: ignore[arg-type]
+    weights = (scales, w) if zeros is None else (scales, w, zeros)
+    return _Layer(row_formats.Integers(bits), weights, bias)
 
 
 def _mixture(
@@ -209,9 +204,8 @@ def _route(logits: Array, shares: Array | None, k: int, normalize: bool) -> tupl
     best, places = top_k(logits[..., ::-1], k)
     experts = logits.shape[-1] - 1 - places
     if shares is None:
-        return experts, jnp.exp(
-            best - jax.nn.logsumexp(best if normalize else logits, -1, keepdims=True)
-        )
+        log_total = jax.nn.logsumexp(best if normalize else logits, -1, keepdims=True)
+        return experts, jnp.exp(best - log_total)
     weights = jnp.take_along_axis(widened(shares).reshape(logits.shape), experts, -1)
     total = weights.sum(-1, keepdims=True)
     return experts, relu(weights / jnp.where(total == 0, jnp.inf, total) if normalize else weights)
@@ -222,7 +216,6 @@ def _sparse_mixer(logits: Array) -> tuple[Array, Array]:
     best, experts = top_k(logits, 2)
     peaks, logits = best[..., None], logits[..., None, :]
     is_far = lax.stop_gradient((peaks - logits) / jnp.maximum(abs(logits), peaks)) > 2 * JITTER
-    is_taken = (jnp.arange(logits.shape[-1]) == experts[..., :1, None]) & jnp.array(
-        [[False], [True]]
-    )
+    is_best = jnp.arange(logits.shape[-1]) == experts[..., :1, None]
+    is_taken = is_best & jnp.array([[False], [True]])
     return experts, 1 / jnp.exp(jnp.where(is_far | is_taken, -jnp.inf, logits - peaks)).sum(-1)

@@ -20,7 +20,7 @@ def matmul_fp4(
     b: Array,
     scales: Array,
     overall: Array,
-    a_scale: Array | None = None,  # By its definition it changes nothing.
+    a_scale: Array | None = None,  # The operator's definition gives it no effect.
     bias: Array | None = None,
     *,
     block_size: int = 16,
