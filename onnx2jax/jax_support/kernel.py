@@ -14,7 +14,7 @@ from onnx2jax.jax_support.expansion import define_by_expansion
 from onnx2jax.jax_support.settings import Settings, is_wide
 
 Form = Callable[..., Any]
-"""Takes pytrees of arrays by position and hashable settings by keyword, and gives array(s)."""
+"""One way to compute a kernel, from pytrees of arrays by position and settings by keyword."""
 
 
 class Kernel:
@@ -111,9 +111,9 @@ _FIRM_BARRIER = Kernel("materialized", lambda xs: xs, cpu=compat.firm_barrier)
 
 
 def materialized(x: Any, firmly: bool = False) -> Any:
-    """Has a CPU compute `x` once. XLA would copy elementwise work into each loop that uses it.
+    """Has a CPU compute `x` once. XLA would copy elementwise work into each loop that reads `x`.
 
-    Old releases of JAX obey only if asked `firmly`, which there costs a copy.
+    jax 0.10 obeys only if asked `firmly`, at the cost of a copy.
     """
     leaves, structure = jax.tree.flatten(x)
     return jax.tree.unflatten(structure, (_FIRM_BARRIER if firmly else _BARRIER)(leaves))

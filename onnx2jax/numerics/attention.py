@@ -1,4 +1,7 @@
-"""Attention on arrays of shape [batch, heads, sequence, depth], whole and in its steps."""
+"""The steps of attention, on arrays of shape [batch, heads, sequence, depth].
+
+Consecutive heads of the queries may share a head of the keys and values.
+"""
 
 from typing import Any
 
@@ -8,25 +11,6 @@ from jax.export import is_symbolic_dim
 
 from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.numerics.elementwise import widened
-
-
-def attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    bias: Array | None = None,
-    mask: Array | None = None,
-    scale: float | None = None,
-    softcap: float = 0.0,
-) -> Array:
-    """Scaled dot-product attention. Consecutive heads of `q` may share a head of `k` and `v`.
-
-    `bias` and `mask` (True: attend) broadcast to [batch, heads, queries, keys] and apply after
-    the cap. A query that may attend to nothing gives zeros.
-    """
-    logits = masked(capped(scores(q, k, scale), softcap), bias, mask)
-    return mix(probabilities(logits), v).astype(q.dtype)
 
 
 def scores(q: Array, k: Array, scale: float | None = None) -> Array:
@@ -44,6 +28,7 @@ def capped(logits: Array, softcap: float) -> Array:
 
 
 def masked(logits: Array, bias: Array | None, mask: Array | None) -> Array:
+    """The logits plus `bias`, and minus infinity where `mask` is false."""
     logits = logits if bias is None else logits + bias.astype(logits.dtype)
     return logits if mask is None else jnp.where(mask, logits, -jnp.inf)
 

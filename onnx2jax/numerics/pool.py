@@ -121,9 +121,8 @@ def slide(combine: Callable[[Any, Any], Any], x: Any, fill: Any, window: Window)
     is_long = math.prod(window.shape) > 4 * RUN
     for axis in reversed(range(len(window.shape))):
         x = materialized(x, firmly=True) if is_long else x
-        x = _along(
-            combine, x, 1 + axis, window.shape[axis], window.strides[axis], window.dilations[axis]
-        )
+        size, stride, dilation = window.shape[axis], window.strides[axis], window.dilations[axis]
+        x = _along(combine, x, 1 + axis, size, stride, dilation)
     # XLA stores what is padded, and would read that out of order for a transposition that follows.
     return materialized(x, firmly=is_long) if is_long or any(map(any, window.padding)) else x
 

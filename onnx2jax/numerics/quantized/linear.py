@@ -39,7 +39,7 @@ def with_slope_of(smooth: Callable[..., Array], value: Array, *args: Array) -> A
 
 
 @partial(with_slope_of.defjvp, symbolic_zeros=True)
-def _slope(smooth: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _jvp(smooth: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
     value, *args = primals
     moving = {i: t for i, t in enumerate(tangents[1:]) if not isinstance(t, SymbolicZero)}
     tangent = jvp_of_some(lambda *args: smooth(*args).astype(value.dtype), args, moving)[1]
