@@ -1,8 +1,8 @@
 """The interpreter: it applies each node's rule to the values in an environment."""
 
 import contextlib
-import re
-from collections.abc import Callable, Collection, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from onnx2jax.graph.static import Env, Value, is_host_only, is_static, is_symbol
 from onnx2jax.jax_support import faults
 from onnx2jax.jax_support.faults import Fault
 from onnx2jax.jax_support.settings import promotion
+from onnx2jax.numerics.ranges import is_ordered
 from onnx2jax.runtime import precision
 from onnx2jax.runtime.context import Ambient, Context, Pause
 from onnx2jax.runtime.fault_policy import undecided, upstream
@@ -46,7 +47,7 @@ def interpret(ctx: Context, graph: Graph, env: Env) -> list[Value]:
 
 
 def halted(graph: Graph, node: Node, ambient: Ambient) -> Ambient:
-    """Stops the loops in a node whose inputs come from a fault, since they might never end."""
+    """The ambient values for a node, whose loops stop after a fault lest they never end."""
     if not (node.subgraphs and faults.so_far()):
         return ambient
     (found,) = upstream(graph, faults.so_far(), [node.reads])
@@ -61,8 +62,7 @@ def evaluate(ctx: Context) -> None:
     scope = jax.named_scope(printable(node.name or node.writes[0]))
     try:
         with scope, settings, jax.enable_x64(True), faults.collected() as found:
-            results = _apply(ctx, rule, args)
-        results = results if isinstance(results, tuple) else (results,)
+            results = _as_tuple(_apply(ctx, rule, args))
         if any(node.outputs[len(results) :]):
             raise ValueError(f"it names {len(node.outputs)} outputs but has {len(results)}")
     except (Pause, static.Unreadable):
@@ -72,9 +72,9 @@ def evaluate(ctx: Context) -> None:
             raise
         inputs = ", ".join(map(static.describe, args))
         cause = f"{node} with inputs ({inputs}): {summary(error)}"
-        # A traceback prints its cause as it is, and that may quote text from the model.
+        # A traceback prints the cause unescaped, and the cause may quote text from the model.
         shown = error if str(error).replace("\n", "").isprintable() else None
-        advice = "" if ctx.setup.sizes else _advice_on_symbols(cause, args)
+        advice = "" if ctx.setup.sizes else _advice_on_symbols(error, args)
         raise OperatorError(cause + advice) from shown
     if found:
         found = [_of_node(node, fault) for fault in found]
@@ -85,7 +85,8 @@ def evaluate(ctx: Context) -> None:
 
 
 def _of_node(node: Node, fault: Fault) -> Fault:
-    if fault.place:  # It comes from a subgraph.
+    """The fault with the node as its place, and the node's outputs as what it spoils."""
+    if fault.place:  # A node of a subgraph has been named already.
         return replace(fault, tensors=node.writes)
     tensors, error = fault.tensors or node.writes, fault.error or OperatorError
     return replace(fault, place=printable(node), tensors=tensors, error=error)
@@ -93,37 +94,55 @@ def _of_node(node: Node, fault: Fault) -> Fault:
 
 def _apply(ctx: Context, rule: Rule, args: list[Value]) -> Any:
     """Calls a rule with each input on the host or on the device, as the rule and values allow."""
-
-    def call(args: Sequence[Value]) -> Any:
-        function = partial(rule.function, *[ctx] * rule.takes_context, **ctx.node.attributes)
-        return call_foreign(ctx.setup, function, args) if rule.foreign else function(*args)
-
-    def on_device() -> list[Value]:
-        return [x if _stays_static(rule, i, x) else to_device(x) for i, x in enumerate(args)]
-
     if rule.shape_only:
-        return _as_static(ctx, call(args))
+        return _as_static(ctx, _call(ctx, rule, args))
     if rule.on_host(ctx.node) or (any(map(is_host_only, args)) and not ctx.node.subgraphs):
-        if not ctx.between_stages and static.namespace(*args) is not np:
-            raise Pause.for_host(ctx.node)
-        with jax.ensure_compile_time_eval():  # The rule may use JAX for a part, such as indices.
-            return _as_static(ctx, call(static.to_host(args)))
-
+        return _on_host(ctx, rule, args)
     args = _with_static_inputs(ctx, rule, args)
+    if (results := _folded(ctx, rule, args)) is not None:
+        return results
+    return precision.compute(ctx, partial(_call, ctx, rule), _on_device(rule, args))
+
+
+def _call(ctx: Context, rule: Rule, args: Sequence[Value]) -> Any:
+    function = partial(rule.function, *[ctx] * rule.takes_context, **ctx.node.attributes)
+    return call_foreign(ctx.setup, function, args) if rule.foreign else function(*args)
+
+
+def _as_tuple(results: Any) -> tuple[Value, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _on_host(ctx: Context, rule: Rule, args: list[Value]) -> Any:
+    """Calls a rule on NumPy values. The stage ends first if an input is not known yet."""
+    if not ctx.between_stages and static.namespace(*args) is not np:
+        raise Pause.for_host(ctx.node)
+    with jax.ensure_compile_time_eval():  # The rule may use JAX for a part, such as indices.
+        return _as_static(ctx, _call(ctx, rule, static.to_host(args)))
+
+
+def _folded(ctx: Context, rule: Rule, args: list[Value]) -> tuple[Value, ...] | None:
+    """The results of static inputs, computed while tracing, or `None` to leave them to XLA."""
     given = [x for x in args if x is not None]
-    if all(map(is_static, given)) and not ctx.node.subgraphs:
-        wanted, symbolic = ctx.node.writes[0] in ctx.setup.wanted, any(map(is_symbolic, given))
-        native = all(static.type_of(x).isbuiltin == 1 for x in given)
-        if rule.folds and native and (rule.sized or all(x.size <= static.SMALL for x in given)):
-            # What cannot be decided on symbols is decided at run time.
-            with np.errstate(all="ignore"), contextlib.suppress(*[Exception] * symbolic):
-                integers = map(static.type_of, filter(is_integer, given))
-                results = _as_static(ctx, call(args), next(integers, None))
-                if not wanted or symbolic or all(map(is_static, jax.tree.leaves(results))):
-                    return results
-        if wanted and given and not symbolic and not rule.takes_context:
-            return _fold_with_jax(lambda: call(on_device()))
-    return precision.compute(ctx, call, on_device())
+    if ctx.node.subgraphs or not all(map(is_static, given)):
+        return None
+    is_wanted, has_symbols = ctx.node.writes[0] in ctx.setup.wanted, any(map(is_symbolic, given))
+    is_native = all(static.type_of(x).isbuiltin == 1 for x in given)
+    if rule.folds and is_native and (rule.sized or all(x.size <= static.SMALL for x in given)):
+        # What cannot be decided on symbols is decided at run time.
+        with np.errstate(all="ignore"), contextlib.suppress(*[Exception] * has_symbols):
+            integers = map(static.type_of, filter(is_integer, given))
+            results = _as_static(ctx, _call(ctx, rule, args), next(integers, None))
+            if not is_wanted or has_symbols or all(map(is_static, jax.tree.leaves(results))):
+                return _as_tuple(results)
+    if is_wanted and given and not has_symbols and not rule.takes_context:
+        return _as_tuple(_folded_by_jax(lambda: _call(ctx, rule, _on_device(rule, args))))
+    return None
+
+
+def _on_device(rule: Rule, args: list[Value]) -> list[Value]:
+    """The inputs as JAX arrays, except for those that the rule takes as NumPy values."""
+    return [x if _stays_static(rule, i, x) else to_device(x) for i, x in enumerate(args)]
 
 
 def _stays_static(rule: Rule, index: int, x: Value) -> bool:
@@ -134,7 +153,7 @@ def _stays_static(rule: Rule, index: int, x: Value) -> bool:
 
 
 def _with_static_inputs(ctx: Context, rule: Rule, args: list[Value]) -> list[Value]:
-    """The inputs, with the value of each that the rule needs statically."""
+    """The inputs, with NumPy values for the rule's static ones. Pauses if some must be read."""
     node, args = ctx.node, list(args)
     reads: Env = {}
     for index, x in enumerate(args if rule.static else ()):
@@ -154,8 +173,8 @@ def _with_static_inputs(ctx: Context, rule: Rule, args: list[Value]) -> list[Val
     return args
 
 
-def _fold_with_jax(compute: Callable[[], Any]) -> Any:
-    """Computes a static result at once. It is slow, so it serves only what NumPy rules leave."""
+def _folded_by_jax(compute: Callable[[], Any]) -> Any:
+    """Static results from JAX's operations. This is slow, so it serves where NumPy cannot."""
     shapes = jax.tree.leaves(jax.eval_shape(faults.watched(compute))[0])
     if any(jax.export.is_symbolic_dim(x.size) for x in shapes):
         return compute()
@@ -166,7 +185,7 @@ def _fold_with_jax(compute: Callable[[], Any]) -> Any:
 
 
 def _as_static(ctx: Context, result: Any, dtype: Any = None) -> Any:
-    """Makes arrays of NumPy's scalars. Symbolic sizes that state no type get `dtype`."""
+    """The result with arrays for NumPy's scalars. Symbolic sizes without a type get `dtype`."""
     if isinstance(result, tuple | list):
         return type(result)(_as_static(ctx, item, dtype) for item in result)
     if result is None or isinstance(result, jnp.ndarray | dict):
@@ -188,17 +207,23 @@ def _may_wrap(ctx: Context, x: np.ndarray) -> bool:
     )
 
 
-def _advice_on_symbols(cause: str, args: Sequence[Value]) -> str:
+def _advice_on_symbols(error: Exception, args: Sequence[Value]) -> str:
+    """How to constrain the sizes of `jax.export`, if the node that failed has symbolic ones."""
     dims = (d for x in args for d in (x.flat if is_symbolic(x) else getattr(x, "shape", ())))
-    if not any(map(jax.export.is_symbolic_dim, dims)):
+    if not (sizes := list(filter(jax.export.is_symbolic_dim, dims))):
         return ""
-    if bound := re.search(r"min\((\w+), (\d+)\)", cause):
-        example = f" such as '{bound[1]} <= {bound[2]}'"
-    elif undecided := re.search(r"comparison '([^']+)' ([<>]=) '([^']+)'", cause):
-        example = f" such as '{' '.join(undecided.groups())}'"
-    else:
-        example = ""
+    example = next((f" such as '{text}'" for text in _likely_constraints(error, sizes)), "")
     return (
         f". The symbolic sizes may need a constraint{example}: pass constraints=[...] "
         f"to jax.export.symbolic_shape, or --constraint on the command line"
     )
+
+
+def _likely_constraints(error: Exception, sizes: Sequence[Any]) -> Iterator[str]:
+    """Constraints against the usual causes: a size that a slice clamps, or that may be negative."""
+    for size in sizes:
+        largest = bisect_left(range(2**31), True, key=partial(is_ordered, size))
+        clamped = (n for n in sizes if n != size and jax.core.min_dim(n, largest) == size)
+        yield from (f"{n} <= {largest}" for n in clamped)
+    if isinstance(error, jax.errors.InconclusiveDimensionOperation):
+        yield from (f"{size} >= 0" for size in sizes if not is_ordered(0, size))
