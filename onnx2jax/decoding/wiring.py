@@ -25,7 +25,7 @@ SUPPLIED = {
 
 
 FIXED = -1
-"""Stands for the axis of a state that keeps its size: a recurrence's, or a window of tokens."""
+"""The `axis` of a cached tensor that keeps its size, such as a recurrent state or a window."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Pair:
     present: str
     shape: tuple[int, ...]  # With no tokens.
     dtype: np.dtype
-    axis: int  # That of the tokens, or `FIXED`.
-    is_cross: bool  # It holds an encoder's tokens, and is computed once.
+    axis: int  # The axis of the tokens, or `FIXED`.
+    is_cross: bool  # The tensor holds an encoder's tokens, and is computed once.
     is_appended: bool  # The present begins with the past as it was.
 
     @property
@@ -50,22 +50,21 @@ class Pair:
 
 @dataclass(frozen=True)
 class Wiring:
+    """The part that each of a language model's inputs and outputs plays."""
+
     ids: str
     logits: str
     pairs: tuple[Pair, ...]
     masks: tuple[Mask, ...]
     supplied: tuple[TensorSpec, ...]
     others: tuple[str, ...]
-    # Those of the others whose first axis is not the batch, and those of which it is not declared.
-    shared: frozenset[str]
-    doubtful: frozenset[str]
-    # Those of the others whose second axis has the name that it has in the ids.
-    named_like_ids: frozenset[str]
-    # These two hold True for the first call, and False for later ones. They say where the model
-    # takes one token at a time, and where its exporter may have seen only one.
-    stepwise: frozenset[bool]
-    traced_on_one: frozenset[bool]
-    # Only `probes.with_limits` finds these.
+    shared: frozenset[str]  # The others whose first axis is not the batch.
+    doubtful: frozenset[str]  # The others that do not declare whether it is.
+    named_like_ids: frozenset[str]  # The others whose second axis is named like that of the ids.
+    # Two sets of calls, in which True stands for the first call and False for the later ones.
+    stepwise: frozenset[bool]  # The calls that take one token at a time.
+    traced_on_one: frozenset[bool]  # The calls for which the exporter may have seen only one token.
+    # `probes.with_limits` fills in the last two.
     per_token: frozenset[str] = frozenset()  # The others that have an entry for each id.
     most_tokens: int | None = None
 
@@ -79,7 +78,7 @@ class Wiring:
         return any(SUPPLIED[spec.name] == "branch" for spec in self.supplied)
 
     def own_inputs(self, others: Mapping[str, Any], batch: int) -> list[str]:
-        """Those of the other inputs of which each row gets its own part."""
+        """The names of the other inputs that have a part for each row of the batch."""
         return [n for n, x in others.items() if x.shape[:1] == (batch,) and n not in self.shared]
 
 
@@ -135,7 +134,7 @@ def _logits(model: Frozen) -> str:
 
 
 def _masks(specs: Sequence[TensorSpec], length: Any) -> tuple[Mask, ...]:
-    """The mask over the decoder's own tokens. Any other one belongs to an encoder."""
+    """The mask over the decoder's own tokens. Any other mask belongs to an encoder."""
     named = {spec.name: spec for spec in specs}
     mask = named.get("decoder_attention_mask") or named.get("attention_mask")
     if mask is None:
@@ -179,11 +178,12 @@ def _layer(name: str) -> str:
 
 
 def least_shape(spec: TensorSpec) -> tuple[int, ...]:
+    """The declared shape, with 1 for each free dimension."""
     return tuple(dim if isinstance(dim, int) else 1 for dim in spec.shape or ())
 
 
 def _is_batch(dim: Any, batch: Any) -> bool | None:
-    """Whether an axis is declared to be the batch, or not to be. `None` if neither."""
+    """Whether a dimension is the batch, or `None` if its declaration does not tell."""
     if isinstance(dim, int):
         return dim in (1, batch)
     return True if dim is not None and (dim == batch or "batch" in dim.lower()) else None
@@ -218,7 +218,7 @@ def _empty_shape(spec: TensorSpec, axis: int, batch: Any) -> tuple[Any, ...]:
 def _traced_shapes(
     model: Frozen, presents: dict[str, str], stated: dict[str, tuple[Any, ...]]
 ) -> dict[str, tuple[int, ...]]:
-    """A fused attention can do without its past, and then shows the shape that it would have."""
+    """The shapes of the pasts, completed from the presents of a trace that omits the pasts."""
     feeds: Any = {s.name: np.ones(least_shape(s), s.dtype) for s in model.inputs}
     for name, shape in stated.items():
         feeds[name] = None if None in shape else np.zeros(shape, feeds[name].dtype)

@@ -44,7 +44,7 @@ def fixed_tensors(graph: Graph, sources: Collection[str], *, any_rule: bool = Tr
 
 
 def wanted_tensors(graph: Graph, fixed: Collection[str]) -> set[str]:
-    """Those of the `fixed` tensors that some size is computed from."""
+    """The `fixed` tensors that some size is computed from."""
     wanted: set[str] = set()
     for node in reversed(list(graph.walk())):
         is_wanted = not wanted.isdisjoint(node.writes)
@@ -56,7 +56,7 @@ def wanted_tensors(graph: Graph, fixed: Collection[str]) -> set[str]:
 
 
 def shape_arithmetic(graph: Graph) -> set[str]:
-    """The weights and inputs (among other tensors) that decide sizes without the network's help."""
+    """The tensors that decide sizes and come from shapes, small weights and small inputs alone."""
     flowing = flowing_tensors(graph)
 
     def could_be_a_size(name: str) -> bool:
@@ -74,7 +74,7 @@ def shape_arithmetic(graph: Graph) -> set[str]:
 
 
 def flowing_tensors(graph: Graph) -> set[str]:
-    """The tensors whose values, not merely sizes that come from them, reach an output."""
+    """The tensors whose values reach an output other than as shapes or sizes."""
     flowing = set(graph.results)
     for node in reversed(list(graph.walk())):
         if not flowing.isdisjoint(node.writes):

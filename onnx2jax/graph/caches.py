@@ -9,14 +9,14 @@ from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.rule import FactTable
 
 WINDOW: FactTable[Callable[[Mapping[str, Any]], int | None]] = {}
-"""From a node's attributes to how many tokens a cache among its inputs holds, if that slides."""
+"""From a node's attributes to how many tokens its sliding cache holds, if it has one."""
 
 EXTENDS: FactTable[Mapping[int, int]] = {}
 """For an output's position, the position of the input that the output begins with."""
 
 
 def windows(graph: Graph) -> dict[str, int]:
-    """How many tokens each sliding cache holds."""
+    """For each input of a node with a sliding cache, how many tokens the cache holds."""
     rules = ((node, WINDOW.get(node.rule.key)) for node in graph.walk() if node.rule)
     sizes = ((node, window(node.attributes)) for node, window in rules if window)
     return {name: size for node, size in sizes if size is not None for name in node.inputs}

@@ -21,9 +21,9 @@ class Dense(NamedTuple):
     transposed: bool = False  # The matrix arrives as [outputs, inputs].
     x_transposed: bool = False
     scale: float = 1.0
-    matrix: int = 1  # This and the grids are positions among the node's inputs.
+    matrix: int = 1  # The matrix's position among the node's inputs.
     unpacked: tuple[int, int] | None = None  # [inputs, outputs], if the matrix has another shape.
-    # The scale and zero point of the first input and of the result, where they are codes.
+    # If the first input or the result is codes, the positions of its scale and zero point.
     x_grid: tuple[int, ...] = ()
     y_grid: tuple[int, ...] = ()
     flattens: bool = False  # The first input is reshaped to rows of the matrix's depth.
@@ -43,17 +43,17 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
-    """`y` is `scale * x @ matrix`, plus what does not depend on the matrix."""
+    """A weight's use in a dense layer: `y` is `scale * x @ matrix` plus terms without it."""
 
     node: Node
     dense: Dense
-    chain: tuple[Node, ...]  # These turn the weight into the node's input.
+    chain: tuple[Node, ...]  # The nodes that turn the weight into the node's input.
     x: Operand
     y: Operand
     shape: tuple[int, int]  # [inputs, outputs]
     transposed: bool  # The weight is stored as [outputs, inputs].
-    dtype: np.dtype  # That of the floats.
-    sums: tuple[str, str] | None  # If `y` is a product of integer sums and their scale, those two.
+    dtype: np.dtype  # The float type that the layer computes in.
+    sums: tuple[str, str] | None  # The integer sums and their scale, if `y` is their product.
 
 
 class Addition(NamedTuple):
@@ -73,6 +73,8 @@ class Repetition(NamedTuple):
 
 
 class Sites:
+    """Finds the sites of a graph's weights."""
+
     def __init__(self, graph: Graph, types: Mapping[str, Any]) -> None:
         """`types` has the shape and dtype of the weights that the graph itself does not hold."""
         self._constants, self._types = graph.weights, {**graph.weights, **types}
@@ -99,7 +101,7 @@ class Sites:
                 yield from self._after(node.outputs[0], (*chain, node), after, transposed != swaps)
 
     def _swaps_axes(self, node: Node) -> bool | None:
-        """`None` unless the node's result is the same matrix, as floats or transposed."""
+        """True if the node transposes a matrix, False if it copies or decodes one, else `None`."""
         if kind_of(node) in ("identity", "dequantize") or _float_cast(node):
             return False
         if kind_of(node) != "transpose" or not self._constants.keys() >= set(node.inputs[1:]):
@@ -152,6 +154,7 @@ class Sites:
 
 
 def _float_cast(node: Node) -> Any:
+    """The type that the node casts to, if that is a float of at least 16 bits."""
     dtype = node.rule.casts_to(node.attributes) if node.rule and node.rule.casts_to else None
     if dtype is None or dtype.kind == "T" or dtype.itemsize == 1:
         return None

@@ -1,4 +1,4 @@
-"""Element types, and the one place where 64-bit values are narrowed."""
+"""Element types, and the checked narrowing of 64-bit values."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ def fits(x: np.ndarray, dtype: DTypeLike | None = None) -> bool:
 
 
 def narrow(x: np.ndarray) -> np.ndarray:
-    """Casts to the canonical type. JAX would wrap a value that does not fit, so this refuses."""
+    """`x` in its canonical type. A value that does not fit is refused, where JAX would wrap it."""
     if not fits(x):
         worst = max(x.min(), x.max(), key=lambda v: abs(float(v)))
         raise InputError(f"the {x.dtype} value {worst} does not fit in 32 bits; {X64_ADVICE}")

@@ -54,7 +54,7 @@ class Node:
     rule: Rule | None = None
     domain: str = ""
     version: int | None = None
-    # Set where the user pads this node's results: the bound, and the tensor for their true size.
+    # If the user pads this node's results: their capacity, the tensor for their extent, and which.
     bound: int | None = None
     size_output: str = ""
     padded_outputs: tuple[str, ...] = ()
@@ -75,7 +75,7 @@ class Node:
 
     @property
     def settings(self) -> Hashable:
-        """Equal for two nodes of one rule if they do the same to their inputs."""
+        """A key that two nodes of one rule share if they do the same to their inputs."""
         values = (x if isinstance(x, Hashable) else id(x) for x in self.attributes.values())
         return *self.attributes, *values, *map(bool, self.outputs)
 
@@ -102,7 +102,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes between named inputs and outputs. The fields after those belong to a main graph."""
+    """Nodes between named inputs and outputs. Only a main graph has the other fields."""
 
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...]
@@ -117,9 +117,9 @@ class Graph:
     updates: Mapping[str, str] = field(default_factory=dict)
     # For a weight, its key in the source's `tensors`.
     origins: Mapping[str, str] = field(default_factory=dict)
-    # The 64-bit weights that the model holds in 32 bits, as the source has them.
+    # The source's 64-bit values of the weights that the model holds in 32 bits.
     narrowed: Mapping[str, np.ndarray] = field(default_factory=dict)
-    # For each of the weights that the source stores as one, the name of that.
+    # For each of several weights that the source stores as one tensor, that tensor's name.
     merged: Mapping[str, str] = field(default_factory=dict)
     # For a tensor, the tokens of the assertions that it waits for (see `graph/tokens.py`).
     waits: Mapping[str, Collection[str]] = field(default_factory=dict)
@@ -151,7 +151,7 @@ class Graph:
         return self.specs.get(name) or TensorSpec(name)
 
     def walk(self) -> Iterator[Node]:
-        """All nodes in order, each after those of its subgraphs."""
+        """All nodes in order, each after the nodes of its subgraphs."""
         for node in self.nodes:
             for graph in node.subgraphs:
                 yield from graph.walk()

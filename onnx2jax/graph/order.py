@@ -7,7 +7,7 @@ from onnx2jax.graph.graph import Graph, Node
 
 
 def prune(graph: Graph) -> Graph:
-    """Sorts a graph and its subgraphs, and drops the nodes and weights that nothing needs."""
+    """The graph and its subgraphs sorted, without the nodes and weights that nothing needs."""
     nodes = tuple(node.with_subgraphs(prune) for node in graph.nodes)
     graph = graph.replace(nodes=nodes)
     graph = graph.replace(nodes=_needed_nodes(graph, {*graph.inputs, *graph.weights}))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from onnx2jax.graph.analysis import kind_of
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rewriter import rewrite, rule_of
-from onnx2jax.graph.rule import Rule
 
 MASK_FILL = 1e4
 """No learnt weight is this negative, but an additive attention mask is."""
@@ -21,9 +20,9 @@ def is_mask(x: np.ndarray) -> bool:
 
 
 def kept_exact(graph: Graph, is_narrowed: bool) -> Graph:
-    """Marks the products that stand for integers or make angles, which need all their digits.
+    """The graph with `exact` set on the products that stand for integers or make angles.
 
-    With a narrow `dtype=`, it also marks those of masks, and leaves those of quantised values.
+    With a narrow `dtype=`, products of masks are exact too, and those of quantised values are not.
     """
     nodes = list(graph.walk())
     if not any(rule_of(node).product for node in nodes):
@@ -32,6 +31,7 @@ def kept_exact(graph: Graph, is_narrowed: bool) -> Graph:
     wide = counted_tensors(graph, floats) | (_masks(graph, nodes) if is_narrowed else set())
     stepped = set() if is_narrowed else _stepped(nodes)
     angles, ends = _plain_angles(graph, nodes, floats), _before_angles_or_integers(graph, nodes)
+    exact = cache(partial(dataclasses.replace, exact=True))
 
     def marked(node: Node) -> list[Node]:
         rule, result = rule_of(node), node.writes[0]
@@ -41,14 +41,9 @@ def kept_exact(graph: Graph, is_narrowed: bool) -> Graph:
             or not wide.isdisjoint(node.inputs[:2])
             or sum(name in stepped for name in node.inputs) > 1
         )
-        return [dataclasses.replace(node, rule=_exact(rule)) if is_exact else node]
+        return [dataclasses.replace(node, rule=exact(rule)) if is_exact else node]
 
     return rewrite(graph, marked)
-
-
-@cache
-def _exact(rule: Rule) -> Rule:
-    return dataclasses.replace(rule, exact=True)
 
 
 def _masks(graph: Graph, nodes: Sequence[Node]) -> set[str]:
@@ -71,7 +66,7 @@ def _stepped(nodes: Sequence[Node]) -> set[str]:
 
 
 def _plain_angles(graph: Graph, nodes: Sequence[Node], floats: Collection[str]) -> set[str]:
-    """The tensors that lead to a sine or a cosine, and come from at most one of the weights."""
+    """The tensors that lead to a sine or a cosine, and come from at most one of the `floats`."""
     angles: set[str] = set()
     for node in reversed(nodes):
         if kind_of(node) == "periodic" or not angles.isdisjoint(node.writes):
@@ -115,12 +110,12 @@ def counted_tensors(graph: Graph, floats: Collection[str]) -> set[str]:
 
 
 def _is_plain(x: np.ndarray) -> bool:
-    """Not the codes of a quantised weight."""
+    """Whether a weight is a scalar, booleans or wide integers, and so holds no codes."""
     return x.size <= 1 or x.dtype == bool or (x.dtype.kind in "iu" and x.itemsize > 1)
 
 
 def sole_weights(graph: Graph, floats: Collection[str]) -> dict[str, str]:
-    """For each tensor that comes from just one of the float weights, up to a sine, that weight."""
+    """The one weight among `floats` behind each tensor that has just one. A sine ends the trail."""
     source_of = {name: name for name in floats}
     mixed: set[str] = set()
     for node in graph.walk():

@@ -1,4 +1,4 @@
-"""The table that finds a rule for an operator at an opset."""
+"""`Registry`, which finds an operator's rule at an opset, and the rule that changes nothing."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -12,7 +12,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Registry:
-    """The rules of one operator domain. Calling it gives a decorator that adds a rule."""
+    """The rules of one operator domain. A call gives a decorator that adds a rule."""
 
     def __init__(self) -> None:
         self._rules: dict[str, dict[int, Rule]] = {}  # By operator and by first opset.

@@ -1,4 +1,4 @@
-"""The one way in which a graph is rewritten."""
+"""Rewriting a graph: replacing nodes, redirecting tensors, and wrapping rules."""
 
 import dataclasses
 from collections import Counter
@@ -14,14 +14,14 @@ Wrapper = Callable[..., Any]
 
 
 def rewrite(graph: Graph, change: Callable[[Node], Iterable[Node]]) -> Graph:
-    """Replaces each node in order, after those of its subgraphs."""
+    """The graph with `change(node)` in place of each node. A node's subgraphs change first."""
     inner = partial(rewrite, change=change)
     nodes = (new for node in graph.nodes for new in change(node.with_subgraphs(inner)))
     return graph.replace(nodes=tuple(nodes))
 
 
 def redirected(graph: Graph, names: Mapping[str, str]) -> Graph:
-    """Whatever read one of the tensors reads the other in its place."""
+    """The graph with every read of a key of `names` redirected to the name that it maps to."""
 
     def moved(reads: Iterable[str]) -> tuple[str, ...]:
         return tuple(names.get(name, name) for name in reads)
@@ -65,7 +65,7 @@ def use_counts(graph: Graph) -> Counter[str]:
 
 
 class Wrapping:
-    """Puts nodes' functions inside a wrapper. Their rules keep their facts and signatures."""
+    """Gives a node a rule that computes through a wrapper, with the same facts and signature."""
 
     def __init__(self, wrapper: Wrapper) -> None:
         self._wrapper = wrapper

@@ -70,7 +70,7 @@ def namespace(*values: Value) -> Any:
 
 
 def namespace_for(shape: Iterable[Any], *values: Value) -> Any:
-    """Like `namespace`, for an operator whose result of `shape` may dwarf its inputs."""
+    """Like `namespace`, but `jax.numpy` for a numeric result whose `shape` is large or symbolic."""
     size = math.prod(shape)
     if any(map(is_host_only, values)):
         if size > MAX_HOST_ELEMENTS:
@@ -88,12 +88,12 @@ def from_dims(dims: Any, dtype: DTypeLike = np.int64) -> np.ndarray:
 
 
 def symbolic_type(dtype: DTypeLike) -> np.dtype:
-    """The dtype of an array of symbolic sizes that stands for these integers."""
+    """The dtype of an array of symbolic sizes that stands for integers of `dtype`."""
     return np.dtype(object, metadata={"type": np.dtype(dtype)})
 
 
 def type_of(x: Tensor, default: DTypeLike | None = None) -> np.dtype:
-    """The element type in the model, which for symbolic sizes is not that of their array."""
+    """The tensor's element type in the model. For symbolic sizes that is an integer type."""
     if not is_symbolic(x):
         return x.dtype
     return np.dtype((x.dtype.metadata or {}).get("type", default or np.int64))
@@ -106,7 +106,7 @@ def ints(x: Any) -> tuple[Any, ...]:
 
 
 def symbolic_range(start: Tensor, limit: Tensor, step: Tensor) -> jax.Array:
-    """Counts between sizes of which some are symbolic, in the type of `step`."""
+    """`arange` for bounds of which some are symbolic sizes, in the type of `step`."""
     if any(not is_symbolic(x) and scalar(x) % 1 for x in (start, limit, step)):
         raise ValueError("beside a symbolic size, its other inputs must be whole numbers")
     counted = jnp.arange(ints(start)[0], ints(limit)[0], ints(step)[0], dtype=np.int32)
@@ -114,7 +114,7 @@ def symbolic_range(start: Tensor, limit: Tensor, step: Tensor) -> jax.Array:
 
 
 def unit_axes(x: Tensor) -> tuple[int, ...]:
-    """Those of size 1. `==` would call any symbol unequal, but an ordering raises if in doubt."""
+    """The axes of size 1. For a symbol that may be 1, `<=` raises where `==` would say False."""
     return tuple(axis for axis, size in enumerate(x.shape) if 1 <= size <= 1)
 
 
@@ -124,7 +124,7 @@ def scalar(x: Any) -> Any:
 
 
 def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
-    """Converts a value. A static one stays static and as wide as asked, where it can."""
+    """`x` in another type. A static value stays static where it can, and keeps 64 bits."""
     if is_symbolic(x):
         return from_dims(x, dtype) if np.dtype(dtype).kind in "iu" else to_device(x).astype(dtype)
     return x.astype(dtype if is_static(x) else canonical(dtype))
@@ -139,7 +139,7 @@ def survives(x: Tensor, converted: Tensor) -> Tensor:
 
 
 def to_device(x: Value) -> Value:
-    """Hands a static value over to JAX."""
+    """A static value, or a list of them, as JAX arrays. Any other value stays as it is."""
     if isinstance(x, list):
         return [to_device(item) for item in x]
     if is_symbolic(x):
@@ -148,7 +148,7 @@ def to_device(x: Value) -> Value:
 
 
 def to_host(x: Value) -> Value:
-    """Reads a value. This works under `jax.grad`, but not under `jit` or `vmap`."""
+    """The value as NumPy. This works under `jax.grad`, but not under `jit` or `vmap`."""
     if isinstance(x, list):
         return [to_host(item) for item in x]
     if isinstance(x, jax.core.Tracer):
@@ -170,6 +170,7 @@ def is_unreadable(tree: Any) -> bool:
 
 
 def describe(x: Value) -> str:
+    """A value's type and shape for a message, such as `float32[2, 3]`."""
     x = x.source if isinstance(x, Prepared) else x
     if hasattr(x, "shape"):
         dtype = "string" if is_host_only(x) else type_of(x)

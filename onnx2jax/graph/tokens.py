@@ -1,7 +1,7 @@
 """Tokens, the outputs of assertions.
 
-An assertion is a node that only reports a fault. Its token holds nothing, but reading it keeps the
-node alive and passes the fault on. A branch or a loop with assertions has a token too.
+An assertion is a node that only reports a fault. A token holds nothing, but reading one keeps the
+assertion alive and passes its fault on. A branch or a loop with assertions has a token too.
 """
 
 from collections.abc import Iterable
@@ -25,10 +25,10 @@ def is_token(name: str) -> bool:
 
 
 def joined(token: str, others: Iterable[str]) -> Node:
-    """A node whose token stands for the faults of the other tensors, if there are any."""
+    """A node whose token carries the faults of the `others`."""
     return Node(token, "Token", tuple(others), (token,), rule=_JOINED)
 
 
 def after(owner: str, x: str, tokens: Iterable[str]) -> Node:
-    """A node that gives `x`, and with it the faults of the tokens."""
+    """A node that gives `x` unchanged, but with the faults of the tokens."""
     return Node(owner, "After", (x, *tokens), (internal(owner, "checked"),), rule=AFTER)

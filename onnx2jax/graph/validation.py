@@ -1,4 +1,4 @@
-"""Checks, before anything is traced, that a rule can take each node, and JAX each input used."""
+"""Checks before tracing that each node fits a rule, and that JAX has each input's type."""
 
 from collections import Counter
 

@@ -36,7 +36,7 @@ MAX_LOSS = 0.02
 
 
 class Adapter(NamedTuple):
-    """Pickles hold these fields in order, so each keeps its meaning."""
+    """One weight's adapter. Pickles hold the fields in order, so each must keep its meaning."""
 
     weight: str
     rank: int
@@ -54,7 +54,7 @@ class Adapter(NamedTuple):
 def adapters_for(
     graph: Graph, types: Types, learnt: Collection[str], names: Sequence[str], rank: int, alpha: Any
 ) -> list[Adapter]:
-    """One for each of the weights that is a matrix. `learnt` are no masks, scales or the like."""
+    """An adapter for each matrix among `names`. `learnt` excludes masks, scales and the like."""
     sites, used_as, users = Sites(graph, types), uses_of(graph), users_of(graph, types)
     adapters, reached = [], set()
     for name in dict.fromkeys(name for name in names if name not in graph.updates):
@@ -95,7 +95,7 @@ def _is_matrix(x: jax.ShapeDtypeStruct) -> bool:
 
 
 def _rows(shape: tuple[int, ...], users: Sequence[Node]) -> int:
-    """A kernel's output channels if they are known, or else what gives the smallest adapter."""
+    """The rows of a weight as a matrix: its output channels, or what keeps the adapter smallest."""
     if "conv" in map(kind_of, users):
         return shape[0]
     splits = (math.prod(shape[:axis]) for axis in range(len(shape)))
@@ -103,7 +103,7 @@ def _rows(shape: tuple[int, ...], users: Sequence[Node]) -> int:
 
 
 def types_of(adapters: Sequence[Adapter], types: Types) -> dict[str, jax.ShapeDtypeStruct]:
-    """Adapters take small steps, which 16 bits would lose."""
+    """The shapes and types of `A` and `B`. They have at least 32 bits, to keep small steps."""
     is_wide = any(x.dtype == np.float64 for x in types.values())
     return {
         key: jax.ShapeDtypeStruct(shape, np.float64 if is_wide else np.float32)
@@ -113,7 +113,7 @@ def types_of(adapters: Sequence[Adapter], types: Types) -> dict[str, jax.ShapeDt
 
 
 def initial(adapters: Sequence[Adapter], types: Types, rng: Array) -> dict[str, Array]:
-    """`A` is uniform within `1 / sqrt(inputs)`, and `B` is zero."""
+    """The adapters' first weights: `A` is uniform within `1 / sqrt(inputs)`, and `B` is zero."""
     weights: dict[str, Array] = {}
     for adapter in adapters:
         a, b = (types[key] for key in adapter.keys)
@@ -124,9 +124,10 @@ def initial(adapters: Sequence[Adapter], types: Types, rng: Array) -> dict[str, 
 
 
 def adapted(graph: Graph, types: Types, adapters: Sequence[Adapter]) -> Graph:
+    """The graph with each adapter's product beside its sites, and the sum for other readers."""
     sites = Sites(graph, types)
     found = [(adapter, site) for adapter in adapters for site in sites.of(adapter.weight)]
-    # A site reads the weight through nodes of its own, since others are to see the sum.
+    # A site reads the weight through nodes of its own, since other readers get the sum.
     reading = {site.node: (adapter, site) for adapter, site in found if adapter.is_merged}
     writing = {_changed(site): (adapter, site) for adapter, site in found}
 
@@ -169,7 +170,7 @@ def as_saved(adapter: Adapter, weights: Mapping[str, Any], stored: np.dtype) -> 
 
 
 def merged(adapters: Sequence[Adapter], weights: Mapping[str, Any]) -> dict[str, Any]:
-    """The base weights, with the adapters added to those that hold floats."""
+    """The base weights, with each adapter that can be merged added to its weight."""
     own = {key for adapter in adapters for key in adapter.keys}
     sums = {
         a.weight: np.asarray(_sum(*(weights[key] for key in (a.weight, *a.keys)), adapter=a))
@@ -182,7 +183,7 @@ def merged(adapters: Sequence[Adapter], weights: Mapping[str, Any]) -> dict[str,
 def additions(
     adapters: Sequence[Adapter], weights: Mapping[str, Any], tuned: Graph, whole: Graph
 ) -> Iterator[Addition | Repetition]:
-    """What the `whole` source needs for adapters that are not merged. `tuned` may be a part."""
+    """What to add to the `whole` source for unmerged adapters. `tuned` may be a cut of it."""
     sites, used = Sites(whole, {}), Sites(tuned, weights)
     for adapter in (adapter for adapter in adapters if not adapter.is_merged):
         found = {site.y.name: site for site in sites.of(adapter.weight)}
@@ -213,6 +214,7 @@ def _changed(site: Site) -> str:
 
 
 def _from_own_chain(adapter: Adapter, site: Site) -> Iterator[Node]:
+    """Copies of a site's chain and node that read the stored weight."""
     name = internal(adapter.weight, "stored")
     for step in site.chain:
         inputs, name = (name, *step.inputs[1:]), internal(step.outputs[0], site.y.name)
@@ -234,7 +236,7 @@ def _adapter_node(adapter: Adapter, site: Site, base: str) -> Node:
 
 
 def _factors(a: Any, b: Any, flipped: bool) -> tuple[Any, Any]:
-    """A tied weight may be used both ways round."""
+    """`down` and `up` for `x @ down @ up`. A tied weight may be used `flipped`."""
     return (b, a) if flipped else (a.T, b.T)
 
 
@@ -253,6 +255,7 @@ def _beside(
     flipped: bool,
     dense: Dense,
 ) -> Quantized:
+    """A site's result `y` plus the adapter's product. `unit` is the scale of integer sums."""
     x = exact(x) if x_scale is None else dequantize(x, x_scale.reshape(()), x_zero_point)
     down, up = _factors(a, b, flipped)
     x = x.reshape(-1, len(down)) if dense.flattens else x

@@ -18,7 +18,7 @@ from onnx2jax.runtime.context import Context, Pause
 
 
 def with_assertions(graph: Graph) -> Graph:
-    """The graph with results that read their tokens. It takes the same inputs as without them."""
+    """The graph with each result reading the tokens that it waits for. The inputs stay the same."""
     if not graph.waits:
         return graph
     graph = _isolated(graph)
@@ -44,7 +44,7 @@ def with_assertions(graph: Graph) -> Graph:
 
 
 def without_assertions(graph: Graph) -> Graph:
-    """The graph as it would be if it had none, less the weights that only they need."""
+    """The graph without its assertions, and without the weights that only assertions need."""
     if not graph.waits:
         return graph
 
@@ -56,8 +56,8 @@ def without_assertions(graph: Graph) -> Graph:
 
 
 def _isolated(graph: Graph) -> Graph:
-    """Each assertion as one node, which also computes what nothing else needs."""
-    bare = prune(without_assertions(graph))
+    """The graph with each assertion as one node, which also computes what only assertions need."""
+    bare = without_assertions(graph)
     needed = {name for node in bare.walk() for name in node.writes if not is_token(name)}
     carried = {name for node in graph.walk() for inner in node.subgraphs for name in inner.inputs}
     available = {*needed, *carried, *graph.inputs, *graph.weights}
@@ -72,7 +72,7 @@ def _isolated(graph: Graph) -> Graph:
             return [node]
         check = _own_graph(node, token, private)
         if not all(name in available or is_token(name) for name in check.captures):
-            return [joined(token, ())]  # It is about a part that the user has cut off.
+            return [joined(token, ())]  # The user has cut off the part that it checks.
         if unknown := unsupported_operators(check):
             warn(f"the assertion of {node} is left out: there is no rule for {', '.join(unknown)}")
             return [joined(token, ())]
@@ -82,7 +82,7 @@ def _isolated(graph: Graph) -> Graph:
 
 
 def _own_graph(node: Node, token: str, private: Mapping[str, Node]) -> Graph:
-    """A copy of the node and of the `private` nodes that it needs."""
+    """A graph of renamed copies of the node and of the `private` nodes that it needs."""
     found, stack = {node: None}, list(node.reads)
     while stack:
         if (producer := private.get(stack.pop())) and producer not in found:

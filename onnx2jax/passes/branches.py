@@ -12,7 +12,7 @@ from onnx2jax.runtime.interpreter import evaluate, interpret
 
 
 def take_fixed_branches(graph: Graph, constants: Mapping[str, np.ndarray]) -> Graph:
-    """Nodes that only a dropped branch needed remain, to be pruned."""
+    """The graph with each choice that `constants` decide replaced by its branch, but unpruned."""
     deciding: set[str] = set()
     for node in reversed(list(graph.walk())):
         if node.rule and node.rule.chooses:

@@ -1,6 +1,6 @@
 """Lets gradients pass through the codes that a quantised graph computes and consumes.
 
-Each such tensor gets a float32 twin (see `numerics.quantization`) that goes the same way. The
+Each such tensor gets a float32 twin (see `Codes`) that passes through the same operators. The
 tensor itself keeps its name and type, and XLA drops the twins where no derivative is taken.
 """
 
@@ -51,7 +51,7 @@ def _new_twin(name: str, twins: dict[str, str]) -> str:
 
 
 def _with_twins(node: Node, rule: Rule, twins: dict[str, str]) -> list[Node]:
-    """A quantised operator that also reads its inputs' twins, and writes its result's."""
+    """The nodes for a quantised operator that reads its inputs' twins and writes its result's."""
     inputs, outputs, pairs = list(node.inputs), node.outputs, []
     for index, name in enumerate(node.inputs):
         if name in twins and rule.slot(index) in rule.codes:
@@ -64,7 +64,7 @@ def _with_twins(node: Node, rule: Rule, twins: dict[str, str]) -> list[Node]:
 
 
 def _cast(node: Node, dtype: jnp.dtype | None, twins: dict[str, str]) -> list[Node]:
-    """A cast to a float takes the tangent over from the twin, and one to an integer keeps it."""
+    """The nodes for a cast of codes. A float gets the twin's tangent, and an integer the twin."""
     (result,), twin = node.outputs, twins[node.inputs[0]]
     if dtype is None or dtype.kind == "T":
         return [node]
@@ -80,6 +80,7 @@ def _cast(node: Node, dtype: jnp.dtype | None, twins: dict[str, str]) -> list[No
 
 
 def _repeated_for_twins(node: Node, passed: slice, twins: dict[str, str]) -> Iterator[Node]:
+    """A copy of the node that does to the twins what the node does to the `passed` inputs."""
     inputs = list(node.inputs)
     positions = [i for i in range(len(inputs))[passed] if inputs[i]]
     if not any(inputs[i] in twins for i in positions):

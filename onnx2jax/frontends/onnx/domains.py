@@ -4,7 +4,8 @@ from functools import lru_cache
 
 from onnx import defs
 
-from onnx2jax.graph.registry import Registry, Rule
+from onnx2jax.graph.registry import Registry
+from onnx2jax.graph.rule import Rule
 
 op = Registry()
 ml = Registry()

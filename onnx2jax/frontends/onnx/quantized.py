@@ -1,4 +1,4 @@
-"""Tells the quantised inputs of operators, and the scales that a plain Mul applies."""
+"""Marks the codes, scales and zero points of quantised operators as buffers."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -22,7 +22,7 @@ def quantized(
 
 
 def with_scales_as_buffers(graph: Graph) -> Graph:
-    """Marks the scales of integer products, which a dynamic quantiser applies with a plain Mul."""
+    """The graph with buffers for the scales that a plain Mul applies to integer products."""
     producers = {name: node for node in graph.walk() for name in node.writes}
 
     def operands(name: str, *ops: str) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ class Placement(TypedDict):
 
 
 def kernel_last(w: Array) -> Array:
-    """From ONNX's [A, B, *K] to the [*K, B, A] that both kinds of convolution take."""
+    """ONNX's kernel [A, B, *K] as the [*K, B, A] that both kinds of convolution take."""
     if math.prod(w.shape[2:]) == 1:  # XLA folds a matrix's transpose into the product.
         return w.reshape(w.shape[:2]).T.reshape(*w.shape[2:], w.shape[1], w.shape[0])
     return w.transpose(*range(2, w.ndim), 1, 0)
@@ -68,7 +68,7 @@ def place_transposed_window(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Placement:
-    """The same for a transposed convolution, whose padding is cropped from its result."""
+    """The placement of a transposed convolution, whose padding is cropped from its result."""
     rank = len(sizes)
     at = _as_stated(rank, window, auto_pad, dilations, kernel_shape, pads, strides)
     extras = per_axis("output_padding", output_padding, rank, least=0)

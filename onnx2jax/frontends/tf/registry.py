@@ -1,4 +1,4 @@
-"""The rules for TensorFlow's operators."""
+"""The registry of rules for TensorFlow's operators."""
 
 from onnx2jax.graph.registry import Registry
 

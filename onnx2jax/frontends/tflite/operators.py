@@ -20,7 +20,7 @@ _SUMS = ("MEAN", "SUM")
 
 
 def add_operator(scope: Scope, operator: Operator) -> None:
-    """A fused activation becomes a node of its own."""
+    """Adds an operator's nodes to the scope. A fused activation becomes a node of its own."""
     if not operator.outputs or -1 in operator.outputs:
         raise ModelError(f"the operator {operator.op} lacks an output, or is not supported")
     rule = (custom if operator.is_custom else op).find(operator.op)
@@ -63,14 +63,14 @@ def _scale_of_sum(scope: Scope, operator: Operator) -> dict[str, Any] | None:
 
 
 def _accepted(rule: Rule, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out the options that only choose LiteRT's kernel, or repeat what tensors declare."""
+    """The options that a rule takes. The rest choose LiteRT's kernel, or repeat what is known."""
     takes_all = any(p.kind is p.VAR_KEYWORD for p in rule.signature.parameters.values())
     wanted = options.keys() - {"quantized_bias_type"} if takes_all else rule.attributes
     return {key: x for key, x in options.items() if key in wanted}
 
 
 def _works_on_codes(scope: Scope, operator: Operator, rule: Rule | None) -> bool:
-    """Whether it takes and gives its tensors as they are, without regard to their scales."""
+    """Whether the operator takes and gives its tensors as they are, whatever their scales."""
     if rule and rule.passes_codes:
         return scope.tensors[operator.inputs[0]].type == scope.tensors[operator.outputs[0]].type
     if operator.op.startswith("NON_MAX_SUPPRESSION"):  # Its thresholds have scales of their own.
@@ -83,6 +83,7 @@ def _works_on_codes(scope: Scope, operator: Operator, rule: Rule | None) -> bool
 
 
 def _reals(scope: Scope, operator: Operator) -> list[str]:
+    """The operator's inputs as the real numbers that LiteRT's kernel computes with."""
     indices = dict(enumerate(operator.inputs))
     x, weights, bias = quantized.PRODUCTS.get(operator.op, (None,) * 3)
     of_x, of_weights = (scope.quantization(indices.get(i, -1)) for i in (x, weights))  # type: ignore[arg-type]
@@ -109,7 +110,7 @@ def _reals(scope: Scope, operator: Operator) -> list[str]:
 
 
 def _implied(scope: Scope, operator: Operator, rule: Rule, states: Sequence[int]) -> dict[str, Any]:
-    """The attributes that a rule may ask for, which follow from the operator's tensors."""
+    """The attributes that the rule asks for and that follow from the operator's tensors."""
     found: dict[str, Any] = {}
     if "dtype" in rule.attributes:
         found["dtype"] = tensors.dtype_of(scope.tensors[operator.outputs[-1]])

@@ -15,15 +15,15 @@ PRODUCTS = {
     "FULLY_CONNECTED": (0, 1, 2),
     "TRANSPOSE_CONV": (2, 1, 3),
 }
-"""Where each has its input, its weights and its bias."""
+"""For each product, the positions of its input, its weights and its bias."""
 
 LSTMS = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 HYBRIDS = (*PRODUCTS, *LSTMS, "EMBEDDING_LOOKUP", "RNN", "SVDF", "UNIDIRECTIONAL_SEQUENCE_RNN")
-"""Those that may have integer weights beside float activations."""
+"""The operators that may have integer weights beside float activations."""
 
 
 def parameters(tensor: Tensor) -> Quantization | None:
-    """A float tensor may carry those that it would have as integers."""
+    """An integer tensor's checked quantisation. What a float tensor declares is ignored."""
     found = tensor.quantization
     if found is None or "INT" not in tensor.type:
         return None
@@ -38,7 +38,7 @@ def parameters(tensor: Tensor) -> Quantization | None:
 
 
 def attributes(found: Quantization) -> dict[str, Any]:
-    """Those of QUANTIZE and DEQUANTIZE nodes."""
+    """A quantisation as the attributes of QUANTIZE and DEQUANTIZE nodes."""
 
     def compact(x: np.ndarray) -> Any:
         return x[0].item() if (x == x[0]).all() else x
@@ -48,7 +48,7 @@ def attributes(found: Quantization) -> dict[str, Any]:
 
 
 def of_bias(x: Quantization, weights: Quantization) -> Quantization:
-    """A bias is added to the integer sums, whatever it declares."""
+    """The quantisation of a bias: that of the integer sums, whatever the bias declares."""
     with np.errstate(all="ignore"):
         return Quantization(x.scale[0] * weights.scale, np.zeros(1, np.int64), 0, False)
 

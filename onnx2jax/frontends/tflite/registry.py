@@ -1,4 +1,4 @@
-"""The rules for TFLite's operators."""
+"""The registries of rules for TFLite's builtin and custom operators."""
 
 from onnx2jax.graph.registry import Registry
 

@@ -1,7 +1,7 @@
 """Finds additive masks: the weights that rule out entries by making them very negative.
 
-A learnt bias may stand in the same place. Only a pattern of values that no optimiser produces tells
-a mask from it there.
+A learnt bias may stand in the same place. A mask is told from such a bias by a pattern of values
+that no optimiser produces.
 """
 
 from collections.abc import Collection
@@ -12,13 +12,13 @@ import numpy as np
 from onnx2jax.graph.analysis import fixed_tensors, kind_of, uses
 from onnx2jax.graph.graph import Graph, Node
 
-_MILDEST_FILL = -100  # That of Swin's windows.
+_MILDEST_FILL = -100  # Swin masks its windows with this.
 _USUAL_FILL = -9000  # BERT's is -10,000, and other biases may have been added to it.
 _INFINITE_FILL = -1e9
 
 
 def masks(graph: Graph, candidates: Collection[str]) -> set[str]:
-    """Those of the float `candidates` that are masks."""
+    """The masks among the `candidates`, which are float weights."""
     deep = [name for name in candidates if graph.weights[name].min() <= _MILDEST_FILL]
     if not deep:
         return set()
@@ -42,7 +42,7 @@ def masks(graph: Graph, candidates: Collection[str]) -> set[str]:
 
 
 def _scores_and_biases(graph: Graph) -> tuple[set[str], set[str]]:
-    """The tensors that reach a softmax through no layer, and those that are a layer's bias."""
+    """The tensors that reach a softmax through no layer, and the biases of layers."""
     fixed, layers = fixed_tensors(graph, graph.weights), set[str]()
     for node in graph.walk():
         if node.rule and node.rule.product and not fixed.isdisjoint(node.inputs[:2]):

@@ -1,4 +1,4 @@
-"""Finds the frequencies and tables with which a model encodes positions. They are not learnt."""
+"""Finds the fixed frequencies and tables with which a model encodes positions."""
 
 import itertools
 from collections import defaultdict
@@ -12,7 +12,7 @@ from onnx2jax.graph.positions import counted_tensors, sole_weights
 
 
 def rotary_weights(graph: Graph, learnable: Collection[str]) -> set[str]:
-    """Those of the `learnable` weights that are frequencies of positions, or tables of angles."""
+    """The `learnable` weights that are frequencies of positions, or tables of angles."""
     counted, source_of = counted_tensors(graph, learnable), sole_weights(graph, learnable)
     scaling, ends = set(), defaultdict(set)
     for node in graph.walk():
@@ -30,9 +30,10 @@ def rotary_weights(graph: Graph, learnable: Collection[str]) -> set[str]:
 
 
 def _are_frequencies(w: np.ndarray, is_counting: bool) -> bool:
-    """Positions that are not counted look like any float input, so then the values must tell."""
+    """Whether a weight is a vector that scales counted positions, or that is an ordered series."""
     if w.size != max(w.shape, default=1):
         return False
+    # Positions that are not counted look like any float input, so then the values must tell.
     if is_counting or w.size < 3 or not w.min() > 0:
         return is_counting
     # Tuning may sort a few entries by chance, but neither many nor into a geometric series.
@@ -42,7 +43,7 @@ def _are_frequencies(w: np.ndarray, is_counting: bool) -> bool:
 
 
 def _angle_tables(graph: Graph, learnable: Collection[str]) -> set[str]:
-    """Pairs of cosines and sines for the positions from 0 on."""
+    """The weights that pair up as the cosines and sines of the positions from 0 on."""
 
     def starts_with(value: int) -> list[str]:
         tables = ((name, np.squeeze(graph.weights[name])) for name in learnable)

@@ -41,10 +41,10 @@ def batch_statistics(graph: Graph) -> set[str]:
 
 
 def folded_statistics(graph: Graph) -> set[str]:
-    """The means and deviations in `(x - mean) / deviation`, which is what folding constants leaves.
+    """The means and deviations in `(x - mean) / deviation`, as folded constants leave them.
 
     Where the division has become a product, a layer or a bias must follow. A result that is squared
-    is the distance from a learnt centre.
+    does not count, since it is the distance from a learnt centre.
     """
     powers = _powers(graph)
     centred, squared, followed = _centred(graph, powers), set[str](), set[str]()
@@ -74,7 +74,7 @@ def _is_copy(node: Node) -> bool:
 
 
 def _powers(graph: Graph) -> dict[str, Powers]:
-    """The tensors that come from weights alone. Those that are no such product have no powers."""
+    """The powers of each tensor that comes from weights alone: empty if it is no such product."""
     floats = {name: x for name, x in graph.weights.items() if is_float(x)}
     powers: dict[str, Powers] = {name: {} for name in graph.weights}
     powers |= {name: {name: 1} for name, x in floats.items() if x.ndim}
@@ -118,7 +118,7 @@ def _product(a: Powers, b: Powers, exponent: float) -> Powers:
 
 
 def _factor(node: Node, powers: dict[str, Powers]) -> tuple[str, Powers | None]:
-    """If the node multiplies or divides data by weights: the data, and what multiplies it."""
+    """The data and its factor, if the node multiplies or divides data by weights."""
     if kind_of(node) in ("multiply", "divide") and len(node.inputs) == 2:
         x, w = node.inputs
         if x not in powers and w in powers:
@@ -129,6 +129,7 @@ def _factor(node: Node, powers: dict[str, Powers]) -> tuple[str, Powers | None]:
 
 
 def _centred(graph: Graph, powers: dict[str, Powers]) -> dict[str, _Centred]:
+    """The tensors that are data less a weight, perhaps multiplied by further weights."""
     centred: dict[str, _Centred] = {}
     negated = {name for node in graph.walk() if kind_of(node) == "negate" for name in node.writes}
     for node in graph.walk():

@@ -22,13 +22,14 @@ Role = Literal["param", "fixed", "buffer", "constant"]
 Use = Literal["buffer", "learnt", "setting", "operand"]
 
 LEARNT: FactTable[Collection[str]] = {}
-"""Inputs whose weights are learnt even if they have one element. For a product, by default all."""
+"""Inputs whose weights are learnt even with one element. If a product names none, all are."""
 
 FILLED: FactTable[Collection[str]] = {}
 """Inputs where a weight with one value throughout is a mere filling, and is not learnt."""
 
 
 def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
+    """The role of each weight. The weights in `shape_arithmetic` are constants."""
     used_as = uses_of(graph)
 
     def role(name: str, x: np.ndarray) -> Role:
