@@ -1,1 +1,1 @@
-"""What the frontends for TensorFlow and TFLite have in common. Each registers its own rules."""
+"""What several frontends have in common, above all TensorFlow's and TFLite's rules."""

@@ -16,6 +16,7 @@ from onnx2jax.numerics.ranges import require_divisor
 
 
 def unary(name: str) -> Callable[[Tensor], Tensor]:
+    """The function that NumPy and JAX both have under `name`."""
     return lambda x: getattr(namespace(x), name)(x)
 
 
@@ -33,7 +34,7 @@ def divide(x: Tensor, y: Tensor) -> Tensor:
 
 
 def floor_divide(x: Tensor, y: Tensor) -> Tensor:
-    """Floats round their quotient first, so `1 // 0.1` is 10 and not NumPy's 9."""
+    """The floor of the rounded quotient, so that `1 // 0.1` is 10 and not NumPy's 9."""
     require_divisor(y)
     return x // y if is_integer(x) else namespace(x, y).floor(x / y)
 
@@ -94,7 +95,7 @@ def minimum(x: Tensor, y: Tensor) -> Tensor:
 
 
 def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """A vector of conditions chooses whole rows."""
+    """`where`, except that a vector of conditions chooses whole rows."""
     return select_v2(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
 
 
@@ -127,6 +128,6 @@ def bitcast(x: Tensor, *, type: np.dtype) -> Tensor:
 
 def are_equal(x: Tensor, y: Tensor) -> Tensor:
     if is_symbolic(x) or is_symbolic(y):
-        # On symbols `==` says False when it cannot tell. These raise, and XLA decides.
+        # On symbols `==` says False when it cannot tell. `<` raises, and XLA then decides.
         return np.frompyfunc(lambda a, b: not (a < b or a > b), 2, 1)(x, y) == np.True_
     return x == y

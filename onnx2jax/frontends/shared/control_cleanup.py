@@ -12,7 +12,7 @@ def simplified(graph: Graph, kept: Collection[str] = ()) -> Graph:
     """The sorted graph with only what its results and the `kept` tensors need.
 
     TensorFlow makes branches and loops return intermediate values for its own gradients, in lists
-    that grow and in optionals. Left in, those would force a loop to be unrolled.
+    that grow and in optionals. Left in, these values would force a loop to be unrolled.
     """
     live, nodes = {*graph.results, *kept}, []
     for node in reversed(graph.nodes):
@@ -63,7 +63,8 @@ def _loop(node: Node, used: Sequence[int]) -> list[Node]:
 
 
 def _invariant_nodes(cond: Graph) -> tuple[list[Node], Graph]:
-    """Splits off what a condition computes alike on every trip. It always runs once."""
+    """The nodes that a condition computes alike on every trip, and the condition without them."""
+    # A condition runs at least once, so hoisting a node from it adds no work and no fault.
     varying, hoisted, rest = set(cond.inputs), [], []
     for node in cond.nodes:
         if node.rule and not node.rule.takes_context and varying.isdisjoint(node.reads):
@@ -79,7 +80,7 @@ def _computes(node: Node, function: str) -> bool:
 
 
 def _counters(cond: Graph, body: Graph) -> list[tuple[int, str, str]]:
-    """If the loop runs while counters are below fixed bounds: each one's index, bound and step."""
+    """Each counter's index, bound and step, if the loop runs while all are below fixed bounds."""
     counters, tests, seen = [], list(cond.outputs), set()
     while tests:
         test = cond.producers.get(tests.pop())

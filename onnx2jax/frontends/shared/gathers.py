@@ -77,7 +77,7 @@ def sparse_to_dense(indices: Tensor, shape: Tensor, values: Tensor, default: Ten
 
 
 def _by_segment(x: Array, ids: Tensor, count: int, reduction: str) -> Array:
-    """An empty segment gets the reduction's neutral value, which TensorFlow keeps finite."""
+    """Each segment's reduction. An empty one gets the neutral value, which is kept finite."""
     if ids.shape != x.shape[: ids.ndim]:
         raise ValueError("the shape of the data must start with that of the segment ids")
     if reduction in ("min", "max"):
@@ -91,7 +91,7 @@ def _by_segment(x: Array, ids: Tensor, count: int, reduction: str) -> Array:
 
 def unsorted_segments(reduction: str) -> Callable[..., Array]:
     def rule(x: Array, ids: Tensor, count: Tensor) -> Array:
-        """An entry whose id is negative is left out."""
+        """Each segment's reduction, without the entries whose id is negative."""
         size, message = scalar(count), "the segment id {} is out of range for {} segments"
         require_between(signed(ids, size).max(initial=-1), -1, size - 1, message, size)
         return _by_segment(x, ids, size, reduction).astype(x.dtype)
@@ -106,12 +106,8 @@ def sorted_segments(reduction: str, average: bool = False) -> Callable[..., Arra
             require(steps >= 0, "the segment ids are negative or not in order")
         ids = to_device(ids)
         y = _by_segment(x, ids, count, reduction)
-        sizes = (
-            jnp.zeros(count, index_type(ids.size))
-            .at[ids]
-            .add(1)
-            .reshape(count, *[1] * (x.ndim - 1))
-        )
+        sizes = jnp.zeros(count, index_type(ids.size)).at[ids].add(1)
+        sizes = sizes.reshape(count, *[1] * (x.ndim - 1))
         y = divide(y, jnp.maximum(sizes, 1).astype(y.dtype)) if average else y
         return (jnp.where(sizes == 0, 0, y) if reduction in ("min", "max") else y).astype(x.dtype)
 

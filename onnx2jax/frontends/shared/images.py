@@ -32,6 +32,7 @@ def resized_axes(
 def sample_points(
     x: Array, size: Tensor, align_corners: bool, half_pixel_centers: bool, dtype: type
 ) -> Iterator[tuple[int, Tensor]]:
+    """Each spatial axis, with the coordinates in `x` of the result's pixels."""
     if align_corners and half_pixel_centers:
         raise ValueError("align_corners and half_pixel_centers exclude each other")
     centre = 0.5 * half_pixel_centers
@@ -51,7 +52,7 @@ def resize_bilinear(
 def resize_nearest(
     x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
-    """TensorFlow finds the pixels in float32, and its rounding decides the close calls."""
+    """The nearest pixels, found in float32 so that close calls go as they do in TensorFlow."""
     y = x
     for axis, positions, scale in resized_axes(x, size, align_corners, np.float32):
         coordinates = (positions + 0.5 * half_pixel_centers) * scale

@@ -35,7 +35,7 @@ def run_while(
     counters: Sequence[int],
     truth: Callable[[Value], Value],
 ) -> tuple[Value, ...]:
-    """If the values at `counters` alone end the loop, a bound and a step for each end `inputs`."""
+    """The loop's final state. `inputs` are the first state, then each counter's bound and step."""
     init, extra = list(inputs[: len(body.inputs)]), inputs[len(body.inputs) :]
     ranges = list(zip([init[index] for index in counters], extra[::2], extra[1::2], strict=True))
     trips = _trip_count(ranges)

@@ -1,10 +1,10 @@
-"""Follows what names need."""
+"""Finds the names that some roots need, directly or not."""
 
 from collections.abc import Iterable, Mapping
 
 
 def reachable(roots: Iterable[str], needs: Mapping[str, Iterable[str]]) -> set[str]:
-    """Those of the keys of `needs` that the `roots` lead to."""
+    """The keys of `needs` that the `roots` lead to."""
     found, stack = set(), list(roots)
     while stack:
         name = stack.pop()

@@ -74,7 +74,7 @@ def running(total: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def top_k(x: Array, k: Tensor, *, index_type: np.dtype = INT32) -> tuple[Array, Array]:
-    """The result is always sorted, which `sorted=False` allows."""
+    """The `k` largest entries and their indices. They are sorted even with `sorted=False`."""
     values, indices = ranking.top_k(x, scalar(k))
     return values, indices.astype(index_type)
 

@@ -59,7 +59,7 @@ def suppress_and_score(
     pad_to_max_output_size: bool = False,
     strict: bool = False,
 ) -> tuple[Array, ...]:
-    """Soft suppression, with a `sigma` above 0, heeds `overlap` only if it is `strict`."""
+    """The kept boxes, their scores and count. With `sigma`, only `strict` heeds `overlap`."""
     if pad_to_max_output_size:
         limit = ctx.read(limit, "needs the number of boxes to pad to")
     most = scalar(limit) if is_static(limit) else limit

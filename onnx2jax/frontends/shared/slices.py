@@ -17,6 +17,7 @@ from onnx2jax.runtime.context import Context
 
 
 def pack(ctx: Context, *values: Tensor, axis: int = 0) -> Tensor:
+    """The values stacked. Scalars are also kept one by one, for `items_of`."""
     if namespace(*values) is not np and values[0].ndim == 0:
         ctx.env[ctx.node.outputs[0], "items"] = [ctx.env[name] for name in ctx.node.inputs]
     return namespace(*values).stack(values, axis)
@@ -39,15 +40,15 @@ def slice_(ctx: Context, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     starts, sizes = items_of(ctx, 1), ints(size)
     if not len(starts) == len(sizes) == x.ndim:
         raise ValueError(f"it needs a beginning and a size for each of {x.ndim} axes")
-    if any(n == -1 and is_traced(start) for start, n in zip(starts, sizes, strict=True)):
-        starts = read_items(ctx, starts)
+    if any(n == -1 and _is_unknown(start) for start, n in zip(starts, sizes, strict=True)):
+        starts = _read_items(ctx, starts)
     lengths = [
         whole - at if n == -1 else n for at, n, whole in zip(starts, sizes, x.shape, strict=True)
     ]
     for at, n, whole in zip(starts, lengths, x.shape, strict=True):
         if all(isinstance(v, int) for v in (at, n, whole)) and not 0 <= at <= at + n <= whole:
             raise ValueError(f"{n} entries from {at} on do not fit in an axis of {whole}")
-    if any(map(is_traced, starts)):
+    if any(map(_is_unknown, starts)):
         message = "from {} on, {} entries do not fit in an axis of {}"
         for axis, (at, n, whole) in enumerate(zip(starts, lengths, x.shape, strict=True)):
             if not counts_within(ctx, at, whole - n + 1):
@@ -61,15 +62,15 @@ def slice_(ctx: Context, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     return x[tuple(map(slice, starts, stops))] if is_static(x) else lax.slice(x, starts, stops)
 
 
-def is_traced(item: Any) -> bool:
+def _is_unknown(item: Any) -> bool:
     return isinstance(item, jax.Array)
 
 
-def read_items(ctx: Context, items: Sequence[Any]) -> list[Any]:
+def _read_items(ctx: Context, items: Sequence[Any]) -> list[Any]:
     """The items, with the value of each traced one."""
-    traced = jnp.stack(list(filter(is_traced, items)))
+    traced = jnp.stack(list(filter(_is_unknown, items)))
     values = iter(ints(ctx.read(traced, "takes a slice whose size depends on data")))
-    return [next(values) if is_traced(item) else item for item in items]
+    return [next(values) if _is_unknown(item) else item for item in items]
 
 
 class Index(NamedTuple):
@@ -81,7 +82,7 @@ class Index(NamedTuple):
     def read(self, x: Tensor) -> Tensor:
         for axis, places in self.places:
             x = _along(to_device(x), axis, places).get(mode="clip")
-        if any(map(is_traced, self.entries)):
+        if any(map(_is_unknown, self.entries)):
             return to_device(x).at[self.entries].get(mode="clip")
         return x[self.entries]
 
@@ -100,7 +101,10 @@ def _along(x: Array, axis: int, places: Array) -> Any:
 def strided_index(
     ctx: Context, shape: Sequence[Any], strides: Tensor, masks: Sequence[int], widths: dict
 ) -> Index:
-    """What the node's bounds and masks spell. Single indices stay traced, and so may windows."""
+    """The index that the node's bounds and masks spell. Single indices stay traced.
+
+    So may a slice for whose position `widths` has `end - begin`.
+    """
     if 0 in ints(strides):
         raise ValueError("a stride is 0")
 
@@ -123,13 +127,13 @@ def strided_index(
         # Where values can be read, a window gets shorter at the edge, as it does in TensorFlow.
         if isinstance(item, slice) and position in widths and not ctx.setup.can_read:
             count = -(-widths[position] // item.step)
-            if is_traced(item.start) and is_traced(item.stop) and count > 0:
+            if _is_unknown(item.start) and _is_unknown(item.stop) and count > 0:
                 places.append((axis, _window(item, widths[position], count, size)))
                 index[position] = slice(None)
 
     ends = [end for s in index if isinstance(s, slice) for end in (s.start, s.stop)]
-    if any(map(is_traced, ends)):
-        known = iter(read_items(ctx, ends))
+    if any(map(_is_unknown, ends)):
+        known = iter(_read_items(ctx, ends))
         index = [
             slice(next(known), next(known), s.step) if isinstance(s, slice) else s for s in index
         ]
@@ -148,7 +152,7 @@ def _axes(index: Sequence[Any], rank: int) -> Iterator[tuple[int, int]]:
 
 
 def _window(window: slice, width: Any, count: Any, size: Any) -> Array:
-    """The places in a window. It cannot get shorter, so crossing the edge is a fault."""
+    """The places in a traced slice. Its length is fixed, so crossing the edge is a fault."""
     start, stop = window.start, window.stop
     steps = window.step * jnp.arange(count, dtype=start.dtype)
     places = jnp.where(start < 0, start + size, start) + steps

@@ -1,4 +1,4 @@
-"""Paddings that have a name, and groups that only a convolution's input tells."""
+"""The paddings SAME and VALID, and the number of a convolution's groups."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ def named_padding(
 
 
 def grouped(filter: Filter, channels: int) -> Filter:
+    """The filter with as many groups as an input of `channels` needs."""
     groups, rest = divmod(channels, filter.weights.shape[-2])
     if rest:
         raise ValueError(

@@ -6,13 +6,16 @@ from onnx2jax.graph.dense_sites import DENSE, Dense
 from onnx2jax.graph.roles.weights import FILLED
 from onnx2jax.runtime.interpreter import TAKES_SIZES
 
+op.add_facts("ADD ADD_N", kind="add")
 op.add_facts("SUB", kind="subtract")
 op.add_facts("NEG", kind="negate")
+op.add_facts("MUL", kind="multiply")
 op.add_facts("DIV", kind="divide")
 op.add_facts("POW SQUARE", kind="power")
 op.add_facts("SQRT", kind="sqrt")
 op.add_facts("RSQRT", kind="rsqrt")
 op.add_facts("LOG_SOFTMAX SOFTMAX", kind="softmax")
+op.add_facts("COS SIN", kind="periodic")
 op.add_facts("BITCAST", kind="bitcast")
 op.add_facts("DEQUANTIZE", kind="dequantize")
 op.add_facts("TRANSPOSE", kind="transpose")

@@ -14,6 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.shared.arithmetic import are_equal, select_v2
 from onnx2jax.graph.dtypes import is_float, is_integer
 from onnx2jax.graph.static import Tensor, is_static, is_symbolic, namespace, scalar, to_device
 from onnx2jax.numerics.elementwise import clamp, widened
@@ -42,7 +43,7 @@ def binary(name: str, **facts: Any) -> Callable[[Binary], Binary]:
 
 
 def _plain(function: Binary) -> Binary:
-    """An operator of Python's as a function whose parameters a rule can name."""
+    """`function` with the parameters `a` and `b`, by which a rule's facts name its inputs."""
     return lambda a, b: function(a, b)
 
 
@@ -50,6 +51,7 @@ for _name, _function in {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
+    "Equal": are_equal,
     "Greater": operator.gt,
     "Less": operator.lt,
     "And": operator.and_,
@@ -66,19 +68,12 @@ for _name, _function in {
     "BitwiseXor": operator.xor,
 }.items():
     elementwise(_name)(_plain(_function))
-
-
-@binary("Equal")
-def equal(a: Tensor, b: Tensor) -> Tensor:
-    if is_symbolic(a) or is_symbolic(b):
-        # `==` calls two different symbols unequal. An ordering raises unless it is certain.
-        return (a <= b) & (a >= b)
-    return a == b
+elementwise("Where")(select_v2)
 
 
 @binary("Div", maybe_static=["b"])
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    """Integers round towards zero."""
+    """The quotient, which for integers is rounded towards zero."""
     require_divisor(b)
     b = b if is_static(a) else to_device(b)
     if not (is_integer(a) and is_integer(b)):
@@ -114,7 +109,7 @@ _zero_signed_like.defjvps(lambda dx, *_: dx, None)
 
 @binary("Pow", maybe_static=["exponent"])
 def power(x: Tensor, exponent: Tensor) -> Tensor:
-    """The result has the type of `x`, whatever the exponent's is."""
+    """`x ** exponent` in the type of `x`, whatever the exponent's type."""
     if not is_static(x):
         if is_static(exponent) and exponent.size == 1 and scalar(exponent) in range(9):
             shape = jnp.broadcast_shapes(x.shape, exponent.shape)
@@ -135,11 +130,6 @@ def power(x: Tensor, exponent: Tensor) -> Tensor:
 def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
     check_choice("direction", direction, ("LEFT", "RIGHT"))
     return x << amount if direction == "LEFT" else x >> amount
-
-
-@elementwise("Where")
-def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return namespace(condition, x, y).where(condition, x, y)
 
 
 @elementwise("Sum")

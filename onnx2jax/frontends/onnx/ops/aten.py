@@ -58,7 +58,7 @@ def _embedding(
     scale_grad_by_freq: Setting = 0,
     sparse: Setting = 0,
 ) -> Array:
-    """The padding's row gets no gradient, and with `scale_grad_by_freq` the others their mean."""
+    """Rows of `weight`. The padding's has no gradient; `scale_grad_by_freq` averages the rest."""
     rows = indexing.take(weight, indices, 0, from_end=False)
     if scalar(padding_idx) >= 0:
         rows = jnp.where(indices[..., None] == scalar(padding_idx), lax.stop_gradient(rows), rows)

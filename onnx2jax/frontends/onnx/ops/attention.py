@@ -43,8 +43,8 @@ def attention(
         raise ValueError("past_key and past_value go together, and exclude nonpad_kv_seqlen")
     if min(left_window_size, right_window_size) < -1:
         raise ValueError("a window size must be at least 0, or -1 for no bound")
-    packed = q.ndim == 3
-    if packed:
+    is_merged = q.ndim == 3
+    if is_merged:
         q, k, v = map(split_heads, (q, k, v), (q_num_heads, kv_num_heads, kv_num_heads))
     past = 0
     if past_key is not None and past_value is not None:
@@ -62,7 +62,7 @@ def attention(
     weights = steps.probabilities(logits.astype(jnp.float64) if precise else logits)
     y = steps.mix(weights, v).astype(q.dtype)
     shown = (scores, capped, logits, weights)[qk_matmul_output_mode]
-    return merge_heads(y) if packed else y, k, v, shown.astype(q.dtype)
+    return merge_heads(y) if is_merged else y, k, v, shown.astype(q.dtype)
 
 
 def _given_mask(mask: Array | None, keys: int) -> tuple[Array | None, Array | None]:

@@ -17,7 +17,7 @@ from onnx2jax.graph.graph import Node
 from onnx2jax.graph.static import Tensor, is_static, to_device, type_of
 from onnx2jax.numerics.quantized.casts import saturating_cast, to_power_of_two
 
-_CODES = {key: code for name, code in TensorProto.DataType.items() if code for key in (name, code)}
+_TYPES = {key: code for name, code in TensorProto.DataType.items() if code for key in (name, code)}
 
 
 def _makes_strings(node: Node) -> bool:
@@ -25,8 +25,8 @@ def _makes_strings(node: Node) -> bool:
 
 
 def _stated_type(attributes: Mapping[str, Any]) -> np.dtype | None:
-    """`None` if it is unknown, which a call of the rule reports."""
-    code = _CODES.get(attributes["to"])
+    """The type that Cast gives, or `None` for an unknown one, which a call of the rule reports."""
+    code = _TYPES.get(attributes["to"])
     return None if code is None else dtype_of(code)
 
 
@@ -79,7 +79,7 @@ def _parsed(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _whole_number(text: str) -> int:
-    """Exact for all 64-bit integers, which a float is not."""
+    """A string as an integer, parsed as a decimal since a float cannot hold all 64 bits."""
     try:
         if abs(number := Decimal(text)) < 2**64:
             return int(number)

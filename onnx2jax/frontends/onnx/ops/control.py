@@ -34,9 +34,8 @@ def _open_ended_rows(node: Node, fixed: Collection[str]) -> Sequence[int]:
         proceed = body.producers[proceed].inputs[0]
     limit, cond = (*node.inputs, "", "")[:2]
     runs_to_limit = (not cond or cond in fixed) and (proceed == body.inputs[1] or proceed in fixed)
-    return (
-        () if limit in fixed and runs_to_limit else range(len(body.inputs) - 2, len(node.outputs))
-    )
+    rows = range(len(body.inputs) - 2, len(node.outputs))
+    return () if limit in fixed and runs_to_limit else rows
 
 
 @op("Loop", maybe_static=["limit", "cond", "init"], sized=_open_ended_rows)

@@ -22,7 +22,7 @@ from onnx2jax.numerics.scatter import scatter
 
 
 def _also_for_strings(rule: Callable[..., Array]) -> Callable[..., Tensor]:
-    """Lets a rule that only moves elements move strings: it moves their numbers instead."""
+    """Extends a rule that only moves elements to strings, by moving numbers in their place."""
 
     @wraps(rule)
     def moved(*inputs: Tensor, **attributes: Any) -> Tensor:
@@ -122,12 +122,7 @@ def scatter_nd(x: Array, indices: Array, updates: Array, *, reduction: str = "no
 @op("TensorScatter", checks=["starts"])
 @_also_for_strings
 def tensor_scatter(
-    cache: Array,
-    update: Array,
-    starts: Tensor = None,
-    *,
-    axis: int = -2,
-    mode: str = "linear",
+    cache: Array, update: Array, starts: Tensor = None, *, axis: int = -2, mode: str = "linear"
 ) -> Array:
     check_choice("mode", mode, ("linear", "circular"))
     axis = normalize_axis_index(axis, cache.ndim)

@@ -14,7 +14,7 @@ _FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
 
 @op("ImageDecoder", host=True)
 def image_decoder(encoded: np.ndarray, *, pixel_format: str = "RGB") -> np.ndarray:
-    """As the standard asks, data that cannot be decoded gives an empty image."""
+    """The image as [H, W, C]. As the standard asks, it is empty if the data cannot be decoded."""
     check_choice("pixel_format", pixel_format, ("RGB", "BGR", "Grayscale"))
     try:
         from PIL import Image

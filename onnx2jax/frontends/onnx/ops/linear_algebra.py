@@ -48,7 +48,7 @@ def gemm(
 
 
 def _scaled(x: Array, factor: float) -> Array:
-    """A whole factor keeps integers exact."""
+    """`x * factor`, which is exact for integers if the factor is a small whole number."""
     if factor == 1:
         return x
     return x * (int(factor) if x.dtype.kind in "iu" and factor in range(128) else factor)

@@ -37,7 +37,7 @@ def batch_normalization(
     return with_channels_last(partial(numerics.batch_norm, epsilon=epsilon), x, *parameters)
 
 
-@op("BatchNormalization", since=1, learnt=AFFINE, buffers=STATISTICS, spatial=True)
+@op("BatchNormalization", learnt=AFFINE, buffers=STATISTICS, spatial=True)
 def batch_normalization_by_outputs(
     ctx: Context,
     x: Array,
@@ -51,7 +51,7 @@ def batch_normalization_by_outputs(
     is_test: int = 0,
     spatial: int = 1,
 ) -> Array | tuple[Array, ...]:
-    """A node trains if it has outputs for statistics. Their shapes show what `spatial` says."""
+    """The old form, which trains if it has outputs for statistics. Shapes imply `spatial`."""
     if any(ctx.node.outputs[1:]) and not is_test:
         return _train(x, scale, bias, mean, variance, epsilon, momentum)
     return batch_normalization(x, scale, bias, mean, variance, epsilon=epsilon)
@@ -66,7 +66,7 @@ def _train(
     epsilon: float,
     momentum: float,
 ) -> tuple[Array, ...]:
-    """The result, the new running statistics, and those of the batch."""
+    """The result, the new running statistics, and the batch's statistics."""
     batch = numerics.moments(x, (0, *range(1 + mean.ndim, x.ndim)))
     y = numerics.batch_norm(x, _after_batch(scale, x), _after_batch(bias, x), *batch, epsilon)
     saved = [statistic.reshape(mean.shape) for statistic in batch]
@@ -98,7 +98,7 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = TensorProto.FLOAT,
 ) -> Array:
-    """The parameters are by group before opset 21 and by channel since, as their shapes show."""
+    """Normalises by group. The parameters' shapes show whether they are by group or by channel."""
     y = numerics.group_norm(_stashed(x, stash_type), scale, bias, num_groups, epsilon)
     return y.astype(x.dtype)
 
@@ -160,7 +160,7 @@ def mean_variance_normalization(
     return ((x - mean) / (numerics.root(variance, 2) + epsilon)).astype(x.dtype)
 
 
-@op("MeanVarianceNormalization", since=1)
+@op("MeanVarianceNormalization")
 def mean_variance_normalization_by_flags(
     x: Array, *, across_channels: int = 0, normalize_variance: int = 1
 ) -> Array:

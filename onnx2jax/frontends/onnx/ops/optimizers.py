@@ -73,7 +73,7 @@ def momentum(
 def _update_all(
     update: Callable[..., tuple[Array, ...]], tensors: Sequence[Array], kinds: int, decay: float
 ) -> tuple[Array, ...]:
-    """Inputs and outputs are listed by kind: all weights, all gradients, then each state."""
+    """Updates each weight. Tensors are listed by kind: weights, gradients, then each state."""
     count, extra = divmod(len(tensors), kinds)
     if extra or not count:
         raise ValueError(f"it takes {kinds} tensors for each weight, but has {len(tensors)}")

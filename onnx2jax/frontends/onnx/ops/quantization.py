@@ -49,12 +49,8 @@ def as_factor(x: Quantized, scale: Array, zero_point: Array | None = None, **how
     if not (block and is_matrix and how.get("axis") in (0, -2) and is_float(scale)):
         return dequantize_linear(x, scale, zero_point, **how)
     like, codes = jax.eval_shape(partial(dequantize_linear, **how), x, scale, zero_point), exact(x)
-    if (
-        not is_integer(codes)
-        or codes.dtype.itemsize > 1
-        or scale.size == 1
-        or scale.dtype != like.dtype
-    ):
+    is_narrow = is_integer(codes) and codes.dtype.itemsize == 1
+    if not is_narrow or scale.size == 1 or scale.dtype != like.dtype:
         return dequantize_linear(x, scale, zero_point, **how)
     info = jnp.iinfo(codes.dtype)
 
@@ -115,7 +111,7 @@ def dynamic_quantize_linear(x: Array) -> tuple[Array, ...]:
 
 @preparation
 def integer_matrix(b: Quantized, *, transB: int = 0) -> Factor | Quantized:
-    """8-bit floats, which QLinearMatMul also takes, stay as they are."""
+    """Integer codes as a product's `Factor`. QLinearMatMul's 8-bit floats stay as they are."""
     b = rearranged(jnp.transpose, b) if transB else b
     return b if is_float(exact(b)) else Factor.of(b, -min(exact(b).ndim, 2))
 
@@ -152,7 +148,7 @@ def scale_of_product(a_scale: Array, b_scale: Array) -> Array:
 
 
 def requantized(sums: Array, scale: Array, y_scale: Array, y_zero_point: Array) -> Codes:
-    """From the sums of an integer product, and their scale, to the codes of the result."""
+    """The codes of an integer product's result, from its sums and their scale."""
     steps = sums * (scale / _by_row(y_scale).astype(scale.dtype))
     return numerics.to_codes(steps, _by_row(y_zero_point), y_zero_point.dtype)
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from onnx2jax.frontends.onnx.choices import check_choice
@@ -36,8 +36,6 @@ ROUNDINGS = {
     "floor": lambda x: namespace(x).floor(x),
     "ceil": lambda x: namespace(x).ceil(x),
 }
-
-is_symbolic = jax.export.is_symbolic_dim
 
 
 class Change(NamedTuple):
@@ -130,7 +128,7 @@ def upsample(x: Array, scales: np.ndarray, *, mode: str = "nearest") -> Array:
     return x
 
 
-@op("Upsample", since=1)
+@op("Upsample")
 def upsample_by_attributes(
     x: Array,
     *,
@@ -164,7 +162,7 @@ def _changes(
             factors = [(min if policy == "not_larger" else max)(factors)] * len(axes)
             after = [int(factors[0] * size + 0.5) for size in before]
     for old, new in zip(before, after, strict=True):
-        if not is_symbolic(new) and not 0 <= new <= (0 if old == 0 else MAX_HOST_ELEMENTS):
+        if not is_symbolic_dim(new) and not 0 <= new <= (0 if old == 0 else MAX_HOST_ELEMENTS):
             raise ValueError(f"an axis of size {old} cannot be resized to {new}")
     return list(map(Change, axes, before, after, factors))
 
@@ -172,7 +170,7 @@ def _changes(
 def _scaled(size: Any, scale: float) -> Any:
     if not 0 < scale < np.inf:
         raise ValueError(f"scales must be positive, not {scale}")
-    if not is_symbolic(size):
+    if not is_symbolic_dim(size):
         # In float32, as the scale is: 0.7 times 10 is meant to be 7.
         return size if scale == 1 else int(np.float32(scale) * np.float32(size))
     ratio = Fraction(scale)
@@ -209,7 +207,7 @@ def _regions(roi: Tensor, count: int) -> list[Tensor]:
 def _coordinates(change: Change, transform: str, region: Tensor, dtype: Any) -> Tensor:
     """Where in the input each output entry lies."""
     _, before, after, scale = change
-    xp: Any = jnp if is_symbolic(before) or is_symbolic(after) else np
+    xp: Any = jnp if is_symbolic_dim(before) or is_symbolic_dim(after) else np
     index = xp.arange(after, dtype=dtype)
     before, last, scale = (xp.asarray(x, dtype) for x in (before, after - 1, scale))
     if transform == "asymmetric":
@@ -237,7 +235,6 @@ def _as_float(x: Array) -> Array:
 
 
 def _back_to(y: Array, dtype: np.dtype) -> Array:
-    """Integers are rounded, and XLA's conversion saturates."""
-    return (jnp.round(y) if is_float(y) and not jnp.issubdtype(dtype, jnp.inexact) else y).astype(
-        dtype
-    )
+    """`y` in the input's type. Integers are rounded, and XLA's conversion saturates."""
+    y = jnp.round(y) if is_float(y) and not jnp.issubdtype(dtype, jnp.inexact) else y
+    return y.astype(dtype)

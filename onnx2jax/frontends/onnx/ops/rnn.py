@@ -44,7 +44,7 @@ def _by_direction(w: Array) -> Any:
 
 @preparation
 def _factors(w: Array) -> Any:
-    """The same, for a cell that only multiplies by them."""
+    """A right factor for each direction, for a cell that only multiplies by its matrices."""
     return [as_factor(w[side], transposed=True) for side in range(len(w))]
 
 
@@ -118,9 +118,8 @@ def lstm(
 
 def _biases(b: Array | None, w: Array) -> list[Any]:
     """The biases for the input and for the state."""
-    return jnp.split(
-        widened(jnp.zeros((len(w), 2 * w[0].shape[1]), w[0].dtype) if b is None else b), 2, 1
-    )
+    b = jnp.zeros((len(w), 2 * w[0].shape[1]), w[0].dtype) if b is None else b
+    return jnp.split(widened(b), 2, 1)
 
 
 def _run_layer(
@@ -178,7 +177,7 @@ def _run_layer(
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[Activation]:
-    """Each function takes the next alpha and beta, if it has a use for them."""
+    """The named activations. Each takes the next alpha and beta, if it has a use for them."""
     supplies = iter(alphas), iter(betas)
 
     def bound(name: str) -> Activation:

@@ -127,11 +127,8 @@ def _window_places(sizes: Sequence[int], kernel: Sequence[int], window: Any) -> 
     at, rank, places = place_window(sizes, kernel, **window), len(sizes), []
     for axis, span in enumerate(spans(kernel, at["dilations"])):
         stride, (low, high) = at["strides"][axis], at["padding"][axis]
-        shape = [1] * (2 * rank)
-        shape[axis], shape[rank + axis] = (
-            kernel[axis],
-            (sizes[axis] + low + high - span) // stride + 1,
-        )
+        shape, count = [1] * (2 * rank), (sizes[axis] + low + high - span) // stride + 1
+        shape[axis], shape[rank + axis] = kernel[axis], count
         taps, starts = (lax.broadcasted_iota(np.int32, shape, a) for a in (axis, rank + axis))
         places.append(taps * at["dilations"][axis] + starts * stride - low)
     return places

@@ -37,7 +37,7 @@ def compress(ctx: Context, x: Tensor, condition: Tensor, *, axis: int | None = N
     if condition.ndim != 1:
         raise ValueError("the condition must have one dimension")
     found, count = _true_positions(condition[: x.shape[axis]])
-    if ctx.node.bound is None:  # Then only what is kept need be read.
+    if ctx.node.bound is None:  # Without a bound, only the kept entries need be read.
         (found,) = ctx.trim(count, [found], [0])
     kept = np.take(x, found, axis) if is_static(x) else jnp.take(x, found, axis, mode="clip")
     return kept if ctx.node.bound is None else ctx.trim(count, [kept], [axis])[0]
@@ -48,11 +48,11 @@ def unique(
     ctx: Context, x: Tensor, *, axis: int | None = None, sorted: int = 1
 ) -> tuple[Tensor, ...]:
     keys = widened(x)
-    if is_host_only(x):  # The ranks of strings sort as they do.
+    if is_host_only(x):  # Ranks stand for the strings, and sort alike.
         keys = jnp.asarray(np.unique(x, return_inverse=True)[1].reshape(x.shape), int)
     elif is_float(x) and (axis is None or x.ndim == 1):
         keys = _nan_as_least(jnp.ravel(keys))
-    elif is_float(x):  # What onnxruntime does then depends on the shape of its search tree.
+    elif is_float(x):  # With NaN, onnxruntime's result depends on the shape of its search tree.
         require(~jnp.isnan(keys), "slices that hold NaN have no order")
     found: tuple[Tensor, ...] = distinct(keys, axis, bool(sorted))
     _, first, inverse, counts, count = found

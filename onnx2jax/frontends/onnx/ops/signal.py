@@ -61,10 +61,8 @@ def stft(
         raise ValueError(f"the window must have the frame's length, {size}")
     if not jax.export.is_symbolic_dim(x.shape[1] - size) and x.shape[1] < size:
         raise ValueError(f"the signal is shorter than one frame of {size}")
-    signal, starts = (
-        _signal(x),
-        jnp.arange((x.shape[1] - size) // step + 1, dtype=index_type(x.shape[1])) * step,
-    )
+    signal = _signal(x)
+    starts = jnp.arange((x.shape[1] - size) // step + 1, dtype=index_type(x.shape[1])) * step
     frames = jax.vmap(lambda i: lax.dynamic_slice_in_dim(signal, i, size, 1), out_axes=1)(starts)
     frames = frames if window is None else frames * window
     if x.shape[-1] == 1 and not jax.export.is_symbolic_dim(size) and size <= SHORT_FRAME:
@@ -75,16 +73,15 @@ def stft(
 def _short_dft(frames: Array, bins: int) -> Array:
     """The transform of real frames as a matrix product, in which no bin cancels to exactly zero.
 
-    For a steady signal an FFT's do, where onnxruntime leaves rounding noise. Vocoders take a phase
-    as Atan(imaginary / real), and only that noise keeps it from being NaN.
+    An FFT gives exact zeros for a steady signal, where onnxruntime leaves rounding noise. Vocoders
+    take a phase as Atan(imaginary / real), and only that noise keeps the phase from being NaN.
     """
     size = frames.shape[-1]
     angles = -2 * np.pi * np.outer(np.arange(size), np.arange(bins)) / size
     basis = np.stack([np.cos(angles), np.sin(angles)], -1)
     # Two parts that add up to the basis, but that lack its symmetries.
-    first = (basis + 2**-16 * np.cos(np.arange(basis.size)).reshape(basis.shape)).astype(
-        frames.dtype
-    )
+    noise = 2**-16 * np.cos(np.arange(basis.size)).reshape(basis.shape)
+    first = (basis + noise).astype(frames.dtype)
     parts = np.stack([first, (basis - first).astype(frames.dtype)])
     return jnp.tensordot(frames, parts, (-1, 1), precision="highest").sum(-3)
 

@@ -74,7 +74,7 @@ def string_normalizer(
         raise ValueError("the input must have shape [C] or [1, C]")
     is_turkic = locale[:2].lower() in ("tr", "az")
 
-    # Like C's locales, these change each character alone, and never into several.
+    # Like C's locales, both change each character alone, and never into several.
     def lower(text: str) -> str:
         text = text.replace("I", "\N{LATIN SMALL LETTER DOTLESS I}") if is_turkic else text
         return text.lower() if text.isascii() else "".join(c.lower()[0] for c in text)
@@ -183,7 +183,7 @@ def tf_idf_vectorizer(
 
 
 def _gram_groups(size: int, ngram_counts: Sequence[int]) -> dict[int, range]:
-    """For each length that the pool has n-grams of, where those start in it."""
+    """For each length `n`, the positions in the pool at which its n-grams start."""
     bounds = list(zip(ngram_counts, [*ngram_counts[1:], size], strict=True))
     groups = {n: range(low, high, n) for n, (low, high) in enumerate(bounds, 1)}
     if any(not 0 <= g.start <= g.stop <= size or (g.stop - g.start) % n for n, g in groups.items()):

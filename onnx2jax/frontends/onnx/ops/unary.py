@@ -7,9 +7,10 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.shared.arithmetic import abs_, unary
 from onnx2jax.graph.dtypes import is_integer
-from onnx2jax.graph.static import Tensor, is_static, namespace
-from onnx2jax.numerics.elementwise import absolute, widened
+from onnx2jax.graph.static import Tensor, is_symbolic
+from onnx2jax.numerics.elementwise import widened
 
 
 def _on_device(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -17,11 +18,6 @@ def _on_device(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
         return function(x.astype(float) if is_integer(x) else widened(x)).astype(x.dtype)
 
     return rule
-
-
-def _on_either(name: str) -> Callable[[Tensor], Tensor]:
-    """The function that NumPy and JAX both have under `name`."""
-    return lambda x: getattr(namespace(x), name)(x)
 
 
 for _name, _function in {
@@ -60,14 +56,12 @@ for _name, _numpy_name in {
     "Sign": "sign",
     "Sqrt": "sqrt",
 }.items():
-    op(_name, folds=True, elementwise=True)(_on_either(_numpy_name))
+    op(_name, folds=True, elementwise=True)(unary(_numpy_name))
 
 
 @op("Abs", folds=True, elementwise=True)
 def magnitude(x: Tensor) -> Tensor:
-    if x.dtype == object:
-        return np.where(x < 0, -x, x)
-    return np.abs(x) if is_static(x) else absolute(x)
+    return np.where(x < 0, -x, x) if is_symbolic(x) else abs_(x)
 
 
 @op("IsNaN", elementwise=True)

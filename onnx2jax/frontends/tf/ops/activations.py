@@ -1,7 +1,7 @@
 """Activations and losses."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics import elementwise, reductions
@@ -35,18 +35,8 @@ def elu(x: Array) -> Array:
 
 @op("Selu", elementwise=True)
 def selu(x: Array) -> Array:
-    """At zero, TensorFlow takes the slope of the linear side."""
+    """SELU, with the slope of its linear side at zero, as in TensorFlow."""
     return SELU_SCALE * jnp.where(x == 0, x, elementwise.elu(x, SELU_ALPHA))
-
-
-@op("Sigmoid", elementwise=True)
-def sigmoid(x: Array) -> Array:
-    return lax.logistic(x)
-
-
-@op("Tanh", elementwise=True)
-def tanh(x: Array) -> Array:
-    return lax.tanh(x)
 
 
 @op("Softplus", elementwise=True)

@@ -8,25 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.frontends.shared.arithmetic import (
-    abs_,
-    are_equal,
-    binary,
-    bitcast,
-    divide,
-    floor_divide,
-    floor_mod,
-    maximum,
-    minimum,
-    power,
-    right_shift,
-    select,
-    select_v2,
-    shift_count,
-    truncate_divide,
-    truncate_mod,
-    unary,
-)
+from onnx2jax.frontends.shared import arithmetic as shared
 from onnx2jax.frontends.tf.ops.lists import Unwritten
 from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.registry import op
@@ -34,8 +16,9 @@ from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.static import Tensor, cast, namespace, to_device
 
 folding = functools.partial(op, folds=True, elementwise=True)
+dividing = functools.partial(folding, checks=["y"])
 
-# The operators that are functions of NumPy and JAX alike, with the names of those.
+# For each of these operators, the name of its function in both NumPy and JAX.
 UNARY = {
     "Neg": "negative",
     "Square": "square",
@@ -65,14 +48,28 @@ BINARY = {
 
 
 for _operator, _name in UNARY.items():
-    folding(_operator)(unary(_name))
+    folding(_operator)(shared.unary(_name))
 for _operator, _name in BINARY.items():
-    folding(_operator)(binary(_name))
+    folding(_operator)(shared.binary(_name))
+
+folding("Abs")(shared.abs_)
+dividing("Div", "RealDiv")(shared.divide)
+dividing("FloorDiv")(shared.floor_divide)
+dividing("FloorMod")(shared.floor_mod)
+dividing("TruncateDiv")(shared.truncate_divide)
+dividing("Mod", "TruncateMod")(shared.truncate_mod)
+folding("Pow", maybe_static=["y"])(shared.power)
+folding("Maximum")(shared.maximum)
+folding("Minimum")(shared.minimum)
+op("Select", folds=True)(shared.select)
+folding("SelectV2")(shared.select_v2)
+folding("RightShift")(shared.right_shift)
+op("Bitcast", folds=True)(shared.bitcast)
 
 
 @folding("AddN", "AccumulateNV2")
 def add_n(*terms: Tensor) -> Tensor:
-    """Gradients also sum lists and optionals."""
+    """The sum of tensors, or in a gradient of lists or optionals."""
     given = [x for x in terms if x is not None and not isinstance(x, Unwritten)] or terms[:1]
     if isinstance(given[0], Optional):
         slots = itertools.zip_longest(*(x.slots for x in given))
@@ -80,9 +77,6 @@ def add_n(*terms: Tensor) -> Tensor:
     if any(isinstance(x, list) for x in given):
         return [add_n(*items) for items in zip(*given, strict=True)]
     return functools.reduce(namespace(*given).add, given)
-
-
-folding("Abs")(abs_)
 
 
 @folding("Sign")
@@ -111,29 +105,17 @@ def _squared_modulus(z: Array) -> Array:
 _squared_modulus.defjvps(lambda dz, _, z: 2 * z.conj() * dz)
 
 
-dividing = functools.partial(folding, checks=["y"])
-
-dividing("Div", "RealDiv")(divide)
-dividing("FloorDiv")(floor_divide)
-dividing("FloorMod")(floor_mod)
-dividing("TruncateDiv")(truncate_divide)
-dividing("Mod", "TruncateMod")(truncate_mod)
-folding("Pow", maybe_static=["y"])(power)
-folding("Maximum")(maximum)
-folding("Minimum")(minimum)
-
-
 @folding("ClipByValue")
 def clip_by_value(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    below = minimum(x, high)
-    return maximum(np.asarray(below) if namespace(x, high) is np else below, low)
+    below = shared.minimum(x, high)
+    return shared.maximum(np.asarray(below) if namespace(x, high) is np else below, low)
 
 
 @folding("Equal")
 def equal(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
     if not incompatible_shape_error and not _can_broadcast(x, y):
         return np.False_
-    return are_equal(x, y)
+    return shared.are_equal(x, y)
 
 
 @folding("NotEqual")
@@ -150,16 +132,9 @@ def approximate_equal(x: Array, y: Array, *, tolerance: float = 1e-5) -> Array:
     return jnp.abs(x - y) < tolerance
 
 
-op("Select", folds=True)(select)
-folding("SelectV2")(select_v2)
-
-
 @folding("LeftShift")
 def left_shift(x: Tensor, y: Tensor) -> Tensor:
-    return x << shift_count(y)
-
-
-folding("RightShift")(right_shift)
+    return x << shared.shift_count(y)
 
 
 @op("PopulationCount", elementwise=True)
@@ -183,6 +158,3 @@ def _without_low_bits(x: Array, kept: int) -> Array:
     fixed = lax.stop_gradient(x)
     cut = (fixed.view(f"u{x.dtype.itemsize}") >> dropped << dropped).view(x.dtype)
     return x - jnp.where(jnp.isfinite(x), fixed - cut, 0)
-
-
-op("Bitcast", folds=True)(bitcast)

@@ -20,7 +20,7 @@ from onnx2jax.transforms.jaxprs import Closure
 
 
 def _truth(x: Value) -> Value:
-    """A scalar is true unless it is zero, and any other tensor unless it is empty."""
+    """A condition's truth: a scalar is true unless zero, and any other tensor unless empty."""
     return np.asarray(x.size != 0) if x.ndim else x.astype(bool)
 
 

@@ -111,7 +111,7 @@ def conv_any_rank(
     dilations: Ints = (),
     batch_dims: int = 1,
 ) -> Array:
-    """The filter's shape tells the number of groups."""
+    """A convolution of any rank. The filter's shape tells the number of groups."""
     batch = x.shape[:batch_dims]
     x = x.reshape(math.prod(batch), *x.shape[batch_dims:])
     layout = Layout(data_format)

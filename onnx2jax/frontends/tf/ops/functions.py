@@ -32,6 +32,8 @@ UNARY: dict[str, Callable[..., Array]] = {
     "Erfinv": lax.erf_inv,
     "Exp": lax.exp,
     "Expm1": lax.expm1,
+    "FresnelCos": lambda x: special.fresnel(x)[1],
+    "FresnelSin": lambda x: special.fresnel(x)[0],
     "Imag": jnp.imag,
     "Inv": lax.reciprocal,
     "IsFinite": jnp.isfinite,
@@ -43,9 +45,11 @@ UNARY: dict[str, Callable[..., Array]] = {
     "Real": jnp.real,
     "Reciprocal": lax.reciprocal,
     "Rsqrt": lax.rsqrt,
+    "Sigmoid": lax.logistic,
     "Sin": lax.sin,
     "Sinh": lax.sinh,
     "Tan": lax.tan,
+    "Tanh": lax.tanh,
 }
 BINARY: dict[str, Callable[..., Array]] = {
     "Atan2": jnp.arctan2,
@@ -78,16 +82,6 @@ def betainc(a: Array, b: Array, x: Array) -> Array:
 @op("Ndtri", elementwise=True)
 def ndtri(x: Array) -> Array:
     return special.ndtri(widened(x)).astype(x.dtype)
-
-
-@op("FresnelSin", elementwise=True)
-def fresnel_sin(x: Array) -> Array:
-    return special.fresnel(x)[0]
-
-
-@op("FresnelCos", elementwise=True)
-def fresnel_cos(x: Array) -> Array:
-    return special.fresnel(x)[1]
 
 
 @op("Complex", elementwise=True)

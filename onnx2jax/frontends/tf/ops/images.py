@@ -7,11 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.frontends.shared.images import (
-    resize_bilinear,
-    resize_nearest,
-    sample_points,
-)
+from onnx2jax.frontends.shared.images import resize_bilinear, resize_nearest, sample_points
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.jax_support.faults import require
@@ -21,7 +17,6 @@ from onnx2jax.numerics.resize import by_matrix, cubic, interpolate
 CUBIC_STEPS = 1024
 """TensorFlow looks cubic weights up in a table with this many entries between two pixels."""
 
-
 KERNELS = {
     "triangle": "linear",
     "keyscubic": "cubic",
@@ -29,8 +24,8 @@ KERNELS = {
     "lanczos5": "lanczos5",
 }
 
-
 op("ResizeBilinear", static=["size"])(resize_bilinear)
+op("ResizeNearestNeighbor", static=["size"])(resize_nearest)
 
 
 @op("ResizeBicubic", static=["size"])
@@ -42,9 +37,6 @@ def resize_bicubic(
         rounded = (coordinates * CUBIC_STEPS).round() / CUBIC_STEPS
         y = interpolate(y, axis, rounded, kernel, exclude_outside=half_pixel_centers)
     return y
-
-
-op("ResizeNearestNeighbor", static=["size"])(resize_nearest)
 
 
 @op("ResizeArea", static=["size"])

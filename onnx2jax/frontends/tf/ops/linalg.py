@@ -80,7 +80,7 @@ def _from_lower_triangle(x: Array) -> Array:
 
 @op("Cholesky")
 def cholesky(x: Array) -> Array:
-    """TensorFlow reads the lower triangle, but spreads the gradient over both."""
+    """The factor of the lower triangle. As in TensorFlow, both triangles share the gradient."""
     fixed = lax.stop_gradient(x)
     return lax.linalg.cholesky(_from_lower_triangle(fixed) + (x - fixed))
 
@@ -99,7 +99,7 @@ def self_adjoint_eig(x: Array, *, compute_v: bool = True) -> tuple[Array, Array]
 
 @op("Eig")
 def eig(x: Array, *, compute_v: bool = True) -> tuple[Array, Array]:
-    """The values rise in magnitude."""
+    """The eigenvalues by rising magnitude, and their vectors."""
     _warn_about_freedom("Eig", "its values may differ in order, and its vectors in phase,")
     values, *vectors = lax.linalg.eig(
         x,
@@ -122,7 +122,7 @@ def _qr(x: Array, full_matrices: bool) -> tuple[Array, Array]:
 
 @_qr.defjvp
 def _qr_jvp(full_matrices: bool, primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    # JAX asks for this itself in the derivatives of the other decompositions.
+    # JAX itself asks for this precision in the derivatives of the other decompositions.
     with jax.default_matmul_precision("highest"):
         return jax.jvp(
             lambda x: (*lax.linalg.qr(x, full_matrices=full_matrices),), primals, tangents

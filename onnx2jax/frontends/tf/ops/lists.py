@@ -47,7 +47,7 @@ class Unwritten:
 
 
 def _partial_shape(shape: Value) -> PartialShape:
-    """A shape tensor, in which -1 is an unknown size or, alone, an unknown rank."""
+    """The sizes in a shape tensor, where -1 is an unknown size or, alone, an unknown rank."""
     if not is_static(shape) or shape.ndim == 0:
         return None
     return tuple(None if d == -1 else d for d in ints(shape))
@@ -191,7 +191,7 @@ def scatter(
 
 @op("TensorListPushBack", maybe_static=["items", "item"])
 def push_back(items: Value, item: Value) -> Value:
-    """Known integers stay known, since a loop's gradient pops the shapes that the loop pushed."""
+    """The list with one more item. Integers stay static, for the shapes that a gradient pops."""
     if is_static(item) and is_integer(item):
         if _length(items) == 0:
             return item[None]

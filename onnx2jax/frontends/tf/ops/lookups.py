@@ -1,4 +1,4 @@
-"""Lookups in tables. Those of numbers compile, and those of text run on the host."""
+"""Lookups in tables. Tables of numbers compile, and tables of text stay on the host."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from onnx2jax.numerics.lookup import positions
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Of equal keys, the last counts."""
+    """A lookup table's contents. Of equal keys, the last counts."""
 
     keys: np.ndarray
     values: np.ndarray

@@ -14,12 +14,12 @@ from onnx2jax.graph.static import Value
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Optional:
-    """Branches put values of different shapes into one optional, so each branch has its slot."""
+    """An optional with a slot for each branch, since branches store values of different shapes."""
 
     slots: tuple[list[Value] | None, ...] = ()
 
     def merged(self, other: "Optional") -> "Optional":
-        """This one, with the other's contents in the slots that are empty."""
+        """This optional, with the other's contents in its empty slots."""
         return Optional(tuple(a or b for a, b in zip_longest(self.slots, other.slots)))
 
     def zeros(self) -> "Optional":
@@ -40,7 +40,7 @@ def none() -> Optional:
 def get_value(
     optional: Optional, *, output_types: tuple[Any, ...], branch: int | None = None
 ) -> tuple[Value, ...]:
-    """`branch` is given in the gradient of a branch."""
+    """The optional's contents. In the gradient of a branch, `branch` picks the slot."""
     slots = optional.slots if branch is None else optional.slots[branch : branch + 1]
     if len(filled := list(filter(None, slots))) != 1:
         raise ValueError("the optional is empty, or what it holds depends on data")

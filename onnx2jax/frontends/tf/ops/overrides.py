@@ -37,7 +37,7 @@ def _put(values: Sequence[Value], changes: dict[int, Value]) -> tuple[Value, ...
 
 
 def _conjugated(xs: dict[int, Array]) -> dict[int, Array]:
-    """TensorFlow's gradients of complex numbers are the conjugates of JAX's."""
+    """The conjugates, which turn JAX's complex gradients into TensorFlow's, and back."""
     return {i: x.conj() for i, x in xs.items()}
 
 
@@ -64,14 +64,12 @@ def _unknown(ctx: Context, *values: Value, reason: str) -> tuple[Value, ...]:
 
 
 def _custom(ctx: Context, *values: Value, backward: Graph) -> tuple[Value, ...]:
-    """The `values` are the results, and then the inputs that `backward` gives gradients for."""
+    """Results with `backward` as their gradient. `values` are the results, then the inputs."""
     results, inputs = values[: len(backward.inputs)], values[len(backward.inputs) :]
     ys, xs = _floats(results), _floats(inputs)
     if not ys or all(is_static(inputs[i]) for i in xs):
-        return _put(
-            results,
-            {i: jax.lax.stop_gradient(y) for i, y in ys.items() if not is_static(results[i])},
-        )
+        traced_ys = {i: y for i, y in ys.items() if not is_static(results[i])}
+        return _put(results, jax.lax.stop_gradient(traced_ys))
 
     def pull(ctx: Context, dys: dict[int, Array]) -> list[Array]:
         slopes = ctx.call(backward, *_put(list(map(_zeros_like, results)), _conjugated(dys)))
@@ -83,7 +81,7 @@ def _custom(ctx: Context, *values: Value, backward: Graph) -> tuple[Value, ...]:
         return _unknown(ctx, *results, reason=summary(traced))
 
     def checked(dys: dict[int, Array]) -> list[Array]:
-        """A gradient runs after the call has ended, so its faults can only make it NaN."""
+        """The gradients, as NaN after a fault. They run after the call, so nothing can raise."""
         return spoilt(*traced(dys))
 
     return _put(results, with_gradient(ys, xs, trace(checked, ys)))
@@ -105,4 +103,4 @@ CUSTOM = Rule(_custom, maybe_static=["values"], own_gradient=True)
 UNKNOWN = Rule(_unknown, maybe_static=["values"], folds=True)
 SYMBOLIC = Rule(_symbolic, maybe_static=["values"])
 USERS = Rule(lambda *values: values, maybe_static=["values"], folds=True)
-"""For an unknown gradient of an operator that the user gave a rule, whose gradient then counts."""
+"""Replaces `UNKNOWN` where the user gave the operator a rule, whose gradient then counts."""

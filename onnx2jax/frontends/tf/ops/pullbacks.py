@@ -28,7 +28,7 @@ Forward = Callable[..., Any]
 
 
 def _derived(names: dict[str, str], **facts: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Registers `kernel(forward, *inputs)` under each key, with the attributes of its value."""
+    """Registers `kernel(forward, *inputs)`. `names` maps its operators to their forward ones."""
 
     def register(kernel: Callable[..., Any], name: str, forward: Forward) -> None:
         def rule(*inputs: Any, **attributes: Any) -> Any:
@@ -136,7 +136,7 @@ def batch_norm_grad(
     data_format: str = "NHWC",
     is_training: bool = True,
 ) -> tuple[Array, ...]:
-    """In training, the statistics are found anew, so that they have derivatives in turn."""
+    """A batch norm's gradients. In training it finds the statistics anew, for their slopes."""
     layout, spare = Layout(data_format), jnp.zeros(0, scale.dtype)
 
     def normalise(x: Array, scale: Array, offset: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Quantised tensors, and the rounding that training with them imitates."""
+"""Quantised tensors, and the rounding that imitates quantisation in training."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +20,7 @@ def dequantize(
     axis: int = -1,
     dtype: np.dtype = FLOAT32,
 ) -> Array:
-    """The axis -1 means that one range serves the whole tensor."""
+    """The numbers that codes stand for. With the axis -1, one range serves the whole tensor."""
     shape = () if axis == -1 else (-1, *[1] * (x.ndim - 1 - axis))
     low, high = low.reshape(shape), high.reshape(shape)
     first, last = float(jnp.iinfo(x.dtype).min), float(jnp.iinfo(x.dtype).max)

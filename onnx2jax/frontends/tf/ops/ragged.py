@@ -1,4 +1,4 @@
-"""The operators that end a ragged tensor, which is flat values and the bounds of its rows."""
+"""Dense results from a ragged tensor, which is flat values and the bounds of its rows."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def _level(splits: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def _has_no_gradient(node: Node) -> bool:
-    """Those run on the host, and so are not compiled again for each length of the rows."""
+    """Whether the values are not floats. They stay on the host, to spare compiling each length."""
     return np.dtype(node.attributes["T"]).kind in "biuT"
 
 

@@ -1,4 +1,4 @@
-"""Random numbers. Stateless ones are TensorFlow's own, and the others match in distribution."""
+"""Random numbers. Stateless ones equal TensorFlow's, and the others match in distribution."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,19 +29,18 @@ stateless = partial(op, static=["shape", "count"], checks=["alg", "low", "high"]
 
 
 def _node_key(ctx: Context, seed: int, seed2: int) -> Array:
-    """Two zeros are TensorFlow's way to say that there is no seed."""
+    """A stateful node's random key. Two zeros are TensorFlow's way to say that it has no seed."""
     if (seed or seed2) and ctx.ambient.rng is None:
         _warn_about_seed(ctx, ", and the same ones in every call. Pass rng= to choose them")
     return ctx.key(seed << 64 ^ seed2 if seed or seed2 else None)
 
 
 def _warn_about_seed(ctx: Context, more: str) -> None:
-    message = f"from its seed, node '{ctx.node.name}' draws other numbers than TensorFlow{more}"
-    warn(message)
+    warn(f"from its seed, node '{ctx.node.name}' draws other numbers than TensorFlow{more}")
 
 
 def _reseed(ctx: Context, seed: Array) -> Array:
-    """A seed that is the model's state follows `rng=`. Equal seeds still give equal numbers."""
+    """A seed from the model's state, mixed with `rng=`. Equal seeds still give equal numbers."""
     if ctx.ambient.rng is None:
         advice = "until `step` advances its seed. Pass rng= to choose them"
         warn(f"node '{ctx.node.name}' draws the same numbers in every call {advice}")
@@ -67,7 +66,7 @@ def _truncated_normal(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Ar
 
 
 def _normal(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """A narrow float has too few uniform values to reach the tails."""
+    """Normal numbers drawn in at least 32 bits, since fewer would not reach the tails."""
     return jax.random.normal(key, shape, jnp.promote_types(dtype, np.float32)).astype(dtype)
 
 
@@ -163,7 +162,7 @@ def multinomial(
 def seeded_multinomial(
     ctx: Context, logits: Array, count: Tensor, seed: Array, *, output_dtype: np.dtype = INT64
 ) -> Array:
-    """TensorFlow's own draws differ between its devices."""
+    """Draws that match TensorFlow's only in distribution. Its own differ between its devices."""
     _warn_about_seed(ctx, ", with the same distribution")
     key = jax.random.wrap_key_data(Stream.seeded(seed).key.view(np.uint32), impl="threefry2x32")
     return _categories(key, logits, count, output_dtype)

@@ -5,47 +5,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.frontends.shared.reductions import (
-    all_,
-    any_,
-    arg_max,
-    arg_min,
-    bucketize,
-    distinct_axes,
-    max_,
-    mean,
-    min_,
-    product,
-    running,
-    sum_,
-    top_k,
-)
+from onnx2jax.frontends.shared import reductions as shared
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor
 from onnx2jax.numerics.elementwise import widened
 
-op("Sum", static=["axes"], folds=True)(sum_)
-op("Prod", static=["axes"], folds=True)(product)
-op("Mean", static=["axes"])(mean)
+op("Sum", static=["axes"], folds=True)(shared.sum_)
+op("Prod", static=["axes"], folds=True)(shared.product)
+op("Mean", static=["axes"])(shared.mean)
+op("Max", static=["axes"], folds=True)(shared.max_)
+op("Min", static=["axes"], folds=True)(shared.min_)
+op("All", static=["axes"], folds=True)(shared.all_)
+op("Any", static=["axes"], folds=True)(shared.any_)
+op("ArgMax", static=["axis"])(shared.arg_max)
+op("ArgMin", static=["axis"])(shared.arg_min)
+op("Cumsum", static=["axis"])(shared.running(lax.cumsum))
+op("Cumprod", static=["axis"])(shared.running(lax.cumprod))
+op("CumulativeLogsumexp", static=["axis"])(shared.running(lax.cumlogsumexp))
+op("TopKV2", static=["k"])(shared.top_k)
+op("Bucketize", elementwise=True)(shared.bucketize)
 
 
 @op("EuclideanNorm", static=["axes"])
 def euclidean_norm(x: Array, axes: Tensor, *, keep_dims: bool = False) -> Array:
     squares = jnp.abs(widened(x)) ** 2
-    return jnp.sqrt(jnp.sum(squares, distinct_axes(x, axes), keepdims=keep_dims)).astype(x.dtype)
-
-
-op("Max", static=["axes"], folds=True)(max_)
-op("Min", static=["axes"], folds=True)(min_)
-op("All", static=["axes"], folds=True)(all_)
-op("Any", static=["axes"], folds=True)(any_)
-op("ArgMax", static=["axis"])(arg_max)
-op("ArgMin", static=["axis"])(arg_min)
-op("Cumsum", static=["axis"])(running(lax.cumsum))
-op("Cumprod", static=["axis"])(running(lax.cumprod))
-op("CumulativeLogsumexp", static=["axis"])(running(lax.cumlogsumexp))
-op("TopKV2", static=["k"])(top_k)
+    return jnp.sqrt(jnp.sum(squares, shared.distinct_axes(x, axes), keepdims=keep_dims)).astype(
+        x.dtype
+    )
 
 
 @op("InTopKV2")
@@ -65,6 +52,3 @@ def lower_bound(rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Ar
 def upper_bound(rows: Array, values: Array, *, out_type: np.dtype = INT32) -> Array:
     search = jax.vmap(lambda row, v: jnp.searchsorted(row, v, side="right"))
     return search(rows, values).astype(out_type)
-
-
-op("Bucketize", elementwise=True)(bucketize)

@@ -8,12 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.frontends.shared.gathers import (
-    scatter_at,
-    sorted_segments,
-    sparse_to_dense,
-    unsorted_segments,
-)
+from onnx2jax.frontends.shared import gathers as shared
 from onnx2jax.frontends.tf.ops.gathers import is_lenient
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import (
@@ -37,7 +32,7 @@ scattering = partial(op, checks=["indices"])
 def _tensor_scatter(reduction: str, negate: bool = False) -> Callable[..., Array]:
     def rule(x: Array, indices: Array, updates: Array, *, bad_indices_policy: str = "") -> Array:
         updates = -updates if negate else updates
-        return scatter_at(x, indices, updates, reduction, is_lenient(bad_indices_policy))
+        return shared.scatter_at(x, indices, updates, reduction, is_lenient(bad_indices_policy))
 
     return rule
 
@@ -72,7 +67,7 @@ def sorted_to_dense(
         for column in rows.T[::-1]:
             is_later = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & is_later)
         require(is_later, "an index is repeated or out of order")
-    return sparse_to_dense(indices, shape, values, default)
+    return shared.sparse_to_dense(indices, shape, values, default)
 
 
 @op("InplaceUpdate")
@@ -91,9 +86,10 @@ def subtract_from_rows(x: Array, rows: Array, values: Array) -> Array:
 
 
 for _name, _reduction in {"Sum": "add", "Prod": "mul", "Min": "min", "Max": "max"}.items():
-    op(f"UnsortedSegment{_name}", static=["count"], checks=["ids"])(unsorted_segments(_reduction))
-    op(f"Segment{_name}", maybe_static=["ids"])(sorted_segments(_reduction))
-op("SegmentMean", maybe_static=["ids"])(sorted_segments("add", average=True))
+    _rule = shared.unsorted_segments(_reduction)
+    op(f"UnsortedSegment{_name}", static=["count"], checks=["ids"])(_rule)
+    op(f"Segment{_name}", maybe_static=["ids"])(shared.sorted_segments(_reduction))
+op("SegmentMean", maybe_static=["ids"])(shared.sorted_segments("add", average=True))
 
 
 @op("Bincount", static=["size"])
@@ -103,7 +99,7 @@ def bincount(x: Array, size: Tensor, weights: Array) -> Array:
 
 @op("DenseBincount", static=["size"])
 def dense_bincount(x: Array, size: Tensor, weights: Array, *, binary_output: bool = False) -> Array:
-    """A matrix is counted row by row. No weights at all stand for ones."""
+    """The total weight of each value, row by row for a matrix. Empty weights stand for ones."""
     rows = (counting(x.shape[0])[:, None],) if x.ndim == 2 else ()
     shape = *x.shape[: len(rows)], scalar(size)
     return counted(shape, rows, x, weights, binary_output)

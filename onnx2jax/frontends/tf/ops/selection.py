@@ -1,17 +1,12 @@
 """Operators that select a number of entries which depends on the data."""
 
 from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.frontends.shared.selection import (
-    suppress_and_count,
-    suppress_and_score,
-    true_places,
-    unique,
-    where,
-)
+from onnx2jax.frontends.shared import selection as shared
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.graph import Node
@@ -20,18 +15,25 @@ from onnx2jax.numerics.detections import best_detections
 from onnx2jax.numerics.distinct import distinct
 from onnx2jax.runtime.context import Context
 
-op("Where", sized=[0], folds=True)(where)
+
+def _sized_unless_padded(node: Node, fixed: Collection[str]) -> range:
+    return range(0 if node.attributes.get("pad_to_max_output_size") else len(node.outputs) - 1)
+
+
+suppressing = partial(op, sized=_sized_unless_padded, maybe_static=["limit"])
+
+op("Where", sized=[0], folds=True)(shared.where)
+op("Unique", sized=[0])(shared.unique)
+suppressing("NonMaxSuppressionV4")(shared.suppress_and_count)
+suppressing("NonMaxSuppressionV5", static=["sigma"])(shared.suppress_and_score)
 
 
 @op("ListDiff", sized=[0, 1], folds=True)
 def list_difference(
     ctx: Context, x: Tensor, y: Tensor, *, out_idx: np.dtype = INT32
 ) -> tuple[Tensor, ...]:
-    places, count = true_places(~namespace(x, y).isin(x, y))
+    places, count = shared.true_places(~namespace(x, y).isin(x, y))
     return tuple(ctx.trim(count, [x[places[:, 0]], cast(places[:, 0], out_idx)], [0, 0]))
-
-
-op("Unique", sized=[0])(unique)
 
 
 @op("UniqueWithCounts", sized=[0, 2])
@@ -63,17 +65,7 @@ def suppress(
     overlap: Array,
     least: Tensor = -np.inf,
 ) -> Array:
-    return suppress_and_count(ctx, boxes, scores, limit, overlap, least)[0]
-
-
-def _sized_unless_padded(node: Node, fixed: Collection[str]) -> range:
-    return range(0 if node.attributes.get("pad_to_max_output_size") else len(node.outputs) - 1)
-
-
-op("NonMaxSuppressionV4", sized=_sized_unless_padded, maybe_static=["limit"])(suppress_and_count)
-op("NonMaxSuppressionV5", sized=_sized_unless_padded, maybe_static=["limit"], static=["sigma"])(
-    suppress_and_score
-)
+    return shared.suppress_and_count(ctx, boxes, scores, limit, overlap, least)[0]
 
 
 @op("CombinedNonMaxSuppression", static=["per_class", "total"])

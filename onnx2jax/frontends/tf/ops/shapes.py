@@ -8,21 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.errors import printable
-from onnx2jax.frontends.shared.shapes import (
-    INT32,
-    broadcast_args,
-    broadcast_to,
-    expand_dims,
-    rank_of,
-    reverse,
-    shape_of,
-    split,
-    split_v,
-    squeeze,
-    tile,
-    transpose,
-    unpack,
-)
+from onnx2jax.frontends.shared import shapes as shared
+from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.shared.slices import pack
 from onnx2jax.frontends.tf.ops.overrides import without_gradient
 from onnx2jax.frontends.tf.registry import op
@@ -30,20 +17,29 @@ from onnx2jax.graph.static import Tensor, cast, from_dims, ints, is_static, name
 from onnx2jax.jax_support.faults import escaped, require
 from onnx2jax.runtime.context import Context
 
-op("Shape", shape_only=True)(shape_of)
+op("Shape", shape_only=True)(shared.shape_of)
+op("Rank", shape_only=True)(shared.rank_of)
+op("ExpandDims", static=["axis"], folds=True)(shared.expand_dims)
+op("Squeeze", folds=True)(shared.squeeze)
+op("Transpose", static=["perm"], folds=True)(shared.transpose)
+op("BroadcastTo", static=["shape"], folds=True)(shared.broadcast_to)
+op("BroadcastArgs", folds=True)(shared.broadcast_args)
+op("Tile", static=["multiples"], folds=True)(shared.tile)
+op("Pack", folds=True)(pack)
+op("Unpack", folds=True)(shared.unpack)
+op("Split", static=["axis"], folds=True)(shared.split)
+op("SplitV", static=["sizes", "axis"], folds=True)(shared.split_v)
+op("ReverseV2", static=["axes"], folds=True)(shared.reverse)
 
 
 @op("ShapeN", shape_only=True)
 def shapes_of(*tensors: Tensor, out_type: np.dtype = INT32) -> tuple[Tensor, ...]:
-    return tuple(shape_of(x, out_type=out_type) for x in tensors)
+    return tuple(shared.shape_of(x, out_type=out_type) for x in tensors)
 
 
 @op("Size", shape_only=True)
 def size_of(x: Tensor, *, out_type: np.dtype = INT32) -> Tensor:
     return cast(from_dims(math.prod(x.shape)), out_type)
-
-
-op("Rank", shape_only=True)(rank_of)
 
 
 @op("Snapshot", "DeepCopy", "GuaranteeConst", folds=True, elementwise=True)
@@ -91,14 +87,9 @@ def reshape(x: Tensor, shape: Tensor) -> Tensor:
     return x.reshape(sizes)
 
 
-op("ExpandDims", static=["axis"], folds=True)(expand_dims)
-op("Squeeze", folds=True)(squeeze)
-op("Transpose", static=["perm"], folds=True)(transpose)
-
-
 @op("ConjugateTranspose", static=["perm"])
 def conjugate_transpose(x: Array, perm: Tensor) -> Array:
-    return transpose(x, perm).conj()
+    return shared.transpose(x, perm).conj()
 
 
 @op("InvertPermutation", folds=True)
@@ -109,11 +100,6 @@ def invert_permutation(x: Tensor) -> Tensor:
     return order
 
 
-op("BroadcastTo", static=["shape"], folds=True)(broadcast_to)
-op("BroadcastArgs", folds=True)(broadcast_args)
-op("Tile", static=["multiples"], folds=True)(tile)
-
-
 @op("Concat", static=["axis"], folds=True)
 def concat(axis: Tensor, *values: Tensor) -> Tensor:
     return namespace(*values).concatenate(values, scalar(axis))
@@ -121,7 +107,7 @@ def concat(axis: Tensor, *values: Tensor) -> Tensor:
 
 @op("ConcatV2", folds=True)
 def concat_v2(ctx: Context, *inputs: Tensor) -> Tensor:
-    """The axis follows a list of inputs, so no parameter can ask for it as a static value."""
+    """Concat with the axis as its last input, where no parameter can ask for a static value."""
     axis = ctx.read(ctx.env[ctx.node.inputs[-1]], "needs the value of its axis")
     return concat(axis, *inputs[:-1])
 
@@ -129,13 +115,6 @@ def concat_v2(ctx: Context, *inputs: Tensor) -> Tensor:
 @op("ParallelConcat", folds=True)
 def parallel_concat(*values: Tensor) -> Tensor:
     return namespace(*values).concatenate(values)
-
-
-op("Pack", folds=True)(pack)
-op("Unpack", folds=True)(unpack)
-op("Split", static=["axis"], folds=True)(split)
-op("SplitV", static=["sizes", "axis"], folds=True)(split_v)
-op("ReverseV2", static=["axes"], folds=True)(reverse)
 
 
 @op("Roll", static=["axes"], maybe_static=["shifts"])

@@ -17,7 +17,7 @@ from onnx2jax.graph.static import Tensor, cast, from_dims, ints, scalar, type_of
 
 Slope = Callable[[Array], Array]
 
-# These get only the operator's result, so they cannot be derived from its rule.
+# These kernels get only the operator's result, so they cannot be derived from its rule.
 FROM_RESULT: dict[str, Slope] = {"Tanh": lambda y: 1 - y * y, "Sigmoid": lambda y: y * (1 - y)}
 WITH_POLE: dict[str, Slope] = {
     "Sqrt": lambda y: 0.5 / y,
@@ -32,7 +32,7 @@ def _from_result(slope: Slope) -> Callable[[Array, Array], Array]:
 
 
 def _with_pole(slope: Slope) -> Callable[[Array, Array], Array]:
-    """A zero gradient stays zero at the pole. Unlike the others, these conjugate the result."""
+    """A kernel that keeps a zero gradient zero at the pole. Only these kernels conjugate `y`."""
     return lambda y, dy: multiply_no_nan(slope(y.conj()), dy)
 
 

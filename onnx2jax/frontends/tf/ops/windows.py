@@ -41,7 +41,7 @@ class Layout:
         return tuple(per_axis)
 
     def spatial(self, per_axis: Sequence[Any], neutral: Any = 1) -> tuple[Any, ...]:
-        """The entries for the spatial axes. The others must ask for nothing."""
+        """The entries for the spatial axes. The other two must be `neutral`."""
         batch, *spatial, channels = self.ordered(per_axis)
         if not batch == channels == neutral:
             raise ValueError(f"{list(per_axis)} must be {neutral} for the batch and the channels")
@@ -71,7 +71,7 @@ def patches(
     padding: str,
     fill: float,
 ) -> Array:
-    """From images [N, H, W, C], every window as [N, rows, columns, window entries, C]."""
+    """Every window of images [N, H, W, C], as [N, rows, columns, window entries, C]."""
     widths = padding_pairs(padding, x.shape[1:3], window, strides, rates)
     x = jnp.pad(x, [(0, 0), *widths, (0, 0)], constant_values=fill)
     for axis in (2, 1):

@@ -1,16 +1,7 @@
 """The rules for TFLite's operators, one file for each family. Importing a file registers them."""
 
-from onnx2jax.frontends.tflite.ops import (  # noqa: F401
-    activations,
-    arithmetic,
-    control,
-    convolution,
-    indexing,
-    products,
-    quantization,
-    random,
-    recurrent,
-    reductions,
-    shapes,
-    spatial,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -17,7 +17,7 @@ FUSED: dict[str, Callable[[Array], Array]] = {
     "RELU_N1_TO_1": lambda x: elementwise.clamp(x, -1, 1),
     "TANH": lambda x: lax.tanh(x),
 }
-"""Those that another operator may apply to its result."""
+"""The activations that another operator may apply to its result."""
 
 for _name, _function in FUSED.items():
     activation(_name)(_function)

@@ -14,22 +14,16 @@ folding = functools.partial(op, folds=True, elementwise=True)
 
 for _name in ["ceil", "floor", "logical_not", "round", "sign", "sqrt", "square"]:
     folding(_name.upper())(shared.unary(_name))
-for _name in [
-    "bitwise_xor",
-    "greater",
-    "greater_equal",
-    "less",
-    "less_equal",
-    "logical_and",
-    "logical_or",
-]:
+for _name in ["greater", "greater_equal", "less", "less_equal"]:
     folding(_name.upper())(shared.binary(_name))
-for _name in ["exp", "imag", "log", "real"]:
+for _name in ["bitwise_xor", "logical_and", "logical_or"]:
+    folding(_name.upper())(shared.binary(_name))
+for _name in ["cos", "exp", "imag", "log", "real", "sin"]:
     op(_name.upper(), elementwise=True)(shared.unary(_name))
 
-folding("ADD", kind="add")(shared.binary("add"))
+folding("ADD")(shared.binary("add"))
 folding("SUB")(shared.binary("subtract"))
-folding("MUL", kind="multiply")(shared.binary("multiply"))
+folding("MUL")(shared.binary("multiply"))
 folding("DIV", checks=["y"])(shared.divide)
 folding("FLOOR_DIV", typed=True, checks=["y"])(shared.floor_divide)
 folding("FLOOR_MOD", checks=["y"])(shared.floor_mod)
@@ -44,13 +38,11 @@ folding("EQUAL")(shared.are_equal)
 folding("NOT_EQUAL")(lambda x, y: ~shared.are_equal(x, y))
 folding("SELECT_V2")(shared.select_v2)
 op("SELECT", folds=True)(shared.select)
-op("SIN", elementwise=True, kind="periodic")(shared.unary("sin"))
-op("COS", elementwise=True, kind="periodic")(shared.unary("cos"))
 op("ATAN2", elementwise=True)(shared.binary("arctan2"))
 op("RSQRT", elementwise=True)(lambda x: lax.rsqrt(x))
 
 
-@folding("ADD_N", kind="add")
+@folding("ADD_N")
 def add_n(*terms: Tensor) -> Tensor:
     return functools.reduce(namespace(*terms).add, terms)
 

@@ -28,7 +28,7 @@ def _forward(x: Array, filter: Filter, bias: Array | None, padding: str) -> Arra
 def _transposed(
     x: Array, filter: Filter, bias: Array | None, sizes: Sequence[Any], padding: str
 ) -> Array:
-    """The result has the spatial `sizes`, whatever the input's are."""
+    """A transposed convolution whose result has the spatial `sizes`, whatever the input's are."""
     window, strides, dilations = filter.weights.shape[:-2], filter.strides, filter.dilations
     widths = named_padding(padding, sizes, window, strides, dilations)
     axes = zip(x.shape[1:-1], strides, spans(window, dilations), sizes, widths, strict=True)
@@ -59,7 +59,7 @@ def _depthwise_filter(
     dilation_w_factor: int,
     depth_multiplier: int,
 ) -> Filter:
-    """The multiplier may be stale. The input's channels then correct the number of groups."""
+    """A depthwise filter. If the multiplier is stale, `grouped` later corrects the groups."""
     channels, dilations = w.shape[-1], (dilation_h_factor, dilation_w_factor)
     is_possible = depth_multiplier > 0 and channels % depth_multiplier == 0
     groups = channels // depth_multiplier if is_possible else channels
@@ -114,7 +114,7 @@ def conv_3d_transpose(
 
 
 def _mediapipe_options(options: bytes) -> tuple[bool, int, int]:
-    """A C struct: the padding, where 1 is SAME, and the strides, with the width's first."""
+    """Whether the padding is SAME, and the two strides, from MediaPipe's C struct."""
     padding, stride_w, stride_h = struct.unpack_from("<3i", options)
     return padding == 1, stride_h, stride_w
 
@@ -127,7 +127,7 @@ def _mediapipe_filter(w: Array, *, custom_options: bytes) -> Filter:
 
 @custom("Convolution2DTransposeBias", product=True, prepare={"w": _mediapipe_filter})
 def transpose_conv_with_bias(x: Array, w: Array, bias: Array, *, custom_options: bytes) -> Array:
-    """MediaPipe crops what a convolution of the input's own size would pad."""
+    """MediaPipe's transposed convolution, which crops what a plain one would pad to `x`."""
     filter = _mediapipe_filter(w, custom_options=custom_options)
     padding = "SAME" if _mediapipe_options(custom_options)[0] else "VALID"
     crops = named_padding(padding, x.shape[1:3], filter.weights.shape[:2], filter.strides, (1, 1))

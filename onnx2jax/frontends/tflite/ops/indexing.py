@@ -60,7 +60,7 @@ def scatter_nd(indices: Array, updates: Array, shape: Tensor) -> Array:
 
 @op("DYNAMIC_UPDATE_SLICE")
 def dynamic_update_slice(x: Array, update: Array, starts: Array) -> Array:
-    """A window that sticks out is moved inside."""
+    """`x` with `update` written at `starts`. A window that sticks out is moved inside."""
     return lax.dynamic_update_slice(x, update, tuple(starts), allow_negative_indices=False)
 
 

@@ -43,7 +43,7 @@ def _right_factor(b: Array, *, adj_y: bool = False) -> Array:
 def batch_matmul(
     a: Array, b: Array, *, adj_x: bool = False, adj_y: bool = False, dtype: np.dtype
 ) -> Array:
-    """Integers without scales are summed in the result's type."""
+    """The batched product. Integers without scales are summed in the result's type."""
     wide = dtype if is_integer(a) else None
     return jnp.matmul(
         a.mT if adj_x else a, _right_factor(b, adj_y=adj_y), preferred_element_type=wide

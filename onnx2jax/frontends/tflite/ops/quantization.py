@@ -1,4 +1,4 @@
-"""Between the stored forms of tensors and their real numbers."""
+"""Conversions between the stored forms of tensors and their real numbers."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ from onnx2jax.numerics.quantized.linear import Codes, Quantized, exact, straight
 
 
 def _along(values: Any, x: Array, axis: int) -> Array:
-    """One scale or zero point, or one for each index of an axis."""
+    """Scales or zero points lined up with `x`: one in all, or one for each index of an axis."""
     values = jnp.asarray(np.asarray(values, np.float32))
     if not values.ndim:
         return values
@@ -37,14 +37,14 @@ def quantize(
 def dequantize(
     x: Quantized, *, scale: Any, zero_point: Any, quantized_dimension: int, signed: bool = False
 ) -> Array:
-    """With `signed`, the bytes of a uint8 tensor are read as int8."""
+    """The numbers that codes stand for. With `signed`, uint8 codes are read as int8."""
     x = lax.bitcast_convert_type(exact(x), np.int8) if signed else x
     scale, zero_point = (_along(p, exact(x), quantized_dimension) for p in (scale, zero_point))
     return linear.dequantize(x, scale, zero_point)
 
 
 def rounded(x: Array, *, dtype: np.dtype, **how: Any) -> Array:
-    """The nearest numbers that codes stand for."""
+    """`x` rounded to the nearest numbers that codes stand for."""
     return dequantize(quantize(x, dtype=dtype, **how), **how)
 
 
@@ -57,9 +57,10 @@ def dynamically_rounded(
     depth: int | None = None,
     group: int | None = None,
 ) -> Array:
-    """Rounds to 8 bits that span the range along `axes`, or that of each run of `depth` entries.
+    """Rounds to 8 bits that span the range along `axes`, or within each run of `depth` entries.
 
-    A convolution gives the channels of one `group`. With several groups it is never symmetric.
+    `group` is the number of channels in a convolution's group. With several groups, the rounding is
+    never symmetric.
     """
     symmetric = symmetric and group in (None, x.shape[-1])
     rows = materialized(lax.stop_gradient(x))

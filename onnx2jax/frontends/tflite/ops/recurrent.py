@@ -1,6 +1,6 @@
-"""Fused recurrent layers. After its own output, each gives the next values of its state.
+"""Fused recurrent layers. After its own output, each gives the next values of its states.
 
-`states` tells how each of those is quantised, and a `hybrid` layer has only integer weights.
+`states` tells how each state is quantised, and a `hybrid` layer has only integer weights.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,13 +37,13 @@ GATE: Storage = {"scale": 2**-12, "zero_point": 0, "quantized_dimension": 0, "dt
 class Inner:
     """How an integer LSTM stores its inner results, each of which may saturate."""
 
-    sums: tuple[Storage, ...]  # Those of each gate's products.
+    sums: tuple[Storage, ...]  # The sums of each gate's products.
     hidden: Storage  # The result before its projection.
     result: Storage
 
 
 def _product(hybrid: bool, asymmetric: bool) -> Product:
-    """By weights `[outputs, inputs]`."""
+    """The product with weights `[outputs, inputs]`. A hybrid layer rounds its input first."""
     rounding = partial(dynamically_rounded, symmetric=not asymmetric, axes=(-1,))
     return lambda x, w: (rounding(x) if hybrid else x) @ w.T
 
@@ -68,7 +68,7 @@ def _clipped(x: Array, limit: float) -> Array:
 
 
 def _unrolled(cell: rnn.Cell, x: Array, state: rnn.State, time_major: bool) -> tuple[Array, ...]:
-    """An input without a time axis is one step."""
+    """A cell's outputs over time, and its last state. An input without a time axis is one step."""
     steps = x[None] if x.ndim == 2 else x if time_major else x.swapaxes(0, 1)
     y, last = rnn.unroll(cell, steps, tuple(s.reshape(steps.shape[1], -1) for s in state))
     y = y[0] if x.ndim == 2 else y if time_major else y.swapaxes(0, 1)
@@ -90,16 +90,14 @@ def lstm(
     diagonal_recurrent_tensors: bool = False,
     inner: Inner | None = None,
 ) -> tuple[Array, ...]:
-    """The gates are input, forget, cell and output. Without the first, it takes what it forgets."""
+    """An LSTM with the gates input, forget, cell and output. The first defaults to 1 - forget."""
     if kernel_type != "FULL" or len(operands) not in (19, 23):
         raise ValueError("only the full kernel, with 20 or 24 inputs, is supported")
     w, r, peepholes, biases = operands[:4], operands[4:8], operands[8:11], operands[11:15]
     projection, projection_bias, *state = operands[15:19]
     norms, peepholes = operands[19:] or (None,) * 4, (*peepholes[:2], None, peepholes[2])
-    product, activation = (
-        _product(hybrid, asymmetric_quantize_inputs),
-        _activation("TANH" if inner else fused_activation_function),
-    )
+    product = _product(hybrid, asymmetric_quantize_inputs)
+    activation = _activation("TANH" if inner else fused_activation_function)
     first = int(w[0] is None)
     recurrent = jnp.concatenate(
         [jnp.diag(m) if diagonal_recurrent_tensors else m for m in r[first:]]
@@ -161,10 +159,8 @@ def simple_rnn(
     hybrid: bool,
     time_major: bool = True,
 ) -> tuple[Array, ...]:
-    product, activation = (
-        _product(hybrid, asymmetric_quantize_inputs),
-        _activation(fused_activation_function),
-    )
+    product = _product(hybrid, asymmetric_quantize_inputs)
+    activation = _activation(fused_activation_function)
 
     def cell(state: rnn.State, projected: Array) -> rnn.State:
         return (_stored(activation(projected + product(state[0], r)), states[0]),)
@@ -186,7 +182,7 @@ def svdf(
     states: States,
     hybrid: bool,
 ) -> tuple[Array, Array]:
-    """Each filter weighs its last results over time, and each output sums `rank` filters."""
+    """A layer whose outputs each sum `rank` filters, which weigh their last results over time."""
     newest = _stored(_product(hybrid, asymmetric_quantize_inputs)(x, features), states[0])
     history = jnp.concatenate([memory.reshape(-1, *times.shape)[..., 1:], newest[..., None]], -1)
     y = (history * times).reshape(x.shape[0], len(times) // rank, -1).sum(-1)

@@ -56,7 +56,7 @@ def suppress_and_score(
     least: Array,
     sigma: Tensor = 0.0,
 ) -> tuple[Array, ...]:
-    """Unlike TensorFlow, LiteRT drops a box whose overlap reaches `overlap`, whatever `sigma`."""
+    """TensorFlow's suppression, but a box that reaches `overlap` is dropped, whatever `sigma`."""
     below = jnp.nextafter(lax.stop_gradient(overlap), -np.inf)
     allowed = jnp.where(overlap > 0, below, -1)
     return selection.suppress_and_score(

@@ -43,7 +43,7 @@ def zeros_like(x: Tensor) -> Tensor:
 
 @moving("RESHAPE", static=["shape"])
 def reshape(x: Tensor, shape: Tensor = None, *, new_shape: tuple[int, ...] = ()) -> Tensor:
-    """Older files give the shape as an option, where `[0]` stands for a scalar's."""
+    """`x` in a new shape. Older files give it as an option, where `[0]` stands for a scalar."""
     if shape is not None and shape.ndim == 1:
         return x.reshape(ints(shape))
     return x.reshape(() if new_shape == (0,) else new_shape)

@@ -47,7 +47,7 @@ def attend_to_self(
     rotary_embedding_dim: int = 0,
     **attributes: Any,
 ) -> tuple[Array, ...]:
-    """Attention and QAttention, from their projected inputs on."""
+    """The results of Attention and QAttention, from the projected queries, keys and values."""
     if past_present_share_buffer and past_length is None:
         raise ValueError("past_present_share_buffer needs the input past_sequence_length")
     past_length = past_length if past_present_share_buffer else None
@@ -143,7 +143,7 @@ def _start(past: Array | None, past_length: Array | None) -> Any:
 
 
 def written(cache: Array, rows: Array, x: Array) -> Array:
-    """Writes each sample's new tokens to its `rows`. A token with a negative row is left out."""
+    """The cache with each sample's new tokens at its `rows`. A negative row drops its token."""
     # With a slice for the heads, XLA would transpose the whole cache to put the rows before them.
     samples, heads = counting(cache.shape[0]), counting(cache.shape[1])
     slots = cache.at[samples[:, None, None], heads[:, None], rows[:, None]]
@@ -151,14 +151,14 @@ def written(cache: Array, rows: Array, x: Array) -> Array:
 
 
 def fitted(x: Array, keys: Any) -> Array:
-    """A bias or mask with a column for each row of a cache that may not be full."""
+    """A bias or mask, padded or cut to a column for each of a cache's `keys`."""
     return jax.lax.pad(
         x, x.dtype.type(0), [*[(0, 0, 0)] * (x.ndim - 1), (0, keys - x.shape[-1], 0)]
     )
 
 
 def _kept_keys(padding: Array, batch: Any, queries: Array, keys: Any) -> Array:
-    """Any of the forms of a padding mask, as one for [batch, heads, queries, keys]."""
+    """A padding mask of any form as a mask for [batch, heads, queries, keys]."""
     if padding.ndim == 1:  # Where the keys end, and then perhaps where they start.
         starts = padding[batch:, None] if padding.shape[0] == 2 * batch else 0
         columns = counting(keys)
@@ -204,7 +204,7 @@ def multimodal_rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Array:
-    """Each angle goes by one of a token's three positions: in time, height or width."""
+    """A rotary embedding in which each angle follows a position in time, height or width."""
     check_choice("mrope_layout", mrope_layout, (0, 1))
     heads = x if x.ndim == 4 else split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
     half = (rotary_embedding_dim or heads.shape[3]) // 2

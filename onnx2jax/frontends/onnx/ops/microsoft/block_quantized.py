@@ -116,7 +116,7 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Array:
-    """Only what is gathered is decoded. This operator defines zeros for an index out of range."""
+    """Gathers codes, and decodes only those. By definition, an index out of range gives zeros."""
     axis, blocked = (normalize_axis_index(a, data.ndim) for a in (gather_axis, quantize_axis))
     size, is_packed = data.shape[axis], data.dtype == jnp.uint8
     rows = jnp.where(indices < 0, indices + size, indices).ravel()

@@ -209,7 +209,7 @@ def _activated(x: Array, activation: str, settings: dict[str, float]) -> Array:
     if not activation:
         return x
     check_choice("activation", activation, _ACTIVATIONS.split())
-    # At opset 6, every one of them takes its settings as attributes.
+    # At opset 6, every such activation takes its settings as attributes.
     return standard(activation, 6)(x, **settings)
 
 

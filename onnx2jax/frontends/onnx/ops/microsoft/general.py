@@ -34,7 +34,7 @@ def distances(a: Array, b: Array, *, metric: str = "sqeuclidean") -> Array:
 
 
 def _squares_by_product(a: Array, b: Array) -> Array:
-    """It cancels for near points, but its gradient does not keep the difference of each pair."""
+    """Squared distances by a product: inexact for near points, but with a cheap gradient."""
     origin = lax.stop_gradient(b[:1]).sum(0)
     a, b = a - origin, b - origin
     products = jnp.matmul(a, b.T, precision="highest")
@@ -53,7 +53,7 @@ def murmur_hash(x: Tensor, *, positive: int = 1, seed: int = 0) -> Tensor:
 
 
 def _hash_texts(texts: Sequence[bytes], seed: int) -> np.ndarray:
-    """Those of one length are hashed together."""
+    """The hash of each text. Texts of one length are hashed together."""
     hashes, lengths = np.zeros(len(texts), np.uint32), np.array([len(text) for text in texts])
     for length in set(lengths.tolist()):
         places = np.flatnonzero(lengths == length).tolist()

@@ -64,8 +64,8 @@ def group_query_attention(
 ) -> tuple[Array, ...]:
     check_choice("qk_output", qk_output, (0, 1, 2))
     if key is None or value is None:
-        packed = split_heads(query, num_heads + 2 * kv_num_heads)
-        q, k, v = jnp.split(packed, [num_heads, num_heads + kv_num_heads], 1)
+        qkv = split_heads(query, num_heads + 2 * kv_num_heads)
+        q, k, v = jnp.split(qkv, [num_heads, num_heads + kv_num_heads], 1)
     else:
         q = split_heads(query, num_heads)
         k, v = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
@@ -113,10 +113,8 @@ def group_query_attention(
         _require_room(ends, starts, past_key.shape[2], total, query_lengths is None)
     k, v = (_cached(*xs, starts - evicted, count, total) for xs in ((past_key, k), (past_value, v)))
 
-    keys, queries = (
-        (evicted + counting(k.shape[2]))[..., None, None, :],
-        positions[:, None, :, None],
-    )
+    keys = (evicted + counting(k.shape[2]))[..., None, None, :]
+    queries = positions[:, None, :, None]
     mask = keys < ends[:, None, None]
     mask &= keys <= queries if causal else True
     mask &= keys > queries - local_window_size if local_window_size >= 0 else True
@@ -147,13 +145,13 @@ def _require_room(ends: Array, starts: Array, past: Any, total: Any, has_tokens:
 
 
 def _evicted(length: Array, capacity: int, window: int) -> Array:
-    """A full sliding cache drops at once all the tokens that the next one will not see."""
+    """How many tokens a sliding cache has dropped. Once full, it drops all beyond the window."""
     step = capacity - window + 1
     return (jnp.maximum(length - capacity, 0) + step - 1) // step * step
 
 
 class _CacheFormat(NamedTuple):
-    """With no `scale` it holds floats. Codes of 4 bits are stored in pairs, with 8 added."""
+    """How a cache is stored: floats, or codes with a `scale`. 4-bit codes are paired, plus 8."""
 
     scale: Array | None = None
     dtype: Any = None
@@ -181,9 +179,8 @@ class _CacheFormat(NamedTuple):
     def rounded(self, x: Array) -> Array:
         if self.scale is None:
             return x
-        return dequantize(quantize(widened(x), self.scale, None, self.dtype), self.scale).astype(
-            x.dtype
-        )
+        codes = quantize(widened(x), self.scale, None, self.dtype)
+        return dequantize(codes, self.scale).astype(x.dtype)
 
     def encoded(self, x: Array) -> Array:
         if self.scale is None:
@@ -205,7 +202,7 @@ def _cached(past: Array, x: Array, starts: Array, count: Any, total_length: Any)
 
 
 def _probabilities(logits: Array, sink: Array | None) -> Array:
-    """A sink is one more logit for each head, whose share of the weight goes nowhere."""
+    """The logits' softmax. A sink is one more logit for each head, whose share is dropped."""
     if sink is None:
         return numerics.probabilities(logits)
     column = jnp.broadcast_to(sink.astype(logits.dtype)[:, None, None], (*logits.shape[:3], 1))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -35,6 +36,8 @@ from onnx2jax.numerics.quantized.linear import (
     quantize_dynamically,
     rearranged,
 )
+
+biased = partial(quantized, microsoft, learnt=["bias"])
 
 
 def _unary(name: str, function: Callable[..., Array]) -> None:
@@ -136,13 +139,7 @@ def qgemm(
     return requantized(sums, scale, y_scale, y_zero_point)
 
 
-@quantized(
-    microsoft,
-    "MatMulIntegerToFloat",
-    codes=["a", "b"],
-    learnt=["bias"],
-    prepare={"b": integer_matrix},
-)
+@biased("MatMulIntegerToFloat", codes=["a", "b"], prepare={"b": integer_matrix})
 def matmul_integer_to_float(
     a: Quantized,
     b: Quantized,
@@ -157,9 +154,7 @@ def matmul_integer_to_float(
     return (y if bias is None else y + bias).astype(b_scale.dtype)
 
 
-@quantized(
-    microsoft, "DynamicQuantizeMatMul", codes=["b"], learnt=["bias"], prepare={"b": integer_matrix}
-)
+@biased("DynamicQuantizeMatMul", codes=["b"], prepare={"b": integer_matrix})
 def dynamic_quantize_matmul(
     a: Array,
     b: Quantized,
@@ -171,9 +166,7 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
-@quantized(
-    microsoft, "QAttention", codes=["x", "w"], learnt=["bias"], prepare={"w": integer_matrix}
-)
+@biased("QAttention", codes=["x", "w"], prepare={"w": integer_matrix})
 def qattention(
     x: Quantized,
     w: Quantized,
@@ -194,7 +187,7 @@ def qattention(
 def qembed_layer_normalization(
     ids: Array, segment_ids: Array | None, *quantization: Any, epsilon: float = 1e-12
 ) -> tuple[Array, ...]:
-    """The other inputs are five tables, a mask, the tables' scales and their zero points."""
+    """EmbedLayerNormalization. `quantization` is five tables, a mask, scales and zero points."""
     triples = zip(quantization[:5], quantization[6:11], quantization[11:], strict=True)
     tables: list[Any] = [None if x is None else dequantize(x, *rest) for x, *rest in triples]
     inputs: list[Any] = [ids, segment_ids, *tables, quantization[5]]

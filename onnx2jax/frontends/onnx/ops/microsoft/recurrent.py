@@ -66,7 +66,7 @@ def gated_delta_net(
     state_update_capacity: int = 0,
     update_rule: str = "gated_delta",
 ) -> tuple[Array, Array]:
-    """Its tokens have one axis or two, and its states have the values' axis before the keys'."""
+    """Linear attention with one or two axes of tokens, and states as [..., values, keys]."""
     if offsets is not None or state_update_capacity:
         raise ValueError(
             "ragged batches and captured updates are not supported; export without paging"
@@ -124,7 +124,7 @@ def _recur(
     scale: float,
     keep_states: bool = False,
 ) -> tuple[Array, Array, Array | None]:
-    """Each head of the values has a state. Several may share a head of the queries or keys."""
+    """Linear attention with a state for each head of `v`. These may share heads of `q` or `k`."""
     q, k, v = map(widened, (q, k, v))
     batch, heads, _, depth = v.shape
     if heads % k.shape[1] or max(heads, q.shape[1]) % min(heads, q.shape[1]):

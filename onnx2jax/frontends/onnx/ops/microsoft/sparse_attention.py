@@ -30,7 +30,7 @@ def sparse_attention(
     sparse_block_size: int,
     **attributes: Any,
 ) -> tuple[Array, ...]:
-    """The heads take the layouts in turn. The other blocks are masked, which saves no work."""
+    """Dense attention with the unseen blocks masked. The heads take the layouts in turn."""
     count, room = query.shape[1], 0 if past_key is None else past_key.shape[2]
     room = jax.core.max_dim(room, scalar(total_length)) if is_static(total_length) else room
     layouts = jax.vmap(_as_mask)(row_starts, columns)[jnp.arange(num_heads) % len(columns)]

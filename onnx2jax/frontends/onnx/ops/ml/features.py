@@ -98,7 +98,7 @@ def feature_vectorizer(*inputs: Array, inputdimensions: Ints) -> Array:
 
 @lru_cache(maxsize=64)
 def _index_of(keys: tuple[Any, ...]) -> Mapping[Any, int]:
-    """Kept, since a rule on the host runs at every call. `None` stands for NaN."""
+    """Each key's position, with `None` for NaN. It is cached, as host rules run at every call."""
     return {key if key == key else None: index for index, key in enumerate(keys)}
 
 

@@ -29,7 +29,7 @@ def _softmax_zero(scores: Array) -> Array:
     return jax.nn.softmax(scores, where=~(jnp.abs(scores) <= 1e-7))
 
 
-# In the order of the codes that TreeEnsemble gives them.
+# In the order in which TreeEnsemble numbers them.
 TRANSFORMS: Mapping[str, Callable[[Array], Array]] = {
     "NONE": lambda scores: scores,
     "SOFTMAX": jax.nn.softmax,
@@ -44,7 +44,7 @@ def transformed(scores: Array, post_transform: str) -> Array:
 
 
 def two_sided(score: Array, post_transform: str, is_probability: bool) -> Array:
-    """The scores of both classes, from one column with that of the second."""
+    """The scores of both classes, from a column with the second class's score."""
     complement = post_transform == "PROBIT" or (is_probability and post_transform == "NONE")
     return transformed(jnp.hstack([1 - score if complement else -score, score]), post_transform)
 
@@ -62,7 +62,7 @@ def _matrix(attribute: str, values: Floats, rows: int, columns: int) -> np.ndarr
 
 
 def _dots(x: Array, rows: np.ndarray) -> Array:
-    """`x @ rows.T`. Kernels and unscaled features make large terms, which cancel in the sum."""
+    """`x @ rows.T` with all digits, since kernels and unscaled features make terms that cancel."""
     return jnp.matmul(x, rows.T, precision="highest")
 
 

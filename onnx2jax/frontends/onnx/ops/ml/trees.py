@@ -20,7 +20,7 @@ from onnx2jax.numerics.trees import EQUAL, GREATER, LESS, MISSING, Forest, predi
 
 Attributes = Mapping[str, Any]
 
-# These two are in the order of the codes that TreeEnsemble gives them.
+# Both tables are in the order in which TreeEnsemble numbers their entries.
 _TESTS = {
     "BRANCH_LEQ": LESS | EQUAL,
     "BRANCH_LT": LESS,
@@ -78,7 +78,7 @@ def tree_ensemble_classifier(
         index, scores = scores.argmax(1), transformed(scores, post_transform)
         return labelled(index, classlabels_int64s), scores.astype(np.float32)
 
-    # Exporters store one score for two classes. It is that of the second, whichever id it has,
+    # Exporters store one score for two classes. It is the second's, whichever id it has,
     # and onnxruntime takes it for a probability unless some weight is negative.
     (column,), is_probability = scored, bool((_floats(trees, "class_weights") >= 0).all())
     index = scores[:, column] > (0.5 if is_probability else 0)
@@ -121,7 +121,7 @@ def _within(what: str, indices: np.ndarray, limit: Any) -> np.ndarray:
 
 
 def _with_missing(tests: np.ndarray, thresholds: np.ndarray, trees: Attributes) -> np.ndarray:
-    """Completes the tests for what is NaN: a threshold, or a feature."""
+    """The tests, with their outcomes for a threshold or a feature that is NaN."""
     tests = np.where(np.isnan(thresholds), np.where(tests & MISSING, tests | EQUAL, 0), tests)
     if not trees.get("nodes_missing_value_tracks_true"):
         return tests
@@ -226,7 +226,7 @@ def _read_indexed(trees: Attributes, count: int) -> Forest:
 
 
 def _refuse_loops(children: np.ndarray, is_branch: np.ndarray) -> None:
-    """A branch that is its own child would pass for a leaf. `predict` finds the longer cycles."""
+    """Refuses a branch that is its own child, like a leaf. `predict` finds the longer cycles."""
     if (children == np.arange(len(children))[:, None])[is_branch].any():
         raise ValueError("a tree has a cycle: a node is its own child")
 
