@@ -1,7 +1,7 @@
 """Reads from a trace which tokens a model's attention can see.
 
 Positions and masks are computed. Whatever depends on ids, weights or the cache is unknown, and
-counts as 1 where it meets them. The first softmax over all tokens is then 0 for the hidden ones.
+counts as 1 where it meets a mask. The first softmax over all tokens is then 0 for the hidden ones.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ NEGLIGIBLE = 1e-9
 def seen_tokens(network: Network, others: Arrays, count: int) -> np.ndarray | None:
     """For `count` new tokens, whether each sees the first token of the cache and the last new one.
 
-    It is `[count, 2]`, or `None` if the model has no softmax over its tokens.
+    The result's shape is `[count, 2]`. It is `None` if the model has no softmax over its tokens.
     """
     wiring, weights = network.wiring, network.model._weights
     taken = {n for x in jax.tree.leaves((weights, others)) for n in x.shape}

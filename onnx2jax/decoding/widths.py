@@ -10,7 +10,7 @@ from onnx2jax.transforms.x64 import with_own_types
 
 
 def in_x64(function: Callable[..., Any], *args: Any) -> Any:
-    """`function(*args)`, as it is with x64 on."""
+    """`function(*args)`, computed in the types that it has with x64 on."""
     if jax.enable_x64.value:
         return function(*args)
     with jax.enable_x64(True):

@@ -1,1 +1,1 @@
-"""What the package adds to JAX itself: its own primitives, and checks at run time."""
+"""What the package adds to JAX itself: primitives, faults, and ways to read its jaxprs."""

@@ -13,11 +13,12 @@ from onnx2jax.jax_support.shard_map import vary_together
 
 
 def absorbing_multiply(a: Array, b: Array) -> Array:
-    """The operands have one type. They have one rank too, unless one is a scalar."""
+    """`a * b`, or 0 if either is 0. They have one type, and one rank unless one is a scalar."""
     return _multiply_p.bind(*vary_together((a, b)))
 
 
 def absorbing_divide(a: Array, b: Array) -> Array:
+    """`a / b`, or 0 if `a` is 0."""
     return _divide_p.bind(*vary_together((a, b)))
 
 
@@ -30,7 +31,7 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def _summed_to(x: Array, operand: Any) -> Array:
-    """The transpose of broadcasting."""
+    """`x` summed to the shape of `operand`, which is the transpose of broadcasting."""
     shape = operand.aval.shape
     if not shape:
         return x.sum()

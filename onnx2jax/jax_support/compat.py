@@ -15,7 +15,8 @@ from jax.interpreters import batching
 KEEPS_BARRIERS = jax.__version_info__ >= (0, 11)
 """Before jax 0.11, XLA drops optimisation barriers early on a CPU, and gradients keep more."""
 
-_SUCCEEDED = {
+_HIJAX_CALL = "call_hi_primitive"
+_REPLACED = {
     "CustomJVPTraced": primitives.custom_jvp_call_p,
     "CustomVJPTraced": primitives.custom_vjp_call_p,
     "RematTraced": primitives.remat_p,
@@ -25,14 +26,14 @@ _SUCCEEDED = {
 
 def primitive_of(eqn: JaxprEqn) -> Primitive:
     """An equation's primitive, or the older one whose place it takes."""
-    if "_prim" not in eqn.params:
+    if eqn.primitive.name != _HIJAX_CALL:
         return eqn.primitive
-    return _SUCCEEDED.get(type(eqn.params["_prim"]).__name__, eqn.primitive)
+    return _REPLACED.get(type(eqn.params["_prim"]).__name__, eqn.primitive)
 
 
 def params_of(eqn: JaxprEqn) -> Mapping[str, Any]:
     """An equation's parameters. A primitive of `jax.experimental.hijax` keeps them in an object."""
-    return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
+    return eqn.params["_prim"].params if eqn.primitive.name == _HIJAX_CALL else eqn.params
 
 
 def shard_map_options(eqn: JaxprEqn) -> dict[str, Any]:
@@ -67,7 +68,7 @@ def complete_scans() -> Iterator[None]:
 
 
 def opened(closed: Any) -> tuple[Any, dict[Var, Any]]:
-    """A jaxpr and its constants. Since 0.12 a jaxpr holds them itself."""
+    """An open or closed jaxpr as an open one and its constants. Since 0.12 the two are one type."""
     jaxpr = getattr(closed, "jaxpr", closed)
     return jaxpr, dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
 
@@ -93,7 +94,7 @@ def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
 
 
 def firm_barrier(xs: Any) -> Any:
-    """An optimisation barrier that no CPU loop is fused across, which in jax 0.10 costs a copy."""
+    """An optimisation barrier that no CPU loop is fused across, which costs a copy in jax 0.10."""
     if KEEPS_BARRIERS:
         return lax.optimization_barrier(xs)
     # XLA drops barriers just before it fuses, which is too late for it to simplify this branch.
@@ -102,7 +103,7 @@ def firm_barrier(xs: Any) -> Any:
 
 
 def firm_checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    """`jax.checkpoint`. On a CPU, jax 0.10 would merge the second computation into the first."""
+    """`jax.checkpoint(function)(*args)`, which jax 0.10 on a CPU really computes a second time."""
     if KEEPS_BARRIERS or jax.sharding.get_abstract_mesh().manual_axes:
         return jax.checkpoint(function)(*args)
     kept = jax.jit(jax.checkpoint(function))

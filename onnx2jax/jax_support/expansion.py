@@ -16,7 +16,7 @@ Expansion = Callable[..., list[Array]]
 
 
 def define_by_expansion(primitive: Primitive, run: Expansion, transformed: Expansion) -> None:
-    """`run` gives it its values and transpose, and `transformed` its derivatives and batches."""
+    """Defines a primitive's values and transpose by `run`, its jvp and vmap by `transformed`."""
 
     def result_types(*types: Any, **params: Any) -> list[Any]:
         return jax.make_jaxpr(partial(run, **params))(*types).out_avals
@@ -31,10 +31,9 @@ def define_by_expansion(primitive: Primitive, run: Expansion, transformed: Expan
         def forward(linear: dict[int, Array]) -> list[Array]:
             return run(*(linear.get(i, x) for i, x in enumerate(args)), **params)
 
-        pull_back = jax.linear_transpose(forward, linear)
-        return list(
-            map(pull_back(list(map(ad.instantiate_zeros, cotangents)))[0].get, range(len(args)))
-        )
+        given = list(map(ad.instantiate_zeros, cotangents))
+        (found,) = jax.linear_transpose(forward, linear)(given)
+        return list(map(found.get, range(len(args))))
 
     def batch(args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> list[Array]:
         return jax.vmap(partial(transformed, **params), tuple(axes))(*args)
@@ -49,7 +48,7 @@ def define_by_expansion(primitive: Primitive, run: Expansion, transformed: Expan
 
 
 def binary_primitive(name: str, function: Callable[[Array, Array], Array]) -> Primitive:
-    """An elementwise one that broadcasts, and has no derivatives yet."""
+    """An elementwise primitive that broadcasts its operands, and has no derivatives yet."""
     primitive, function = Primitive(name), promotion()(function)
     primitive.def_impl(function)
     primitive.def_abstract_eval(lambda a, b: jax.make_jaxpr(function)(a, b).out_avals[0])

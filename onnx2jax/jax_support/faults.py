@@ -28,7 +28,7 @@ class Fault:
     message: str = field(metadata={"static": True})
     # Plain text that goes before the message, such as the node's name.
     place: str = field(default="", metadata={"static": True})
-    # The tensors that are wrong if it fails. With none, every result is.
+    # The tensors that are wrong if the condition fails. With none, every result is wrong.
     tensors: tuple[Hashable, ...] = field(default=(), metadata={"static": True})
     error: type[Exception] | None = field(default=None, metadata={"static": True})
 
@@ -84,12 +84,12 @@ def is_collected() -> bool:
 
 
 def so_far() -> Sequence[Fault]:
-    """The faults that the innermost `collected` has."""
+    """The faults reported so far inside the innermost `collected`."""
     return _found.get() or ()
 
 
 def watched(function: Callable[..., Any]) -> Callable[..., tuple[Any, list[Fault]]]:
-    """A function that returns its faults beside its result, so that JAX can transform it."""
+    """`function` with its faults returned beside its result, so that JAX can transform it."""
 
     def with_faults(*args: Any, **kwargs: Any) -> tuple[Any, list[Fault]]:
         with collected() as found:
@@ -106,7 +106,7 @@ def reported(outcome: tuple[Any, Iterable[Fault]]) -> Any:
 
 
 def first_of_batch(fault: Fault) -> Fault:
-    """One fault for all the examples or trips that its leading axes stand for."""
+    """The first failure among the examples or trips that a fault's leading axes stand for."""
     if not jnp.ndim(fault.failed):
         return fault
     failed = fault.failed.ravel()
@@ -125,15 +125,15 @@ def merged(earlier: Sequence[Fault], later: Sequence[Fault]) -> list[Fault]:
 
 
 def unfailed(like: Sequence[Fault]) -> list[Fault]:
-    """Faults of these types that have not failed, for code that has not run."""
+    """Faults with the types of `like` that have not failed, for code that has not run."""
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), list(like))
 
 
 def any_failed(faults: Iterable[Fault]) -> Array:
-    """For one fault or more."""
+    """Whether any of the faults has failed. There must be at least one."""
     return reduce(jnp.logical_or, (fault.failed for fault in faults))
 
 
 def escaped(text: object) -> str:
-    """Text from a model, as a part of a message."""
+    """Text from a model with its braces doubled, so that it can be part of a fault's message."""
     return str(text).replace("{", "{{").replace("}", "}}")

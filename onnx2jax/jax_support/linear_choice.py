@@ -15,6 +15,7 @@ Branches = Sequence[Callable[..., list[Array]]]
 
 
 def linear_choice(index: Array, branches: Branches, *args: Array) -> list[Array]:
+    """`lax.switch` for branches that are linear in `args`."""
     return _choice_p.bind(index, *args, branches=tuple(branches))
 
 

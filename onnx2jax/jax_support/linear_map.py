@@ -17,7 +17,7 @@ from onnx2jax.jax_support.expansion import define_by_expansion
 from onnx2jax.jax_support.settings import Settings
 
 Map = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
-"""From fixed arrays and linear ones to a list that is linear in the latter."""
+"""`map(fixed, linear)` gives a list of arrays that is linear in `linear`."""
 
 
 def linear_map(

@@ -22,6 +22,8 @@ def is_wide(x: Any) -> bool:
 
 
 class Settings(NamedTuple):
+    """The matmul precision and the x64 setting at the time of a call."""
+
     precision: Any
     x64: bool
 
@@ -38,7 +40,7 @@ class Settings(NamedTuple):
 
 @contextmanager
 def promotion() -> Iterator[None]:
-    """Operators broadcast by definition, however strict the caller is with their own code."""
+    """Allows the promotion of ranks and types, which operators need however strict the caller."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 

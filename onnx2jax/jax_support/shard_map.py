@@ -1,4 +1,4 @@
-"""What loops need in order to run under `jax.shard_map`."""
+"""Gives arrays the types that `jax.shard_map` and meshes with explicit axes ask for."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ from jax import lax
 
 
 def vary_together(carry: Any, *others: Any) -> Any:
-    """Marks a loop's first state as varying over every mesh axis that anything it uses does.
+    """`carry`, marked as varying over every mesh axis that any leaf of it or `others` does.
 
-    Under `shard_map`, a constant first state would differ in type from the later ones.
+    Under `shard_map`, a loop's constant first state would differ in type from the later ones.
     """
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return carry
@@ -22,7 +22,7 @@ def _varying(x: Any) -> frozenset[Any]:
 
 
 def replicated(x: Any) -> Any:
-    """On a mesh with explicit axes, an array whose type is not sharded."""
+    """`x` with a type that is not sharded, if it lies on a mesh with explicit axes."""
     sharding = jax.typeof(x).sharding if isinstance(x, jax.Array) else None
     if sharding is None or not any(sharding.spec):
         return x

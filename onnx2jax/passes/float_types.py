@@ -42,7 +42,7 @@ def in_float64(graph: Graph) -> Graph:
 
 
 def check_x64() -> None:
-    """Without x64, the edges of a float64 model would drop the digits that were asked for."""
+    """Raises unless x64 is on. Without it, a float64 model's results would lose their digits."""
     if not jax.enable_x64.value:
         raise InputError(f"dtype='float64' needs JAX's 64-bit types; {X64_ADVICE}")
 
@@ -58,7 +58,7 @@ def in_float32(graph: Graph) -> Graph:
 
 
 def _retyped(graph: Graph, types: Types) -> Graph:
-    """Sizes are still computed in their own types, since other roundings could change them."""
+    """The graph in the new types. Sizes keep theirs, since other roundings could change them."""
     sizes = analysis.shape_arithmetic(graph)
     wrapping = cache(lambda rule: Wrapping(partial(_compute, types, rule)))
 
@@ -112,6 +112,7 @@ def _all_converted(types: Types, values: Any) -> Any:
 def _compute(
     types: Types, rule: Rule, function: Callable[..., Any], *inputs: Any, **attributes: Any
 ) -> Any:
+    """Calls a rule's function in the new types."""
     target = rule.casts_to(attributes) if rule.casts_to else None
     if target is not None and target not in types:
         return function(*inputs, **attributes)
@@ -130,7 +131,7 @@ def _compute(
 
 
 def _replayed(types: Types, function: Closure, *args: Any) -> Any:
-    """Some operators are defined in one type, whatever they are given."""
+    """The function's results in the new types, also where its rule fixes a type of its own."""
     return jax.tree.map(partial(_converted, types), function.run(partial(_apply, types), *args))
 
 
@@ -138,6 +139,7 @@ def _apply(types: Types, eqn: JaxprEqn, *args: Any) -> Any:
     if eqn.primitive in CALLS:
         return bind_through(partial(_replayed, types), eqn, *args)
     if inner_jaxprs(eqn) or eqn.primitive in (kernel_p, lax.bitcast_convert_type_p):
+        # These were traced for their old types, and so get operands of those.
         pairs = zip(args, (atom.aval.dtype for atom in eqn.invars), strict=True)  # type: ignore[attr-defined]
         return bind(eqn, *(jnp.asarray(x, dtype) if dtype in types else x for x, dtype in pairs))
     types_given = {key: _new_type(types, x) for key, x in eqn.params.items()}

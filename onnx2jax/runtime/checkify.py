@@ -24,18 +24,19 @@ _check_p = trace(lambda ok: checkify.debug_check(ok, ""), True).code.eqns[-1].pr
 
 
 def tell_checkify(found: Sequence[Fault]) -> None:
+    """Stages a stand-in for a check of each fault."""
     for fault in lax.stop_gradient(list(found)):
         check = partial(checkify.debug_check, ~fault.failed, fault.template, *fault.numbers)
         trace(check)(rules={_check_p: _stand_in})
 
 
 def _stand_in(eqn: JaxprEqn, *args: Array) -> list[Array]:
-    # Its parameters differ from the check's, so that no cache of JAX confuses the two.
+    # The parameters differ from the check's, so that no cache of JAX confuses the two.
     return _StandIn().bind(*args, **eqn.params | {"debug": "fault"})
 
 
 class _StandIn(Primitive):
-    """It equals the primitive of `debug_check`, and so has that one's rules, but has no effect."""
+    """A primitive without effects that equals that of `debug_check`, and so shares its rules."""
 
     multiple_results = True
 
@@ -57,7 +58,7 @@ class _StandIn(Primitive):
 
 
 def _unbatch(_: Any, args: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
-    """Checks the first example that has failed. Whether one has comes first among `args`."""
+    """Checks the first example that has failed. `args` are a fault's flag and its numbers."""
     if axes[0] is not None:
         size = args[0].shape[axes[0]]
         failed, *rest = map(batching.bdim_at_front, args, axes, [size] * len(args))

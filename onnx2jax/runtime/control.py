@@ -43,7 +43,7 @@ MAX_SCANNED_TRIPS = 1024
 _State = tuple[list[Value], list[Fault]]
 
 Obstacle = Pause | OperatorError
-"""Why a subgraph cannot be traced ahead of time. It matters only if the subgraph is to run."""
+"""Why a subgraph cannot be traced ahead of time, which matters only if the subgraph is to run."""
 
 
 def attempt(ctx: Context, function: Callable[..., Any], *args: Any) -> Closure | Obstacle:
@@ -92,9 +92,9 @@ def _branch(branches: Sequence[Closure], taken: Closure) -> tuple[list[Value], l
 
 
 class _Body(NamedTuple):
-    """A trip that was traced once. From `(number, live, state, *rows)`, it gives a `Step`'s.
+    """A trip that was traced once. `body(number, live, state, *rows)` gives what a `Step` does.
 
-    Its state is the loop's values, and the faults so far.
+    The state is the loop's values, and the faults so far.
     """
 
     trip: Closure
@@ -113,13 +113,14 @@ class _Body(NamedTuple):
 def _advance(
     trip: Callable[..., Any], number: Array, live: Array, state: _State, *rows: Any
 ) -> Any:
+    """Runs one trip. A fault joins those in the state, and ends the loop."""
     (proceed, values, results), found = trip(number, live, state[0], *rows)
     proceed = proceed & ~faults.any_failed(found) if found else proceed
     return proceed, (values, faults.merged(state[1], found)), results
 
 
 def loop(ctx: Context, step: Step, init: list[Value], limit: Value, proceed: Value) -> list[Value]:
-    """Runs `step` while it proceeds, at most `limit` times if that is not `None`.
+    """Runs `step` while it proceeds, and at most `limit` times unless `limit` is `None`.
 
     Returns the last state, then each of the step's rows, stacked over the trips.
     """
@@ -198,7 +199,7 @@ def _types(tree: Any) -> Any:
 def _traced_body(
     ctx: Context, step: Callable[..., Any], init: list[Value], *rows: Array, others: Any
 ) -> _Body | Obstacle | None:
-    """No `_Body` if one trace cannot serve every trip. `others` are what else the loop uses."""
+    """The traced trip, if one trace can serve every trip. `others` are the loop's other inputs."""
     if ctx.between_stages or is_host_only(init):
         return None
     always, init = [], to_device(init)
@@ -222,6 +223,8 @@ def _traced_body(
 
 
 def _scanned_loop(body: _Body, trips: Any, *xs: Array) -> list[Value]:
+    """Runs a known number of trips as a `lax.scan`."""
+
     def step(state: _State, item: Any) -> tuple[_State, list[Value]]:
         return body(item[0], jnp.bool(True), state, *item[1])[1:]
 
@@ -236,8 +239,8 @@ def _running(limit: Array | None, live: Array | None, state: Any) -> Array:
 
 def _open_loop(ctx: Context, body: _Body, state: Any, limit: Value) -> Any:
     """Goes on from `state` (trip number, condition, values) until the loop ends."""
-    # What is done to the stage cannot reach into this loop's own derivative. With bounded sizes,
-    # the loop is built anew for their capacities, and is finished then.
+    # The stage's transformations cannot reach into this loop's own derivative, so the trip is
+    # finished here. With bounded sizes, that waits until the loop is rebuilt for the capacities.
     finish = Closure.__call__ if ctx.setup.sizes else ctx.setup.finish
 
     def cond(fixed: Any, state: Any) -> Array:

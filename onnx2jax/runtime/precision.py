@@ -30,11 +30,11 @@ _QUICK_PLATFORMS = {
     np.dtype(np.float16): ("cuda", "rocm"),
     np.dtype(jnp.bfloat16): ("cuda", "rocm", "tpu"),
 }
-"""For each half, where products in it are quick. Other devices would only widen them again."""
+"""For each half, the platforms with quick products. Others would only widen the factors again."""
 
 
 def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence[Value]) -> Any:
-    """`call(args)` for a node that runs on the device."""
+    """`call(args)` for a node on the device, in the types that the node computes in."""
     node, rule, dtype = ctx.node, rule_of(ctx.node), ctx.setup.dtype
     halves = [x.dtype for x in jax.tree.leaves(args) if _is_half(x)]
     rules: Rules = {}
@@ -45,7 +45,7 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
     elif rule.may_narrow and halves:
         rules = narrowed(halves[0], _QUICK_PLATFORMS[halves[0]])
     elif setting("jax_disable_jit") and not (rule.foreign or rule.takes_context):
-        rules = ALWAYS_EXACT  # No stage is traced, which would see to it.
+        rules = ALWAYS_EXACT  # No stage is traced, so nothing else makes divisions true.
 
     def replayed(args: Sequence[Value]) -> Any:
         return reported(trace(partial(watched(call), args))(rules=rules)) if rules else call(args)
@@ -61,7 +61,7 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
 
     stored = jax.tree.map(_rounded_like, wide, jax.eval_shape(partial(watched(call), args))[0])
     if rule.passes_codes == slice(1) and unrounded(node.inputs[0]) not in ctx.env:
-        return stored  # It only moves values that were rounded already.
+        return stored  # The node only moves values that were rounded already.
     pairs = zip(wide, stored, strict=True) if isinstance(wide, tuple) else [(wide, stored)]
     for name, (exact, x) in zip(node.outputs, pairs, strict=False):
         if _is_half(x) and not _is_half(exact):
@@ -74,6 +74,7 @@ def _is_half(x: Any) -> bool:
 
 
 def _unrounded(ctx: Context, name: str, x: Value) -> Value:
+    """A half in float32: as it was before rounding if that is known, and else widened."""
     if isinstance(x, jax.Array) and unrounded(name) in ctx.env:
         return ctx.env[unrounded(name)]
     if not (isinstance(x, jax.core.Tracer) and _is_half(x)):
@@ -85,7 +86,7 @@ def _unrounded(ctx: Context, name: str, x: Value) -> Value:
 
 
 def _collect_gradients_of_captures(ctx: Context) -> None:
-    """A subgraph reads its captured halves as they are stored, and only their tangents are wide."""
+    """Has the gradients of the halves that the node's subgraphs capture summed in float32."""
     for name in (name for graph in ctx.node.subgraphs for name in graph.captures):
         x = ctx.env[name]
         if isinstance(x, jax.core.Tracer) and _is_half(x) and unrounded(name) not in ctx.env:

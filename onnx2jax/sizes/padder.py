@@ -1,4 +1,4 @@
-"""The loop over a jaxpr's equations, and the steps that the rules for primitives are made of."""
+"""Computes a function with symbolic sizes on arrays of fixed capacity, by `RULES`."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
 from jax.extend.core import JaxprEqn
@@ -16,7 +17,7 @@ from onnx2jax.sizes.symbols import Dim, Sizes, is_bounded
 from onnx2jax.transforms.jaxprs import Closure, Replay
 
 RULES: dict[str, Callable[..., Any]] = {}
-"""By the name of a primitive: `rule(padder, eqn, *args)`. Results may have any capacity."""
+"""For the name of a primitive, its `rule(padder, eqn, *args)`. `sizes.primitives` fills this."""
 
 Shape = Sequence[Dim]
 
@@ -26,6 +27,8 @@ class Unbounded(Exception):
 
 
 def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a rule for the primitives with these space-separated names."""
+
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         RULES.update(dict.fromkeys(names.split(), function))
         return function
@@ -36,9 +39,9 @@ def rule(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Padder:
-    """Its leaves are the true sizes, by their number."""
+    """The interpreter of padded arrays, with the steps that its rules are made of."""
 
-    true: dict[int, Array]
+    true: dict[int, Array]  # The true sizes by their number. These are the only leaves.
     sizes: Sizes = field(metadata={"static": True})
     # `finish(closure, *args)` calls the body of a loop that has a derivative of its own.
     finish: Replay = field(metadata={"static": True})
@@ -97,7 +100,7 @@ class Padder:
         return x
 
     def window(self, x: Array, axis: int, start: Dim, length: Dim) -> Array:
-        """That many entries from `start` on, which may lie outside `x` on either side."""
+        """`length` entries from `start` on. They may lie outside `x` on either side."""
         low, high = self.sizes.range(start)
         after = max_dim(high + length - x.shape[axis], 0)
         x = padded_along(x, axis, -low, after)
@@ -114,15 +117,30 @@ class Padder:
         return jnp.where(inside, x, jnp.asarray(fill, x.dtype))
 
 
-def padded_along(x: Array, axis: int, low: Dim, high: Dim, interior: int = 0) -> Array:
-    if low == high == interior == 0:
+def neutral(operation: str, dtype: Any) -> Any:
+    """The neutral element of the operation in which a name ends, such as 0 for `reduce_sum`."""
+    limits: Any = (False, True) if dtype == np.bool_ else (-np.inf, np.inf)
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    if operation.endswith(("max", "logsumexp", "top_k", "max_pool")):
+        return np.array(limits[0], dtype)
+    if operation.endswith("min"):
+        return np.array(limits[1], dtype)
+    if operation.endswith("and"):
+        return ~np.zeros((), dtype)
+    return np.array(operation.endswith(("prod", "mul")), dtype)
+
+
+def padded_along(x: Array, axis: int, low: Dim, high: Dim) -> Array:
+    """`x` padded with zeros along one axis. A negative width crops."""
+    if low == high == 0:
         return x
-    widths = [(low, high, interior) if a == axis else (0, 0, 0) for a in range(x.ndim)]
+    widths = [(low, high, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
     return lax.pad(x, jnp.zeros((), x.dtype), widths)
 
 
 def with_capacity(x: Array, shape: Shape) -> Array:
-    """Cuts or pads each axis at its end."""
+    """`x` in `shape`, with each axis cut or padded at its end."""
     if tuple(x.shape) == tuple(shape):
         return x
     widths = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]

@@ -27,10 +27,10 @@ def _opaque_divide(x: Array, divisor: Array) -> Array:
 
 @promotion()
 def _divide_on_cuda(x: Array, divisor: Array) -> Array:
-    """There a float32 quotient may be two units off in its last place.
+    """A correctly rounded quotient. CUDA's own in float32 may be two units off in its last place.
 
-    None lies as near to a tie as the error of this float64 product, so that rounds rightly. LLVM
-    would narrow a float64 quotient again.
+    No float32 quotient lies as near to a tie as the error of this float64 product, so the product
+    rounds rightly. LLVM would narrow a float64 quotient again.
     """
     if x.dtype == jnp.float64:
         return _opaque_divide(x, divisor)
@@ -71,21 +71,22 @@ def _divide(needs: dict[Var, int], eqn: JaxprEqn, x: Array, divisor: Array) -> A
 
 
 def _integer_power(eqn: JaxprEqn, x: Array) -> Array:
-    """A reciprocal is a division too."""
+    """The rule for integer powers, of which the reciprocal is a division too."""
     if eqn.params["y"] != -1 or not jnp.issubdtype(result_type(eqn).dtype, jnp.floating):
         return bind(eqn, x)
     return true_divide_p.bind(*vary_together((jnp.ones_like(x), x)))
 
 
 ALWAYS_EXACT = _rules({})
+"""The rules that make every division true."""
 
 
 def _is_moderate(divisor: Any) -> bool:
     return divisor is not None and 1e-3 < abs(divisor) < 1e3
 
 
-# What becomes of a value's last digit. It is lost if the value goes through an approximate function
-# and then into a product, blurred if it goes straight into one, and summed if only into a product.
+# What becomes of a value's last digit: lost in an approximate function that feeds a matrix product,
+# blurred by any other approximate function, summed by a matrix product alone, or else kept exact.
 _LOST, _BLURRED, _SUMMED, _EXACT = range(4)
 _APPROXIMATE = {lax.erf_p, lax.exp_p, lax.logistic_p, lax.tanh_p}
 _CONTINUOUS_NAMES = """
@@ -96,6 +97,8 @@ _CONTINUOUS = {getattr(lax, f"{name}_p") for name in _CONTINUOUS_NAMES.split()}
 
 
 def _spread_needs(code: Code, of_outputs: Sequence[int], needs: dict[Var, int]) -> None:
+    """Notes in `needs` how much each variable's last digit matters, back from the outputs."""
+
     def add(atoms: Iterable[Any], levels: Iterable[int]) -> None:
         for atom, level in zip(atoms, levels, strict=False):
             if isinstance(atom, Var):

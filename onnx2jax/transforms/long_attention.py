@@ -1,8 +1,8 @@
-"""Finds long attention in a traced function, and makes each a call of one kernel.
+"""Finds long attention in a traced function, and replaces it by a call of one kernel.
 
-Attention is a product, steps that treat each query's scores alone, and a second product. By now
-that holds alike for a fused operator and for the nodes that an exporter wrote, whatever the masks,
-caps and casts in between. The kernel replays these equations for a block of queries at a time.
+Attention is a product, steps that treat each query's scores alone, and a second product. A fused
+operator and an exporter's nodes both give such equations, whatever masks, caps and casts they have.
+The kernel replays the equations for a block of queries at a time.
 """
 
 from collections import defaultdict
@@ -20,7 +20,7 @@ from onnx2jax.jax_support.compat import KEEPS_BARRIERS
 from onnx2jax.jax_support.equations import CALLS, CONTROL, all_eqns, bind, result_type, variables
 from onnx2jax.jax_support.kernel import Kernel, dimension_numbers
 from onnx2jax.transforms.jaxprs import Closure, Code, Replay, Rules, bind_through, trace
-from onnx2jax.transforms.rows import bind_rows, operand_axes
+from onnx2jax.transforms.rowwise import bind_rows, operand_axes
 
 LONG, LARGE = 2**19, 2**24
 """With fewer scores for one head, or in all, blocks cost more time than their memory is worth."""
@@ -40,7 +40,7 @@ class Attention:
 
     operands: Sequence[Place]
     steps: Sequence[tuple[Place, JaxprEqn, Sequence[Place]]]
-    scores: int
+    scores: int  # How many there are, over all heads.
 
     def __call__(self, count: int, *args: Array) -> Array:
         """The result for `count` queries."""
@@ -52,7 +52,7 @@ class Attention:
 
 
 def _in_blocks(block: int, *args: Array, attention: Attention, finish: Replay) -> list[Array]:
-    """A gradient computes a block's scores again, so nothing grows with the length's square."""
+    """Attention by blocks of about `block` scores, which a gradient computes again."""
     (result, axis), axes = attention.steps[-1][0], [axis for _, axis in attention.operands]
     assert axis is not None
     length = result.aval.shape[axis]
@@ -80,11 +80,11 @@ ATTENTION = Kernel("attention", partial(_in_blocks, DEVICE_BLOCK), partial(_in_b
 
 
 def with_attention_kernels(function: Closure, finish: Replay) -> Closure:
-    """`finish(closure, *args)` will call the function of a block."""
+    """The function with a kernel for each long attention. `finish` will compute each block."""
     eqns = list(all_eqns(function.code.eqns))
     summed = [_size(e.invars[0]) for e in eqns if e.primitive is lax.reduce_sum_p]
     weights = [_size(found[0]) for found in map(_weighed_axis, eqns) if found]
-    if not weights or min(weights) > max(summed, default=0):  # None of them is a softmax.
+    if not weights or min(weights) > max(summed, default=0):  # No product takes a softmax.
         return function
 
     def in_body(body: Closure, *args: Array) -> Any:
@@ -113,19 +113,18 @@ def with_attention_kernels(function: Closure, finish: Replay) -> Closure:
 
 
 def _size(atom: Any) -> int:
-    """A symbolic size counts as none."""
+    """The number of entries, or 0 if that is symbolic."""
     return atom.aval.size if isinstance(atom.aval.size, int) else 0
 
 
 def _spread_iota(eqn: JaxprEqn) -> Array:
-    """As a vector, the positions of a causal mask can be handed to a block."""
+    """An iota as a broadcast vector, so that a block can take its part of a mask's positions."""
     result, axis = result_type(eqn), eqn.params["dimension"]
     return lax.broadcast_in_dim(lax.iota(result.dtype, result.shape[axis]), result.shape, [axis])
 
 
 def _weighed_axis(eqn: JaxprEqn) -> tuple[Var, int, int] | None:
-    """If the equation may be a long attention's last: its weights, the result's axis for the
-    queries, and the scores of one head."""
+    """For a product that may end a long attention: its weights, query axis and scores per head."""
     numbers = dimension_numbers(eqn)
     if not numbers or len(numbers[0][0]) != 1:
         return None
@@ -142,6 +141,7 @@ def _weighed_axis(eqn: JaxprEqn) -> tuple[Var, int, int] | None:
 
 
 def _attentions(code: Code) -> Iterator[tuple[JaxprEqn, Attention]]:
+    """Each long attention of the code, with its last product."""
     producers = {var: eqn for eqn in code.eqns for var in eqn.outvars}
     order = {eqn: index for index, eqn in enumerate(code.eqns)}
     users: dict[Var, set[Any]] = defaultdict(set, {v: {None} for v in variables(code.outputs)})
@@ -153,8 +153,8 @@ def _attentions(code: Code) -> Iterator[tuple[JaxprEqn, Attention]]:
         if not (found := _weighed_axis(last)):
             continue
         weights, axis, area = found
-        steps = sorted(_steps(last, weights, axis, producers), key=lambda step: order[step[1]])
-        # What is small and does not come from the scores is computed beforehand, as it is.
+        steps = sorted(_steps(last, axis, producers), key=lambda step: order[step[1]])
+        # A small value that does not come from the scores is computed outside the kernel.
         scored: set[Var] = set()
         kept = []
         for place, eqn, sources in steps:
@@ -176,9 +176,9 @@ def _attentions(code: Code) -> Iterator[tuple[JaxprEqn, Attention]]:
 
 
 def _steps(
-    last: JaxprEqn, weights: Var, axis: int, producers: Mapping[Var, JaxprEqn]
+    last: JaxprEqn, axis: int, producers: Mapping[Var, JaxprEqn]
 ) -> Iterator[tuple[Place, JaxprEqn, list[Place]]]:
-    """All that leads to the weights row by row, as far back as any product."""
+    """The equations that lead to `last` row by row, as far back as any other product."""
     pending, seen = [(last.outvars[0], axis)], set()
     while pending:
         place = var, axis = pending.pop()

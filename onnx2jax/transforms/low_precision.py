@@ -1,4 +1,4 @@
-"""Replays a traced function with the factors of its products in a narrower float type."""
+"""Rules that compute products and convolutions from factors in a narrower float type."""
 
 from collections.abc import Callable
 from functools import partial
@@ -59,7 +59,7 @@ def _choose(
 def _product(
     a: Array, b: Array, *, dtype: np.dtype, platforms: Platforms, **how: Any
 ) -> list[Array]:
-    """The sums stay wide. The gradient's products are narrow too."""
+    """A matrix product with narrow factors and wide sums. Its gradient's factors are narrow too."""
     wide: Callable[..., Array] = partial(lax.dot_general, **how)
 
     def narrow(a: Array, b: Array) -> Array:

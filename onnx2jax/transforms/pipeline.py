@@ -1,4 +1,4 @@
-"""What is done to a traced stage or loop body, once its shapes are known."""
+"""The transformations that a traced stage or loop body goes through, in their order."""
 
 from functools import partial
 from typing import Any

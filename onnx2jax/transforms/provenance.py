@@ -11,10 +11,10 @@ from onnx2jax.jax_support.equations import inner_jaxprs, is_call, operands_of
 from onnx2jax.transforms.jaxprs import Closure, Code
 
 Source = Enum("Source", ["SMALL", "LARGE", "UNKNOWN"])
-"""A value that fits 32 bits, a constant that does not, and anything else."""
+"""Where a value came from: one that fits 32 bits, a constant that does not, or anything else."""
 
 Sources = frozenset[Hashable]
-"""Each is a `Source`, or the label of an input."""
+"""All that a value may have come from: `Source`s and the labels of inputs."""
 
 _SMALL, _LARGE, _UNKNOWN = (frozenset([source]) for source in Source)
 _POSITIONS = {"argmax", "argmin", "iota"}
@@ -25,13 +25,13 @@ _MOVE_ALL = """broadcast_in_dim concatenate convert_element_type copy max min pa
 """.split()  # noqa: SIM905
 
 SENTINEL = 2**62
-"""From here on a constant means "no limit", and is not a value that an input could have."""
+"""A constant of this size or more means "no limit", and is no value that an input could have."""
 
 
 def follow(code: Code, labels: Sequence[Hashable]) -> tuple[list[bool], set[Hashable]]:
     """Which results fit 32 bits, and the labels of the inputs that meet a larger constant.
 
-    `labels` are for the first inputs, and `None` where one is of no interest.
+    `labels` name the first inputs. An input of no interest has `None`.
     """
     compared: set[Hashable] = set()
     pairs = zip(code.inputs, labels, strict=False)

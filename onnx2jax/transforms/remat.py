@@ -16,11 +16,11 @@ from onnx2jax.jax_support.equations import all_eqns, variables
 from onnx2jax.transforms.jaxprs import Closure, Code, Replay
 
 KEPT = 1 / 3
-"""About this much of what a piece computes is needed again by its backward pass."""
+"""About this share of what a piece computes is needed again by its backward pass."""
 
 
 def rematerialised(function: Closure, replay: Replay, *args: Any) -> Any:
-    """`function(*args)`, with `replay(piece, *inputs)` for each of its pieces."""
+    """`function(*args)`, computed as checkpoints of `replay(piece, *inputs)`."""
     code = function.code.pruned()
     env = {**code.known, **dict(zip(code.captured, function.captured, strict=True))}
     env |= zip(code.inputs, jax.tree.leaves(args), strict=True)
@@ -33,7 +33,7 @@ def rematerialised(function: Closure, replay: Replay, *args: Any) -> Any:
 
 
 def _pieces(code: Code) -> Iterator[Code]:
-    """Work on weights and constants alone is done by each piece that needs it."""
+    """The code in consecutive pieces. Each repeats the work on weights alone that it needs."""
     data = set(code.inputs)
     steps: list[JaxprEqn] = []
     rest: list[JaxprEqn] = []
@@ -59,7 +59,7 @@ def _pieces(code: Code) -> Iterator[Code]:
 
 
 def _cuts(steps: Sequence[JaxprEqn], last_use: dict[Var, int]) -> list[int]:
-    """Those that least need memory for what crosses them, and for the largest piece."""
+    """Where to cut, so that the values across cuts and the largest piece need least memory."""
     lives = [
         (index + 1, last_use[var] + 1, _bytes(var))
         for index, eqn in enumerate(steps)
@@ -73,7 +73,7 @@ def _cuts(steps: Sequence[JaxprEqn], last_use: dict[Var, int]) -> list[int]:
     work = np.cumsum([0, *made], dtype=float)
 
     def within(budget: float) -> list[int]:
-        """Each piece ends at the narrowest place in the second half of its budget."""
+        """Cuts that end each piece at the narrowest place in the second half of its budget."""
         cuts = [0]
         while work[-1] - work[cuts[-1]] > budget:
             low, high = np.searchsorted(work, work[cuts[-1]] + [budget / 2, budget], "right")
@@ -89,6 +89,6 @@ def _cuts(steps: Sequence[JaxprEqn], last_use: dict[Var, int]) -> list[int]:
 
 
 def _bytes(var: Var) -> int:
-    """A symbolic size counts as a typical one."""
+    """A variable's size in bytes, with a typical value for each symbolic dimension."""
     sizes = (n if isinstance(n, int) else 64 for n in getattr(var.aval, "shape", ()))
     return math.prod(sizes) * getattr(var.aval, "dtype", np.dtype(bool)).itemsize

@@ -37,9 +37,9 @@ from onnx2jax.transforms.jaxprs import (
 
 
 def guarded(function: Closure, rules: Rules, *args: Any, whole: Code | None = None) -> Any:
-    """`function(*args, rules=rules)`, with such derivatives in every mode and to every order.
+    """`function(*args, rules=rules)`, with safe derivatives in every mode and to every order.
 
-    The function may be a piece of the `whole`.
+    If the function is a piece of a `whole`, the inputs of the whole tell data from weights.
     """
     # jit drops an argument that nothing reads, unless a custom_jvp takes it.
     function, given = function.without_unread(*args)
@@ -70,6 +70,7 @@ def _moves(tangent: Any) -> bool:
 
 
 def _absorbing(operation: Callable[[Array, Array], Array], eqn: JaxprEqn, a: Any, b: Any) -> Array:
+    """`operation(a, b)` in place of the equation, unless a literal factor makes that needless."""
     is_harmless = any(isinstance(x, Literal) and 0 < abs(x.val) < float("inf") for x in eqn.invars)
     is_uniform = jnp.result_type(a) == jnp.result_type(b) == result_type(eqn).dtype
     if is_harmless or not is_uniform or not is_inexact(result_type(eqn)):
@@ -91,6 +92,7 @@ _ABSORBING: Rules = {
     true_divide_p: partial(_absorbing, absorbing_divide),
     primitives.remat_p: bind,  # Its body is guarded, and also computes values again.
 }
+"""The rules for the linear part."""
 
 
 def _careful_rules(code: Code, rules: Rules) -> Rules:
@@ -139,7 +141,7 @@ def _spread_data(code: Code, data: set[Var]) -> None:
 
 
 def _guarded_product(eqn: JaxprEqn, risky: set[int], args: Sequence[Array]) -> Any:
-    """An entry that is not finite spoils the other factor's slope only if its result is used."""
+    """A product where NaN or infinity in a `risky` factor spoils only slopes of used results."""
     product = partial(bind, eqn)
     guarded_product = jax.custom_jvp(product)
 
@@ -165,7 +167,7 @@ def _finite(x: Array) -> Array:
 
 
 def _spoilt(eqn: JaxprEqn, side: int, x: Array, y: Array, slope: Array) -> Array:
-    """NaN wherever an entry of the factor `x` that is not finite reaches the result `y`."""
+    """`slope`, times NaN wherever an entry of `x` that is not finite reaches the result `y`."""
     if numbers := dimension_numbers(eqn):  # This spares the backward pass all of `y`.
         summed, batch = (axes[side] for axes in numbers)
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
@@ -176,5 +178,5 @@ def _spoilt(eqn: JaxprEqn, side: int, x: Array, y: Array, slope: Array) -> Array
 
 
 def _power(eqn: JaxprEqn, x: Array, exponent: Array) -> Array:
-    """The slope of `x ** 0` is `0 * x ** -1`, which is no number at 0."""
+    """A power with a slope at `0 ** 0`, where JAX's own `0 * x ** -1` would be NaN."""
     return bind(eqn, jnp.where((x == 0) & (exponent == 0), 1, x), exponent)

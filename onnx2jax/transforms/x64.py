@@ -37,7 +37,7 @@ def with_own_types(finish: Replay, function: Closure, *args: Any) -> Any:
 
 
 def put(x: Any) -> Any:
-    """A NumPy value that `jax.jit` would narrow, as a JAX array. Any other value as it is."""
+    """`x` as a JAX array if it is a NumPy value that `jax.jit` would narrow, and else unchanged."""
     if not isinstance(x, np.ndarray | np.generic) or x.dtype not in NARROWER:
         return x
     with jax.enable_x64(True):
@@ -45,7 +45,7 @@ def put(x: Any) -> Any:
 
 
 def _has_wide_values(eqn: JaxprEqn) -> bool:
-    """Passing a Python number on does not count: it is wide only until it is converted."""
+    """Whether an equation computes in 64 bits. Converting or passing a Python number does not."""
     if any(is_wide(var.aval) for var in eqn.outvars):
         return True
     takes_wide = any(is_wide(atom.aval) for atom in eqn.invars)
@@ -53,6 +53,7 @@ def _has_wide_values(eqn: JaxprEqn) -> bool:
 
 
 def _sealed(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` as one call of the primitive."""
     closed, types = jax.make_jaxpr(function, return_shape=True)(*args)
     jaxpr, consts = compat.opened(closed)
     if any(isinstance(x, jax.core.Tracer) for x in consts.values()):
@@ -86,7 +87,7 @@ def _batch(args: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Any) -> 
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any) -> Any:
-    """Two calls, so that JAX can tell the part that is linear."""
+    """The results and their tangents in two calls, so that JAX can tell the linear part."""
     moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     first_order = partial(linearized, partial(_run, jaxpr=jaxpr), list(moving))
     results, linear = _sealed(first_order, *primals)

@@ -11,9 +11,12 @@ import pytest
 from jax import lax
 from jax.extend.core import Primitive
 
+from onnx2jax.jax_support import compat
 from onnx2jax.jax_support.equations import ELEMENTWISE, inner_jaxprs, is_call, operands_of
+from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.sizes.padder import RULES
-from onnx2jax.transforms import jaxprs, long_attention, provenance, rows
+from onnx2jax.sizes.primitives import kernels
+from onnx2jax.transforms import jaxprs, long_attention, provenance, rowwise
 
 SINCE_0_12 = """acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2 log2p1 one_minus_square
     sinpi tanpi"""
@@ -25,13 +28,22 @@ def names_in_cases(module):
 
 
 def test_every_primitive_that_is_named_exists():
-    importlib.import_module("onnx2jax.numerics.routing")
+    for module in ("jax.experimental.hijax", "onnx2jax.numerics.routing"):
+        importlib.import_module(module)
     existing = {x.name for x in gc.get_objects() if issubclass(type(x), Primitive)}
-    tables = [ELEMENTWISE, RULES, jaxprs._WRAPPERS, rows._SHAPES, names_in_cases(rows)]
+    tables = [ELEMENTWISE, RULES, jaxprs._WRAPPERS, rowwise._SHAPES, names_in_cases(rowwise)]
     tables += [provenance._POSITIONS, provenance._COMPARISONS]
     tables += [provenance._MOVE_FIRST, provenance._MOVE_ALL, long_attention._OF_SOFTMAX]
+    tables += [[compat._HIJAX_CALL]]
     later = SINCE_0_12.split() if jax.__version_info__ < (0, 12) else []
     assert set().union(*tables).difference(existing, later) == set()
+
+
+def test_every_kernel_that_is_named_exists():
+    for name in ("conv", "pool", "quantized.packed_matrix", "ranking", "reductions"):
+        importlib.import_module(f"onnx2jax.numerics.{name}")
+    existing = {x.name for x in gc.get_objects() if issubclass(type(x), Kernel)}
+    assert set(kernels._KERNELS) - existing == set()
 
 
 def last_eqn(function, *args):

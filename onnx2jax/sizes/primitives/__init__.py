@@ -1,7 +1,19 @@
-"""Evaluates a jaxpr with symbolic sizes on arrays of fixed capacity.
+"""The rules by which `Padder` computes each primitive of JAX on arrays of fixed capacity.
 
-The true sizes are traced integers. An array's entries beyond them may hold anything, so a primitive
-masks them wherever they could reach a true entry. Importing this package registers the rules.
+A primitive without a rule is refused as "not defined on padded arrays". To add one, write
+
+    @rule("reduce_sum")
+    def _sum(padder: Padder, eqn: JaxprEqn, x: Array) -> Array:
+        shape = eqn.invars[0].aval.shape
+        return bind(eqn, padder.masked(x, shape, eqn.params["axes"], 0))
+
+in the module of its family. The types in `eqn` have the true, symbolic sizes, and the arguments
+have the capacities. Padding may hold anything, so a rule masks it wherever it could reach a true
+entry, or raises `Unbounded`. Results may have any padding and any capacity.
+
+A primitive that treats each entry alone needs only its name in `jax_support.equations.ELEMENTWISE`.
+Test a rule with a network in tests/sizes/test_padded.py.
 """
 
-from onnx2jax.sizes.primitives import control, indexing, layout, reductions  # noqa: F401
+# Importing the modules registers their rules.
+from onnx2jax.sizes.primitives import control, indexing, kernels, layout, reductions, windows  # noqa: F401

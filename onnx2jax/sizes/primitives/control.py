@@ -44,7 +44,7 @@ def _zero_padded(padder: Padder, function: Closure, *args: Array) -> Any:
 
 @rule("linear_map")
 def _linear_map(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
-    """Both maps are kept, since a custom gradient is no transpose that JAX could find again."""
+    """Pads both maps, since JAX could not find a custom gradient again by transposing."""
     split, types = eqn.params["split"], [atom.aval for atom in eqn.invars]
     sizes, structure = jax.tree.flatten(padder)
 
@@ -65,7 +65,7 @@ def _cond(padder: Padder, eqn: JaxprEqn, index: Array, *args: Array) -> list[Arr
         body = Closure.of(branch)
         return jax.make_jaxpr(lambda padder, *xs: padder.replay(body, *xs))(padder, *args)
 
-    # Binding it again keeps the parameter by which JAX knows a choice among platforms.
+    # Unlike `lax.switch`, this keeps the parameter by which JAX knows a choice among platforms.
     branches = tuple(map(retraced, eqn.params["branches"]))
     return bind(eqn, index, *jax.tree.leaves(padder), *args, branches=branches)
 
@@ -100,7 +100,7 @@ def _while(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
 
 @rule("scan")
 def _scan(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
-    """The trips beyond a bounded length are skipped."""
+    """A scan over the capacity, which skips the trips beyond the true length."""
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     carried, stop = _unstacked(eqn.outvars, body.out_avals), _unstacked(eqn.invars, body.in_avals)
     fixed, init, xs = args[: stop - carried], args[stop - carried : stop], list(args[stop:])

@@ -1,4 +1,4 @@
-"""Rules for reading and writing at computed positions, which go by the true sizes."""
+"""Rules for reading and writing at computed positions: dynamic slices, gathers and scatters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,15 +9,14 @@ from jax.core import max_dim
 from jax.extend.core import JaxprEqn
 
 from onnx2jax.jax_support.equations import bind, shapes_of
-from onnx2jax.sizes.padder import Padder, Shape, rule, with_capacity
-from onnx2jax.sizes.primitives.reductions import neutral
+from onnx2jax.sizes.padder import Padder, Shape, neutral, rule, with_capacity
 from onnx2jax.sizes.symbols import Dim, is_bounded
 
 Mode = lax.GatherScatterMode
 
 
 def _with_room(padder: Padder, x: Array, shape: Shape, window: Shape) -> Array:
-    """So large that XLA need not move a window of its capacity from any true start."""
+    """`x` with room for a padded window at any true start, so that XLA does not move one."""
     pairs = zip(shape, window, x.shape, strict=True)
     ends = ((padder.sizes.range(n - w)[1] + padder.sizes.capacity(w), old) for n, w, old in pairs)
     return with_capacity(x, [max_dim(*pair) for pair in ends])
@@ -47,7 +46,7 @@ def _dynamic_update(padder: Padder, eqn: JaxprEqn, x: Array, new: Array, *starts
 
 
 def _checked(padder: Padder, indices: Array, lasts: Sequence[Dim], mode: Any) -> Array:
-    """An index beyond the last true start is clipped, or is moved to where XLA refuses it too."""
+    """The indices, with those beyond the last true start clipped, or -1 if `mode` drops them."""
     if not any(map(is_bounded, lasts)):
         return indices
     indices = indices if indices.dtype == jnp.int64 else indices.astype(jnp.int32)

@@ -1,4 +1,4 @@
-"""Rules for the primitives that make arrays, or move their entries without combining them."""
+"""Rules for the primitives that make arrays, or map or move entries without combining them."""
 
 import itertools
 import math
@@ -38,7 +38,7 @@ def _size(padder: Padder, eqn: JaxprEqn) -> Array:
 
 @rule("random_bits")
 def _random_bits(padder: Padder, eqn: JaxprEqn, key: Array) -> Any:
-    """A draw depends on its flat position, so these are the draws of the true shape."""
+    """The draws of the true shape. A draw depends on its flat position, so they are made flat."""
     shape = eqn.params["shape"]
     flat = bind(eqn, key, shape=padder.capacity([math.prod(shape)]))
     old, new = (*key.shape, math.prod(shape)), (*key.shape, *shape)
@@ -60,7 +60,7 @@ def _reshape(padder: Padder, eqn: JaxprEqn, x: Array) -> Array:
 
 
 def _reshaped(padder: Padder, x: Array, old: Shape, new: Shape) -> Array:
-    """Each group of axes is flattened, and then taken apart again."""
+    """`x` from the true shape `old` in `new`. Each group of axes is flattened, then split."""
     if 0 in new:
         return jnp.zeros(padder.capacity(new), x.dtype)
     groups, done = list(_groups(old, new)), 0
@@ -174,7 +174,7 @@ def _tile(padder: Padder, eqn: JaxprEqn, x: Array) -> Array:
 
 
 def cut_to(sizes: Sizes, index: int, size: Array, x: Array, axis: int) -> Array:
-    """The first `size` entries of `x`, where `size` becomes the bounded size of that index."""
+    """The first `size` entries of `x`, where `size` becomes bounded size number `index`."""
     return _cut_p.bind(x, size, index=index, axis=axis, dim=sizes.dim(index))
 
 

@@ -1,4 +1,4 @@
-"""Follows an axis back through equations that treat each of its positions, or rows, alone."""
+"""Equations that treat each position along an axis, or row, alone, and so can take fewer rows."""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ _SHAPES = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_
 
 
 def operand_axes(eqn: JaxprEqn, axis: int) -> Sequence[int | None] | None:
-    """Where each operand has the rows of the result's `axis`; `None` for one that has not.
+    """For each operand, its axis for the rows of the result's `axis`, or `None` if it has none.
 
-    It is `None` as a whole if the equation mixes the rows, or is not known.
+    The whole answer is `None` if the equation mixes the rows, or its primitive is not known.
     """
     if len(eqn.outvars) != 1:
         return None
@@ -45,7 +45,7 @@ def operand_axes(eqn: JaxprEqn, axis: int) -> Sequence[int | None] | None:
 
 
 def bind_rows(eqn: JaxprEqn, axis: int, count: int, *args: Array) -> Array:
-    """The equation on operands that have only `count` of the rows."""
+    """The equation's result for operands that have only `count` of the rows."""
     changes = {}
     if name := _SHAPES.get(eqn.primitive.name):
         changes[name] = tuple(count if a == axis else n for a, n in enumerate(eqn.params[name]))
