@@ -145,6 +145,7 @@ def bind_inner(rules: Rules, eqn: JaxprEqn, *args: Any) -> Any:
 
 
 def with_rules(rules: Rules) -> Replay:
+    """The replay that applies the rules."""
     return lambda function, *args: function(*args, rules=rules)
 
 
@@ -157,7 +158,7 @@ def bind_through(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
 
 
 def _with_new_jaxprs(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
-    """Serves branches, loops and every primitive that has no entry in `_WRAPPERS`."""
+    """`bind_through` for branches, loops and every other primitive that is not in `_WRAPPERS`."""
 
     def retraced(value: Any) -> Any:
         if isinstance(value, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
@@ -174,7 +175,7 @@ def _with_new_jaxprs(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
 
 
 def _is_device_program(eqn: JaxprEqn) -> bool:
-    """A Pallas kernel gets its arrays as references, and can lower only JAX's own primitives."""
+    """Whether an equation is like a Pallas kernel, which cannot lower the package's primitives."""
 
     def has_reference(atoms: Sequence[Any]) -> bool:
         return any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in atoms)
@@ -194,7 +195,7 @@ def _shard_map(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
 
 
 def _custom_jvp(replay: Replay, eqn: JaxprEqn, *args: Any) -> Any:
-    """The function keeps its derivative, which is replayed too."""
+    """`bind_through` for a `jax.custom_jvp`. It keeps its derivative, which is replayed too."""
     function = jax.custom_jvp(lambda replay, args: replay(body_of(eqn), *args))
 
     @partial(function.defjvp, symbolic_zeros=True)
@@ -233,7 +234,7 @@ def through_custom_vjp(
 
 
 def _as_tree(replay: Replay) -> Partial:
-    """A function with a custom derivative may close over no traced value, but may take them."""
+    """The replay as an argument, since a custom derivative may close over no traced value."""
     return replay if isinstance(replay, Partial) else Partial(replay)
 
 

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Var, primitives
 
 from onnx2jax.jax_support.compat import KEEPS_BARRIERS
 from onnx2jax.jax_support.equations import CALLS, CONTROL, all_eqns, bind, result_type, variables
-from onnx2jax.jax_support.kernel import Kernel, dimension_numbers
+from onnx2jax.jax_support.kernel import Kernel, dimension_numbers, kernel_p
 from onnx2jax.transforms.jaxprs import Closure, Code, Replay, Rules, bind_through, trace
 from onnx2jax.transforms.rowwise import bind_rows, operand_axes
 
@@ -109,7 +109,8 @@ def with_attention_kernels(function: Closure, finish: Replay) -> Closure:
         (call,) = trace(kernel, *(var.aval for var in operands)).code.eqns
         calls[eqn] = call.replace(invars=operands, outvars=eqn.outvars, source_info=eqn.source_info)
     code = replace(code, eqns=[calls.get(eqn, eqn) for eqn in code.eqns]).pruned()
-    return Closure(flat.captured, code) if calls else function
+    kernels = (e.params["call"].kernel for e in all_eqns(code.eqns) if e.primitive is kernel_p)
+    return Closure(flat.captured, code) if ATTENTION in kernels else function
 
 
 def _size(atom: Any) -> int:

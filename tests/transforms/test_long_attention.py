@@ -82,6 +82,29 @@ def test_narrow_products_are_blocked_too():
     assert scratch(gradient, model, *inputs(LONG)) < LONG**2
 
 
+def attend(q, k, v):
+    weights = jax.lax.exp(q @ k.mT)
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        jax.checkpoint(attend),
+        lambda q, k, v: jax.lax.cond(q.sum() != 7, attend, lambda q, *_: q, q, k, v),
+        lambda *args: jax.lax.map(lambda rows: attend(*rows), args),
+    ],
+    ids=["checkpoint", "branch", "loop"],
+)
+@pytest.mark.sampled(3)
+def test_attention_inside_a_body_is_blocked(rule):
+    proto = parse(f"{HEAD} {{ y = Attention(q, k, v) }}", 23)
+    model, args = onnx2jax.convert(proto, rules={("", "Attention"): rule}), inputs(2063)
+    assert_close(model(*args), attend(*args), 2e-5)
+    assert_close(gradient(model, *args), gradient(attend, *args), 2e-4)
+    assert scratch(gradient, model, *inputs(LONG)) < LONG**2
+
+
 @pytest.mark.long
 def test_probabilities_that_are_an_output_stay_whole():
     proto = parse(f"{HEAD[:-1]}, p) {{ {SCORES} p = Softmax(s)  y = MatMul(p, v) }}")
