@@ -1,4 +1,7 @@
-"""Pickles a `Model`. Stored pickles name this module and its public functions."""
+"""Pickles a `Model`.
+
+Stored pickles name this module's public functions, so those keep their place and their parameters.
+"""
 
 import copyreg
 from collections.abc import Mapping, Sequence
@@ -9,7 +12,7 @@ import numpy as np
 
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph.dtypes import narrow
-from onnx2jax.model import storage
+from onnx2jax.model import migrations, storage
 from onnx2jax.model.convert import assemble
 from onnx2jax.model.lora import Adapter
 from onnx2jax.model.model import Model, parts_of
@@ -22,15 +25,17 @@ def restore(
     tensors: Mapping[str, np.ndarray],
     options: Mapping[str, Any],
     loose: Mapping[str, np.ndarray],
+    version: int = 2,  # Versions 1 and 2 hold no number.
 ) -> Model:
-    """Unpickles a model. Pickles name this function, so it keeps its place and its parameters."""
+    """Unpickles a model. `loose` are the weights that the source has no place for."""
+    migrations.check_version(version)
     return assemble(Source(format, data, tensors), Options(**options), loose)
 
 
 def restore_adapted(
     base: Model, adapters: Sequence[tuple[Any, ...]], params: Mapping[str, np.ndarray]
 ) -> Model:
-    """Unpickles a model with adapters. Pickles name this function too."""
+    """Unpickles a model with adapters."""
     blueprint, leaves = parts_of(base)
     blueprint = blueprint.adapted(tuple(Adapter(*fields) for fields in adapters))
     return Model(blueprint, leaves | jax.device_put({n: narrow(x) for n, x in params.items()}))
@@ -46,8 +51,8 @@ def _reduce(model: Model) -> tuple[Any, ...]:
     source, loose = storage.with_weights(blueprint, leaves)
     narrower = storage.stored_narrower(blueprint)
     loose |= storage.on_host({name: leaves[name] for name in narrower})
-    options = dict(vars(blueprint.options))
-    return restore, (source.format, source.data, dict(source.tensors), options, loose)
+    options, tensors = dict(vars(blueprint.options)), dict(source.tensors)
+    return restore, (source.format, source.data, tensors, options, loose, migrations.VERSION)
 
 
 copyreg.pickle(Model, _reduce)

@@ -18,7 +18,8 @@ from onnx2jax.decoding.wiring import Wiring, wiring_of
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.graph.static import describe, is_traced, is_unreadable
 from onnx2jax.jax_support.faults import collected
-from onnx2jax.model.frozen import Frozen, check_key
+from onnx2jax.model.arguments import check_key
+from onnx2jax.model.frozen import Frozen, executable_of
 from onnx2jax.model.model import Model
 from onnx2jax.model.options import as_names
 from onnx2jax.sizes.padded import cut_or_padded
@@ -42,7 +43,7 @@ class Decoder:
     def __init__(self, model: Model | Frozen, max_length: int) -> None:
         if not isinstance(model, Model | Frozen):
             raise InputError(f"Decoder takes a converted model, not a {type(model).__name__}")
-        frozen = model.frozen() if isinstance(model, Model) else model
+        frozen = executable_of(model.frozen() if isinstance(model, Model) else model)
         self.max_length = _count("max_length", max_length, least=1)
         self._network = Network(frozen, wiring_of(frozen))
         self._found: dict[Hashable, tuple[Wiring, bool]] = {}

@@ -20,10 +20,9 @@ from onnx2jax.jax_support.faults import require, watched
 from onnx2jax.jax_support.settings import is_wide
 from onnx2jax.jax_support.shard_map import replicated
 from onnx2jax.model import arguments
-from onnx2jax.model.frozen import Frozen
+from onnx2jax.model.executable import Executable
 from onnx2jax.model.options import as_mapping
 from onnx2jax.runtime import edges
-from onnx2jax.runtime.context import Ambient
 from onnx2jax.sizes.extents import Extents, Sized
 from onnx2jax.sizes.padded import Padded, cut_or_padded
 from onnx2jax.sizes.symbols import Bound, Sizes, is_bounded
@@ -54,7 +53,7 @@ class Row(NamedTuple):
 class Network:
     """A frozen model, with what its inputs and outputs are."""
 
-    model: Frozen
+    model: Executable
     wiring: Wiring = field(metadata={"static": True})
     # If the model has taps or patches: the names of its own outputs, and those of the taps.
     names: tuple[tuple[str, ...], tuple[str, ...]] | None = field(
@@ -70,38 +69,37 @@ class Network:
                 f"a patch of the cache '{names[0]}' would act on old tokens again in each step; "
                 f"patch the new keys or values, before they join it"
             )
-        variant, trees = self.model._probed(taps, patches, can_pause=False)
-        model = Frozen(variant, self.model._prepared({}, variant)[1] | trees)
-        return Network(model, self.wiring, (self.model._graph.outputs, tuple(taps)))
+        model = self.model.probed(taps, patches, can_pause=False)
+        return Network(model, self.wiring, (self.model.graph.outputs, tuple(taps)))
 
     def rewired(self, **changes: Any) -> "Network":
         return dataclasses.replace(self, wiring=dataclasses.replace(self.wiring, **changes))
 
     @property
     def ids_type(self) -> np.dtype:
-        return canonical(self.model._graph.spec(self.wiring.ids).dtype or np.int64)
+        return canonical(self.model.graph.spec(self.wiring.ids).dtype or np.int64)
 
     @property
     def is_wide(self) -> bool:
         """Whether its cache or its logits have 64 bits."""
-        return any(map(is_wide, (*self.wiring.pairs, self.model._graph.spec(self.wiring.logits))))
+        return any(map(is_wide, (*self.wiring.pairs, self.model.graph.spec(self.wiring.logits))))
 
     def as_input(self, name: str, x: Any) -> Any:
-        graph = self.model._graph
+        graph = self.model.graph
         spec = dataclasses.replace(graph.spec(name), shape=None)
         return put(arguments.as_values(graph.replace(specs={name: spec}), (), {name: x})[0][name])
 
     def __call__(self, row: Row, capacity: int) -> tuple[Shown, Arrays]:
         """The logits and the new cache. With its past, the row has at most `capacity` tokens."""
-        wiring, program = self.wiring, self.model._program
+        wiring, program = self.wiring, self.model.program
         sizes = _sizes_of(row, capacity, wiring)
         values, known = _inputs(wiring, row, sizes)
         # In 32 bits, the model would take these for inputs that the caller's jit has narrowed.
         made = [wiring.ids, *(s.name for s in (*wiring.supplied, *(m.spec for m in wiring.masks)))]
         narrow = {name: values[name] for name in made if name in values}
-        values |= in_x64(partial(edges.widened, self.model._graph), narrow)
+        values |= in_x64(partial(edges.widened, self.model.graph), narrow)
         extents = sizes.extents if sizes.extents.bounds else None
-        results = program.run(program.graph, self.model._weights, values, known, Ambient(), extents)
+        results = program(self.model.weights, values, known, extents=extents)
         outputs, taps = self.names or (program.graph.outputs, ())
         named = dict(zip([*outputs, *taps], results, strict=True))
         pairs = [pair for pair in wiring.pairs if row.past is None or not pair.is_cross]

@@ -30,7 +30,7 @@ def seen_tokens(network: Network, others: Arrays, count: int) -> np.ndarray | No
 
     The result's shape is `[count, 2]`. It is `None` if the model has no softmax over its tokens.
     """
-    wiring, weights = network.wiring, network.model._weights
+    wiring, weights = network.wiring, network.model.weights
     taken = {n for x in jax.tree.leaves((weights, others)) for n in x.shape}
     taken.update(n for pair in wiring.pairs for n in pair.shape)
     total = next(n for n in itertools.count(count + 1) if n not in taken)

@@ -13,7 +13,7 @@ from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.graph import caches
 from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.jax_support.faults import watched
-from onnx2jax.model.frozen import Frozen
+from onnx2jax.model.executable import Executable
 
 SUPPLIED = {
     "position_ids": "positions",
@@ -82,8 +82,8 @@ class Wiring:
         return [n for n, x in others.items() if x.shape[:1] == (batch,) and n not in self.shared]
 
 
-def wiring_of(model: Frozen) -> Wiring:
-    inputs = {spec.name: spec for spec in model.inputs}
+def wiring_of(model: Executable) -> Wiring:
+    inputs = {spec.name: spec for spec in model.blueprint.inputs}
     names = ["decoder_input_ids", "input_ids", *(n for n in inputs if n.endswith("input_ids"))]
     ids = next((name for name in names if name in inputs), None)
     if ids is None or not any(name.startswith("past") for name in inputs):
@@ -94,15 +94,21 @@ def wiring_of(model: Frozen) -> Wiring:
     batch, length = inputs[ids].shape if len(inputs[ids].shape or ()) == 2 else (None, None)  # type: ignore[misc]
     pairs = _pairs(model, batch)
     # Several positions for each token, as in [batch, 2, tokens], follow a scheme of the model's.
-    plain = (spec for spec in model.inputs if set(least_shape(spec)[1:-1]) <= {1})
+    plain = (spec for spec in model.blueprint.inputs if set(least_shape(spec)[1:-1]) <= {1})
     supplied = tuple(spec for spec in plain if spec.name in SUPPLIED)
     taken = {ids, *(pair.past for pair in pairs), *(spec.name for spec in supplied)}
     masks = _masks([spec for name, spec in inputs.items() if name not in taken], length)
-    others = [s for s in model.inputs if s.name not in {*taken, *(m.spec.name for m in masks)}]
+    others = [
+        s for s in model.blueprint.inputs if s.name not in {*taken, *(m.spec.name for m in masks)}
+    ]
     firsts = {spec.name: spec.shape[0] if spec.shape else None for spec in others}
     positions = [spec for spec in supplied if SUPPLIED[spec.name] == "positions"]
     takes_one = any((spec.shape or ())[-1:] == (1,) for spec in (inputs[ids], *positions))
-    sums = [dim for spec in (*model.inputs, *model.outputs) for dim in spec.shape or ()]
+    sums = [
+        dim
+        for spec in (*model.blueprint.inputs, *model.blueprint.outputs)
+        for dim in spec.shape or ()
+    ]
     adds_one = any(re.search(r"\+ *1$", str(dim)) for dim in sums)
     return Wiring(
         ids=ids,
@@ -121,8 +127,8 @@ def wiring_of(model: Frozen) -> Wiring:
     )
 
 
-def _logits(model: Frozen) -> str:
-    names = [spec.name for spec in model.outputs if not spec.name.startswith("present")]
+def _logits(model: Executable) -> str:
+    names = [spec.name for spec in model.blueprint.outputs if not spec.name.startswith("present")]
     found = [n for n in names if n == "logits"] or [n for n in names if "logits" in n] or names
     if not found:
         raise InputError("the model has no output for logits")
@@ -146,15 +152,17 @@ def _masks(specs: Sequence[TensorSpec], length: Any) -> tuple[Mask, ...]:
     return (Mask.of(mask, length),)
 
 
-def _pairs(model: Frozen, batch: Any) -> tuple[Pair, ...]:
-    pasts = [spec for spec in model.inputs if spec.name.startswith("past")]
-    presents = {_layer(s.name): s.name for s in model.outputs if s.name.startswith("present")}
+def _pairs(model: Executable, batch: Any) -> tuple[Pair, ...]:
+    pasts = [spec for spec in model.blueprint.inputs if spec.name.startswith("past")]
+    presents = {
+        _layer(s.name): s.name for s in model.blueprint.outputs if s.name.startswith("present")
+    }
     if lonely := [spec.name for spec in pasts if _layer(spec.name) not in presents]:
         raise InputError(
             f"cannot pair the cache's input '{lonely[0]}' with an output; those named present* are "
             f"{list(presents.values())[:4]}. Of an encoder-decoder, convert the merged decoder"
         )
-    windows = caches.windows(model._graph)
+    windows = caches.windows(model.graph)
     pasts = [
         _with_window(spec, windows[spec.name]) if spec.name in windows else spec for spec in pasts
     ]
@@ -166,7 +174,7 @@ def _pairs(model: Frozen, batch: Any) -> tuple[Pair, ...]:
     def pair(spec: TensorSpec) -> Pair:
         name, present = spec.name, presents[_layer(spec.name)]
         is_cross = bool(re.search("encoder|cross", name))
-        is_appended = caches.start_of(model._graph, present) == name
+        is_appended = caches.start_of(model.graph, present) == name
         dtype = spec.dtype or np.dtype(np.float32)
         return Pair(name, present, shapes[name], dtype, axes[name], is_cross, is_appended)
 
@@ -216,21 +224,21 @@ def _empty_shape(spec: TensorSpec, axis: int, batch: Any) -> tuple[Any, ...]:
 
 
 def _traced_shapes(
-    model: Frozen, presents: dict[str, str], stated: dict[str, tuple[Any, ...]]
+    model: Executable, presents: dict[str, str], stated: dict[str, tuple[Any, ...]]
 ) -> dict[str, tuple[int, ...]]:
     """The shapes of the pasts, completed from the presents of a trace that omits the pasts."""
-    feeds: Any = {s.name: np.ones(least_shape(s), s.dtype) for s in model.inputs}
+    feeds: Any = {s.name: np.ones(least_shape(s), s.dtype) for s in model.blueprint.inputs}
     for name, shape in stated.items():
         feeds[name] = None if None in shape else np.zeros(shape, feeds[name].dtype)
 
-    def shapes(model: Frozen) -> dict[str, Any]:
-        results = watched(model._program)(model._weights, feeds, {}, None)[0]
-        return dict(zip((spec.name for spec in model.outputs), results, strict=True))
+    def shapes(model: Executable) -> dict[str, Any]:
+        results = watched(model.program)(model.weights, feeds, {})[0]
+        return dict(zip((spec.name for spec in model.blueprint.outputs), results, strict=True))
 
     try:
         found = jax.eval_shape(shapes, model)
     except Onnx2JaxError:
-        spec = next(spec for spec in model.inputs if feeds[spec.name] is None)
+        spec = next(spec for spec in model.blueprint.inputs if feeds[spec.name] is None)
         raise InputError(
             f"cannot tell the sizes of the cache {spec}; state them with input_shapes="
         ) from None

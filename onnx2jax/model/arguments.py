@@ -18,15 +18,17 @@ from onnx2jax.sizes.padded import Padded
 
 def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments under the names of the inputs, in the graph's order."""
-    if len(args) == len(graph.inputs) == 1 and not kwargs and hasattr(args[0], "shape"):
-        return {graph.inputs[0]: args[0]}  # A small network's call would notice the steps below.
+    if len(args) == 1 and not kwargs:  # A small network's call would notice the steps below.
+        (x,) = args
+        if type(x) is dict and tuple(x) == graph.inputs and not _is_map_input(graph, x):
+            return x
+        if len(graph.inputs) == 1 and hasattr(x, "shape"):
+            return {graph.inputs[0]: x}
     if graph.authors_order and len(args) > 1:
         _warn_about_order(graph, len(args))
     if args and isinstance(args[0], Mapping) and not _is_map_input(graph, args[0]):
         if len(args) > 1:
             raise InputError("a mapping of inputs must be the only positional argument")
-        if not kwargs and tuple(args[0]) == graph.inputs:
-            return dict(args[0])
         named, args = [*args[0].items(), *kwargs.items()], ()
     elif not kwargs and len(args) == len(graph.inputs):
         return dict(zip(graph.inputs, args, strict=True))
@@ -54,6 +56,13 @@ def by_name(graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
         raise wrong(f"missing input {', '.join(map(repr, missing))}")
     overrides = {name: x for name, x in given.items() if name not in accepted}
     return {name: given.get(name) for name in graph.inputs} | overrides
+
+
+def check_key(rng: Any) -> None:
+    dtype, shape = getattr(rng, "dtype", None), getattr(rng, "shape", None)
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
+    if not is_typed and not (dtype == np.uint32 and shape is not None and len(shape) == 1):
+        raise InputError("rng must be one JAX random key, such as jax.random.key(0)")
 
 
 def _warn_about_order(graph: Graph, count: int) -> None:
@@ -97,7 +106,7 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
 
 
 def _refuse_batch(graph: Graph, feeds: Mapping[str, Any]) -> None:
-    """Tells how to map a model that was exported for one example over several."""
+    """Raises if a model for one example gets a batch. The error gives the `jax.vmap` call."""
     shapes: dict[str, Any] = {name: getattr(x, "shape", ()) for name, x in feeds.items()}
     specs = {name: graph.spec(name) for name, shape in shapes.items() if shape}
     single = [n for n, spec in specs.items() if spec.shape and _fits((1, *shapes[n][1:]), spec)]
@@ -124,7 +133,7 @@ def _as_padded(x: Padded, spec: TensorSpec) -> Padded:
 
 
 def _own_copy(x: Value, spec: TensorSpec) -> Value:
-    """JAX may still be reading a NumPy array when the call has returned."""
+    """A copy of a NumPy input, since JAX may still be reading it when the call has returned."""
     if isinstance(x, list):
         return [_own_copy(item, spec) for item in x]
     if not isinstance(x, np.ndarray) or is_host_only(x):

@@ -14,7 +14,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.frontends import formats
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph import analysis, positions
-from onnx2jax.graph.dtypes import is_integer
+from onnx2jax.graph.dtypes import is_integer, narrow
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.roles import weights
 from onnx2jax.graph.roles.weights import Role
@@ -146,9 +146,8 @@ def assemble(
     source = _without_leaves(source, graph, leaves)
     constants = {name: np.array(x) for name, x in options.constants.items()}
     options = dataclasses.replace(options, trainable=list(params), constants=constants)
-    changes = migrations.Changes(migrations.merged_weights(graph, types))
-    moved = migrations.moved_weights(graph, roles, source.format)
-    stacks = migrations.stacked_on_host(graph, types, changes)
+    history = migrations.history_of(graph, roles, source.format)
+    stacks = {key: narrow(x) for key, x in history.stacked(graph.weights, np).items()}
     learnt = frozenset(name for name in types if roles[name] in ("param", "fixed"))
 
     # The user's rules may have changed since they were last traced, so they share nothing.
@@ -166,7 +165,7 @@ def assemble(
             by_value,
             params,
             buffers,
-            changes,
+            history,
             learnt,
             source,
             options,
@@ -174,7 +173,7 @@ def assemble(
     if options.dtype == "float16":
         precision.check_factors(blueprint.graph, stored, np.dtype(np.float16))
     blueprint.advice.forget()
-    blueprint.changes.moved.update(moved)
+    blueprint.history.moved.update(history.moved)
     return Model(blueprint, leaves, stacks)
 
 

@@ -1,8 +1,8 @@
-"""Keeps the params, buffers and checkpoints of format versions 1 and 2 usable.
+"""Opens what users stored with an earlier format version: pickles, params, buffers and leaves.
 
-Version 1 trained rotary frequencies and fillings. Both trained the statistics of most spelled-out
-batch norms, took any very negative weight for a mask, and had one weight for a fill that TFLite's
-converter had merged. A pickle needs nothing from here: it lists its own params.
+Version 1 trained rotary frequencies and fillings. Versions 1 and 2 trained the statistics of most
+spelled-out batch norms, took any very negative weight for a mask, and had one weight for a fill
+that TFLite's converter had merged. Their pickles need no change, since each lists its own params.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from onnx2jax.errors import ModelError
 from onnx2jax.graph.analysis import kind_of
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph
@@ -20,26 +21,79 @@ from onnx2jax.graph.roles.weights import Role, uses_of
 
 Types = Mapping[str, jax.ShapeDtypeStruct]
 
+VERSION = 3
+"""The format that this release stores."""
+
+
+def check_version(version: int) -> None:
+    if version > VERSION:
+        raise ModelError(
+            f"the model was pickled in format version {version}, but this release of onnx2jax "
+            f"reads up to {VERSION}; upgrade it"
+        )
+
 
 @dataclass(frozen=True)
-class Changes:
-    """How a model's weights differ from those of the earlier versions."""
+class History:
+    """How a model's weights differ from those of the earlier versions.
 
-    # The weights that were one, by the name of that.
+    Orbax refuses a target that has more leaves than the checkpoint, but takes any shape for a NumPy
+    leaf. So the weights that were one are still one leaf of a model, stacked along a last axis, and
+    in a newly converted model that leaf is a NumPy array.
+    """
+
+    # The weights that were one weight, by its name.
     merged: Mapping[str, tuple[str, ...]]
-    # The weights that may have had the other role. Values decided that, so each conversion that
-    # shares a blueprint adds its own.
+    # The params that may have been buffers, and the reverse. The weights' values decided that, so
+    # each conversion that shares a blueprint adds its own.
     moved: set[str] = field(default_factory=set)
 
+    def updated(
+        self, given: Mapping[str, Any], wanted: Types, types: Types
+    ) -> tuple[Mapping[str, Any], Types]:
+        """Stored params or buffers under today's names, and the types of the weights they set."""
+        merged, copies = self.merged, {}
+        if all(n == old or n not in given for old, names in merged.items() for n in names):
+            copies = {name: given[old] for old in merged if old in given for name in merged[old]}
+            given = {name: x for name, x in given.items() if name not in merged} | copies
+        either = {*self.moved, *copies}
+        return given, {n: x for n, x in types.items() if n in (given if n in either else wanted)}
 
-def merged_weights(graph: Graph, leaves: Types) -> dict[str, tuple[str, ...]]:
-    groups: dict[str, tuple[str, ...]] = {}
-    for name in graph.merged.keys() & leaves.keys():
-        groups[graph.merged[name]] = tuple(sorted((*groups.get(graph.merged[name], ()), name)))
-    return {old: names for old, names in sorted(groups.items()) if names != (old,)}
+    def leaf_keys(self, weights: Types) -> tuple[str, ...]:
+        shared = {name: old for old, names in self.merged.items() for name in names}
+        return tuple(dict.fromkeys(shared.get(name, name) for name in weights))
+
+    def stacked(self, weights: Mapping[str, Any], xp: Any) -> dict[str, Any]:
+        """The leaves that hold several weights, made by `numpy` or `jax.numpy`."""
+        return {
+            old: xp.stack([weights[n] for n in names], -1) for old, names in self.merged.items()
+        }
+
+    def unstacked(
+        self, leaves: Mapping[str, Any], types: Types
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The weights by name, and the stacked leaves, which an old checkpoint has yet to get."""
+        weights = {name: x for name, x in leaves.items() if name not in self.merged}
+        stacks = {}
+        for old, names in self.merged.items():
+            leaf, shape = leaves[old], types[names[0]].shape
+            if isinstance(leaf, np.ndarray) and leaf.shape == shape:
+                leaf = np.stack([leaf] * len(names), -1)
+            stacks[old] = leaf
+            weights.update(zip(names, _parts(leaf, (*shape, len(names))), strict=True))
+        return weights, stacks
 
 
-def moved_weights(graph: Graph, roles: Mapping[str, Role], format: str) -> set[str]:
+def history_of(graph: Graph, roles: Mapping[str, Role], format: str) -> History:
+    groups: dict[str, list[str]] = {}
+    for name, old in sorted(graph.merged.items()):
+        if roles.get(name, "constant") != "constant":
+            groups.setdefault(old, []).append(name)
+    merged = {old: tuple(names) for old, names in sorted(groups.items()) if names != [old]}
+    return History(merged, _moved_weights(graph, roles, format))
+
+
+def _moved_weights(graph: Graph, roles: Mapping[str, Role], format: str) -> set[str]:
     used_as = uses_of(graph)
     params = {name for name, x in graph.weights.items() if roles[name] == "param" and is_float(x)}
     unlayered = (name for name in params - graph.trainable.keys() if "learnt" not in used_as[name])
@@ -61,54 +115,8 @@ def moved_weights(graph: Graph, roles: Mapping[str, Role], format: str) -> set[s
     }
 
 
-def updated(
-    given: Mapping[str, Any], wanted: Types, types: Types, changes: Changes
-) -> tuple[Mapping[str, Any], Types]:
-    """Stored params or buffers under today's names, and the types of the weights that they set."""
-    merged, copies = changes.merged, {}
-    if all(name == old or name not in given for old, names in merged.items() for name in names):
-        copies = {name: given[old] for old in merged if old in given for name in merged[old]}
-        given = {name: x for name, x in given.items() if name not in merged} | copies
-    either = {*changes.moved, *copies}
-    return given, {n: x for n, x in types.items() if n in (given if n in either else wanted)}
-
-
-# Orbax refuses a target that has more leaves than the checkpoint, but takes any shape for a NumPy
-# leaf. So the weights that were one are one leaf of a model, stacked along a last axis, and in a
-# newly converted model that leaf is a NumPy array.
-
-
-def stacked_on_host(graph: Graph, types: Types, changes: Changes) -> dict[str, np.ndarray]:
-    return {
-        old: np.stack([graph.weights[name] for name in names], -1).astype(types[names[0]].dtype)
-        for old, names in changes.merged.items()
-    }
-
-
-def stacked(weights: Mapping[str, Any], changes: Changes) -> dict[str, jax.Array]:
-    return {
-        old: jnp.stack([weights[name] for name in names], -1)
-        for old, names in changes.merged.items()
-    }
-
-
-def unstacked(
-    leaves: Mapping[str, Any], types: Types, changes: Changes
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The weights by name, and the stacked leaves. A leaf of an old checkpoint is stacked first."""
-    weights = {name: x for name, x in leaves.items() if name not in changes.merged}
-    stacks = {}
-    for old, names in changes.merged.items():
-        leaf, shape = leaves[old], types[names[0]].shape
-        if isinstance(leaf, np.ndarray) and leaf.shape == shape:
-            leaf = np.stack([leaf] * len(names), -1)
-        stacks[old] = leaf
-        weights.update(zip(names, _parts(leaf, (*shape, len(names))), strict=True))
-    return weights, stacks
-
-
 def _parts(leaf: Any, shape: tuple[int, ...]) -> Sequence[Any]:
-    """A leaf may be anything. Unless it ends in the stack's shape, it stands for each weight."""
+    """The weights in a stacked leaf. A leaf of another kind or shape stands for each of them."""
     is_array = isinstance(leaf, np.ndarray | jax.Array | jax.ShapeDtypeStruct)
     if not is_array or leaf.shape[-len(shape) :] != shape:
         return [leaf] * shape[-1]

@@ -18,32 +18,70 @@ from onnx2jax.graph.dtypes import STRING, canonical
 from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.graph.static import describe, is_traced
 from onnx2jax.jax_support.faults import is_collected, reported, watched
-from onnx2jax.jax_support.settings import Settings
-from onnx2jax.model import arguments, edits, lora, migrations, storage
+from onnx2jax.jax_support.settings import Settings, is_wide
+from onnx2jax.model import arguments, edits, lora, names, storage
 from onnx2jax.model.blueprint import Blueprint
-from onnx2jax.model.frozen import Frozen, Function, call, check_key, unwrapped
+from onnx2jax.model.executable import Executable, call, unwrapped
+from onnx2jax.model.frozen import Frozen
 from onnx2jax.model.lora import Types
 from onnx2jax.model.options import as_names
 from onnx2jax.passes.float_types import check_x64
 from onnx2jax.runtime.fault_policy import announced, spoilt
-from onnx2jax.runtime.program import Program
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Model(Function):
+class Model:
     """A model as a JAX function. Make one with `onnx2jax.convert`.
 
     It is immutable, and a pytree whose leaves are its weights.
     """
 
-    __slots__ = ("__weakref__", "_blueprint", "_frozen", "_stacks", "_weights")
+    __slots__ = ("__weakref__", "_blueprint", "_kept", "_stacks", "_weights")
 
     def __init__(
         self, blueprint: Blueprint, weights: dict[str, Any], stacks: Mapping[str, Any] | None = None
     ) -> None:
         self._blueprint, self._weights = blueprint, weights
         self._stacks = stacks  # The leaves that hold several weights, once they are known.
-        self._frozen: dict[Settings, Frozen] = {}
+        # The prepared weights, as the model calls them and as `frozen` gives them.
+        self._kept: dict[Settings, tuple[Executable, Frozen]] = {}
+
+    def __call__(self, /, *args: Any, rng: Array | None = None, **kwargs: Any) -> Any:
+        """Runs the model on inputs given by position, by keyword or as one mapping.
+
+        Returns an array, or a tuple of them for several outputs. Random operators draw from `rng`.
+        """
+        feeds = arguments.by_name(self._blueprint.graph, args, kwargs)
+        return unwrapped(self._executable()(feeds, rng))
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        rng: Array | None = None,
+        taps: Sequence[str] | None = None,
+        patches: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Runs the model on a mapping of inputs, and returns its outputs by name.
+
+        Each tensor that `taps` names is one more entry. `patches` maps a tensor's name to a
+        function from its value to another, or to that other value.
+        """
+        return self._executable().run(inputs, rng, taps, patches)
+
+    def find(self, glob: str) -> names.Found:
+        """The `weights` and `tensors` whose own name, or whose node's name, matches a pattern."""
+        return names.find(self._blueprint.graph, self._blueprint.weights, glob)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The `name`, `dtype` and `shape` of each input."""
+        return self._blueprint.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The `name`, `dtype` and `shape` of each output."""
+        return self._blueprint.outputs
 
     @property
     def params(self) -> dict[str, Array]:
@@ -60,31 +98,31 @@ class Model(Function):
 
         The work on weights alone is done, so inside your `jax.jit` it is as quick as a plain call.
         """
-        settings = Settings.current()
-        if settings in self._frozen:
-            return self._frozen[settings]
-        if self._blueprint.options.dtype == "float64":
+        if kept := self._kept.get(Settings.current()):
+            return kept[1]
+        blueprint = self._blueprint
+        if blueprint.options.dtype == "float64":
             check_x64()
-        prepare, _ = self._blueprint.frozen
-        if not (platform := self._platform()):
-            return Frozen(self._blueprint, prepare(self._weights, None))
-        with jax.core.eval_context():  # It is kept, so it runs now, even in the caller's jit.
-            frozen = Frozen(self._blueprint, prepare(self._weights, platform))
-        return self._frozen.setdefault(settings, frozen)
+        prepared = blueprint.frozen.prepare(self._jax_weights())
+        frozen = Frozen(Executable(blueprint, prepared=prepared))
+        if is_traced(self._weights):
+            return frozen
+        own = Executable(blueprint, self._weights, prepared)
+        return self._kept.setdefault(Settings.current(), (own, frozen))[1]
 
     def apply(
         self, params: Mapping[str, Any], /, *args: Any, rng: Array | None = None, **kwargs: Any
     ) -> Any:
         """Runs the model with other `params`. This is the function to differentiate in training."""
         model, found = watched(self.with_params)(params)
-        feeds = arguments.by_name(self._graph, args, kwargs)
+        feeds = arguments.by_name(self._blueprint.graph, args, kwargs)
         return unwrapped(call(self._blueprint.program, model._weights, feeds, rng, found))
 
     def step(self, /, *args: Any, rng: Array | None = None, **kwargs: Any) -> tuple[Any, Model]:
         """Runs a graph that assigns its variables. Returns the outputs and the updated model."""
-        graph, feeds = self._graph, arguments.by_name(self._graph, args, kwargs)
-        if not graph.updates:
-            return unwrapped(call(*self._prepared(feeds), feeds, rng)), self
+        if not (graph := self._blueprint.graph).updates:
+            return self(*args, rng=rng, **kwargs), self
+        feeds = arguments.by_name(graph, args, kwargs)
         results = call(self._blueprint.updating, self._weights, feeds, rng)
         updates = dict(zip(graph.updates, results[len(graph.outputs) :], strict=True))
         model = Model(self._blueprint, self._weights | updates)
@@ -112,7 +150,7 @@ class Model(Function):
         """
         base, earlier = self._blueprint.base or self._blueprint, self._blueprint.adapters
         rng, alpha = jax.random.key(0) if rng is None else rng, rank if alpha is None else alpha
-        check_key(rng)
+        arguments.check_key(rng)
         if not isinstance(rank, int | np.integer) or rank < 1 or not isinstance(alpha, Real):
             raise InputError(f"rank must be 1 or more and alpha a number, not {rank!r}, {alpha!r}")
         free = dict.fromkeys(base.weights)
@@ -120,8 +158,8 @@ class Model(Function):
             del free[adapter.weight]
         own = {key for adapter in earlier for key in adapter.keys}  # `find` gives these too.
         asked = [name for name in as_names("weights", weights) or () if name not in own]
-        names = edits.resolve(base.graph, "with_lora", asked, free)
-        new = lora.adapters_for(base.graph, base.weights, base.learnt, names, int(rank), alpha)
+        chosen = edits.resolve(base.graph, "with_lora", asked, free)
+        new = lora.adapters_for(base.graph, base.weights, base.learnt, chosen, int(rank), alpha)
         blueprint = base.adapted((*earlier, *new))
         adapters = lora.initial(new, blueprint.params, rng)
         return Model(blueprint, self._weights | adapters, self._stacks)
@@ -134,8 +172,7 @@ class Model(Function):
         if not isinstance(given, Mapping):
             raise InputError(f"{role} must be a dict like model.{role}, not {type(given).__name__}")
         if given.keys() != wanted.keys():
-            types, changes = self._blueprint.weights, self._blueprint.changes
-            given, wanted = migrations.updated(given, wanted, types, changes)
+            given, wanted = self._blueprint.history.updated(given, wanted, self._blueprint.weights)
         if given.keys() != wanted.keys():
             missing = [name for name in wanted if name not in given]
             unknown = [name for name in given if name not in wanted]
@@ -147,27 +184,26 @@ class Model(Function):
         checked = {n: _as_weight(f"{role}['{n}']", given[n], like) for n, like in wanted.items()}
         return Model(self._blueprint, self._weights | checked)
 
-    def _prepared(
-        self, feeds: Mapping[str, Any], variant: Blueprint | None = None
-    ) -> tuple[Program, dict[str, Any]]:
-        frozen = self._frozen.get(Settings.current())
-        replaces_weights = len(feeds) > len(self._blueprint.graph.inputs)
-        if not replaces_weights and (frozen or self._platform()):
-            frozen = frozen or self.frozen()
-            if variant is None or frozen._serves(variant):
-                return frozen._prepared(feeds, variant)
-        return (variant or self._blueprint).program, self._weights
+    def _executable(self) -> Executable:
+        """The model as a call runs it. Only traced weights are prepared within each call."""
+        if kept := self._kept.get(Settings.current()):
+            return kept[0]
+        if not self._weights or is_traced(self._weights):
+            return Executable(self._blueprint, self._weights)
+        self.frozen()
+        return self._executable()
 
-    def _platform(self) -> str | None:
-        """That of the one device that holds all the weights, if they are worth preparing once."""
-        weights = self._weights.values()
-        if not all(
-            isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) for x in weights
-        ):
-            return None
-        devices = {device for x in weights for device in x.devices()}
-        is_local = len(devices) == 1 and jax.sharding.get_abstract_mesh().empty
-        return devices.pop().platform if is_local else None
+    def _jax_weights(self) -> dict[str, Array]:
+        """The weights as JAX arrays. A model then holds these in place of its NumPy leaves.
+
+        Otherwise a later write to such a leaf would change `params`, but not the prepared weights.
+        """
+        given = self._weights
+        with jax.core.eval_context():
+            arrays = {n: x if isinstance(x, Array) else jnp.array(x) for n, x in given.items()}
+        # A 64-bit leaf that JAX has narrowed stays, so that `save` has all its bits.
+        self._weights = given | {n: x for n, x in arrays.items() if not is_wide(given[n])}
+        return arrays
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blueprint]:
         leaves, blueprint = self.tree_flatten()
@@ -176,9 +212,9 @@ class Model(Function):
 
     def tree_flatten(self) -> tuple[list[Any], Blueprint]:
         blueprint, leaves = self._blueprint, self._weights
-        if blueprint.changes.merged:
+        if blueprint.history.merged:
             if (stacks := self._stacks) is None:
-                stacks = migrations.stacked(leaves, blueprint.changes)
+                stacks = blueprint.history.stacked(leaves, jnp)
                 self._stacks = None if is_traced(stacks) else stacks
             leaves = {**leaves, **stacks}
         return [leaves[key] for key in blueprint.leaves], blueprint
@@ -186,9 +222,9 @@ class Model(Function):
     @classmethod
     def tree_unflatten(cls, blueprint: Blueprint, leaves: Sequence[Any]) -> Model:
         by_key = dict(zip(blueprint.leaves, leaves, strict=True))
-        if not blueprint.changes.merged:
+        if not blueprint.history.merged:
             return cls(blueprint, by_key)
-        return cls(blueprint, *migrations.unstacked(by_key, blueprint.weights, blueprint.changes))
+        return cls(blueprint, *blueprint.history.unstacked(by_key, blueprint.weights))
 
     def __copy__(self) -> Model:
         return self
@@ -209,7 +245,7 @@ class Model(Function):
 
 
 def parts_of(model: Model) -> tuple[Blueprint, dict[str, Any]]:
-    """For the package's own use. These are no part of `Model`'s public interface."""
+    """A model's blueprint and weights, for the package's own code."""
     return model._blueprint, model._weights
 
 

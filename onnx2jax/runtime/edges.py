@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnx2jax.errors import OperatorError
+from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.graph.dtypes import X64_ADVICE, is_integer
 from onnx2jax.graph.graph import Graph
-from onnx2jax.graph.static import Env, Value, is_static, survives
+from onnx2jax.graph.static import Env, Value, is_static, is_traced, survives
 from onnx2jax.jax_support.faults import require, watched
 from onnx2jax.jax_support.settings import NARROWER, is_wide
 from onnx2jax.transforms import provenance
@@ -32,7 +32,7 @@ def widened(graph: Graph, values: Mapping[Any, Value]) -> Env:
 
 
 def strong(x: Value) -> Value:
-    """With x64 on, a value that came from a Python number would become 64 bits wide."""
+    """The value without JAX's weak type, which x64 would widen to 64 bits."""
     return x.astype(x.dtype) if getattr(x, "weak_type", False) else x
 
 
@@ -79,7 +79,7 @@ def for_32_bits(
 ) -> tuple[Closure, frozenset[Hashable]]:
     """The stage with `narrowed` results, if they leave the model.
 
-    It also gives the inputs that came in 32 bits, and that it compares with larger constants.
+    The second result names the inputs that came in 32 bits, and that meet larger constants.
     """
     progress, results = stage.result_types[0]
     wide = {name for name in graph.inputs if is_wide(graph.spec(name))}
@@ -99,3 +99,14 @@ def for_32_bits(
         return (None, results), found + more, *extents
 
     return trace(with_narrow_results, *args) if narrows else stage, frozenset(compared)
+
+
+def check_wide_enough(graph: Graph, compared: Env) -> None:
+    """Refuses the inputs named by `for_32_bits`, if the caller's trace may have cut their bits."""
+    for name, x in compared.items():
+        if is_traced(x):
+            raise InputError(
+                f"the model compares the input {graph.spec(str(name))} with constants beyond 32 "
+                f"bits, but jax.jit or jax.vmap has narrowed it. Call the model outside them with "
+                f"a NumPy array, or {X64_ADVICE}"
+            )

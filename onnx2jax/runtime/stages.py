@@ -17,12 +17,13 @@ from onnx2jax.graph import static
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rewriter import rule_of
-from onnx2jax.graph.static import Env, Value, is_host_only, is_static
+from onnx2jax.graph.static import Env, Value, is_host_only, is_static, is_traced
 from onnx2jax.jax_support.faults import Fault, watched
+from onnx2jax.jax_support.settings import setting
 from onnx2jax.runtime import edges
 from onnx2jax.runtime.context import Ambient, Context, Pause, Setup, unrounded
 from onnx2jax.runtime.interpreter import evaluate, halted, interpret
-from onnx2jax.runtime.known import Known, as_known, from_known
+from onnx2jax.runtime.state import Known, Task, as_known, from_known
 from onnx2jax.sizes.bounded_stage import Refusal, bounded
 from onnx2jax.sizes.extents import Extents
 from onnx2jax.sizes.symbols import Sizes
@@ -30,49 +31,31 @@ from onnx2jax.transforms.jaxprs import trace
 from onnx2jax.transforms.x64 import with_own_types
 
 
-class Task(NamedTuple):
-    """The static argument of a stage."""
-
-    graph: Graph
-    waiting: bytes | None  # A flag for each node that is still to do; `None` for all.
-    known: Known
-    keys: tuple[Hashable, ...]  # Those of its arrays.
-    prng: str  # The one setting that `jax.jit` does not trace anew for.
-    is_trip: bool = False  # The graph is the body of a loop.
-    can_read: bool = True
-    is_main: bool = True  # Its results leave the model.
-    pads: bool = False  # See `Setup`.
-
-
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Progress:
-    """What a stage leaves to do. It is the static part of its result."""
+    """What a stage leaves to do."""
 
     waiting: bytes
     known: Known
     computed: tuple[Hashable, ...]  # The keys of the arrays that the stage returns.
-    reads: tuple[Hashable, ...]  # Those of them that the next stage needs statically.
-    needed: frozenset[Hashable]
+    reads: tuple[Hashable, ...]  # The keys of those that the next stage needs statically.
+    needed: frozenset[Hashable]  # The keys of all that is used later.
     host_nodes: tuple[Node, ...]  # These run before the next stage.
     # For a caller who cannot read values: what paused first, and the option that would avoid it.
     cause: str
     option: str
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """What a stage gives. With no `progress`, its `results` are the graph's."""
 
     progress: Progress | Refusal | None
     results: list[Value]
     faults: list[Fault]
     extents: Extents | None = None
-    # The inputs that came in 32 bits, and that it compares with larger constants.
-    compared: frozenset[Hashable] = dataclasses.field(
-        default=frozenset(), metadata={"static": True}
-    )
+    # Its keys are the inputs that came in 32 bits, and that meet larger constants.
+    compared: dict[Hashable, None] | None = None
 
 
 def run_stage(
@@ -84,7 +67,13 @@ def run_stage(
     ambient: Ambient,
     extents: Extents | None,
 ) -> Outcome:
+    """Computes each waiting node whose inputs are at hand. `Program` compiles this function."""
     graph, finish = task.graph, setup.finish
+    if setting("jax_disable_jit") and not (extents or is_traced((weights, arrays, ambient))):
+        # Every node runs on the host, so that rules see values and not tracers.
+        needed, why = frozenset([*weights, *task.keys]), Pause("jax.disable_jit is on")
+        progress = Progress(b"", task.known, (), (), needed, graph.nodes, why.cause, why.option)
+        return Outcome(progress, [], [])
     setup = dataclasses.replace(
         setup, can_read=task.can_read, pads=task.pads, x64=jax.enable_x64.value
     )
@@ -125,10 +114,11 @@ def run_stage(
         if not setup.x64:
             function, compared = edges.for_32_bits(graph, task.keys, task.is_main, function, args)
     (progress, results), found, *after = with_own_types(finish, function, *args)
-    return Outcome(progress, results, found, after[0] if after else None, compared)
+    return Outcome(progress, results, found, after[0] if after else None, dict.fromkeys(compared))
 
 
 def _attempt(ctx: Context) -> Pause | None:
+    """Computes the node, or tells why it must wait."""
     # A value that stayed outside the jitted function stands here as an empty map.
     if any(isinstance(ctx.env[name], dict) for name in ctx.node.reads):
         return Pause.for_host(ctx.node)

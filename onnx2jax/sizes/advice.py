@@ -1,4 +1,4 @@
-"""Warnings about sizes. A model gives each kind once."""
+"""`Advice`: warns, once for each kind, that a model is compiled for many sizes."""
 
 from collections.abc import Hashable
 
@@ -20,7 +20,7 @@ class Advice:
 
     def note_shapes(self, graph: Graph, values: Env) -> None:
         shapes = tuple([getattr(x, "shape", ()) for x in values.values()])
-        if len(self._shapes) >= MANY_SHAPES or is_traced(values) or shapes in self._shapes:
+        if shapes in self._shapes or len(self._shapes) >= MANY_SHAPES or is_traced(values):
             return
         sizes: dict[Hashable, set[int]] = {}
         for seen in {*self._shapes, shapes}:

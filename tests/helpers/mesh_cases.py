@@ -233,6 +233,31 @@ def test_grouped_convolutions(axes, optimise, groups, size):
 
 
 @AXES
+@pytest.mark.parametrize("spec", [None, P(), P("all")], ids=["one device", "copied", "sharded"])
+def test_weights_are_prepared_once_on_a_mesh(axes, spec):
+    proto = parse(
+        """g (float[N, 16, 8, 8] x) => (y) {
+            kernel = Neg(w)  c = Conv(x, kernel)  flat = Flatten(c)
+            negated = Neg(head)  y = Gemm<transB = 1>(flat, negated)
+        }""",
+        w=normal(32, 16, 3, 3) / 9,
+        head=normal(256, 32 * 36) / 30,
+    )
+    model, x = onnx2jax.convert(proto), normal(4, 16, 8, 8)
+    mesh, want = jax.make_mesh((4,), ("all",), (axes,)), run_onnxruntime(proto, {"x": x})
+    model = model if spec is None else jax.device_put(model, NamedSharding(mesh, spec))
+    with jax.set_mesh(mesh):
+        assert " neg " not in str(jax.make_jaxpr(model)(x))  # It is first needed inside a trace.
+        assert_close(model(jax.device_put(x, P("all"))), want, 1e-4)
+        frozen = model.frozen()
+    assert model.frozen() is frozen
+    assert_close(model(x), want, 1e-4)
+    assert all(
+        w.is_fully_replicated == (spec != P("all")) for w in jax.tree.leaves(frozen) if w.ndim
+    )
+
+
+@AXES
 def test_sizes_from_sharded_data(axes):
     proto = parse("g (float[N] x) => (float[1, ?] y) { at = NonZero(x)  y = Gather(x, at) }")
     mesh, x = jax.make_mesh((4,), ("data",), (axes,)), f32([0, 1, 0, 2, 0, 0, 3, 0])

@@ -98,7 +98,7 @@ def in_session(graph, outputs, x):
 
 
 def operators(model):
-    return {node.op for node in model._graph.walk()}
+    return {node.op for node in model._blueprint.graph.walk()}
 
 
 def operators_in(graph_def):

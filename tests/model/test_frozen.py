@@ -90,6 +90,22 @@ def test_a_weight_that_many_nodes_use_is_prepared_once():
     assert_close(frozen(normal(1, 3)), run_onnxruntime(proto, {"h0": normal(1, 3)}), 1e-4)
 
 
+@pytest.mark.parametrize("on_host", [np.array, np.asarray, np.float64])
+def test_numpy_leaves_are_prepared_once(on_host):
+    proto, x = parse("g (float[2] x) => (y) { n = Neg(w)  y = Mul(x, n) }", w=f32([1, 2])), [1, 1]
+    model = jax.tree.map(on_host, onnx2jax.convert(proto))
+    assert model(x).tolist() == [-1, -2]
+    assert model.frozen() is model.frozen()
+    assert "neg" not in str(jax.make_jaxpr(model)(f32(x)))
+
+
+def test_params_are_what_a_call_uses_though_a_numpy_leaf_is_overwritten():
+    model, x = jax.tree.map(np.array, onnx2jax.convert(small_network())), normal(2, 3)
+    leaf, before = model.params["w1"], model(x)
+    leaf[:] = 0
+    assert_close([model(x), model.apply(model.params, x)], [before, before])
+
+
 def test_only_the_model_lets_a_call_replace_a_weight():
     proto = parse("g (float[2] x, float[2] w) => (y) { n = Neg(w)  y = Mul(x, n) }", w=f32([1, 2]))
     model = onnx2jax.convert(proto)

@@ -1,4 +1,5 @@
 import copy
+import copyreg
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -134,6 +135,13 @@ def test_pickle_layout_of_the_first_release_opens():
     model = restore("onnx", proto.SerializeToString(), tensors, options | {"trainable": ["b2"]}, {})
     assert list(model.params) == ["b2"]
     assert_close(model(X), expected())
+
+
+def test_a_pickle_of_a_later_format_is_refused(model):
+    restore, (*fields, version) = copyreg.dispatch_table[onnx2jax.Model](model)
+    assert version == 3
+    with pytest.raises(onnx2jax.Onnx2JaxError, match=r"format version 4.*upgrade"):
+        restore(*fields, version + 1)
 
 
 def test_inside_equinox(model):

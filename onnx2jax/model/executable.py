@@ -1,0 +1,113 @@
+"""`Executable`: a blueprint with weights. Every call of a model or a `Decoder` starts here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from onnx2jax.errors import InputError
+from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.static import Value, is_unreadable
+from onnx2jax.jax_support.faults import Fault, collected
+from onnx2jax.model import arguments
+from onnx2jax.model.blueprint import Blueprint
+from onnx2jax.model.options import as_names
+from onnx2jax.model.taps import probe_of
+from onnx2jax.runtime.context import values_of
+from onnx2jax.runtime.fault_policy import settled
+from onnx2jax.runtime.program import Program
+from onnx2jax.sizes import capacities
+from onnx2jax.sizes.padded import Padded
+
+
+def call(
+    program: Program,
+    weights: Any,
+    feeds: Mapping[str, Any],
+    rng: Any,
+    earlier: Sequence[Fault] = (),
+) -> Sequence[Value]:
+    """The results for the user's inputs, after acting on the call's faults and `earlier` ones."""
+    graph, extents = program.graph, None
+    if rng is not None:
+        arguments.check_key(rng)
+    with collected() as found:
+        values, known = arguments.as_values(graph, program.by_value, feeds)
+        capacities.check_max_dims(graph, values)
+        if Padded in map(type, values.values()):
+            values, extents = capacities.from_padded(graph, values)
+        else:
+            program.advice.note_shapes(graph, values)
+            if graph.max_dims and not is_unreadable((weights, values, rng)):
+                values, extents = capacities.in_buckets(graph, values, graph.max_dims)
+        results = program(weights, values, known, rng, extents)
+    if extents and extents.spreads:  # The user gave exact sizes, and gets exact sizes.
+        results = capacities.unpadded(results)
+    return settled(graph, results, [*earlier, *found]) if found or earlier else results
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Executable:
+    """Runs a model on its prepared weights where those serve, and else on its stored ones."""
+
+    blueprint: Blueprint = field(metadata={"static": True})
+    stored: dict[str, Any] | None = None  # A frozen model has none.
+    prepared: dict[str, Any] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return self.blueprint.graph
+
+    @property
+    def program(self) -> Program:
+        return self.blueprint.program if self.prepared is None else self.blueprint.frozen.program
+
+    @property
+    def weights(self) -> Any:
+        """The weights that `program` takes."""
+        return self.stored if self.prepared is None else self.prepared
+
+    def __call__(self, feeds: Mapping[str, Any], rng: Any) -> Sequence[Value]:
+        if len(feeds) == len(self.blueprint.graph.inputs):
+            return call(self.program, self.weights, feeds, rng)
+        if self.stored is None:
+            name = list(feeds)[-1]
+            raise InputError(f"a frozen model cannot replace its weight '{name}'; call the model")
+        return call(self.blueprint.program, self.stored, feeds, rng)
+
+    def run(self, inputs: Mapping[str, Any], rng: Any, taps: Any, patches: Any) -> dict[str, Any]:
+        """The outputs and the taps, by name."""
+        feeds, taps = arguments.by_name(self.graph, (inputs,), {}), as_names("taps", taps) or []
+        variant = self
+        if taps or patches is not None:
+            variant = self.probed(taps, patches, can_pause=self._is_exact_and_eager(feeds))
+        return dict(zip([*self.graph.outputs, *taps], variant(feeds, rng), strict=True))
+
+    def probed(self, taps: Sequence[str], patches: Any, can_pause: bool) -> "Executable":
+        """The variant whose outputs end with the taps, and whose weights include the patches."""
+        probe, trees = probe_of(self.graph, self.blueprint.weights, taps, patches, can_pause)
+        variant = self.blueprint.probed(probe)
+        stored = None if self.stored is None else self.stored | trees
+        if self.prepared is not None:
+            graph, prepared = variant.frozen.program.graph, self.prepared | trees
+            if set(graph.captures) <= {*prepared, *graph.weights}:
+                return Executable(variant, stored, values_of(graph.captures, prepared))  # type: ignore[arg-type]
+        if stored is None:
+            raise InputError(
+                "freezing has merged a tapped or patched tensor into the weights. Change a weight "
+                "with with_params before making a frozen model or a Decoder, or use model.run"
+            )
+        return Executable(variant, stored)
+
+    def _is_exact_and_eager(self, feeds: Mapping[str, Any]) -> bool:
+        """Whether values between stages have their true sizes, and no caller compiles the call."""
+        options, values = self.blueprint.options, list(feeds.values())
+        is_padded = any(isinstance(x, Padded) for x in values)
+        pads = options.max_sizes or options.max_loop_iterations is not None
+        return not (is_padded or pads or is_unreadable(values))
+
+
+def unwrapped(outputs: Sequence[Value]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
