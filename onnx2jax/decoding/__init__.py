@@ -1,1 +1,1 @@
-"""The parts of `Decoder`."""
+"""`Decoder`: runs a language model token by token, on a cache of fixed capacity."""

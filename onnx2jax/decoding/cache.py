@@ -15,7 +15,7 @@ from onnx2jax.sizes.padded import cut_or_padded
 
 
 class Cache(NamedTuple):
-    """Each array has an axis for the batch in front of the model's own shape for one row."""
+    """What a `Decoder` has seen. Each array is a batch of the model's own tensors for one row."""
 
     length: Array
     past: Arrays
@@ -41,7 +41,7 @@ def check_cache(cache: Any, wiring: Wiring, batch: int, capacity: int) -> None:
 
 
 def changed(pair: Pair, present: Array, start: Array, row: Row, capacity: int) -> Array:
-    """The window from `start` on that holds the new tokens, or all if old ones may change."""
+    """The part of `present` to store: the new tokens from `start` on, or all if old ones change."""
     if not pair.is_appended:
         return cut_or_padded(present, pair.shape_for(capacity))
     room = len(row.ids)
@@ -53,6 +53,7 @@ def changed(pair: Pair, present: Array, start: Array, row: Row, capacity: int) -
 
 
 def written(pair: Pair, old: Array, new: Array, starts: Array, active: Array | None) -> Array:
+    """The cached tensor, with what has `changed` written into its `active` rows."""
     sharding = jax.typeof(new).sharding
     if sharding.mesh.explicit_axes:  # An empty cache is on no mesh yet.
         old = jax.sharding.reshard(old, sharding)

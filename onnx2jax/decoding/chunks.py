@@ -14,11 +14,11 @@ from onnx2jax.sizes.padded import cut_or_padded
 
 
 class Chunk(NamedTuple):
-    """Tokens with their padding last."""
+    """A batch of tokens, with each row's padding last."""
 
     ids: Array
     others: Arrays
-    filled: Array | None = None  # Each row's tokens, if there is padding.
+    filled: Array | None = None  # How many tokens each row has, if there is padding.
     active: Array | None = None  # The rows that take part, if not all do.
 
     @property
@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
 
 
 class Fed(NamedTuple):
-    """What the model showed for the `rows` of a chunk with that `room`."""
+    """The logits and taps for some `rows` of a chunk, which had `room` for so many tokens."""
 
     shown: Shown
     rows: Array | None
@@ -50,6 +50,7 @@ class Fed(NamedTuple):
 
 
 def spread(logits: Array, valid: Array) -> Array:
+    """The inverse of `compacted`: each logit at its id's place, and zeros for padding."""
     if logits.shape[1] < valid.shape[1]:
         return where_rows(valid.any(1), logits, jnp.zeros_like(logits))
     places = jnp.maximum(jnp.cumsum(valid, 1) - 1, 0)[..., None]
@@ -65,14 +66,14 @@ def compacted(wiring: Wiring, ids: Array, valid: Array | None, others: Arrays) -
 
 
 def last_logits(logits: Array, chunk: Chunk) -> Array:
-    """Those of each row's last token, out of what `feed` gave for the chunk."""
+    """The logits of each row's last token, out of what `feed` gave for the chunk."""
     if logits.shape[1] < chunk.room or chunk.filled is None:
         return logits[:, -1]
     return logits[jnp.arange(len(logits)), chunk.filled - 1]
 
 
 def by_count(wiring: Wiring, chunk: Chunk, counts: Sequence[int]) -> list[Chunk]:
-    """The rows with each number of tokens, without their padding."""
+    """For each of the `counts`, the rows with that many tokens, without their padding."""
     if not counts or chunk.filled is None:
         return [chunk]
     parts = (chunk.among(chunk.filled == n).mapped(wiring, lambda x, n=n: x[:, :n]) for n in counts)  # type: ignore[misc]
@@ -80,7 +81,7 @@ def by_count(wiring: Wiring, chunk: Chunk, counts: Sequence[int]) -> list[Chunk]
 
 
 def merged(results: Sequence[Fed], chunk: Chunk) -> Shown:
-    """If some results have only their last logits, the others are cut to as many."""
+    """One result for all rows. If some have only their last logits, all are cut to as many."""
     kept = max((n for x in results if (n := x.shown.logits.shape[1]) < x.room), default=0)
 
     def aligned(result: Fed) -> Shown:
@@ -98,7 +99,7 @@ def merged(results: Sequence[Fed], chunk: Chunk) -> Shown:
 
 
 def map_rows(function: Callable[..., Any], *args: Any) -> Any:
-    """`jax.vmap`, which would make gathers and scatters of one row's slices."""
+    """`jax.vmap`, but a plain call for one row, whose slices `vmap` would turn into gathers."""
     if len(jax.tree.leaves(args)[0]) > 1:
         return jax.vmap(function)(*args)
     return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], args)))

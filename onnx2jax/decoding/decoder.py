@@ -10,7 +10,7 @@ from jax import Array
 
 from onnx2jax.decoding import generation, probes, steps
 from onnx2jax.decoding.cache import Cache, check_cache, empty_cache
-from onnx2jax.decoding.ledger import settled
+from onnx2jax.decoding.ledger import settled_by_row
 from onnx2jax.decoding.network import Arrays, Network
 from onnx2jax.decoding.prompts import check, check_room, narrow_ids, token_counts, valid_ids
 from onnx2jax.decoding.steps import Plan
@@ -97,7 +97,7 @@ class Decoder:
             return steps.advance(network.probed(names, patches), cache, ids, valid, others, plan)
 
         shown, cache, verdict = self._within_limits(run, ids, valid, others)
-        (logits, tapped), length = settled((shown, cache.length), found, [verdict])
+        (logits, tapped), length = settled_by_row((shown, cache.length), found, [verdict])
         cache = cache._replace(length=length)
         return (logits, cache) if taps is None else (logits, cache, tapped)
 
@@ -141,7 +141,7 @@ class Decoder:
             verdicts = [verdict]
             tokens = np.zeros((batch, self.max_length), np.int32)
             for capacity in capacities:
-                state = generation.with_capacity(network, state, capacity=capacity)
+                state = generation.with_larger_cache(network, state, capacity=capacity)
                 state, tokens, verdict = generation.proceed(
                     network, state, tokens, others, choice, count, capacity=capacity
                 )
@@ -152,15 +152,15 @@ class Decoder:
             return tokens, verdicts
 
         tokens, verdicts = self._within_limits(run, ids, valid, others)
-        return settled(cut_or_padded(tokens, (batch, count)), found, verdicts)
+        return settled_by_row(cut_or_padded(tokens, (batch, count)), found, verdicts)
 
     def _within_limits(
         self, run: Callable[[Network, tuple[int, ...]], Any], ids: Any, valid: Any, others: Arrays
     ) -> Any:
         """`run(network, counts)`, in the most general way that the model can be traced for.
 
-        That is as declared; or else within the limits that its traces show; or else for each
-        number of tokens apart. The way is remembered, since JAX remembers no failed trace.
+        It tries the sizes that the model declares, then the limits that its traces show, then each
+        number of tokens apart. What worked is remembered, since JAX remembers no failed trace.
         """
         can_count = valid is not None and not is_traced(valid)
         key = ids.shape, can_count, *((name, x.shape) for name, x in others.items())
@@ -228,7 +228,7 @@ def _stops(stop: Any) -> Any:
 
 
 def _sampling(temperature: Any, rng: Any) -> tuple[Any, Any]:
-    """The temperature, and no key if it is known to be 0."""
+    """The temperature and the key. A temperature that is known to be 0 needs no key."""
     check((temperature >= 0) & (temperature < np.inf), "temperature must be finite and at least 0")
     if not is_traced(temperature) and temperature == 0:
         return np.float32(0), None

@@ -13,7 +13,7 @@ from onnx2jax.decoding.cache import Cache, empty_cache
 from onnx2jax.decoding.chunks import Chunk, compacted, last_logits, where_rows
 from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_entries, spoilt_rows
 from onnx2jax.decoding.network import Arrays, Network
-from onnx2jax.decoding.steps import Feeder, Outcome, Plan, require_numbers
+from onnx2jax.decoding.steps import Feeder, Plan, Step, require_numbers
 from onnx2jax.decoding.widths import in_x64
 from onnx2jax.errors import OperatorError
 from onnx2jax.jax_support.faults import require
@@ -21,7 +21,7 @@ from onnx2jax.jax_support.settings import promotion
 
 
 class Choice(NamedTuple):
-    """How tokens are chosen. With no key, the likeliest one is."""
+    """How tokens are chosen. With no key, the likeliest token is taken."""
 
     stops: Array
     temperature: Array
@@ -40,18 +40,18 @@ class Choice(NamedTuple):
         return (token[:, None] == self.stops).any(1)
 
 
-class State(NamedTuple):
+class Generation(NamedTuple):
     cache: Cache
-    token: Array  # Each row's last one, which the cache does not hold yet.
+    token: Array  # Each row's last token, which the cache does not hold yet.
     made: Array  # How many tokens each row has got.
-    has_stopped: Array  # Also with a fault, and then its token is the least integer.
+    has_stopped: Array  # A row with a fault stops too, and its token is the least integer.
 
     def is_over(self, count: int) -> bool:
         return bool(np.asarray(self.made) >= count or np.asarray(self.has_stopped).all())
 
 
 def _in_model_types(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The cache and the logits never leave `generate`, so they are not narrowed."""
+    """Keeps the cache and the logits 64 bits wide if the model's are. Neither leaves `generate`."""
 
     @wraps(function)
     def call(network: Network, *args: Any, **static: Any) -> Any:
@@ -66,18 +66,20 @@ def _in_model_types(function: Callable[..., Any]) -> Callable[..., Any]:
 @_in_model_types
 def start(
     network: Network, ids: Array, valid: Array, others: Arrays, choice: Choice, *, plan: Plan
-) -> tuple[State, Verdict]:
+) -> tuple[Generation, Verdict]:
     """Feeds the prompts to an empty cache, and chooses each row's first token."""
     network, others = lax.stop_gradient((network, others))
     feeder, chunk = Feeder(network, plan, Ledger()), compacted(network.wiring, ids, valid, others)
     outcome = feeder.feed(empty_cache(network, len(ids), plan.capacities[-1]), chunk)
     token, entries = _next_tokens(feeder.ledger, outcome, chunk, choice, 0)
-    state = State(outcome.cache, token, jnp.int32(1), choice.is_stop(token) | has_failed(entries))
+    state = Generation(
+        outcome.cache, token, jnp.int32(1), choice.is_stop(token) | has_failed(entries)
+    )
     return state, feeder.ledger.verdict(entries)
 
 
 def _next_tokens(
-    ledger: Ledger, outcome: Outcome, chunk: Chunk, choice: Choice, number: Any
+    ledger: Ledger, outcome: Step, chunk: Chunk, choice: Choice, number: Any
 ) -> tuple[Array, Array]:
     """Each row's token, and the entry for its fault."""
 
@@ -92,7 +94,7 @@ def _next_tokens(
 
 @partial(jax.jit, static_argnames="capacity")
 @_in_model_types
-def with_capacity(network: Network, state: State, *, capacity: int) -> State:
+def with_larger_cache(network: Network, state: Generation, *, capacity: int) -> Generation:
     def grown(x: Array, axis: int) -> Array:
         return jnp.pad(x, [(0, (capacity - n) * (a == axis)) for a, n in enumerate(x.shape)])
 
@@ -104,30 +106,30 @@ def with_capacity(network: Network, state: State, *, capacity: int) -> State:
 @_in_model_types
 def proceed(
     network: Network,
-    state: State,
+    state: Generation,
     tokens: Array,
     others: Arrays,
     choice: Choice,
     count: Array,
     *,
     capacity: int,
-) -> tuple[State, Array, Verdict]:
+) -> tuple[Generation, Array, Verdict]:
     """Goes on until there are `count` tokens, all rows have stopped, or the cache is full."""
     network, others = lax.stop_gradient((network, others))
     feeder = Feeder(network, Plan((capacity,), "started"), Ledger())
 
-    def filled(state: State, tokens: Array) -> Array:
-        """Each row's last token also stands for all that follow."""
+    def filled(state: Generation, tokens: Array) -> Array:
+        """The tokens, with each row's last one repeated to the row's end."""
         is_due = jnp.arange(tokens.shape[1]) >= state.made - 1
         return jnp.where(is_due | (state.token[:, None] < 0), state.token[:, None], tokens)
 
-    def goes_on(carry: tuple[State, Array, Array]) -> Array:
+    def goes_on(carry: tuple[Generation, Array, Array]) -> Array:
         state = carry[0]
         has_room = (state.cache.length < capacity) | state.has_stopped | is_last
         return (state.made < count) & ~state.has_stopped.all() & has_room.all()
 
-    def step(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-        """Rows that have stopped run on, since that is quickest, but their results are dropped."""
+    def step(carry: tuple[Generation, Array, Array]) -> tuple[Generation, Array, Array]:
+        # Rows that have stopped run on, since that is quickest, but their results are dropped.
         state, tokens, before = carry
         chunk = Chunk(state.token[:, None].astype(network.ids_type), others)
         outcome = feeder.feed(state.cache, chunk)
@@ -135,7 +137,7 @@ def proceed(
         token = jnp.where(state.has_stopped, state.token, token)
         entries = where_rows(state.has_stopped, before, entries)
         has_stopped = choice.is_stop(token) | state.has_stopped | has_failed(entries)
-        state = State(outcome.cache, token, state.made + 1, has_stopped)
+        state = Generation(outcome.cache, token, state.made + 1, has_stopped)
         return state, filled(state, tokens), entries
 
     is_last = capacity == tokens.shape[1]

@@ -46,7 +46,7 @@ class Ledger:
         return Verdict(entries, tuple(self._kinds))
 
     def _entry(self, found: Sequence[Fault]) -> Array:
-        """A model may have hundreds of faults, so this takes no step for each of them."""
+        """The entry for the first failed fault. It takes a few steps, however many there are."""
         blank = np.zeros(WIDTH, np.int32)
         if not found:
             return jnp.asarray(blank)
@@ -59,15 +59,15 @@ class Ledger:
         return jnp.append(code, lax.dynamic_slice(numbers, [start], [WIDTH - 1]))
 
 
-def settled(results: Any, found: Sequence[Fault], verdicts: Sequence[Verdict]) -> Any:
+def settled_by_row(results: Any, found: Sequence[Fault], verdicts: Sequence[Verdict]) -> Any:
     """The results, after raising the first fault that can be read, and telling `checkify` the rest.
 
-    The `found` faults spoil all results. Those of the verdicts have spoilt their rows already.
+    The `found` faults spoil all results. The verdicts' faults have spoilt their rows already.
     """
     found, traced = undecided(found), []
     for verdict in verdicts:
         if is_abstract(verdict.entries):
-            traced += _unpacked(verdict)
+            traced += _as_faults(verdict)
             continue
         for kind, *numbers in to_host(verdict.entries).tolist():
             if kind:
@@ -96,8 +96,8 @@ def spoilt_rows(tree: Any, failed: Array) -> Any:
 
 
 @jax.jit
-def _unpacked(verdict: Verdict) -> list[Fault]:
-    """`checkify` shows one fault, so the model's own come before those that they may cause."""
+def _as_faults(verdict: Verdict) -> list[Fault]:
+    """The verdict as faults. `checkify` shows only one, so a node's come before their effects."""
     kinds, numbers = verdict.entries[:, 0], verdict.entries[:, 1:]
     order = sorted(enumerate(verdict.kinds, 1), key=lambda pair: not pair[1].place)
     return [

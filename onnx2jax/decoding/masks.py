@@ -10,10 +10,10 @@ from onnx2jax.graph.graph import TensorSpec
 
 
 class Mask(NamedTuple):
-    """A mask input. Its last axis runs over all tokens, and the one before maybe over the new."""
+    """A mask input, whose last axis runs over all the tokens."""
 
     spec: TensorSpec
-    has_queries: bool
+    has_queries: bool  # The axis before the last runs over the new tokens.
     # The entries for a token that may be attended to, and for one that may not.
     shown: float = 1
     hidden: float = 0
@@ -21,7 +21,7 @@ class Mask(NamedTuple):
 
     @classmethod
     def of(cls, spec: TensorSpec, new_tokens: Any) -> "Mask":
-        """`new_tokens` is the size that the model declares for the last axis of its ids."""
+        """The mask that an input is. `new_tokens` is the declared last size of the model's ids."""
         shape = spec.shape or (None, None)
         if len(shape) > 2:
             return cls(spec, shape[-2] != 1)
@@ -37,7 +37,7 @@ class Mask(NamedTuple):
         return len(self.spec.shape or "bt") == 2 and not self.has_queries
 
     def meanings(self) -> list[tuple[float, float]]:
-        """What `shown` and `hidden` may be. The first one that works on a model is its own."""
+        """The pairs of `shown` and `hidden` that a model may expect, in the order to try them."""
         additive = [(0.0, float(jnp.finfo(self.dtype).min))] if is_float(self) else []
         return [(1, 0), (0, 1), *additive]
 

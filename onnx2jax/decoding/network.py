@@ -32,7 +32,10 @@ Arrays = dict[str, Array]
 
 
 class Shown(NamedTuple):
-    """With a row of logits for each id, those of padding come last. With fewer, they come first."""
+    """The logits and taps of one call.
+
+    With a row of logits for each id, the padding's rows come last. With fewer, they come first.
+    """
 
     logits: Array
     taps: Arrays
@@ -81,7 +84,7 @@ class Network:
 
     @property
     def is_wide(self) -> bool:
-        """Whether its cache or its logits have 64 bits."""
+        """Whether the cache or the logits have 64 bits."""
         return any(map(is_wide, (*self.wiring.pairs, self.model.graph.spec(self.wiring.logits))))
 
     def as_input(self, name: str, x: Any) -> Any:
@@ -94,7 +97,7 @@ class Network:
         wiring, program = self.wiring, self.model.program
         sizes = _sizes_of(row, capacity, wiring)
         values, known = _inputs(wiring, row, sizes)
-        # In 32 bits, the model would take these for inputs that the caller's jit has narrowed.
+        # The model would refuse our own 32-bit inputs, as if the caller's jit had narrowed them.
         made = [wiring.ids, *(s.name for s in (*wiring.supplied, *(m.spec for m in wiring.masks)))]
         narrow = {name: values[name] for name in made if name in values}
         values |= in_x64(partial(edges.widened, self.model.graph), narrow)
@@ -247,7 +250,7 @@ def _require_all_tokens(lengths: Sequence[Any], sizes: _Sizes) -> None:
 
 
 def _logits(wiring: Wiring, x: Any, sizes: _Sizes) -> Array:
-    """The logits as `Shown` has them. Those that the model gives belong to its last tokens."""
+    """The logits as `Shown` has them. A model that gives fewer has kept its last tokens' rows."""
     array, new = _array(x), sizes.new
     kept = _true_size(x, array.ndim - 2) if array.ndim > 1 else 1
     rows = array.shape[-2] if array.ndim > 1 else 1

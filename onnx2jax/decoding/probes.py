@@ -1,4 +1,4 @@
-"""Finds out by tracing a language model what its inputs and outputs do not declare."""
+"""Finds out, by tracing a language model, what its inputs and outputs do not declare."""
 
 import bisect
 
@@ -73,7 +73,7 @@ def _accepts(network: Network, others: Arrays, count: int, held: int | None) -> 
 
 
 def _shared(network: Network, others: Arrays, batch: int) -> frozenset[str]:
-    """An input that has the batch's size, but not its name, is what the model accepts it as."""
+    """The inputs that all rows share. Where only its size suggests a batch, a trace decides."""
     wiring = network.wiring
     names = sorted(wiring.doubtful.intersection(wiring.own_inputs(others, batch)))
     if batch == 1 or not names:

@@ -38,14 +38,14 @@ from onnx2jax.sizes.padded import cut_or_padded
 class Plan(NamedTuple):
     """What is known about a step before it is compiled."""
 
-    # The model sees the cache at the least of these that has room. The last is the cache's own.
+    # The model sees the cache cut to the least of these sizes that fits. The last is its full size.
     capacities: tuple[int, ...]
     cache_is: Literal["empty", "started"] | None = None
-    # For a model that cannot be traced for all numbers of tokens: those that the rows have.
+    # For a model that cannot be traced for all numbers of tokens: the rows' numbers.
     counts: tuple[int, ...] = ()
 
 
-class Outcome(NamedTuple):
+class Step(NamedTuple):
     shown: Shown
     cache: Cache
     entries: Array  # Each row's first fault, as a `Ledger` writes it.
@@ -56,9 +56,9 @@ class Outcome(NamedTuple):
 def advance(
     network: Network, cache: Cache, ids: Array, valid: Array | None, others: Arrays, plan: Plan
 ) -> tuple[Shown, Cache, Verdict]:
-    """The logits of the `valid` ids, each in its place or else the last ones, and the new cache.
+    """Feeds the `valid` ids. Gives their logits and taps, the new cache, and each row's fault.
 
-    A row with a fault gets NaN, and a length with which all its later steps do too.
+    A row with a fault gets NaN, and a negative length, so that its later steps get NaN too.
     """
     feeder, chunk = Feeder(network, plan, Ledger()), compacted(network.wiring, ids, valid, others)
     shown, cache, entries = feeder.feed(
@@ -92,7 +92,7 @@ class Feeder:
         top = self.plan.capacities[-1]
         return min(top, self.network.wiring.most_tokens or top)
 
-    def feed(self, cache: Cache, chunk: Chunk) -> Outcome:
+    def feed(self, cache: Cache, chunk: Chunk) -> Step:
         """Runs each row in the way that suits it, and puts their results together."""
         batch, length = len(chunk.ids), cache.length
         check = self.ledger.watched(self._require_room)
@@ -112,7 +112,7 @@ class Feeder:
                 shown, cache, more = run(cache, part, is_first)
                 results.append(Fed(shown, part.active, part.room))
                 entries = earlier(entries, more)
-        return Outcome(merged(results, chunk), cache, entries)
+        return Step(merged(results, chunk), cache, entries)
 
     def _require_room(self, length: Array, more: Array) -> None:
         require(length >= 0, "an earlier step on this cache had a fault", error=InputError)
@@ -122,7 +122,9 @@ class Feeder:
         message = f"{{}} tokens and {{}} more do not fit in {limit}"
         require(length + more <= self._most, message, length, more, error=InputError)
 
-    def _one_by_one(self, cache: Cache, chunk: Chunk, is_first: bool) -> Outcome:
+    def _one_by_one(self, cache: Cache, chunk: Chunk, is_first: bool) -> Step:
+        """One call of the model for each token."""
+
         def step(before: tuple[Cache, Array], at: Any, is_first: bool = False) -> Any:
             one = chunk.mapped(self.network.wiring, lambda x: lax.dynamic_slice_in_dim(x, at, 1, 1))
             one = (
@@ -132,7 +134,7 @@ class Feeder:
             return (cache, earlier(before[1], entries)), shown
 
         def joined(steps: Array) -> Array:
-            """Puts the steps in place of each one's axis for a single token, or after the batch."""
+            """Moves the steps' axis behind the batch, in place of a token axis of size 1."""
             return (steps[:, :, 0] if steps.shape[2:3] == (1,) else steps).swapaxes(0, 1)
 
         def preceded(x: Array, rest: Array) -> Array:
@@ -143,9 +145,9 @@ class Feeder:
             state, first = step(state, 0, is_first)
         state, steps = lax.scan(step, state, jnp.arange(int(is_first), chunk.room))
         steps = jax.tree.map(preceded, first, steps) if is_first else steps
-        return Outcome(jax.tree.map(joined, steps), *state)
+        return Step(jax.tree.map(joined, steps), *state)
 
-    def _at_once(self, cache: Cache, chunk: Chunk, is_first: bool) -> Outcome:
+    def _at_once(self, cache: Cache, chunk: Chunk, is_first: bool) -> Step:
         """One call of the model for each row."""
         wiring, top, most = self.network.wiring, self.plan.capacities[-1], self._most
         sizes = [chunk.room] if is_first else [*(n for n in self.plan.capacities if n < most), most]
@@ -175,11 +177,11 @@ class Feeder:
         }
         cross = cache.cross or {p.past: new[p.past] for p in wiring.pairs if p.is_cross}
         entries = where_rows(chunk.active, entries, jnp.zeros_like(entries))
-        return Outcome(shown, Cache(ends, past, cross), entries)
+        return Step(shown, Cache(ends, past, cross), entries)
 
 
 def _by_row(function: Callable[..., Any], wiring: Wiring, rows: Row, starts: Array) -> Any:
-    """Maps `function(row, start)`. Those of the others that have no batch axis serve all rows."""
+    """Maps `function(row, start)` over a batch. An input with no batch axis serves all rows."""
     own = {name: rows.others[name][:, None] for name in wiring.own_inputs(rows.others, len(starts))}
 
     def of_row(row: Row, start: Array) -> Any:

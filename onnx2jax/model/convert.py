@@ -31,7 +31,7 @@ from onnx2jax.runtime import precision
 from onnx2jax.sizes.max_sizes import set_bounds
 
 _blueprints: WeakValueDictionary[Hashable, Blueprint] = WeakValueDictionary()
-"""Two conversions of one network get one pytree structure, and so share what JAX compiles."""
+"""The live blueprints. Two conversions of a network share one, and so share compiled code."""
 
 
 def convert(
@@ -134,6 +134,7 @@ def assemble(
     loose: Mapping[str, np.ndarray] | None = None,
     shardings: Shardings | None = None,
 ) -> Model:
+    """The model for a source that was read. `loose` are values for weights that it lacks."""
     graph, roles = edited_graph(source, options, loose)
     validate(graph)
     graph = in_float64(graph) if options.dtype == "float64" else graph

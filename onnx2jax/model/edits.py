@@ -72,7 +72,7 @@ def cut(
 
 
 def without_dead_branches(graph: Graph, constants: Mapping[str, np.ndarray]) -> Graph:
-    """Inputs that only those branches used are no longer asked for, but a call may give them."""
+    """The graph less the branches that constants rule out. A call may still give their inputs."""
     fixed = {name: x for name, x in constants.items() if name not in graph.overridable}
     taken = take_fixed_branches(graph, fixed)
     if taken.nodes == graph.nodes:
@@ -92,7 +92,7 @@ def check_complete(graph: Graph, source_inputs: Collection[str]) -> None:
 
 
 def tensors_of(graph: Graph, weights: Iterable[str] = ()) -> Collection[str]:
-    """The names in the main graph, with those of the `weights` that were taken out of it."""
+    """The names of the main graph's tensors, and of the `weights` that were taken out of it."""
     given = dict.fromkeys([*graph.inputs, *weights])
     return ChainMap(graph.producers, graph.weights, given)  # type: ignore[arg-type]
 
@@ -108,7 +108,7 @@ def _fixed(graph: Graph, constants: Mapping[str, Any], others: Iterable[str]) ->
 
 
 def _without_unused_rows(graph: Graph) -> Graph:
-    """Omits the unused outputs of loops. Rows of unknown number would keep one out of `jax.jit`."""
+    """Omits the unused outputs of loops, since an unknown number of rows does not fit in a jit."""
 
     def omitted(node: Node, used: Collection[str]) -> Node:
         if not node.subgraphs:
@@ -160,7 +160,7 @@ def _dimension(size: Any) -> int | str | None:
 
 
 def with_max_dims(graph: Graph, max_dims: Mapping[Any, int]) -> Graph:
-    """A bound holds for every input axis that has the dimension's name."""
+    """The graph with a bound for every input axis that has the name of a bounded dimension."""
     dims = {
         (name, axis): (name, axis) if dim is None else dim
         for name in graph.inputs
@@ -210,7 +210,7 @@ def with_rules(graph: Graph, rules: Mapping[tuple[str, str], Callable[..., Any]]
 def with_trainable(
     graph: Graph, roles: Mapping[str, Role], trainable: Trainable
 ) -> dict[str, Role]:
-    """Makes the chosen weights the params, and buffers of the other params."""
+    """The roles with the chosen weights as params, and the other params as fixed."""
     floats = [
         name
         for name, x in graph.weights.items()

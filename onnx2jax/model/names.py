@@ -12,7 +12,7 @@ from onnx2jax.model.edits import resolve, tensors_of
 
 
 class Found(NamedTuple):
-    """Names, in the graph's order."""
+    """The names that `Model.find` gives, in the graph's order."""
 
     weights: list[str]
     tensors: list[str]

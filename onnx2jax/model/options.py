@@ -15,7 +15,10 @@ Trainable = Iterable[str] | Callable[[str], bool]
 
 @dataclass
 class Options:
-    """Pickles hold these fields by name, so each keeps its meaning and new ones need defaults."""
+    """The keywords of `convert` that decide a model's graph. `edits.py` applies most of them.
+
+    Pickles hold these fields by name, so each keeps its meaning and a new one needs a default.
+    """
 
     outputs: Sequence[str] | None = None
     inputs: Sequence[str] | None = None

@@ -17,7 +17,7 @@ Shardings = Mapping[str, Sharding] | Callable[[str, tuple[int, ...]], Sharding |
 
 
 def placed(graph: Graph, names: Sequence[str], shardings: Shardings | None) -> dict[str, jax.Array]:
-    """Each device gets only its own shard. A weight with no sharding is copied to all of them."""
+    """The named weights on their devices. Each device gets its shard, or else a whole copy."""
     weights = {name: graph.weights[name] for name in names}
     chosen = {} if shardings is None else _chosen(graph, weights, shardings)
     meshes = (x.mesh for x in chosen.values() if isinstance(x, NamedSharding))

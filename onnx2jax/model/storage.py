@@ -65,7 +65,7 @@ def with_weights(
 
 
 def stored_narrower(blueprint: Blueprint) -> dict[str, jax.ShapeDtypeStruct]:
-    """The source's types for the weights that have more digits than it has room for."""
+    """The stored type of each weight that has more digits than the source has room for."""
     tensors, origins = blueprint.source.tensors, blueprint.graph.origins
     return {
         name: jax.ShapeDtypeStruct(x.shape, stored.dtype)
@@ -82,7 +82,7 @@ def on_host(weights: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_stored(name: str, leaf: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
-    """A leaf may have been replaced by anything, but the file states its type and shape."""
+    """The leaf in the file's type and shape, which `jax.tree.map` may have changed."""
     x = np.asarray(leaf)
     if x.shape == like.shape and x.dtype == like.dtype:
         return x

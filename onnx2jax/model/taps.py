@@ -64,7 +64,7 @@ def probe_of(
 
 
 def probed(graph: Graph, probe: Probe) -> Graph:
-    """Its outputs end with the taps. One of a patched tensor sees the patch's result."""
+    """The graph with the patches, and the taps as last outputs. A tap sees a patch's result."""
     codes = probe.functions & twinned(graph) if probe.functions else frozenset()
     renamed = {name: internal(name, "patched") for name in sorted(probe.patched)}
     graph = redirected(graph.replace(outputs=(*graph.outputs, *probe.taps)), renamed)
@@ -90,7 +90,7 @@ def _as_array(value: Any) -> Value:
 
 
 def _given(value: Value, x: Value) -> Value:
-    """It may have the room of a padded input, as a tap gives it."""
+    """The patch that gives `value` for `x`. Like a tap, the value may have a padded capacity."""
     is_padded = isinstance(value, Padded) or any(map(jax.export.is_symbolic_dim, jnp.shape(x)))
     array: Value = value.array if isinstance(value, Padded) else value
     return jax.lax.slice(array, [0] * x.ndim, x.shape) if is_padded and array.ndim else array
@@ -99,7 +99,7 @@ def _given(value: Value, x: Value) -> Value:
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True)
 class _Outside:
-    """A function that stays outside the stages, so that all such patches share compiled code."""
+    """A patch that runs between stages, so that all such patches share compiled code."""
 
     function: Callable[[Value], Value] | None
 

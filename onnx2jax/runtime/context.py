@@ -22,10 +22,10 @@ from onnx2jax.transforms.pipeline import finished
 
 
 class Pause(Exception):
-    """Not an error: a node cannot go on in this stage.
+    """Raised by a node that cannot go on in this stage. It is no error.
 
-    It is tried again in the next one, where `reads` are static. With nothing to read, it runs
-    between the stages. `option` is that of `convert` with which it would not have to wait.
+    The node is tried again in the next one, where `reads` are static. With nothing to read, it runs
+    between the stages. `option` tells the user how to convert the model so that no node waits.
     """
 
     def __init__(self, cause: str, reads: Env | None = None, option: str | None = None) -> None:
@@ -75,9 +75,9 @@ class Setup:
     dtype: np.dtype | None = None
     optimise: bool = True
     remat: bool = False
-    # The rest belong to one stage. With `sizes`, it is traced with symbols for bounded sizes.
-    can_read: bool = True
-    sizes: Sizes | None = None
+    # The fields below belong to one stage.
+    can_read: bool = True  # A later stage can get this one's results as static values.
+    sizes: Sizes | None = None  # The symbols for bounded sizes, if it is traced with any.
     pads: bool = False  # Whether results get the bounds of `max_sizes=`, or their exact sizes.
     x64: bool = True  # The caller's setting, which the user's own code keeps.
 
@@ -92,6 +92,8 @@ RunSubgraph = Callable[["Context", Graph, Env], list[Value]]
 
 @dataclass(frozen=True)
 class Context:
+    """A node as it is being computed. A rule whose first parameter is `ctx` gets this."""
+
     node: Node
     env: Env
     setup: Setup
@@ -131,7 +133,7 @@ class Context:
         return [x[(slice(None),) * a + (slice(size),)] for x, a in zip(padded, axes, strict=True)]
 
     def note_size(self, size: Value) -> None:
-        """Gives the true size of a result that the user has bounded."""
+        """Stores and checks the true size of a result that the user has bounded."""
         node, option = self.node, "max_loop_iterations" if self.node.subgraphs else "max_sizes"
         self.env[node.size_output] = size = to_device(size).astype(np.int64)
         message = f"its result has the size {{}}, above its bound of {node.bound}; raise {option}"

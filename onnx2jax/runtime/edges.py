@@ -1,4 +1,4 @@
-"""The edges of a model. Inside, every tensor has the model's type; outside, JAX's x64 decides."""
+"""Widens a model's inputs to their declared types, and narrows its results if x64 is off."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial

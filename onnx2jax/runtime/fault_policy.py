@@ -27,7 +27,7 @@ def settled(graph: Graph, results: Sequence[Value], found: Sequence[Fault]) -> S
 
 
 def announced(found: Sequence[Fault]) -> list[Fault]:
-    """The `undecided` faults, which the caller's `checkify` is told of."""
+    """The `undecided` faults, after telling the caller's `checkify` of them."""
     if traced := undecided(found):
         tell_checkify(traced)
     return traced
@@ -89,7 +89,7 @@ def _spoilt(failed: Array, x: Array) -> Array:
 
 @_spoilt.defjvp
 def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Gradients are NaN too, unless the result is not used."""
+    """Makes gradients NaN too, unless the result is not used."""
     (failed, x), (_, tangent) = primals, tangents
     if jnp.issubdtype(x.dtype, jnp.inexact):
         tangent = absorbing_multiply(tangent, _spoilt(failed, jnp.ones((), x.dtype)))

@@ -32,7 +32,7 @@ def partitioned_by_xla(stage: Callable[..., Any]) -> Callable[..., Any]:
 def _spec_of(
     shape: tuple[int, ...], mesh: AbstractMesh, weights: Any, inputs: Any
 ) -> PartitionSpec:
-    """Shards a result as the inputs' dimensions of the same size are, and features as a weight's.
+    """A result's sharding: each axis as an input's axis of its size, or features as a weight's.
 
     A type must state its sharding before XLA has chosen one. A poor guess costs only communication.
     """

@@ -16,7 +16,7 @@ from onnx2jax.runtime.edges import strong
 from onnx2jax.sizes.symbols import Sizes, is_bounded
 
 _DECIDING = {"__eq__", "__ne__", "__hash__", "__mod__", "__rmod__", "__divmod__"}
-"""What code may branch on. A symbolic size equals no number, and its remainder is always true."""
+"""Methods of a symbolic size that mislead: it equals no number, and its remainder is truthy."""
 
 
 def call_foreign(setup: Setup, function: Callable[..., Any], args: Sequence[Value]) -> Any:
@@ -27,7 +27,7 @@ def call_foreign(setup: Setup, function: Callable[..., Any], args: Sequence[Valu
     results = jax.tree.map(strong, results)
     if setup.x64 or any(x.dtype.kind in "fc" for x in given):
         return results
-    # Only integers were wide, so the floats that it made are those that the caller would get.
+    # x64 was on only for integers, so floats get the types that they would have without it.
     return jax.tree.map(_as_default_float, results)
 
 

@@ -22,7 +22,7 @@ from onnx2jax.transforms.jaxprs import Closure, trace
 
 Bounds = tuple[Bound, ...]
 Stage = Callable[..., tuple[tuple[Any, list[Any]], list[Fault]]]
-"""From `Sizes` and the inputs to what is left to do, or `None`, the results, and the faults."""
+"""`stage(sizes, *inputs)` gives `((progress, results), faults)`."""
 
 
 @jax.tree_util.register_static
@@ -41,9 +41,9 @@ def bounded(
     extents: Extents,
     least: int = 0,
 ) -> Closure | Refusal:
-    """The stage as a function of the inputs and `extents`.
+    """The stage as a function of the inputs and `extents`, which also gives the new extents.
 
-    It also returns the new extents. A first stage may assume more about the sizes than was stated.
+    A first stage may assume more about the sizes than was stated.
     The results of `max_sizes=` are taken to have at `least` so many entries.
     """
     scope = next((d.scope for d in _dims(inputs) if jax.export.is_symbolic_dim(d)), None)
@@ -91,7 +91,7 @@ def bounded(
 
 
 def _assumptions(bounds: Bounds) -> Iterator[Bounds]:
-    """As stated; then that no axis is empty; then that sizes with one capacity are equal."""
+    """The bounds to try: as stated, with no empty axis, and with equal sizes for equal ranges."""
     filled = tuple(b._replace(low=max(b.low, min(b.high, 1))) for b in bounds)
     firsts = [[other[:2] for other in filled].index(b[:2]) for b in filled]
     merged = (
@@ -109,7 +109,7 @@ def are_valid(bounds: Sequence[Bound], true: Mapping[int, Any]) -> list[Any]:
 
 
 def _from_least_valid(bounds: Bounds, traces: Callable[[Bounds], bool]) -> Bounds:
-    """Leaves out the sizes that are too small for the model anyway, as for a window."""
+    """The bounds without the sizes that the model cannot take anyway, as below a window's."""
     full = [b._replace(low=b.high) for b in bounds]
 
     def least(index: int) -> int:
@@ -140,6 +140,7 @@ def _type_of(sizes: Sizes, x: Any) -> Any:
 
 @promotion()
 def _evaluate(sizes: Sizes, stage: Closure, finish: Callable[..., Any], *args: Any) -> Any:
+    """Replays the symbolic `stage` on arrays of fixed capacity."""
     *inputs, extents = args
     given = {i: (sizes.bounds[i], jnp.asarray(n, jnp.int32)) for i, n in extents.true.items()}
     padder = Padder({i: jnp.clip(n, b.low, b.high) for i, (b, n) in given.items()}, sizes, finish)
@@ -162,7 +163,7 @@ def _between_stages(x: Any, shape: Sequence[Any]) -> Any:
 
 
 def _as_result(padder: Padder, x: Any, shape: Sequence[Any]) -> Any:
-    """Its padding is zeros."""
+    """The array as a model's result: `Padded`, with zeros for padding."""
     x = padder.masked(x, shape, range(len(shape)), 0)
     axes = [axis for axis, dim in enumerate(shape) if not padder.sizes.stays(dim)]
     sizes = {axis: padder.size(shape[axis]).astype(np.int32) for axis in axes}

@@ -31,7 +31,7 @@ def check_max_dims(graph: Graph, values: Env) -> None:
 
 
 def in_buckets(graph: Graph, values: Env, limits: Limits) -> tuple[Env, Extents]:
-    """Sizes of 0 and 1 stay exact, since operators treat them specially."""
+    """The values padded to their buckets. Sizes 0 and 1 stay, as operators treat them specially."""
     sizes = {
         (name, axis): (x.shape[axis], bucket(x.shape[axis], limit))
         for name, x in values.items()
@@ -43,9 +43,10 @@ def in_buckets(graph: Graph, values: Env, limits: Limits) -> tuple[Env, Extents]
 
 
 def from_padded(graph: Graph, values: Env) -> tuple[Env, Extents]:
-    """An axis of a plain array may be padded too, if it has the name and capacity of a padded one.
+    """The values with a `Sized` array for each `Padded` one, and their true sizes.
 
-    The first stage then checks that the graph makes the two sizes equal.
+    An axis of a plain array counts as padded if it has the name and capacity of a padded axis. The
+    first stage then checks that the graph makes the two sizes equal.
     """
     arrays = {name: x.array if isinstance(x, Padded) else x for name, x in values.items()}
     sizes = {
@@ -91,7 +92,7 @@ def as_padded(graph: Graph, results: list[Value], extents: Extents) -> list[Valu
 
 
 def growing_axes(graph: Graph, values: Env, first: dict[str, Any]) -> Limits:
-    """The axes of a loop body's inputs that differ from the `first` trip's, which it fills."""
+    """The axes of a loop body's inputs whose sizes differ from those noted in `first`."""
     limits = {}
     for name in graph.inputs:
         shape = getattr(values.get(name), "shape", ())
@@ -102,7 +103,7 @@ def growing_axes(graph: Graph, values: Env, first: dict[str, Any]) -> Limits:
 
 
 def with_padded_rows(node: Node, values: Env, extents: Extents) -> Extents:
-    """Hides the padding in the rows of a loop that ran between stages, in `values`."""
+    """The extents with the true row count of a loop that ran on the host. It updates `values`."""
     if not (
         node.subgraphs and node.padded_outputs and (length := len(values[node.padded_outputs[0]]))
     ):
@@ -116,6 +117,7 @@ def with_padded_rows(node: Node, values: Env, extents: Extents) -> Extents:
 
 
 def name_of(graph: Graph, place: Place) -> Hashable:
+    """The declared name of an input's axis, or else the place itself."""
     dims = graph.spec(place[0]).shape or ()
     return dims[place[1]] if place[1] < len(dims) and isinstance(dims[place[1]], str) else place
 
@@ -138,7 +140,10 @@ def _sized(
     extents: Extents,
     is_same: Callable[[Any, Any], bool],
 ) -> tuple[Env, Extents]:
-    """Axes of one name share a size if they are the same, and one named "a + b" is their sum."""
+    """The arrays at their capacities, and the extents with their sizes.
+
+    Axes of one name share a size if `is_same` says so, and an axis named "a + b" has a sum.
+    """
     known: list[tuple[Hashable, Any, Bound, Sum]] = []
     dims: dict[Place, Sum] = {}
     for place in sorted(sizes, key=lambda place: "+" in str(name_of(graph, place))):
@@ -164,7 +169,7 @@ def _sized(
 
 
 def _as_sum(name: str, size: Any, known: list[Any]) -> Sum | None:
-    """Terms that are not bounded make up the constant. It needs the sizes' values."""
+    """The size of an axis named like "a + b", as a sum of `known` sizes and a constant."""
     terms = [term.strip() for term in name.split("+")]
     parts = {n: (s, dim) for n, s, _, dim in known if n in terms}
     if len(terms) < 2 or not parts or is_traced([size, *(s for s, _ in parts.values())]):

@@ -29,6 +29,8 @@ class Sized:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Extents:
+    """The `true` value and the bound of each of a call's bounded sizes, by its number."""
+
     true: dict[int, Any] = field(default_factory=dict)
     bounds: tuple[Bound, ...] = field(default=(), metadata={"static": True})
     # Whether a size that is read between stages becomes a bounded one too.
@@ -38,12 +40,12 @@ class Extents:
 
     @property
     def varies(self) -> bool:
-        """Whether it has sizes besides those of `max_sizes=`, which stay padded in the outputs."""
+        """Whether some size does not come from `max_sizes=`, whose results stay padded."""
         return not all(bound.stays for bound in self.bounds)
 
     @property
     def may_break_assumptions(self) -> bool:
-        """Whether a size is known to be 0, or two that have one range are known to differ."""
+        """Whether a size is known to be 0, or two sizes with one range are known to differ."""
         if is_traced(self.true):
             return False
         sizes = {(self.bounds[index][:2], int(size)) for index, size in self.true.items()}
@@ -99,7 +101,7 @@ class Extents:
 
 
 def bucket(size: int, limit: int | None = None) -> Bound:
-    """The range of sizes that share a capacity with this one, which is at least 2."""
+    """The range of the sizes that share a capacity with `size`, which must be at least 2."""
     if limit is None:
         tops = [2**n for n in range(3, max(size - 1, 7).bit_length() + 1)]
     else:
@@ -109,6 +111,6 @@ def bucket(size: int, limit: int | None = None) -> Bound:
 
 
 def _rounded_up(size: float) -> int:
-    """Vector units like multiples of 8."""
+    """The next multiple of 8, which suits vector units, or of 2 for a small size."""
     step = 8 if size > 8.5 else 2
     return step * math.ceil(size / step - 1e-6)

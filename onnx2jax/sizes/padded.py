@@ -56,7 +56,7 @@ class Padded:
 
 
 def cut_or_padded(x: Any, shape: Sequence[int]) -> Any:
-    """Cuts or pads each axis at its end. On the host if it can, since JAX would compile."""
+    """Cuts or pads each axis at its end. NumPy does so where it can, since JAX would compile."""
     if tuple(x.shape) == tuple(shape):
         return x
     kept = tuple(map(slice, map(min, x.shape, shape)))

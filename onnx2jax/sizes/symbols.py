@@ -1,4 +1,8 @@
-"""Symbolic sizes with bounds, and what an expression of them comes to."""
+"""Symbolic sizes with bounds, and the value and range of an expression of them.
+
+JAX has no public way to look into or evaluate a symbolic size, so this reads its text, which is
+the notation that `jax.export.symbolic_shape` documents.
+"""
 
 import ast
 import functools
@@ -29,7 +33,7 @@ class Bound(NamedTuple):
     low: int
     high: int
     capacity: int = 0
-    equals: "Sum | None" = None  # The earlier sizes that this one is taken to equal.
+    equals: "Sum | None" = None  # The sum of earlier sizes that this size is assumed to equal.
     stays: bool = False  # Results keep the padding, as `max_sizes=` promises.
     # The input and axis of a plain array, where only the name suggests that it is padded.
     plain: tuple[Any, int] | None = None
@@ -60,7 +64,7 @@ class Sizes:
         stated: Sequence[Bound] = (),
     ) -> None:
         self._stated = stated  # The bounds before the trace assumed more.
-        self.least = least  # What a size that the trace comes to know is taken to be at least.
+        self.least = least  # The least value that is assumed for a size that the stage computes.
         self.bounds = list(bounds)
         limits = [f"{_name(i)} <= {b.high - b.low + 1}" for i, b in enumerate(self.bounds)]
         self.scope = scope or jax.export.SymbolicScope(limits)
@@ -75,7 +79,7 @@ class Sizes:
         return low if low == high else self.parse(_name(index)) + (low - 1)
 
     def add(self, bound: Bound) -> int:
-        """A size that the trace itself comes to know."""
+        """Numbers a size that the stage computes, such as the count of a NonZero."""
         self.bounds.append(bound)
         return len(self.bounds) - 1
 
@@ -97,11 +101,11 @@ class Sizes:
         return _evaluate(_parsed(dim), variable, int, {**_EXACT, "max": max_dim, "min": min_dim})
 
     def value(self, dim: Dim, sizes: Mapping[int, Any], xp: Any) -> Any:
-        """What `dim` is if the sizes are these."""
+        """The value of `dim` for the given `sizes`, computed by `numpy` or `jax.numpy`."""
 
         def variable(name: str) -> Any:
             if not _OURS.fullmatch(name):
-                return xp.asarray(self.parse(name))  # One of the caller's, under `jax.export`.
+                return xp.asarray(self.parse(name))  # The caller's symbol, under `jax.export`.
             return sizes[_index(name)] - (self.bounds[_index(name)].low - 1)
 
         extremes = {"max": xp.maximum, "min": xp.minimum}
@@ -124,7 +128,7 @@ class Sizes:
         return self._capacities[text]
 
     def stays(self, dim: Dim) -> bool:
-        """Whether a result's axis of this size is a plain one."""
+        """Whether only `max_sizes=` decides the size, so that a result keeps its padding."""
         return all(self.bounds[_index(name)].stays for name in _OURS.findall(str(dim)))
 
     def _is(self, dim: Dim, index: int) -> bool:
@@ -150,7 +154,7 @@ class Sizes:
 
 
 def is_bounded(dim: Dim | str) -> bool:
-    """Whether it depends on a bounded size."""
+    """Whether a size depends on a bounded one."""
     is_symbolic = isinstance(dim, str) or jax.export.is_symbolic_dim(dim)
     return is_symbolic and bool(_OURS.search(str(dim)))
 
@@ -165,7 +169,6 @@ def _index(name: str) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _parsed(text: str) -> ast.expr:
-    """A dimension's text is all that JAX shows of its structure."""
     return ast.parse(text.replace("^", "**"), mode="eval").body
 
 
@@ -188,7 +191,7 @@ def _evaluate(
 
 
 def _at_corners(operation: Callable[[Dim, Dim], Dim]) -> Callable[..., tuple[Dim, Dim]]:
-    """For an operation that is monotonic in each operand."""
+    """The operation on ranges, for one that is monotonic in each operand."""
 
     def of_ranges(a: tuple[Dim, Dim], b: tuple[Dim, Dim]) -> tuple[Dim, Dim]:
         corners = list(itertools.starmap(operation, itertools.product(a, b)))
