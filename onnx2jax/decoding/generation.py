@@ -14,10 +14,10 @@ from onnx2jax.decoding.chunks import Chunk, compacted, last_logits, where_rows
 from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_entries, spoilt_rows
 from onnx2jax.decoding.network import Arrays, Network
 from onnx2jax.decoding.steps import Feeder, Plan, Step, require_numbers
-from onnx2jax.decoding.widths import in_x64
 from onnx2jax.errors import OperatorError
 from onnx2jax.jax_support.faults import require
 from onnx2jax.jax_support.settings import promotion
+from onnx2jax.transforms.x64 import in_x64
 
 
 class Choice(NamedTuple):

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.decoding.widths import in_x64
 from onnx2jax.decoding.wiring import SUPPLIED, Pair, Wiring, least_shape
 from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.graph.dtypes import canonical
@@ -26,7 +25,7 @@ from onnx2jax.runtime import edges
 from onnx2jax.sizes.extents import Extents, Sized
 from onnx2jax.sizes.padded import Padded, cut_or_padded
 from onnx2jax.sizes.symbols import Bound, Sizes, is_bounded
-from onnx2jax.transforms.x64 import put
+from onnx2jax.transforms.x64 import in_x64, put
 
 Arrays = dict[str, Array]
 

@@ -20,15 +20,14 @@ Form = Callable[..., Any]
 class Kernel:
     """An operation that `plain` defines. Platforms register faster forms with the same results.
 
-    `transformable` is what `jax.grad` and `jax.vmap` see in place of `plain`. `cpu` is short for
-    `register("cpu", cpu)`. The flags are facts that transformations rely on.
+    `transformable` is what `jax.grad` and `jax.vmap` see in place of `plain`. The flags are facts
+    that transformations rely on.
     """
 
     def __init__(
         self,
         name: str,
         plain: Form,
-        cpu: Form | None = None,
         *,
         transformable: Form | None = None,
         guards_first: bool = False,  # An unused NaN in operand 0 stays out of operand 1's gradient.
@@ -39,8 +38,6 @@ class Kernel:
         self.guards_first, self.is_bilinear, self.is_packed = guards_first, is_bilinear, is_packed
         self._lowered: dict[str, Form] = {}
         self._transformable = {"default": transformable or plain}
-        if cpu:
-            self.register("cpu", cpu)
 
     def register(self, platform: str, lowered: Form, transformable: Form | None = None) -> None:
         """Has a platform, such as "cuda", run `lowered`, and transform it or `transformable`."""
@@ -106,8 +103,9 @@ def _on_platform(platform: str, *leaves: Array, call: Call) -> list[Array]:
 kernel_p = Primitive("kernel")
 define_by_expansion(kernel_p, _plain, lambda *leaves, call: call.by(call.kernel.inlined, *leaves))
 
-_BARRIER = Kernel("materialized", lambda xs: xs, cpu=lax.optimization_barrier)
-_FIRM_BARRIER = Kernel("materialized", lambda xs: xs, cpu=compat.firm_barrier)
+_BARRIER, _FIRM_BARRIER = Kernel("materialized", list), Kernel("materialized", list)
+_BARRIER.register("cpu", lax.optimization_barrier)
+_FIRM_BARRIER.register("cpu", compat.firm_barrier)
 
 
 def materialized(x: Any, firmly: bool = False) -> Any:

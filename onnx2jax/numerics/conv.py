@@ -28,7 +28,7 @@ class Filter:
     dilations: tuple[int, ...] = field(metadata={"static": True})
     groups: int = field(metadata={"static": True})
     transposed: bool = field(default=False, metadata={"static": True})
-    forms: Any = None  # Ready-made weights: what a platform has made of them in advance.
+    ready: Any = None  # What a platform has made of the weights in advance.
 
     def window(self, padding: Padding) -> Window:
         return Window.of(self.weights.shape[:-2], self.strides, padding, self.dilations)
@@ -42,7 +42,7 @@ def convolve(x: Array, filter: Filter, padding: Padding) -> Array:
     """
     kernel = CONV_TRANSPOSE if filter.transposed else CONV
     window = filter.window(padding)
-    return kernel(x, filter.weights, filter.forms, window=window, groups=filter.groups)[0]
+    return kernel(x, filter.weights, filter.ready, window=window, groups=filter.groups)[0]
 
 
 def plain_conv(

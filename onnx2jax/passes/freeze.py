@@ -65,13 +65,13 @@ def _preparations(node: Node, setup: Setup) -> Iterator[tuple[int, Node]]:
     """For each input that the node's rule prepares: its position, and a node that prepares it."""
     rule = rule_of(node)
     named = {rule.slot(index): (index, name) for index, name in enumerate(node.inputs) if name}
-    for slot in rule.prepare.keys() & named.keys():
+    for slot in filter(named.__contains__, rule.prepare):
         index, name = named[slot]
         step = _preparing(rule.prepare[slot], setup.dtype if rule.may_narrow else None)
         _, *others = (p for p in inspect.signature(rule.prepare[slot]).parameters.values())
         inputs = [named.get(p.name, (0, ""))[1] for p in others if p.kind is not p.KEYWORD_ONLY]
         attributes = {p.name: node.attributes[p.name] for p in others if p.name in node.attributes}
-        output = f"{name} (prepared for {node.writes[0]})"
+        output = f"{name} (prepared as {slot} of {node.writes[0]})"
         label = node.name or node.writes[0]
         yield (
             index,

@@ -2,17 +2,21 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import JaxprEqn, Primitive
 
 from onnx2jax.errors import InputError
 from onnx2jax.graph.graph import Graph, Node, TensorSpec
 from onnx2jax.graph.registry import alias
 from onnx2jax.graph.rewriter import rewrite
+from onnx2jax.jax_support.equations import shapes_of
 from onnx2jax.jax_support.faults import require
-from onnx2jax.sizes.primitives.layout import cut_to
-from onnx2jax.sizes.symbols import Bound, Sizes
+from onnx2jax.sizes.padder import Padder, rule, with_capacity
+from onnx2jax.sizes.symbols import Bound, Dim, Sizes
 
 
 def sized_outputs(node: Node, fixed: Collection[str]) -> list[str]:
@@ -75,4 +79,21 @@ def pad_to_bound(
     if sizes.least:
         require(size >= sizes.least, "its result is empty, which a later node cannot take")
     index = sizes.add(Bound(sizes.least, sizes.range(bound)[1], stays=True))
-    return [cut_to(sizes, index, size, x, axis) for x, axis in zip(padded, axes, strict=True)]
+    cut = partial(_cut_p.bind, index=index, dim=sizes.dim(index))
+    return [cut(x, size, axis=axis) for x, axis in zip(padded, axes, strict=True)]
+
+
+def _cut_type(x: Any, _: Any, *, index: int, axis: int, dim: Dim) -> Any:
+    return x.update(shape=(*x.shape[:axis], dim, *x.shape[axis + 1 :]))
+
+
+_cut_p = Primitive("cut_to")
+"""Takes the first `size` entries of `x`, where `size` becomes bounded size number `index`."""
+_cut_p.def_abstract_eval(_cut_type)
+
+
+@rule("cut_to")
+def _cut(padder: Padder, eqn: JaxprEqn, x: Array, size: Array) -> Array:
+    low, high, *_ = padder.sizes.bounds[eqn.params["index"]]
+    padder.true[eqn.params["index"]] = jnp.clip(size, low, high).astype(jnp.int32)
+    return with_capacity(x, padder.capacity(shapes_of(eqn.outvars)[0]))

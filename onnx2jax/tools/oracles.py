@@ -160,7 +160,7 @@ def _frozen_graph(tf: Any, path: Path, outputs: Sequence[str]) -> _Runner:
     try:
         graph = tf.compat.v1.GraphDef.FromString(path.read_bytes())
     except message.DecodeError:
-        graph = text_format.Parse(path.read_text("utf-8-sig"), tf.compat.v1.GraphDef())
+        graph = text_format.Parse(formats.decoded(path.read_bytes()), tf.compat.v1.GraphDef())
     with tf.Graph().as_default():
         tf.graph_util.import_graph_def(graph, name="")
         session = tf.compat.v1.Session()

@@ -76,7 +76,8 @@ def _in_blocks(block: int, *args: Array, attention: Attention, finish: Replay) -
     return [lax.slice_in_dim(y, 0, length, axis=axis)]
 
 
-ATTENTION = Kernel("attention", partial(_in_blocks, DEVICE_BLOCK), partial(_in_blocks, CPU_BLOCK))
+ATTENTION = Kernel("attention", partial(_in_blocks, DEVICE_BLOCK))
+ATTENTION.register("cpu", partial(_in_blocks, CPU_BLOCK))
 
 
 def with_attention_kernels(function: Closure, finish: Replay) -> Closure:

@@ -20,7 +20,7 @@ from jax.interpreters import ad, mlir
 from onnx2jax.jax_support import compat
 from onnx2jax.jax_support.equations import all_eqns, inner_jaxprs
 from onnx2jax.jax_support.settings import NARROWER, is_wide, promotion
-from onnx2jax.transforms.jaxprs import Closure, Replay, linearized
+from onnx2jax.transforms.jaxprs import Closure, Replay, linearized, trace
 
 
 def with_own_types(finish: Replay, function: Closure, *args: Any) -> Any:
@@ -34,6 +34,15 @@ def with_own_types(finish: Replay, function: Closure, *args: Any) -> Any:
         return finish(function, *given)
     with jax.enable_x64(True):
         return _sealed(partial(finish, function), *given)
+
+
+def in_x64(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, computed in the types that it has with x64 on."""
+    if jax.enable_x64.value:
+        return function(*args)
+    with jax.enable_x64(True):
+        traced = trace(function, *args)
+    return with_own_types(Closure.__call__, traced, *args)
 
 
 def put(x: Any) -> Any:

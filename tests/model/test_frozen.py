@@ -10,7 +10,14 @@ from jax.extend.core import Var
 
 import onnx2jax
 from onnx2jax import Onnx2JaxError
-from tests.helpers.onnx_models import assert_close, normal, parse, run_onnxruntime, small_network
+from tests.helpers.onnx_models import (
+    assert_close,
+    assert_matches,
+    normal,
+    parse,
+    run_onnxruntime,
+    small_network,
+)
 
 f32 = np.float32
 RELU = "g (float[n] x) => (float[n] y) { y = Relu(x) }"
@@ -88,6 +95,12 @@ def test_a_weight_that_many_nodes_use_is_prepared_once():
     frozen = onnx2jax.convert(proto).frozen()
     assert len(set(map(id, jax.tree.leaves(frozen)))) == 1
     assert_close(frozen(normal(1, 3)), run_onnxruntime(proto, {"h0": normal(1, 3)}), 1e-4)
+
+
+@pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_node_may_prepare_one_weight_for_two_of_its_inputs(op, gates):
+    text = f"g (float[3, 1, 2] x) => (y) {{ y = {op}<hidden_size = 2>(x, w, w) }}"
+    assert_matches(parse(text, w=normal(1, 2 * gates, 2)), {"x": normal(3, 1, 2)})
 
 
 @pytest.mark.parametrize("on_host", [np.array, np.asarray, np.float64])

@@ -31,4 +31,4 @@ def grouped(filter: Filter, channels: int) -> Filter:
             f"a filter for {filter.weights.shape[-2]} channels does not fit {channels}"
         )
     is_same = groups == filter.groups
-    return filter if is_same else dataclasses.replace(filter, groups=groups, forms=None)
+    return filter if is_same else dataclasses.replace(filter, groups=groups, ready=None)

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn
 
 from onnx2jax.jax_support.equations import ELEMENTWISE, bind, result_type, shapes_of
-from onnx2jax.sizes.padder import Padder, Shape, Unbounded, padded_along, rule, with_capacity
-from onnx2jax.sizes.symbols import Dim, Sizes, is_bounded
+from onnx2jax.sizes.padder import Padder, Shape, Unbounded, padded_along, rule
+from onnx2jax.sizes.symbols import is_bounded
 
 
 @rule(" ".join(ELEMENTWISE))
@@ -171,23 +171,3 @@ def _tile(padder: Padder, eqn: JaxprEqn, x: Array) -> Array:
             sources = jnp.arange(capacity) % jnp.maximum(padder.size(old[axis]), 1)
             x = jnp.take(x, sources, axis, mode="clip")
     return x
-
-
-def cut_to(sizes: Sizes, index: int, size: Array, x: Array, axis: int) -> Array:
-    """The first `size` entries of `x`, where `size` becomes bounded size number `index`."""
-    return _cut_p.bind(x, size, index=index, axis=axis, dim=sizes.dim(index))
-
-
-def _cut_type(x: Any, _: Any, *, index: int, axis: int, dim: Dim) -> Any:
-    return x.update(shape=(*x.shape[:axis], dim, *x.shape[axis + 1 :]))
-
-
-_cut_p = Primitive("cut_to")
-_cut_p.def_abstract_eval(_cut_type)
-
-
-@rule("cut_to")
-def _cut(padder: Padder, eqn: JaxprEqn, x: Array, size: Array) -> Array:
-    low, high, *_ = padder.sizes.bounds[eqn.params["index"]]
-    padder.true[eqn.params["index"]] = jnp.clip(size, low, high).astype(jnp.int32)
-    return with_capacity(x, padder.capacity(shapes_of(eqn.outvars)[0]))

@@ -37,7 +37,7 @@ from onnx2jax.numerics.windows import MAX_TAPS, Padding, Window
 def _made_ready(filter: Filter, may_copy: bool) -> Filter:
     make = _ready_transposed if filter.transposed else partial(_ready_weights, may_copy=may_copy)
     window = filter.window([(0, 0)] * len(filter.strides))
-    return dataclasses.replace(filter, forms=make(filter.weights, window, filter.groups))
+    return dataclasses.replace(filter, ready=make(filter.weights, window, filter.groups))
 
 
 def _ready_weights(w: Array, window: Window, groups: int, may_copy: bool = False) -> Ready:
