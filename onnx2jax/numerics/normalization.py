@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.pool import sum_pool
+from onnx2jax.numerics.spatial.pool import sum_pool
 
 Axes = int | Sequence[int]
 

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rewriter import Wrapping, rewrite, rule_of
-from onnx2jax.numerics.layout import channels_first, channels_last, with_channels_last
+from onnx2jax.numerics.spatial.channels import channels_first, channels_last, with_channels_last
 
 
 def keep_channels_last(graph: Graph) -> Graph:

@@ -22,7 +22,7 @@ from onnx2jax.graph.static import Env, Value, is_host_only, is_static, is_symbol
 from onnx2jax.jax_support import faults
 from onnx2jax.jax_support.faults import Fault
 from onnx2jax.jax_support.settings import promotion
-from onnx2jax.numerics.ranges import is_ordered
+from onnx2jax.numerics.indices.ranges import is_ordered
 from onnx2jax.runtime import precision
 from onnx2jax.runtime.context import Ambient, Context, Pause
 from onnx2jax.runtime.fault_policy import undecided, upstream

@@ -11,7 +11,7 @@ import jax
 from jax import Array
 
 from onnx2jax.frontends.onnx.choices import check_choice
-from onnx2jax.numerics.windows import Padding, same_padding, spans, split_padding
+from onnx2jax.numerics.spatial.windows import Padding, same_padding, spans, split_padding
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 

@@ -12,7 +12,7 @@ from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.static import Tensor, is_static, is_symbolic, namespace, to_device
 from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics import elementwise
-from onnx2jax.numerics.ranges import require_divisor
+from onnx2jax.numerics.indices.ranges import require_divisor
 
 
 def unary(name: str) -> Callable[[Tensor], Tensor]:

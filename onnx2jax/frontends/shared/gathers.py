@@ -19,10 +19,10 @@ from onnx2jax.graph.static import (
     to_device,
 )
 from onnx2jax.jax_support.faults import require
-from onnx2jax.numerics import indexing
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.ranges import index_type, require_between, signed
-from onnx2jax.numerics.scatter import scatter
+from onnx2jax.numerics.indices import indexing
+from onnx2jax.numerics.indices.ranges import index_type, require_between, signed
+from onnx2jax.numerics.indices.scatter import scatter
 from onnx2jax.runtime.context import Context
 
 FIRST_AXIS = np.array(0)

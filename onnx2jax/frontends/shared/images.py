@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.graph.static import Tensor, ints, namespace
-from onnx2jax.numerics.resize import interpolate, nearest
+from onnx2jax.numerics.spatial.resize import interpolate, nearest
 
 LONG_AXIS = 2**16
 """Positions along a longer axis are left to XLA."""

@@ -10,7 +10,7 @@ import numpy as np
 from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import Value, from_dims, is_static, scalar
-from onnx2jax.numerics.ranges import is_ordered
+from onnx2jax.numerics.indices.ranges import is_ordered
 from onnx2jax.runtime import control
 from onnx2jax.runtime.context import Context, values_of
 

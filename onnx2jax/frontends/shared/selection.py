@@ -6,10 +6,10 @@ from jax import Array
 
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.graph.static import Tensor, is_static, scalar
-from onnx2jax.numerics import indexing
-from onnx2jax.numerics.boxes import non_max_suppression
-from onnx2jax.numerics.detections import soft_suppression
-from onnx2jax.numerics.distinct import distinct
+from onnx2jax.numerics.indices import indexing
+from onnx2jax.numerics.indices.distinct import distinct
+from onnx2jax.numerics.spatial.boxes import non_max_suppression
+from onnx2jax.numerics.spatial.detections import soft_suppression
 from onnx2jax.runtime.context import Context
 
 

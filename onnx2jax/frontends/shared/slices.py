@@ -11,8 +11,8 @@ from jax import Array, lax
 from onnx2jax.frontends.shared.loops import counts_within
 from onnx2jax.graph.static import Tensor, ints, is_static, namespace, scalar, to_device
 from onnx2jax.jax_support.faults import require
-from onnx2jax.numerics.indexing import require_indices
-from onnx2jax.numerics.ranges import require_between
+from onnx2jax.numerics.indices.indexing import require_indices
+from onnx2jax.numerics.indices.ranges import require_between
 from onnx2jax.runtime.context import Context
 
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from onnx2jax.numerics.conv import Filter
-from onnx2jax.numerics.windows import same_padding
+from onnx2jax.numerics.spatial.conv import Filter
+from onnx2jax.numerics.spatial.windows import same_padding
 
 
 def named_padding(

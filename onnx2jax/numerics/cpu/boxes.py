@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from onnx2jax.numerics.boxes import EACH_CLASS
+from onnx2jax.numerics.spatial.boxes import EACH_CLASS
 
 
 def _in_turn(boxes: Array, scores: Array, one: Callable[[Array, Array], Any]) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import maximum
-from onnx2jax.numerics.pool import MAX_POOL, RUN, SUM_POOL, lowest, slide
-from onnx2jax.numerics.windows import Window
+from onnx2jax.numerics.spatial.pool import MAX_POOL, RUN, SUM_POOL, lowest, slide
+from onnx2jax.numerics.spatial.windows import Window
 
 
 def _suits_sliding(x: Array, window: Window) -> bool:

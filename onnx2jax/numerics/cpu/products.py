@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_checkpoint
-from onnx2jax.numerics.attention import MIXING
 from onnx2jax.numerics.dense import TRANSPOSED_PRODUCT, WIDENING_PRODUCT, Matrix
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.preparation import ADAPTERS
 from onnx2jax.numerics.quantized.bits import in_groups
 from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT, Packed
+from onnx2jax.numerics.sequences.attention import MIXING
 
 FEW_ROWS, MANY_ROWS = 32, 256
 """In every call XLA packs a product's right factor, in strips of columns. A large matrix is packed

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.numerics.ranking import ARGMAX, TOP_K
+from onnx2jax.numerics.indices.ranking import ARGMAX, TOP_K
 
 BLOCK = 32
 """XLA reduces up to this many entries in the loop that computes them."""

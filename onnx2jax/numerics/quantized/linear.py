@@ -16,9 +16,9 @@ from jax.typing import DTypeLike
 
 from onnx2jax.jax_support.expansion import jvp_of_some
 from onnx2jax.jax_support.kernel import materialized
-from onnx2jax.numerics import conv
 from onnx2jax.numerics.quantized.casts import saturating_cast
-from onnx2jax.numerics.windows import Padding, pad
+from onnx2jax.numerics.spatial import conv
+from onnx2jax.numerics.spatial.windows import Padding, pad
 
 
 class Codes(NamedTuple):

@@ -8,7 +8,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from onnx2jax.jax_support.equations import bind, shapes_of
-from onnx2jax.numerics.windows import Padding
+from onnx2jax.numerics.spatial.windows import Padding
 from onnx2jax.sizes.padder import Padder, Shape, Unbounded, neutral, rule
 from onnx2jax.sizes.symbols import is_bounded
 

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from onnx2jax.numerics.conv import (
+from onnx2jax.numerics.cpu.conv import methods, winograd
+from onnx2jax.numerics.preparation import Prepared, for_platform
+from onnx2jax.numerics.spatial.conv import (
     Filter,
     absorbing_conv,
     convolve,
@@ -16,9 +18,7 @@ from onnx2jax.numerics.conv import (
     plain_conv,
     plain_conv_transpose,
 )
-from onnx2jax.numerics.cpu.conv import methods, winograd
-from onnx2jax.numerics.preparation import Prepared, for_platform
-from onnx2jax.numerics.windows import Window
+from onnx2jax.numerics.spatial.windows import Window
 
 # The input's shape, the kernel's shape, and then stride, padding and dilation for every axis.
 CASES = {

@@ -13,8 +13,8 @@ from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import elementwise
 from onnx2jax.numerics.elementwise import ramp, widened
-from onnx2jax.numerics.indexing import one_hot
-from onnx2jax.numerics.ranking import arg_best
+from onnx2jax.numerics.indices.indexing import one_hot
+from onnx2jax.numerics.indices.ranking import arg_best
 from onnx2jax.numerics.reductions import log_softmax, softmax
 
 activation = partial(op, elementwise=True)

@@ -18,7 +18,7 @@ from onnx2jax.frontends.shared.arithmetic import are_equal, select_v2
 from onnx2jax.graph.dtypes import is_float, is_integer
 from onnx2jax.graph.static import Tensor, is_static, is_symbolic, namespace, scalar, to_device
 from onnx2jax.numerics.elementwise import clamp, widened
-from onnx2jax.numerics.ranges import require_divisor
+from onnx2jax.numerics.indices.ranges import require_divisor
 
 Binary = Callable[[Tensor, Tensor], Tensor]
 elementwise = partial(op, folds=True, elementwise=True)

@@ -16,9 +16,10 @@ from jax import Array, lax
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import aten, op
 from onnx2jax.graph.static import ints, is_static, is_symbolic, scalar, to_device
-from onnx2jax.numerics import indexing, normalization
+from onnx2jax.numerics import normalization
+from onnx2jax.numerics.indices import indexing
+from onnx2jax.numerics.indices.ranges import require_between
 from onnx2jax.numerics.quantized.linear import with_slope_of
-from onnx2jax.numerics.ranges import require_between
 
 Setting = Any
 """A number or a list that must be known while tracing."""

@@ -10,11 +10,11 @@ from onnx2jax.frontends.onnx.domains import op, preview
 from onnx2jax.frontends.onnx.ops.conv import conv
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import to_device
-from onnx2jax.numerics import attention as steps
-from onnx2jax.numerics.attention import merge_heads, split_heads
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.linear_attention import linear_attention
-from onnx2jax.numerics.ranges import counting, narrowest, require_between, require_lengths
+from onnx2jax.numerics.indices.ranges import counting, narrowest, require_between, require_lengths
+from onnx2jax.numerics.sequences import attention as steps
+from onnx2jax.numerics.sequences.attention import merge_heads, split_heads
+from onnx2jax.numerics.sequences.linear_attention import linear_attention
 from onnx2jax.runtime.context import Context
 
 

@@ -12,7 +12,7 @@ from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.static import Value
 from onnx2jax.jax_support.faults import reported, watched
-from onnx2jax.numerics.ranges import require_lengths
+from onnx2jax.numerics.indices.ranges import require_lengths
 from onnx2jax.runtime import control
 from onnx2jax.runtime.context import Context
 

@@ -13,9 +13,9 @@ from onnx2jax.frontends.onnx.windows import (
     place_transposed_window,
     place_window,
 )
-from onnx2jax.numerics.conv import Filter, convolve
-from onnx2jax.numerics.layout import channels_first, channels_last
 from onnx2jax.numerics.preparation import preparation
+from onnx2jax.numerics.spatial.channels import channels_first, channels_last
+from onnx2jax.numerics.spatial.conv import Filter, convolve
 
 
 def _filter_maker(transposed: bool) -> Callable[..., Filter]:

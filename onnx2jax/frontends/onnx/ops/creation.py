@@ -23,9 +23,9 @@ from onnx2jax.graph.static import (
     to_device,
     type_of,
 )
-from onnx2jax.numerics import indexing
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.ranges import narrowest
+from onnx2jax.numerics.indices import indexing
+from onnx2jax.numerics.indices.ranges import narrowest
 
 
 @op("ConstantOfShape", folds=True, static=["shape"])

@@ -10,11 +10,11 @@ from jax import Array, lax
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.graph.static import Tensor, is_static, scalar
-from onnx2jax.numerics import boxes as selection
-from onnx2jax.numerics import regions
 from onnx2jax.numerics.elementwise import clamp, widened
-from onnx2jax.numerics.indexing import checked
-from onnx2jax.numerics.layout import channels_first, channels_last
+from onnx2jax.numerics.indices.indexing import checked
+from onnx2jax.numerics.spatial import boxes as selection
+from onnx2jax.numerics.spatial import regions
+from onnx2jax.numerics.spatial.channels import channels_first, channels_last
 from onnx2jax.runtime.context import Context
 
 

@@ -16,9 +16,9 @@ from onnx2jax.frontends.onnx.ops.operands import cut
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.static import Tensor, is_host_only, is_static, is_symbolic, scalar, to_device
 from onnx2jax.jax_support.faults import require
-from onnx2jax.numerics import indexing, ranking
-from onnx2jax.numerics.ranges import counting, index_type, narrowest, require_between
-from onnx2jax.numerics.scatter import scatter
+from onnx2jax.numerics.indices import indexing, ranking
+from onnx2jax.numerics.indices.ranges import counting, index_type, narrowest, require_between
+from onnx2jax.numerics.indices.scatter import scatter
 
 
 def _also_for_strings(rule: Callable[..., Array]) -> Callable[..., Tensor]:

@@ -7,12 +7,12 @@ from jax import Array
 from jax.export import is_symbolic_dim
 
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.numerics.attention import is_like_mixing, mixing_product
 from onnx2jax.numerics.dense import as_factor, matrix
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.indexing import checked
+from onnx2jax.numerics.indices.indexing import checked
 from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.quantized.packed_matrix import product
+from onnx2jax.numerics.sequences.attention import is_like_mixing, mixing_product
 
 
 @op("MatMul", product=True, prepare={"b": matrix})

@@ -9,7 +9,7 @@ from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.graph.static import namespace
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.indexing import checked
+from onnx2jax.numerics.indices.indexing import checked
 from onnx2jax.numerics.reductions import log_softmax
 
 

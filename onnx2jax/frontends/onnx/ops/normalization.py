@@ -13,7 +13,7 @@ from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics import normalization as numerics
 from onnx2jax.numerics.elementwise import absolute, widened
-from onnx2jax.numerics.layout import with_channels_last
+from onnx2jax.numerics.spatial.channels import with_channels_last
 from onnx2jax.runtime.context import Context
 
 AFFINE, STATISTICS = ("scale", "bias"), ("mean", "variance")

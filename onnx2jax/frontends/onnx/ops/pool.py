@@ -11,11 +11,11 @@ from jax import Array
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.windows import place_transposed_window, place_window
 from onnx2jax.graph.static import ints
-from onnx2jax.numerics import pool
 from onnx2jax.numerics.elementwise import absolute, widened
-from onnx2jax.numerics.indexing import checked
-from onnx2jax.numerics.layout import channels_first, channels_last
+from onnx2jax.numerics.indices.indexing import checked
 from onnx2jax.numerics.normalization import root
+from onnx2jax.numerics.spatial import pool
+from onnx2jax.numerics.spatial.channels import channels_first, channels_last
 from onnx2jax.runtime.context import Context
 
 

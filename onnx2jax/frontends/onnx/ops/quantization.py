@@ -13,12 +13,12 @@ from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.quantized import quantized
 from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.graph.dtypes import is_float, is_integer
-from onnx2jax.numerics import layout
 from onnx2jax.numerics.preparation import Prepared, preparation
 from onnx2jax.numerics.quantized import linear as numerics
 from onnx2jax.numerics.quantized.bits import in_groups, regroup
 from onnx2jax.numerics.quantized.linear import Codes, Factor, Quantized, centered, exact, rearranged
 from onnx2jax.numerics.quantized.packed_matrix import packed
+from onnx2jax.numerics.spatial import channels
 
 
 @quantized(microsoft, "QuantizeLinear", twin_at=1)
@@ -190,8 +190,8 @@ def conv_integer(
     w_zero_point: Array | None = None,
     **window: Any,
 ) -> Codes:
-    y = _convolve(rearranged(layout.channels_last, x), x_zero_point, w, w_zero_point, **window)
-    return rearranged(layout.channels_first, y)
+    y = _convolve(rearranged(channels.channels_last, x), x_zero_point, w, w_zero_point, **window)
+    return rearranged(channels.channels_first, y)
 
 
 _QLINEAR_CONV: dict[str, Any] = {
@@ -217,10 +217,10 @@ def qlinear_conv(
     channels_last: int = 0,
     **window: Any,
 ) -> Codes:
-    x = x if channels_last else rearranged(layout.channels_last, x)
+    x = x if channels_last else rearranged(channels.channels_last, x)
     sums = with_bias(_convolve(x, x_zero_point, w, w_zero_point, **window), b)
     y = requantized(sums, scale_of_product(x_scale, w_scale), y_scale, y_zero_point)
-    return y if channels_last else rearranged(layout.channels_first, y)
+    return y if channels_last else rearranged(channels.channels_first, y)
 
 
 def with_bias(sums: Codes, bias: Quantized | None) -> Array:

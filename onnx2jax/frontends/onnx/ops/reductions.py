@@ -14,8 +14,8 @@ from onnx2jax.frontends.onnx.ops.operands import Ints, axes_of
 from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.static import Tensor, ints, is_symbolic
 from onnx2jax.numerics.elementwise import absolute, widened
+from onnx2jax.numerics.indices.ranking import arg_best
 from onnx2jax.numerics.normalization import root
-from onnx2jax.numerics.ranking import arg_best
 from onnx2jax.numerics.reductions import extreme, mean, running
 
 Axes = tuple[int, ...]

@@ -16,9 +16,9 @@ from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 from onnx2jax.graph.static import Tensor, ints, namespace
 from onnx2jax.jax_support.kernel import materialized
-from onnx2jax.numerics import resize as numerics
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.layout import channels_first, channels_last
+from onnx2jax.numerics.spatial import resize as numerics
+from onnx2jax.numerics.spatial.channels import channels_first, channels_last
 
 CROP = "tf_crop_and_resize"
 TRANSFORMS = (

@@ -10,12 +10,12 @@ from jax import Array
 
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.numerics import rnn as numerics
 from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.elementwise import clamp, elu, leaky_relu, ramp, relu, softplus, widened
+from onnx2jax.numerics.indices.ranges import require_lengths
 from onnx2jax.numerics.preparation import preparation
-from onnx2jax.numerics.ranges import require_lengths
-from onnx2jax.numerics.rnn import Activation, Cell
+from onnx2jax.numerics.sequences import rnn as numerics
+from onnx2jax.numerics.sequences.rnn import Activation, Cell
 
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 """Whether each of a layer's passes runs backwards."""

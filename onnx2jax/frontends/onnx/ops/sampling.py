@@ -16,10 +16,10 @@ from onnx2jax.frontends.onnx.windows import place_window
 from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.static import ints
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.layout import channels_first, channels_last
-from onnx2jax.numerics.resize import LINEAR, cubic
-from onnx2jax.numerics.sampling import sample
-from onnx2jax.numerics.windows import MAX_TAPS, Window, spans
+from onnx2jax.numerics.spatial.channels import channels_first, channels_last
+from onnx2jax.numerics.spatial.resize import LINEAR, cubic
+from onnx2jax.numerics.spatial.sampling import sample
+from onnx2jax.numerics.spatial.windows import MAX_TAPS, Window, spans
 
 KERNELS = {"nearest": None, "linear": LINEAR, "cubic": cubic()}
 KERNELS |= {"bilinear": LINEAR, "bicubic": cubic()}  # Their names before opset 20.

@@ -9,9 +9,9 @@ from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.static import Tensor, is_host_only, is_static, namespace
 from onnx2jax.jax_support.faults import require
-from onnx2jax.numerics import indexing
-from onnx2jax.numerics.distinct import distinct
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.indices import indexing
+from onnx2jax.numerics.indices.distinct import distinct
 from onnx2jax.runtime.context import Context
 
 

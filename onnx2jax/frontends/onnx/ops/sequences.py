@@ -11,7 +11,7 @@ from onnx2jax.frontends.onnx.ops.shapes import pieces
 from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.graph.limits import MAX_NODES
 from onnx2jax.graph.static import Tensor, Value, ints, is_static, namespace, scalar, to_device
-from onnx2jax.numerics.indexing import take
+from onnx2jax.numerics.indices.indexing import take
 from onnx2jax.runtime.context import Context
 
 # Static items stay static, so that shape arithmetic can pass through a container.

@@ -14,7 +14,7 @@ from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 from onnx2jax.graph.static import Tensor, cast, namespace, scalar, to_device
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.ranges import index_type
+from onnx2jax.numerics.indices.ranges import index_type
 
 SHORT_FRAME = 64
 

@@ -15,7 +15,7 @@ from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 from onnx2jax.graph.static import Tensor, namespace
-from onnx2jax.numerics.lookup import row_positions
+from onnx2jax.numerics.indices.lookup import row_positions
 
 
 def _texts(x: np.ndarray) -> list[str]:

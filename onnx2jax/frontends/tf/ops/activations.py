@@ -6,8 +6,8 @@ from jax import Array
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics import elementwise, reductions
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.indexing import checked
-from onnx2jax.numerics.ranges import counting
+from onnx2jax.numerics.indices.indexing import checked
+from onnx2jax.numerics.indices.ranges import counting
 
 SELU_SCALE = 1.0507009873554805
 SELU_ALPHA = 1.6732632423543772

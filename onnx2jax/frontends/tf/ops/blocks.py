@@ -6,7 +6,7 @@ from onnx2jax.frontends.shared.shapes import pairs
 from onnx2jax.frontends.tf.ops.windows import Layout
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints
-from onnx2jax.numerics import blocks
+from onnx2jax.numerics.spatial import blocks
 
 
 @op("SpaceToDepth")

@@ -9,8 +9,8 @@ from onnx2jax.frontends.shared.windows import grouped
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints
-from onnx2jax.numerics.conv import Filter, convolve
 from onnx2jax.numerics.preparation import preparation
+from onnx2jax.numerics.spatial.conv import Filter, convolve
 
 Ints = tuple[int, ...]
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints, scalar, to_device
-from onnx2jax.numerics.ranges import counting, narrowest
+from onnx2jax.numerics.indices.ranges import counting, narrowest
 
 MAIN = np.array(0)
 

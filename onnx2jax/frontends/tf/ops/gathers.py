@@ -6,7 +6,7 @@ from onnx2jax.frontends.shared.gathers import gather, gather_nd, one_hot
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, namespace
 from onnx2jax.jax_support.faults import require
-from onnx2jax.numerics import indexing
+from onnx2jax.numerics.indices import indexing
 
 
 def is_lenient(bad_indices_policy: str) -> bool:

@@ -11,8 +11,8 @@ from onnx2jax.frontends.shared.images import resize_bilinear, resize_nearest, sa
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.jax_support.faults import require
-from onnx2jax.numerics.indexing import checked
-from onnx2jax.numerics.resize import by_matrix, cubic, interpolate
+from onnx2jax.numerics.indices.indexing import checked
+from onnx2jax.numerics.spatial.resize import by_matrix, cubic, interpolate
 
 CUBIC_STEPS = 1024
 """TensorFlow looks cubic weights up in a table with this many entries between two pixels."""

@@ -16,8 +16,8 @@ from onnx2jax.frontends.shared.loops import counts_within
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.static import Value, from_dims, ints, is_static, is_symbolic, scalar, to_device
-from onnx2jax.numerics.indexing import readable
-from onnx2jax.numerics.ranges import require_between
+from onnx2jax.numerics.indices.indexing import readable
+from onnx2jax.numerics.indices.ranges import require_between
 from onnx2jax.runtime.context import Context
 
 PartialShape = tuple[Any, ...] | None

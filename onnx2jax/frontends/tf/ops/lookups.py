@@ -10,7 +10,7 @@ from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.graph import Node
 from onnx2jax.graph.static import Tensor, is_static, namespace, to_device
-from onnx2jax.numerics.lookup import positions
+from onnx2jax.numerics.indices.lookup import positions
 
 
 @dataclass(frozen=True, eq=False)

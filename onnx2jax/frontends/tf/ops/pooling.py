@@ -11,7 +11,7 @@ from onnx2jax.frontends.shared.reductions import INT64
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs, patches
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints
-from onnx2jax.numerics.pool import argmax_pool, average_pool, lowest, max_pool
+from onnx2jax.numerics.spatial.pool import argmax_pool, average_pool, lowest, max_pool
 
 Ints = tuple[int, ...]
 NHWC = Layout("NHWC")

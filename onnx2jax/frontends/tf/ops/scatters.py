@@ -21,9 +21,9 @@ from onnx2jax.graph.static import (
     to_device,
 )
 from onnx2jax.jax_support.faults import require
-from onnx2jax.numerics.indexing import positions, require_indices
-from onnx2jax.numerics.ranges import counting
-from onnx2jax.numerics.scatter import scatter
+from onnx2jax.numerics.indices.indexing import positions, require_indices
+from onnx2jax.numerics.indices.ranges import counting
+from onnx2jax.numerics.indices.scatter import scatter
 from onnx2jax.runtime.context import Context
 
 scattering = partial(op, checks=["indices"])

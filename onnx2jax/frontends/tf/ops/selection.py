@@ -11,8 +11,8 @@ from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.graph import Node
 from onnx2jax.graph.static import Tensor, cast, namespace, scalar
-from onnx2jax.numerics.detections import best_detections
-from onnx2jax.numerics.distinct import distinct
+from onnx2jax.numerics.indices.distinct import distinct
+from onnx2jax.numerics.spatial.detections import best_detections
 from onnx2jax.runtime.context import Context
 
 

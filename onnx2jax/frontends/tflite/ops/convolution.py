@@ -10,9 +10,9 @@ from jax import Array
 from onnx2jax.frontends.shared.windows import grouped, named_padding
 from onnx2jax.frontends.tflite.registry import custom, op
 from onnx2jax.graph.static import Tensor, ints
-from onnx2jax.numerics.conv import Filter, convolve
 from onnx2jax.numerics.preparation import preparation
-from onnx2jax.numerics.windows import spans
+from onnx2jax.numerics.spatial.conv import Filter, convolve
+from onnx2jax.numerics.spatial.windows import spans
 
 
 def _biased(y: Array, bias: Array | None) -> Array:

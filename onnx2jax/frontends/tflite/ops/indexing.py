@@ -11,7 +11,7 @@ from onnx2jax.frontends.shared.slices import slice_, strided_index
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.jax_support import faults
-from onnx2jax.numerics import indexing
+from onnx2jax.numerics.indices import indexing
 from onnx2jax.runtime.context import Context
 
 reading = partial(op, passes_codes=slice(1))

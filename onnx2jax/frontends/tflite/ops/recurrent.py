@@ -22,8 +22,9 @@ from onnx2jax.frontends.tflite.ops.quantization import (
 )
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.jax_support.kernel import materialized
-from onnx2jax.numerics import normalization, rnn
+from onnx2jax.numerics import normalization
 from onnx2jax.numerics.elementwise import clamp
+from onnx2jax.numerics.sequences import rnn
 
 Storage = dict[str, Any]  # The attributes of a QUANTIZE node.
 States = Sequence[Storage | None]

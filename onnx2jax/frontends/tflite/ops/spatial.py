@@ -10,9 +10,9 @@ from onnx2jax.frontends.shared.shapes import pairs
 from onnx2jax.frontends.shared.windows import named_padding
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.graph.static import Tensor, ints
-from onnx2jax.numerics import blocks
 from onnx2jax.numerics.normalization import root
-from onnx2jax.numerics.pool import average_pool, max_pool
+from onnx2jax.numerics.spatial import blocks
+from onnx2jax.numerics.spatial.pool import average_pool, max_pool
 
 
 def _pooling(pool: Callable[..., Array]) -> Callable[..., Array]:

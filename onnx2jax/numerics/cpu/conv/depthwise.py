@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics.cpu.conv.groups import accumulator
-from onnx2jax.numerics.windows import Window, pad
+from onnx2jax.numerics.spatial.windows import Window, pad
 
 UNROLLED_ROWS = 7
 

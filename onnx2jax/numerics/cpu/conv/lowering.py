@@ -18,7 +18,11 @@ from jax.custom_derivatives import SymbolicZero
 from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.jax_support.linear_map import linear_map
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.numerics.conv import (
+from onnx2jax.numerics.cpu.conv import methods
+from onnx2jax.numerics.cpu.conv.groups import MIN_GROUP, accumulator, grouped_product
+from onnx2jax.numerics.cpu.conv.methods import Ready
+from onnx2jax.numerics.preparation import ADAPTERS
+from onnx2jax.numerics.spatial.conv import (
     CONV,
     CONV_TRANSPOSE,
     Filter,
@@ -27,11 +31,7 @@ from onnx2jax.numerics.conv import (
     plain_conv_transpose,
     reversed_weights,
 )
-from onnx2jax.numerics.cpu.conv import methods
-from onnx2jax.numerics.cpu.conv.groups import MIN_GROUP, accumulator, grouped_product
-from onnx2jax.numerics.cpu.conv.methods import Ready
-from onnx2jax.numerics.preparation import ADAPTERS
-from onnx2jax.numerics.windows import MAX_TAPS, Padding, Window
+from onnx2jax.numerics.spatial.windows import MAX_TAPS, Padding, Window
 
 
 def _made_ready(filter: Filter, may_copy: bool) -> Filter:

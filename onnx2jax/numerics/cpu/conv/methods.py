@@ -10,13 +10,13 @@ from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_barrier
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.numerics.conv import plain_conv
 from onnx2jax.numerics.cpu.conv import depthwise, parts, repair, unfolding, winograd
 from onnx2jax.numerics.cpu.conv.groups import MIN_GROUP, accumulator, bundled
 from onnx2jax.numerics.cpu.conv.magnitudes import largest_magnitude
 from onnx2jax.numerics.dense import is_large
-from onnx2jax.numerics.pool import slide
-from onnx2jax.numerics.windows import MAX_TAPS, Window, pad, spread
+from onnx2jax.numerics.spatial.conv import plain_conv
+from onnx2jax.numerics.spatial.pool import slide
+from onnx2jax.numerics.spatial.windows import MAX_TAPS, Window, pad, spread
 
 NARROW_IMAGE = 24
 """XLA multiplies one row of results at a time, which is slow if a row is shorter than this."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.numerics.windows import Window, pad
+from onnx2jax.numerics.spatial.windows import Window, pad
 
 Part = Callable[[Any, int], Array]
 """`part(start, length)` computes one part. The start may be traced."""

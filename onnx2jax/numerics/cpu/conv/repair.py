@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.cpu.conv.groups import grouped_product
-from onnx2jax.numerics.windows import Window, pad
+from onnx2jax.numerics.spatial.windows import Window, pad
 
 
 def conv(

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from onnx2jax.numerics.cpu.conv.groups import accumulator, grouped_product
 from onnx2jax.numerics.cpu.products import MANY_ROWS, has_at_most, transposed_product
-from onnx2jax.numerics.windows import Window, pad
+from onnx2jax.numerics.spatial.windows import Window, pad
 
 CACHE_PERIOD = 1024
 """Rows of a multiple of this many floats evict each other from the cache, so they get longer."""

@@ -18,7 +18,7 @@ from onnx2jax.jax_support.compat import firm_barrier
 from onnx2jax.numerics.cpu.conv import repair
 from onnx2jax.numerics.cpu.conv.groups import MIN_GROUP, grouped_product
 from onnx2jax.numerics.cpu.conv.magnitudes import largest_magnitude, magnitude
-from onnx2jax.numerics.windows import Window, pad
+from onnx2jax.numerics.spatial.windows import Window, pad
 
 POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 """With infinity, the points that lose the fewest digits."""

@@ -12,10 +12,10 @@ from jax import Array
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.frontends.onnx.ops.attention import angles_at
-from onnx2jax.numerics import attention as numerics
-from onnx2jax.numerics.attention import merge_heads, rotate, split_heads
-from onnx2jax.numerics.indexing import take
-from onnx2jax.numerics.ranges import counting, require_between
+from onnx2jax.numerics.indices.indexing import take
+from onnx2jax.numerics.indices.ranges import counting, require_between
+from onnx2jax.numerics.sequences import attention as numerics
+from onnx2jax.numerics.sequences.attention import merge_heads, rotate, split_heads
 
 
 @microsoft("Attention", product=True)

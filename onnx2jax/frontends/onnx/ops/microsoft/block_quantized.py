@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.graph.dtypes import is_float
-from onnx2jax.numerics.indexing import require_indices
+from onnx2jax.numerics.indices.indexing import require_indices
 from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.quantized.bits import regroup
 from onnx2jax.numerics.quantized.linear import dequantize, repeat_blocks

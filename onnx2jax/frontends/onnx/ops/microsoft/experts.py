@@ -11,9 +11,9 @@ from jax import Array, lax
 from onnx2jax.frontends.onnx.choices import check_choice, chosen
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.numerics.elementwise import clamp, gelu, relu, widened
+from onnx2jax.numerics.experts import Product, routed
+from onnx2jax.numerics.indices.ranking import top_k
 from onnx2jax.numerics.quantized import row_formats
-from onnx2jax.numerics.ranking import top_k
-from onnx2jax.numerics.routing import Product, routed
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": relu,

@@ -16,12 +16,12 @@ from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.ops.conv import as_filter, conv
 from onnx2jax.frontends.onnx.ops.linear_algebra import gemm, right_factor
 from onnx2jax.frontends.onnx.ops.normalization import AFFINE, layer_normalization
-from onnx2jax.numerics import layout
-from onnx2jax.numerics.conv import Filter
 from onnx2jax.numerics.elementwise import gelu, widened
-from onnx2jax.numerics.indexing import take
+from onnx2jax.numerics.indices.indexing import take
 from onnx2jax.numerics.normalization import group_norm, layer_norm, rms_norm
 from onnx2jax.numerics.preparation import Prepared, preparation
+from onnx2jax.numerics.spatial import channels
+from onnx2jax.numerics.spatial.conv import Filter
 
 _ACTIVATIONS = """Clip Elu HardSigmoid HardSwish LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh
     ThresholdedRelu"""
@@ -217,10 +217,10 @@ def _activated(x: Array, activation: str, settings: dict[str, float]) -> Array:
 def _nhwc_filter(
     w: Array, *, group: int = 1, strides: Sequence[int] = (), dilations: Sequence[int] = ()
 ) -> Filter:
-    return as_filter(layout.channels_first(w), group=group, strides=strides, dilations=dilations)
+    return as_filter(channels.channels_first(w), group=group, strides=strides, dilations=dilations)
 
 
 @microsoft("NhwcConv", product=True, prepare={"w": _nhwc_filter})
 def nhwc_conv(x: Array, w: Array, b: Array | None = None, **window: Any) -> Array:
-    w = w if isinstance(w, Prepared) else layout.channels_first(w)
-    return layout.channels_last(conv(layout.channels_first(x), w, b, **window))
+    w = w if isinstance(w, Prepared) else channels.channels_first(w)
+    return channels.channels_last(conv(channels.channels_first(x), w, b, **window))

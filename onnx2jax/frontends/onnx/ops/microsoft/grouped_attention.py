@@ -10,13 +10,13 @@ from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.frontends.onnx.ops.microsoft.attention import fitted, rotated, written
 from onnx2jax.graph.static import Tensor, is_static, scalar, to_device
-from onnx2jax.numerics import attention as numerics
-from onnx2jax.numerics.attention import merge_heads, split_heads
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.indices.ranges import counting, require_between
 from onnx2jax.numerics.normalization import rms_norm
 from onnx2jax.numerics.quantized.bits import regroup
 from onnx2jax.numerics.quantized.linear import dequantize, quantize
-from onnx2jax.numerics.ranges import counting, require_between
+from onnx2jax.numerics.sequences import attention as numerics
+from onnx2jax.numerics.sequences.attention import merge_heads, split_heads
 
 
 @microsoft(

@@ -23,7 +23,6 @@ from onnx2jax.frontends.onnx.ops.quantization import (
 )
 from onnx2jax.frontends.onnx.ops.rnn import lstm
 from onnx2jax.frontends.onnx.quantized import quantized
-from onnx2jax.numerics import layout
 from onnx2jax.numerics.elementwise import leaky_relu
 from onnx2jax.numerics.preparation import Prepared
 from onnx2jax.numerics.quantized.linear import (
@@ -36,6 +35,7 @@ from onnx2jax.numerics.quantized.linear import (
     quantize_dynamically,
     rearranged,
 )
+from onnx2jax.numerics.spatial import channels
 
 biased = partial(quantized, microsoft, learnt=["bias"])
 
@@ -53,8 +53,8 @@ def _unary(name: str, function: Callable[..., Array]) -> None:
         **attributes: Any,
     ) -> Codes:
         y = dequantize_linear(x, x_scale, x_zero_point)
-        y = function(layout.channels_first(y) if channels_last else y, **attributes)
-        y = layout.channels_last(y) if channels_last else y
+        y = function(channels.channels_first(y) if channels_last else y, **attributes)
+        y = channels.channels_last(y) if channels_last else y
         return quantize(y, y_scale, y_zero_point, exact(x).dtype)
 
 

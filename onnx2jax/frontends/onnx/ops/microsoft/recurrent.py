@@ -7,10 +7,10 @@ from jax import Array, lax
 from onnx2jax.frontends.onnx.choices import check_choice, chosen
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.frontends.onnx.ops.microsoft.fused import standard
-from onnx2jax.numerics.attention import merge_heads, split_heads
 from onnx2jax.numerics.elementwise import softplus, widened
-from onnx2jax.numerics.linear_attention import linear_attention
 from onnx2jax.numerics.normalization import rms_norm
+from onnx2jax.numerics.sequences.attention import merge_heads, split_heads
+from onnx2jax.numerics.sequences.linear_attention import linear_attention
 
 
 @microsoft("LinearAttention")

@@ -9,7 +9,7 @@ from jax import Array
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.frontends.onnx.ops.microsoft.grouped_attention import group_query_attention
 from onnx2jax.graph.static import Tensor, is_static, scalar
-from onnx2jax.numerics.ranges import require_lengths
+from onnx2jax.numerics.indices.ranges import require_lengths
 
 
 @microsoft("SparseAttention", static=["total_length"], buffers=["cos", "sin"], product=True)

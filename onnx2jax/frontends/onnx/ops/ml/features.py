@@ -17,8 +17,8 @@ from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 from onnx2jax.graph.static import Tensor, is_static, namespace, to_device
 from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics.elementwise import absolute
-from onnx2jax.numerics.indexing import require_indices, take
-from onnx2jax.numerics.lookup import positions
+from onnx2jax.numerics.indices.indexing import require_indices, take
+from onnx2jax.numerics.indices.lookup import positions
 from onnx2jax.runtime.context import Context
 
 Ints = Sequence[int]

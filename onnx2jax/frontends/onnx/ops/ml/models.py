@@ -13,7 +13,7 @@ from jax import Array
 from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import ml
 from onnx2jax.graph.static import to_device
-from onnx2jax.numerics import svm
+from onnx2jax.numerics.classical import svm
 
 Floats = Sequence[float]
 

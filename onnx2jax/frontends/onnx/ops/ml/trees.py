@@ -16,7 +16,7 @@ from onnx2jax.frontends.onnx.ops.ml.models import (
     two_sided,
 )
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
-from onnx2jax.numerics.trees import EQUAL, GREATER, LESS, MISSING, Forest, predict
+from onnx2jax.numerics.classical.trees import EQUAL, GREATER, LESS, MISSING, Forest, predict
 
 Attributes = Mapping[str, Any]
 

@@ -5,7 +5,7 @@ from onnx import numpy_helper
 from scipy import special
 
 import onnx2jax
-from onnx2jax.numerics import trees
+from onnx2jax.numerics.classical import trees
 from tests.helpers.ml_models import assert_all_match, side_by_side
 from tests.helpers.onnx_models import assert_close, run_onnxruntime
 

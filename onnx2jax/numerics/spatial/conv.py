@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from onnx2jax.jax_support.absorbing import absorbing_multiply
 from onnx2jax.jax_support.expansion import jvp_of_some
 from onnx2jax.jax_support.kernel import Kernel
-from onnx2jax.numerics.windows import Padding, Window, spread
+from onnx2jax.numerics.spatial.windows import Padding, Window, spread
 
 
 @jax.tree_util.register_dataclass

@@ -12,7 +12,7 @@ from jax import Array
 
 from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.numerics.elementwise import clamp
-from onnx2jax.numerics.resize import LINEAR, Interpolant, neighbours
+from onnx2jax.numerics.spatial.resize import LINEAR, Interpolant, neighbours
 
 
 def sample(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.numerics.windows import Padding
+from onnx2jax.numerics.spatial.windows import Padding
 
 
 def space_to_depth(x: Array, b: int) -> Array:

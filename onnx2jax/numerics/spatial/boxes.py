@@ -10,7 +10,7 @@ from jax import Array, lax
 from onnx2jax.jax_support.kernel import Kernel, materialized
 from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.ranking import top_k
+from onnx2jax.numerics.indices.ranking import top_k
 
 
 def non_max_suppression(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from onnx2jax.numerics.ranking import arg_best, top_k
+from onnx2jax.numerics.indices.ranking import arg_best, top_k
 
 
 def with_ties(dtype, n):

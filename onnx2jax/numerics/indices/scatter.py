@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.indexing import positions
-from onnx2jax.numerics.ranges import Integers, index_type
+from onnx2jax.numerics.indices.indexing import positions
+from onnx2jax.numerics.indices.ranges import Integers, index_type
 
 
 def scatter(x: Array, index: Sequence[Integers], updates: Array, reduction: str) -> Array:

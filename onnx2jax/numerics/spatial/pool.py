@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from onnx2jax.jax_support.kernel import Kernel, materialized
 from onnx2jax.numerics.elementwise import maximum, widened
-from onnx2jax.numerics.windows import Padding, Window, pad
+from onnx2jax.numerics.spatial.windows import Padding, Window, pad
 
 RUN = 4
 """A window over twice as long is made of runs of this many entries, which its neighbours share."""

@@ -16,7 +16,7 @@ from jax import Array, lax
 from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics import loops
 from onnx2jax.numerics.elementwise import clamp, maximum
-from onnx2jax.numerics.resize import LINEAR, neighbours
+from onnx2jax.numerics.spatial.resize import LINEAR, neighbours
 
 
 def roi_align(

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.numerics.lookup import positions
+from onnx2jax.numerics.indices.lookup import positions
 
 LESS, EQUAL, GREATER, MISSING = 1, 2, 4, 8
 """How a feature compares with a threshold. A node's test is the sum of the outcomes that pass."""

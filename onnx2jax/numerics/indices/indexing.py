@@ -15,7 +15,7 @@ from jax.export import is_symbolic_dim
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.numerics.ranges import (
+from onnx2jax.numerics.indices.ranges import (
     Integers,
     counting,
     index_type,

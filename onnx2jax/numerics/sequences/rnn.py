@@ -8,7 +8,7 @@ from jax import Array, lax
 from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.ranges import counting
+from onnx2jax.numerics.indices.ranges import counting
 
 Activation = Callable[[Array], Array]
 State = tuple[Array, ...]

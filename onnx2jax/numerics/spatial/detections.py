@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.numerics.boxes import suppress_by_class
 from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.spatial.boxes import suppress_by_class
 
 
 def soft_suppression(

@@ -1,0 +1,1 @@
+"""Models that are no neural networks: trees and support vector machines."""

@@ -1,0 +1,1 @@
+"""Operations on images and signals: convolutions, pooling, resampling and boxes."""
