@@ -21,6 +21,11 @@ def is_wide(x: Any) -> bool:
     return getattr(x, "dtype", None) in NARROWER
 
 
+def current_settings() -> tuple[Any, bool]:
+    """The fields of `Settings.current()`, which are quicker to get."""
+    return jax.default_matmul_precision.value, jax.enable_x64.value
+
+
 class Settings(NamedTuple):
     """The matmul precision and the x64 setting at the time of a call."""
 
@@ -29,7 +34,7 @@ class Settings(NamedTuple):
 
     @classmethod
     def current(cls) -> "Settings":
-        return cls(jax.default_matmul_precision.value, jax.enable_x64.value)
+        return cls(*current_settings())
 
     @contextmanager
     def restored(self) -> Iterator[None]:

@@ -87,13 +87,12 @@ def as_values(graph: Graph, by_value: Collection[str], feeds: Mapping[str, Any])
     known: Env = {}
     for name, x in feeds.items():
         spec = graph.spec(name)
-        if spec.shape and spec.shape[0] == 1 and getattr(x, "shape", ())[:1] != (1,):
-            _refuse_batch(graph, feeds)
         is_ready = type(x) is np.ndarray and x.dtype is spec.dtype and x.itemsize < 8
-        if is_ready and spec.kind == "tensor" and name not in by_value:
-            _check_shape(x.shape, spec)
+        if is_ready and spec.kind == "tensor" and name not in by_value and _fits(x.shape, spec):
             values[name] = x.copy()
             continue
+        if spec.shape and spec.shape[0] == 1 and getattr(x, "shape", ())[:1] != (1,):
+            _refuse_batch(graph, feeds)
         if isinstance(x, Padded):
             values[name] = _as_padded(x, spec)
             continue

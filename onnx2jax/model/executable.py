@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -34,7 +35,8 @@ def call(
         arguments.check_key(rng)
     with collected() as found:
         values, known = arguments.as_values(graph, program.by_value, feeds)
-        capacities.check_max_dims(graph, values)
+        if graph.max_dims:
+            capacities.check_max_dims(graph, values)
         if Padded in map(type, values.values()):
             values, extents = capacities.from_padded(graph, values)
         else:
@@ -60,11 +62,11 @@ class Executable:
     def graph(self) -> Graph:
         return self.blueprint.graph
 
-    @property
+    @cached_property
     def program(self) -> Program:
         return self.blueprint.program if self.prepared is None else self.blueprint.frozen.program
 
-    @property
+    @cached_property
     def weights(self) -> Any:
         """The weights that `program` takes."""
         return self.stored if self.prepared is None else self.prepared

@@ -18,7 +18,7 @@ from onnx2jax.graph.dtypes import STRING, canonical
 from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.graph.static import describe, is_traced
 from onnx2jax.jax_support.faults import is_collected, reported, watched
-from onnx2jax.jax_support.settings import Settings, is_wide
+from onnx2jax.jax_support.settings import current_settings, is_wide
 from onnx2jax.model import arguments, edits, lora, names, storage
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.executable import Executable, call, unwrapped
@@ -43,8 +43,8 @@ class Model:
     ) -> None:
         self._blueprint, self._weights = blueprint, weights
         self._stacks = stacks  # The leaves that hold several weights, once they are known.
-        # The prepared weights, as the model calls them and as `frozen` gives them.
-        self._kept: dict[Settings, tuple[Executable, Frozen]] = {}
+        # For JAX's settings, the prepared weights: as a call runs them, and as `frozen` gives them.
+        self._kept: dict[Any, tuple[Executable, Frozen]] = {}
 
     def __call__(self, /, *args: Any, rng: Array | None = None, **kwargs: Any) -> Any:
         """Runs the model on inputs given by position, by keyword or as one mapping.
@@ -98,7 +98,7 @@ class Model:
 
         The work on weights alone is done, so inside your `jax.jit` it is as quick as a plain call.
         """
-        if kept := self._kept.get(Settings.current()):
+        if kept := self._kept.get(current_settings()):
             return kept[1]
         blueprint = self._blueprint
         if blueprint.options.dtype == "float64":
@@ -108,7 +108,7 @@ class Model:
         if is_traced(self._weights):
             return frozen
         own = Executable(blueprint, self._weights, prepared)
-        return self._kept.setdefault(Settings.current(), (own, frozen))[1]
+        return self._kept.setdefault(current_settings(), (own, frozen))[1]
 
     def apply(
         self, params: Mapping[str, Any], /, *args: Any, rng: Array | None = None, **kwargs: Any
@@ -186,7 +186,7 @@ class Model:
 
     def _executable(self) -> Executable:
         """The model as a call runs it. Only traced weights are prepared within each call."""
-        if kept := self._kept.get(Settings.current()):
+        if kept := self._kept.get(current_settings()):
             return kept[0]
         if not self._weights or is_traced(self._weights):
             return Executable(self._blueprint, self._weights)

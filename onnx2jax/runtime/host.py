@@ -14,7 +14,7 @@ from onnx2jax.graph.static import Env, Value, is_host_only, is_static, is_unread
 from onnx2jax.jax_support.faults import report, watched
 from onnx2jax.jax_support.settings import setting
 from onnx2jax.runtime import edges
-from onnx2jax.runtime.context import Context, Setup, values_of
+from onnx2jax.runtime.context import Ambient, Context, Setup, values_of
 from onnx2jax.runtime.fault_policy import undecided
 from onnx2jax.runtime.interpreter import evaluate, interpret
 from onnx2jax.runtime.stages import Progress, as_result
@@ -70,8 +70,9 @@ class Host(NamedTuple):
         setup = dataclasses.replace(self.setup, pads=state.task.pads, x64=jax.enable_x64.value)
         with jax.enable_x64(True):
             env = {**self.constants, **edges.widened(state.task.graph, given)}
+        ambient = Ambient(*state.ambient)
         for node in nodes:
-            evaluate(Context(node, env, setup, self._subgraph, state.ambient, between_stages=True))
+            evaluate(Context(node, env, setup, self._subgraph, ambient, between_stages=True))
         return env
 
     def _subgraph(self, ctx: Context, graph: Graph, env: Env) -> list[Value]:
@@ -88,8 +89,8 @@ class Host(NamedTuple):
         if growing and not setting("jax_disable_jit") and not is_unreadable(values):
             values, extents = capacities.in_buckets(graph, values, growing)
         with jax.enable_x64(ctx.setup.x64):
-            state = State.first(graph, {}, values, known, ctx.ambient, extents, is_main=False)
-            return capacities.unpadded(self.finish(state))
+            task = Task(graph, as_known(known), is_main=False)
+            return capacities.unpadded(self.finish(State(task, {}, values, ctx.ambient, extents)))
 
 
 def _results(values: Iterable[Value]) -> list[Value]:

@@ -12,12 +12,12 @@ from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import Env, Value, is_abstract, is_unreadable, to_host
 from onnx2jax.jax_support.faults import Fault, report
 from onnx2jax.runtime import edges
-from onnx2jax.runtime.context import Ambient, Setup
+from onnx2jax.runtime.context import Setup
 from onnx2jax.runtime.fault_policy import undecided
 from onnx2jax.runtime.host import Host
 from onnx2jax.runtime.meshes import partitioned_by_xla
 from onnx2jax.runtime.stages import Progress, run_stage
-from onnx2jax.runtime.state import State
+from onnx2jax.runtime.state import State, Task, as_known
 from onnx2jax.sizes import capacities
 from onnx2jax.sizes.advice import Advice
 from onnx2jax.sizes.bounded_stage import Refusal, are_valid
@@ -38,7 +38,7 @@ class Program:
     ) -> None:
         self.graph, self.setup, self.advice = graph, setup, advice
         self.by_value = frozenset(by_value)
-        self._pads = any(node.bound is not None for node in graph.walk())
+        self._first = Task(graph, pads=any(node.bound is not None for node in graph.walk()))
         stage = partitioned_by_xla(partial(run_stage, setup, graph.weights))
         self._stage = jax.jit(stage, static_argnums=0)
 
@@ -50,10 +50,9 @@ class Program:
         With `extents`, results of a bounded size are `Padded`. A fault is raised if it can be
         read, and else reported.
         """
-        extents = extents or (Extents() if self._pads else None)
-        return self._finish(
-            State.first(self.graph, weights, values, known, Ambient(rng), extents, self._pads)
-        )
+        task = self._first._replace(known=as_known(known)) if known else self._first
+        extents = extents or (Extents() if task.pads else None)
+        return self._finish(State(task, weights, values, (rng,), extents))
 
     def _finish(self, state: State | list[Value]) -> list[Value]:
         while isinstance(state, State):
@@ -66,11 +65,11 @@ class Program:
         args = state.arguments()
         # A first stage that would be thrown away is only traced, since it may have side effects.
         if task.waiting is None and task.can_read and is_unreadable(args):
-            progress = self._stage.eval_shape(*args).progress
+            progress, *_ = self._stage.eval_shape(*args)
             if isinstance(progress, Progress) or (progress and task.pads):
                 return state.with_small_inputs_known()
         elif task.waiting is None and extents and extents.may_break_assumptions:
-            assumed = self._stage.eval_shape(*args).extents
+            *_, assumed, _ = self._stage.eval_shape(*args)
             if assumed and not all(are_valid(assumed.bounds, extents.true)):
                 return self._finish_exactly(state, extents, _INVALID)
 
@@ -110,7 +109,7 @@ class Program:
     def _with_padding(self, full: State, results: list[Value]) -> list[Value]:
         """Exact results, padded to the shapes that they have where `max_sizes=` is reached."""
         try:
-            outcome = self._stage.eval_shape(*full.arguments())
+            progress, types, *_ = self._stage.eval_shape(*full.arguments())
         except OperatorError:
             return results
 
@@ -118,7 +117,7 @@ class Program:
             is_alike = isinstance(x, jax.Array) and x.ndim == getattr(like, "ndim", None)
             return cut_or_padded(x, list(map(max, x.shape, like.shape))) if is_alike else x
 
-        return results if outcome.progress else list(map(padded, results, outcome.results))
+        return results if progress else list(map(padded, results, types))
 
 
 def _invalid_sizes(extents: Extents) -> Fault:

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -47,40 +47,41 @@ class Progress:
     option: str
 
 
-class Outcome(NamedTuple):
-    """What a stage gives. With no `progress`, its `results` are the graph's."""
+Outcome = tuple[Progress | Refusal | None, list[Value], list[Fault], Any, dict[Hashable, None]]
+"""What a stage gives. A named tuple would cost a small network 5% of each call.
 
-    progress: Progress | Refusal | None
-    results: list[Value]
-    faults: list[Fault]
-    extents: Extents | None = None
-    # Its keys are the inputs that came in 32 bits, and that meet larger constants.
-    compared: dict[Hashable, None] | None = None
+1. What is left to do. With nothing, the results are the graph's.
+2. The results.
+3. The faults.
+4. The new `Extents`, if it got any.
+5. As keys, the inputs that came in 32 bits and that meet larger constants.
+"""
 
 
 def run_stage(
     setup: Setup,
     constants: Mapping[Any, np.ndarray],
-    task: Task,
+    fixed: tuple[Task, tuple[Hashable, ...], str],  # See `State.arguments`.
     weights: Env,
     arrays: list[Value],
-    ambient: Ambient,
+    ambient: tuple[Any, ...],
     extents: Extents | None,
 ) -> Outcome:
     """Computes each waiting node whose inputs are at hand. `Program` compiles this function."""
+    task, keys, _ = fixed
     graph, finish = task.graph, setup.finish
     if setting("jax_disable_jit") and not (extents or is_traced((weights, arrays, ambient))):
         # Every node runs on the host, so that rules see values and not tracers.
-        needed, why = frozenset([*weights, *task.keys]), Pause("jax.disable_jit is on")
+        needed, why = frozenset([*weights, *keys]), Pause("jax.disable_jit is on")
         progress = Progress(b"", task.known, (), (), needed, graph.nodes, why.cause, why.option)
-        return Outcome(progress, [], [])
+        return progress, [], [], None, {}
     setup = dataclasses.replace(
         setup, can_read=task.can_read, pads=task.pads, x64=jax.enable_x64.value
     )
 
     def stage(sizes: Sizes | None, arrays: list[Value], ambient: Ambient) -> Any:
         own = dataclasses.replace(setup, sizes=sizes)
-        given = edges.widened(graph, {**weights, **dict(zip(task.keys, arrays, strict=True))})
+        given = edges.widened(graph, {**weights, **dict(zip(keys, arrays, strict=True))})
         given = {**constants, **given}
         known = edges.widened(graph, from_known(task.known, sizes.given if sizes else None))
         env, later, pauses = given | known, [], {}
@@ -98,7 +99,7 @@ def run_stage(
             return _hand_over(graph, env, given, later, pauses)
         return None, [as_result(env[name]) for name in graph.results]
 
-    args: tuple[Any, ...] = arrays, ambient
+    args: tuple[Any, ...] = arrays, Ambient(*ambient)
     compared: frozenset[Hashable] = frozenset()
     with jax.enable_x64(True):
         if extents is None:
@@ -109,12 +110,12 @@ def run_stage(
             if isinstance(padded, Refusal) and task.pads and not task.can_read:
                 padded = bound(least=1)  # With no exact size to fall back on, none may be 0.
             if isinstance(padded, Refusal):
-                return Outcome(padded, [], [])
+                return padded, [], [], None, {}
             function, args = padded, (*args, extents)
         if not setup.x64:
-            function, compared = edges.for_32_bits(graph, task.keys, task.is_main, function, args)
+            function, compared = edges.for_32_bits(graph, keys, task.is_main, function, args)
     (progress, results), found, *after = with_own_types(finish, function, *args)
-    return Outcome(progress, results, found, after[0] if after else None, dict.fromkeys(compared))
+    return progress, results, found, after[0] if after else None, dict.fromkeys(compared)
 
 
 def _attempt(ctx: Context) -> Pause | None:

@@ -11,7 +11,6 @@ from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import SMALL, Env, Value, from_dims, is_host_only, is_traced, type_of
 from onnx2jax.jax_support.settings import setting
-from onnx2jax.runtime.context import Ambient
 from onnx2jax.sizes.extents import Extents
 from onnx2jax.sizes.symbols import is_bounded
 from onnx2jax.transforms.x64 import put
@@ -21,14 +20,12 @@ Known = tuple[tuple[Hashable, np.dtype, tuple[int, ...], Hashable], ...]
 
 
 class Task(NamedTuple):
-    """What a stage is compiled for, besides the types of its arrays."""
+    """What a stage is compiled for, besides the keys and types of its arrays."""
 
     graph: Graph
-    known: Known
-    keys: tuple[Hashable, ...]  # The key of each array.
-    prng: str  # The one setting that `jax.jit` does not trace anew for.
-    pads: bool  # See `Setup`.
-    is_main: bool  # The graph is no subgraph, so its results leave the model.
+    known: Known = ()
+    pads: bool = False  # See `Setup`.
+    is_main: bool = True  # The graph is no subgraph, so its results leave the model.
     waiting: bytes | None = None  # A flag for each node that is still to do; `None` for all.
     can_read: bool = True  # A later stage can get this one's results as static values.
 
@@ -37,34 +34,19 @@ class State(NamedTuple):
     task: Task
     weights: Any
     values: Env
-    ambient: Ambient
+    ambient: tuple[Any, ...]  # The fields of an `Ambient`; a named tuple is slower to pass.
     extents: Extents | None
-
-    @classmethod
-    def first(
-        cls,
-        graph: Graph,
-        weights: Any,
-        values: Env,
-        known: Env,
-        ambient: Ambient,
-        extents: Extents | None,
-        pads: bool = False,
-        is_main: bool = True,
-    ) -> "State":
-        fixed, prng = as_known(known) if known else (), setting("jax_default_prng_impl")
-        task = Task(graph, fixed, tuple(values), prng, pads, is_main)
-        return cls(task, weights, values, ambient, extents)
 
     def updated(self, values: Env, extents: Extents | None, **changes: Any) -> "State":
         """The state with other values and extents, and with `changes` to its task."""
-        task = self.task._replace(keys=tuple(values), **changes)
-        return State(task, self.weights, values, self.ambient, extents)
+        return State(self.task._replace(**changes), self.weights, values, self.ambient, extents)
 
     def arguments(self) -> tuple[Any, ...]:
         """The arguments of `run_stage`."""
         arrays = [_for_stage(self.task, key, x) for key, x in self.values.items()]
-        return self.task, self.weights, arrays, self.ambient, self.extents
+        # The generator is the one setting that `jax.jit` does not trace anew for.
+        fixed = self.task, tuple(self.values), setting("jax_default_prng_impl")
+        return fixed, self.weights, arrays, self.ambient, self.extents
 
     def with_small_inputs_known(self) -> "State":
         """The state for the caller's jit, where only concrete inputs can be read."""
@@ -89,8 +71,8 @@ class State(NamedTuple):
 
 def _for_stage(task: Task, key: Hashable, x: Value) -> Value:
     """The value as `jax.jit` takes it. An empty map stands for one that stays on the host."""
-    if hasattr(x, "dtype"):
-        return {} if is_host_only(x) else put(x)
+    if (type(x) is np.ndarray and x.itemsize < 8) or isinstance(x, jax.Array):
+        return x
     # A list that grows in a loop would compile the body for each of its lengths.
     is_carried = not task.is_main and task.graph.inputs and isinstance(key, str)
     return {} if is_host_only(x) or (is_carried and isinstance(x, list)) else jax.tree.map(put, x)
