@@ -1,7 +1,10 @@
 """What the structure of a graph tells about its tensors before any is traced."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from operator import attrgetter
+
+import numpy as np
 
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
@@ -21,6 +24,35 @@ def uses(node: Node) -> Iterator[tuple[str, Rule, str]]:
 
 def kind_of(node: Node) -> Kind | None:
     return node.rule.kind if node.rule else None
+
+
+def cast_type(node: Node) -> np.dtype | None:
+    """The type that the node casts to, if it is a cast."""
+    return node.rule.casts_to(node.attributes) if node.rule and node.rule.casts_to else None
+
+
+def is_shape_only(node: Node) -> bool:
+    return bool(node.rule and node.rule.shape_only)
+
+
+def upstream(
+    graph: Graph, names: Iterable[str], needs: Callable[[Node], Iterable[str]] = attrgetter("reads")
+) -> set[str]:
+    """The `names` and the tensors whose values reach them, by way of what each node `needs`."""
+    found = set(names)
+    for node in reversed(list(graph.walk())):
+        if not (found.isdisjoint(node.writes) or is_shape_only(node)):
+            found.update(needs(node))
+    return found
+
+
+def downstream(graph: Graph, names: Iterable[str], passes: Callable[[Node], bool]) -> set[str]:
+    """The `names` and the tensors that their values reach, through each node that `passes`."""
+    found = set(names)
+    for node in graph.walk():
+        if not (found.isdisjoint(node.reads) or is_shape_only(node)) and passes(node):
+            found.update(node.writes)
+    return found
 
 
 def only_rearranges(node: Node) -> bool:
@@ -75,13 +107,9 @@ def shape_arithmetic(graph: Graph) -> set[str]:
 
 def flowing_tensors(graph: Graph) -> set[str]:
     """The tensors whose values reach an output other than as shapes or sizes."""
-    flowing = set(graph.results)
-    for node in reversed(list(graph.walk())):
-        if not flowing.isdisjoint(node.writes):
-            flowing.update(name for subgraph in node.subgraphs for name in subgraph.outputs)
-            flowing.update(
-                name
-                for name, rule, slot in uses(node)
-                if slot not in rule.static and not rule.shape_only
-            )
-    return flowing
+
+    def values(node: Node) -> Iterator[str]:
+        yield from (name for subgraph in node.subgraphs for name in subgraph.outputs)
+        yield from (name for name, rule, slot in uses(node) if slot not in rule.static)
+
+    return upstream(graph, graph.results, values)

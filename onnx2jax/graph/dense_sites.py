@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from onnx2jax.graph.analysis import kind_of
+from onnx2jax.graph.analysis import cast_type, kind_of
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.graph.rule import FactTable
+
+Dims = tuple[int, ...]
+Chain = tuple[Node, ...]
 
 
 class Dense(NamedTuple):
@@ -30,7 +33,7 @@ class Dense(NamedTuple):
     gives_sums: bool = False  # The inputs are codes, and later nodes apply their scales.
 
 
-DENSE: FactTable[Callable[[Mapping[str, Any], tuple[int, ...]], Dense | None]] = {}
+DENSE: FactTable[Callable[[Mapping[str, Any], Dims], Dense | None]] = {}
 """From a node's attributes and the shape of its matrix to how the node is a dense layer."""
 
 
@@ -47,7 +50,7 @@ class Site:
 
     node: Node
     dense: Dense
-    chain: tuple[Node, ...]  # The nodes that turn the weight into the node's input.
+    chain: Chain  # The nodes that turn the weight into the node's input.
     x: Operand
     y: Operand
     shape: tuple[int, int]  # [inputs, outputs]
@@ -87,9 +90,7 @@ class Sites:
     def of(self, weight: str) -> list[Site]:
         return list(self._after(weight, (), self._types[weight].shape, False))
 
-    def _after(
-        self, name: str, chain: tuple[Node, ...], shape: tuple[int, ...], transposed: bool
-    ) -> Iterator[Site]:
+    def _after(self, name: str, chain: Chain, shape: Dims, transposed: bool) -> Iterator[Site]:
         for node in self._users[name]:
             as_dense = DENSE.get(rule_of(node).key)
             if as_dense and (dense := as_dense(node.attributes, shape)):
@@ -111,12 +112,7 @@ class Sites:
         return {(0, 1): False, (1, 0): True}.get(tuple(int(axis) % 2 for axis in order))  # type: ignore[arg-type]
 
     def _site(
-        self,
-        node: Node,
-        dense: Dense,
-        chain: tuple[Node, ...],
-        shape: tuple[int, ...],
-        transposed: bool,
+        self, node: Node, dense: Dense, chain: Chain, shape: Dims, transposed: bool
     ) -> Iterator[Site]:
         shape = dense.unpacked or (shape[::-1] if dense.transposed else shape)
         x, y = (
@@ -155,7 +151,7 @@ class Sites:
 
 def _float_cast(node: Node) -> Any:
     """The type that the node casts to, if that is a float of at least 16 bits."""
-    dtype = node.rule.casts_to(node.attributes) if node.rule and node.rule.casts_to else None
+    dtype = cast_type(node)
     if dtype is None or dtype.kind == "T" or dtype.itemsize == 1:
         return None
     return dtype.type if jnp.issubdtype(dtype, jnp.floating) else None

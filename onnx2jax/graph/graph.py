@@ -31,9 +31,9 @@ class TensorSpec:
 
     @property
     def type_name(self) -> str:
-        return (
-            "?" if self.dtype is None else "string" if self.dtype.kind == "T" else self.dtype.name
-        )
+        if self.dtype is None:
+            return "?"
+        return "string" if self.dtype.kind == "T" else self.dtype.name
 
     def __str__(self) -> str:
         dims = ["..."] if self.shape is None else ["?" if d is None else d for d in self.shape]

@@ -1,12 +1,12 @@
 """Finds the arithmetic on positions and masks, which is part of a model's structure."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cache, partial
 
 import numpy as np
 
-from onnx2jax.graph.analysis import kind_of
+from onnx2jax.graph.analysis import cast_type, downstream, is_shape_only, kind_of, upstream
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rewriter import rewrite, rule_of
@@ -15,22 +15,17 @@ MASK_FILL = 1e4
 """No learnt weight is this negative, but an additive attention mask is."""
 
 
-def is_mask(x: np.ndarray) -> bool:
-    return is_float(x) and x.size > 0 and not x.min() > -MASK_FILL / 1.01
-
-
 def kept_exact(graph: Graph, is_narrowed: bool) -> Graph:
     """The graph with `exact` set on the products that stand for integers or make angles.
 
     With a narrow `dtype=`, products of masks are exact too, and those of quantised values are not.
     """
-    nodes = list(graph.walk())
-    if not any(rule_of(node).product for node in nodes):
+    if not any(rule_of(node).product for node in graph.walk()):
         return graph
     floats = {name for name, x in graph.weights.items() if is_float(x) and x.size > 1}
-    wide = counted_tensors(graph, floats) | (_masks(graph, nodes) if is_narrowed else set())
-    stepped = set() if is_narrowed else _stepped(nodes)
-    angles, ends = _plain_angles(graph, nodes, floats), _before_angles_or_integers(graph, nodes)
+    wide = counted_tensors(graph, floats) | (_masks(graph) if is_narrowed else set())
+    stepped = set() if is_narrowed else _stepped(graph)
+    angles, ends = _plain_angles(graph, floats), _before_angles_or_integers(graph)
     exact = cache(partial(dataclasses.replace, exact=True))
 
     def marked(node: Node) -> list[Node]:
@@ -46,18 +41,16 @@ def kept_exact(graph: Graph, is_narrowed: bool) -> Graph:
     return rewrite(graph, marked)
 
 
-def _masks(graph: Graph, nodes: Sequence[Node]) -> set[str]:
-    masks = {name for name, x in graph.weights.items() if x.size < 2**24 and is_mask(x)}
-    for node in nodes:
-        if rule_of(node).folds and not _is_shape(node) and masks.intersection(node.inputs):
-            masks.update(node.writes)
-    return masks
+def _masks(graph: Graph) -> set[str]:
+    floats = (name for name, x in graph.weights.items() if is_float(x) and 0 < x.size < 2**24)
+    masks = (name for name in floats if not graph.weights[name].min() > -MASK_FILL / 1.01)
+    return downstream(graph, masks, lambda node: rule_of(node).folds)
 
 
-def _stepped(nodes: Sequence[Node]) -> set[str]:
+def _stepped(graph: Graph) -> set[str]:
     """The floats that are whole numbers of a quantisation's steps."""
     stepped: set[str] = set()
-    for node in nodes:
+    for node in graph.walk():
         rule = rule_of(node)
         is_moved = (rule.passes_codes or rule.kind == "transpose") and node.inputs[0] in stepped
         if rule.kind == "dequantize" or rule.own_gradient or is_moved:
@@ -65,34 +58,26 @@ def _stepped(nodes: Sequence[Node]) -> set[str]:
     return stepped
 
 
-def _plain_angles(graph: Graph, nodes: Sequence[Node], floats: Collection[str]) -> set[str]:
+def _plain_angles(graph: Graph, floats: Collection[str]) -> set[str]:
     """The tensors that lead to a sine or a cosine, and come from at most one of the `floats`."""
-    angles: set[str] = set()
-    for node in reversed(nodes):
-        if kind_of(node) == "periodic" or not angles.isdisjoint(node.writes):
-            angles.update(() if _is_shape(node) else node.inputs)
-    weighted = set(floats)
-    for node in nodes if angles else ():
-        if not _is_shape(node) and not weighted.isdisjoint(node.reads):
-            weighted.update(node.writes)
-    return angles and angles - (weighted - sole_weights(graph, floats).keys())
+    ends = [name for node in graph.walk() if kind_of(node) == "periodic" for name in node.inputs]
+    if not ends:
+        return set()
+    mixed = downstream(graph, floats, lambda _: True) - sole_weights(graph, floats).keys()
+    return upstream(graph, ends, lambda node: node.inputs) - mixed
 
 
-def _before_angles_or_integers(graph: Graph, nodes: Sequence[Node]) -> set[str]:
+def _before_angles_or_integers(graph: Graph) -> set[str]:
     """The tensors that reach a sine, a cosine or a cast to integers without meeting other data."""
     found: set[str] = set()
-    for node in reversed(nodes):
+    for node in reversed(list(graph.walk())):
         rule, data = rule_of(node), {x for x in node.inputs if x and x not in graph.weights}
-        target = rule.casts_to(node.attributes) if rule.casts_to else None
+        target = cast_type(node)
         is_end = rule.kind == "periodic" or (target is not None and target.kind in "iu")
         is_step = (rule.elementwise or rule.passes_codes) and not found.isdisjoint(node.writes)
         if is_end or (is_step and len(data) == 1):
             found.update(data)
     return found
-
-
-def _is_shape(node: Node) -> bool:
-    return bool(node.rule and node.rule.shape_only)
 
 
 def counted_tensors(graph: Graph, floats: Collection[str]) -> set[str]:
@@ -104,7 +89,7 @@ def counted_tensors(graph: Graph, floats: Collection[str]) -> set[str]:
     counted = {*integers, *small}
     for node in graph.walk():
         is_pure = node.rule and not (node.subgraphs or node.rule.foreign or node.rule.buffers)
-        if _is_shape(node) or (is_pure and counted.issuperset(node.reads)):
+        if is_shape_only(node) or (is_pure and counted.issuperset(node.reads)):
             counted.update(node.writes)
     return counted
 
@@ -119,7 +104,7 @@ def sole_weights(graph: Graph, floats: Collection[str]) -> dict[str, str]:
     source_of = {name: name for name in floats}
     mixed: set[str] = set()
     for node in graph.walk():
-        reads = () if _is_shape(node) else node.reads
+        reads = () if is_shape_only(node) else node.reads
         sources = {source_of[name] for name in reads if name in source_of}
         if len(sources) > 1 or not mixed.isdisjoint(reads):
             mixed.update(node.writes)

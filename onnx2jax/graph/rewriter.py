@@ -3,14 +3,11 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rule import Rule
-
-Wrapper = Callable[..., Any]
-"""`wrapper(function, *inputs, **attributes)` computes a node by means of its rule's function."""
 
 
 def rewrite(graph: Graph, change: Callable[[Node], Iterable[Node]]) -> Graph:
@@ -20,23 +17,24 @@ def rewrite(graph: Graph, change: Callable[[Node], Iterable[Node]]) -> Graph:
     return graph.replace(nodes=tuple(nodes))
 
 
+def renamed(old: Iterable[str], names: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(names.get(name, name) for name in old)
+
+
 def redirected(graph: Graph, names: Mapping[str, str]) -> Graph:
     """The graph with every read of a key of `names` redirected to the name that it maps to."""
-
-    def moved(reads: Iterable[str]) -> tuple[str, ...]:
-        return tuple(names.get(name, name) for name in reads)
 
     def change(node: Node) -> Node:
         if names.keys().isdisjoint(node.reads):
             return node
         node = node.with_subgraphs(partial(redirected, names=names))
-        return dataclasses.replace(node, inputs=moved(node.inputs))
+        return dataclasses.replace(node, inputs=renamed(node.inputs, names))
 
     specs = {new: dataclasses.replace(graph.spec(old), name=new) for old, new in names.items()}
     return graph.replace(
         nodes=tuple(map(change, graph.nodes)),
-        outputs=moved(graph.outputs),
-        updates=dict(zip(graph.updates, moved(graph.updates.values()), strict=True)),
+        outputs=renamed(graph.outputs, names),
+        updates={weight: names.get(name, name) for weight, name in graph.updates.items()},
         specs={**graph.specs, **specs},
     )
 
@@ -64,22 +62,19 @@ def use_counts(graph: Graph) -> Counter[str]:
     return counts
 
 
-class Wrapping:
-    """Gives a node a rule that computes through a wrapper, with the same facts and signature."""
+def wrapping(wrapper: Callable[..., Any]) -> Callable[[Node], Node]:
+    """A function that makes a node compute `wrapper(function, *inputs, **attributes)`.
 
-    def __init__(self, wrapper: Wrapper) -> None:
-        self._wrapper = wrapper
-        self._rules: dict[Rule, Rule] = {}
+    Here `function` is that of the node's rule. The new rule keeps the facts and the signature.
+    """
 
-    def __call__(self, node: Node) -> Node:
-        rule = rule_of(node)
-        if rule not in self._rules:
+    @cache
+    def wrapped(rule: Rule) -> Rule:
+        @wraps(rule.function)
+        def function(*inputs: Any, **attributes: Any) -> Any:
+            count = rule.takes_context
+            return wrapper(partial(rule.function, *inputs[:count]), *inputs[count:], **attributes)
 
-            @wraps(rule.function)
-            def function(*inputs: Any, **attributes: Any) -> Any:
-                count = rule.takes_context
-                inner = partial(rule.function, *inputs[:count])
-                return self._wrapper(inner, *inputs[count:], **attributes)
+        return dataclasses.replace(rule, function=function)
 
-            self._rules[rule] = dataclasses.replace(rule, function=function)
-        return dataclasses.replace(node, rule=self._rules[rule])
+    return lambda node: dataclasses.replace(node, rule=wrapped(rule_of(node)))

@@ -6,6 +6,7 @@ from onnx2jax.errors import ModelError, UnsupportedError
 from onnx2jax.graph.analysis import flowing_tensors
 from onnx2jax.graph.dtypes import check_supported
 from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.rewriter import rule_of
 
 
 def unsupported_operators(graph: Graph) -> Counter[str]:
@@ -15,9 +16,7 @@ def unsupported_operators(graph: Graph) -> Counter[str]:
 def validate(graph: Graph) -> None:
     if unknown := unsupported_operators(graph):
         first = next(node for node in graph.walk() if node.rule is None)
-        counts = ", ".join(
-            f"{name} ({n} node{'s' * (n > 1)})" for name, n in sorted(unknown.items())
-        )
+        counts = ", ".join(f"{op} ({n} node{'s' * (n > 1)})" for op, n in sorted(unknown.items()))
         raise UnsupportedError(
             f"unsupported operators: {counts}. The first is {first}. Give each a lowering with "
             f"rules={{('{first.domain}', '{first.op}'): function}}, or cut the graph around them "
@@ -25,8 +24,7 @@ def validate(graph: Graph) -> None:
         )
     seen = set()
     for node in graph.walk():
-        rule = node.rule
-        assert rule is not None
+        rule = rule_of(node)
         usage = (rule, len(node.inputs), *node.attributes)
         if usage not in seen:
             seen.add(usage)

@@ -1,7 +1,7 @@
 """Keeps the assertions that a graph's results wait for, without changing the rest of the graph."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from onnx2jax.errors import warn
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.order import prune
-from onnx2jax.graph.rewriter import redirected, rewrite
+from onnx2jax.graph.rewriter import redirected, renamed, rewrite
 from onnx2jax.graph.rule import Rule
 from onnx2jax.graph.static import Value
 from onnx2jax.graph.tokens import AFTER, after, is_token, joined
@@ -91,18 +91,17 @@ def _own_graph(node: Node, token: str, private: Mapping[str, Node]) -> Graph:
     graph = prune(Graph(tuple(found), (), (token,)))
     own = {name for x in graph.walk() for name in x.writes}
     own.update(name for x in graph.walk() for inner in x.subgraphs for name in inner.inputs)
-    return _renamed({name: f"{token}/{name}" for name in own}, graph)
+    return _copy(graph, {name: f"{token}/{name}" for name in own})
 
 
-def _renamed(names: Mapping[str, str], graph: Graph) -> Graph:
-    def changed(old: Iterable[str]) -> tuple[str, ...]:
-        return tuple(names.get(name, name) for name in old)
+def _copy(graph: Graph, names: Mapping[str, str]) -> Graph:
+    def copy(node: Node) -> Node:
+        inputs, outputs = renamed(node.inputs, names), renamed(node.outputs, names)
+        node = node.with_subgraphs(partial(_copy, names=names))
+        return dataclasses.replace(node, inputs=inputs, outputs=outputs)
 
-    def renamed(node: Node) -> Node:
-        node = node.with_subgraphs(partial(_renamed, names))
-        return dataclasses.replace(node, inputs=changed(node.inputs), outputs=changed(node.outputs))
-
-    return Graph(tuple(map(renamed, graph.nodes)), changed(graph.inputs), changed(graph.outputs))
+    nodes = tuple(map(copy, graph.nodes))
+    return Graph(nodes, renamed(graph.inputs, names), renamed(graph.outputs, names))
 
 
 def _run(ctx: Context, *, check: Graph) -> Value:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from onnx2jax.graph.graph import Graph, Node
-from onnx2jax.graph.rewriter import Wrapping, rewrite, rule_of, use_counts
+from onnx2jax.graph.rewriter import rewrite, rule_of, use_counts, wrapping
 from onnx2jax.jax_support.kernel import materialized
 
 LARGE = 4096
@@ -19,7 +19,7 @@ LARGE = 4096
 def keep_shared_results(graph: Graph) -> Graph:
     counts = use_counts(graph)
     multiplied = {name for node in graph.walk() if rule_of(node).product for name in node.inputs}
-    kept = Wrapping(_kept)
+    kept = wrapping(_kept)
 
     def change(node: Node) -> list[Node]:
         is_shared = any(name in multiplied and counts[name] > 1 for name in node.writes)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from onnx2jax.graph.analysis import upstream
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.registry import alias
 from onnx2jax.graph.static import Env, is_static
@@ -13,12 +14,9 @@ from onnx2jax.runtime.interpreter import evaluate, interpret
 
 def take_fixed_branches(graph: Graph, constants: Mapping[str, np.ndarray]) -> Graph:
     """The graph with each choice that `constants` decide replaced by its branch, but unpruned."""
-    deciding: set[str] = set()
-    for node in reversed(list(graph.walk())):
-        if node.rule and node.rule.chooses:
-            deciding.update(node.inputs[:1])
-        elif node.rule and node.rule.folds and not deciding.isdisjoint(node.writes):
-            deciding.update(node.inputs)
+    choices = (node for node in graph.walk() if node.rule and node.rule.chooses)
+    conditions = (name for node in choices for name in node.inputs[:1])
+    deciding = upstream(graph, conditions, lambda n: n.inputs if n.rule and n.rule.folds else ())
     env: Env = {name: x for name, x in constants.items() if name in deciding}
 
     def taken(nodes: Sequence[Node]) -> Iterator[Node]:

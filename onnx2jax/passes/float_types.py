@@ -15,7 +15,7 @@ from onnx2jax.errors import InputError
 from onnx2jax.graph import analysis, static
 from onnx2jax.graph.dtypes import X64_ADVICE
 from onnx2jax.graph.graph import Graph, Node, TensorSpec
-from onnx2jax.graph.rewriter import Wrapping, internal, rewrite, rule_of
+from onnx2jax.graph.rewriter import internal, renamed, rewrite, rule_of, wrapping
 from onnx2jax.graph.rule import Rule
 from onnx2jax.jax_support.equations import CALLS, bind, inner_jaxprs
 from onnx2jax.jax_support.faults import reported, watched
@@ -51,25 +51,20 @@ def in_float32(graph: Graph) -> Graph:
     """The graph computing in float32 where it has float64. Its weights keep their types."""
     types: list[Any] = [x.dtype for x in graph.weights.values()]
     types += [spec.dtype for spec in graph.specs.values()]
-    for node in graph.walk():
-        casts_to = rule_of(node).casts_to
-        types += [casts_to(node.attributes)] if casts_to else []
+    types += map(analysis.cast_type, graph.walk())
     return _retyped(graph, _NARROWER) if any(x in _NARROWER for x in types) else graph
 
 
 def _retyped(graph: Graph, types: Types) -> Graph:
     """The graph in the new types. Sizes keep theirs, since other roundings could change them."""
     sizes = analysis.shape_arithmetic(graph)
-    wrapping = cache(lambda rule: Wrapping(partial(_compute, types, rule)))
-
+    retyping = cache(lambda rule: wrapping(partial(_compute, types, rule)))
     kept = {n: internal(n, "own type") for node in graph.walk() for n in node.writes if n in sizes}
 
     def change(node: Node) -> Iterator[Node]:
         rule = rule_of(node)
         if not kept.keys().isdisjoint(node.writes):
-            inputs, outputs = (
-                tuple(kept.get(n, n) for n in x) for x in (node.inputs, node.outputs)
-            )
+            inputs, outputs = renamed(node.inputs, kept), renamed(node.outputs, kept)
             yield dataclasses.replace(node, inputs=inputs, outputs=outputs)
         counts = rule.casts_to and rule.casts_to(node.attributes) not in types
         inputs = tuple(
@@ -81,7 +76,7 @@ def _retyped(graph: Graph, types: Types) -> Graph:
             for key, x in node.attributes.items()
         }
         node = dataclasses.replace(node, inputs=inputs, attributes=attributes)
-        yield wrapping(rule)(node.with_subgraphs(with_new_specs))
+        yield retyping(rule)(node.with_subgraphs(with_new_specs))
 
     def with_new_specs(graph: Graph) -> Graph:
         specs = {n: x if n in sizes else _new_type(types, x) for n, x in graph.specs.items()}
@@ -104,9 +99,8 @@ def _converted(types: Types, x: Any) -> Any:
 
 
 def _all_converted(types: Types, values: Any) -> Any:
-    return jax.tree.map(
-        partial(_converted, types), values, is_leaf=lambda x: isinstance(x, Mapping)
-    )
+    convert = partial(_converted, types)
+    return jax.tree.map(convert, values, is_leaf=lambda x: isinstance(x, Mapping))
 
 
 def _compute(

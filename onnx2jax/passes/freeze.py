@@ -68,20 +68,17 @@ def _preparations(node: Node, setup: Setup) -> Iterator[tuple[int, Node]]:
     for slot in filter(named.__contains__, rule.prepare):
         index, name = named[slot]
         step = _preparing(rule.prepare[slot], setup.dtype if rule.may_narrow else None)
-        _, *others = (p for p in inspect.signature(rule.prepare[slot]).parameters.values())
+        _, *others = inspect.signature(rule.prepare[slot]).parameters.values()
         inputs = [named.get(p.name, (0, ""))[1] for p in others if p.kind is not p.KEYWORD_ONLY]
         attributes = {p.name: node.attributes[p.name] for p in others if p.name in node.attributes}
         output = f"{name} (prepared as {slot} of {node.writes[0]})"
-        label = node.name or node.writes[0]
-        yield (
-            index,
-            Node(label, f"{node.op}'s weights", (name, *inputs), (output,), attributes, step),
-        )
+        label, op = node.name or node.writes[0], f"{node.op}'s weights"
+        yield index, Node(label, op, (name, *inputs), (output,), attributes, step)
 
 
 @functools.cache
 def _preparing(function: Callable[..., Any], dtype: Any) -> Rule:
-    return Rule(
-        lambda *inputs, **settings: prepared(inputs[0], function(*inputs, **settings), dtype),
-        typed=True,
-    )
+    def prepare(*inputs: Any, **settings: Any) -> Any:
+        return prepared(inputs[0], function(*inputs, **settings), dtype)
+
+    return Rule(prepare, typed=True)

@@ -12,13 +12,13 @@ import jax
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.graph.graph import Graph, Node
-from onnx2jax.graph.rewriter import Wrapping, rewrite, rule_of
+from onnx2jax.graph.rewriter import rewrite, rule_of, wrapping
 from onnx2jax.numerics.spatial.channels import channels_first, channels_last, with_channels_last
 
 
 def keep_channels_last(graph: Graph) -> Graph:
     images: set[str] = set()
-    elementwise, along_axis = Wrapping(_elementwise), Wrapping(_along_axis)
+    elementwise, along_axis = wrapping(_elementwise), wrapping(_along_axis)
 
     def change(node: Node) -> list[Node]:
         rule = rule_of(node)

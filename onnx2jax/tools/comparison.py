@@ -124,10 +124,8 @@ class _Pair:
         among = [*self.whole.inputs, *self.whole.overridable]
         names = edits.resolve(self.whole, "feeds", given, among)
         specs = {**self.whole.specs, **self.graph.specs}
-        return {
-            name: as_declared(x, specs.get(name) or TensorSpec(name))
-            for name, x in zip(names, given.values(), strict=True)
-        }
+        pairs = zip(names, given.values(), strict=True)
+        return {name: as_declared(x, specs.get(name) or TensorSpec(name)) for name, x in pairs}
 
     def theirs(self, outputs: Sequence[str]) -> oracles.Oracle:
         names = list(dict.fromkeys([*outputs, *self.draws]))

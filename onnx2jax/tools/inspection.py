@@ -42,13 +42,15 @@ def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) ->
     groups: dict[str, Any] = {"weights": graph.weights}
     if model:
         groups = {"params": model.params, "buffers": model.buffers}
+    # Nodes that only pass an assertion on are not the model's own.
+    own = (node for node in graph.walk() if node.domain or not all(map(is_internal, node.writes)))
     each = {"params": _each_weight(graph, roles)} if each_weight else {}
     return each | {
         "format": source.format,
         "inputs": specs(graph.inputs),
         "outputs": specs(graph.outputs),
         "weights": {role: totals(weights) for role, weights in groups.items()},
-        "operators": dict(Counter(_operators(graph)).most_common()),
+        "operators": dict(Counter(node.operator for node in own).most_common()),
         "unsupported": dict(sorted(unsupported.items())),
         "jit": _fits_in_jit(model) if model else {"fits": None, "why": "operators are unsupported"},
     }
@@ -107,9 +109,3 @@ def as_text(facts: Mapping[str, Any]) -> str:
         nodes = listed(x["nodes"]) or "no node"
         rows.append((x["role"], f"{x['name']}: {x['dtype']}{list(x['shape'])}, in {nodes}"))
     return "\n".join(printable(f"{label:12} {text}") for label, text in rows)
-
-
-def _operators(graph: Graph) -> list[str]:
-    """Each node's operator, leaving out the nodes that only pass an assertion on."""
-    own = (node for node in graph.walk() if node.domain or not all(map(is_internal, node.writes)))
-    return [node.operator for node in own]

@@ -67,7 +67,8 @@ class NodeBench:
                     limit += self._slack(node, env, got, name)
                 if errors[name] > limit:
                     return first if node.name else node, errors
-            env |= got | {name: _like(x, got[name]) for name, x in want.items()}
+            # The other runtime holds strings and sequences its own way, so those stay ours.
+            env |= got | {name: np.asarray(x) for name, x in want.items() if _is_numeric(got[name])}
         return None, errors
 
     def spread(self, errors: Errors) -> Errors:
@@ -76,9 +77,8 @@ class NodeBench:
         def outputs(noise: Errors) -> list[Value]:
             env = dict(self._given)
             for node in self._nodes:
-                env |= {
-                    n: self._jittered(x, noise.get(n, 0)) for n, x in self._run(node, env).items()
-                }
+                for name, x in self._run(node, env).items():
+                    env[name] = self._jittered(x, noise.get(name, 0))
             return [env[name] for name in self._graph.outputs]
 
         plain = outputs({})
@@ -111,14 +111,12 @@ class NodeBench:
         names: dict[Any, str] = dict(zip(own.inputs, node.inputs, strict=True))
         sizes = {x for i, x in enumerate(own.inputs) if rule.slot(i) in rule.static}
         values: Env = {name: env[names.get(name, name)] for name in own.reads}
-        arrays = {
-            k: x for k, x in values.items() if isinstance(x, np.ndarray) and not is_host_only(x)
-        }
+        fixed = {key for key in values if names.get(key, key) in self._fixed}
         known = {
             key: x
-            for key, x in arrays.items()
-            if key in sizes
-            or (x.size <= SMALL and names.get(key, key) in self._fixed and not is_float(x))
+            for key, x in values.items()
+            if _is_numeric(x)
+            if key in sizes or (key in fixed and x.size <= SMALL and not is_float(x))
         }
         values = {key: x for key, x in values.items() if key not in known}
         with jax.enable_x64(True):  # A node is inside the model, so its results stay wide.
@@ -150,7 +148,5 @@ def _epsilon(x: Value) -> float:
     return float(jnp.finfo(x.dtype).eps) if isinstance(x, np.ndarray) and is_float(x) else 0
 
 
-def _like(theirs: Any, ours: Value) -> Value:
-    """The other runtime's array. For strings and sequences, which it holds its own way, ours."""
-    is_numeric = isinstance(ours, np.ndarray) and not is_host_only(ours)
-    return np.asarray(theirs) if is_numeric else ours
+def _is_numeric(x: Value) -> bool:
+    return isinstance(x, np.ndarray) and not is_host_only(x)

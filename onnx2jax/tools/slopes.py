@@ -1,7 +1,7 @@
 """Compares a model's gradients with finite differences, and finds the nodes that block them."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from onnx2jax.errors import InputError, listed
+from onnx2jax.graph.analysis import upstream
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.model.convert import convert
@@ -61,16 +62,17 @@ def compare(source: Any, options: Mapping[str, Any], feeds: Arrays, tolerance: f
     groups |= {"params": list(model.params)} if model.params else {}
     if not groups:
         raise InputError("the model has no float input and no params, so it has no gradient")
-    run = partial(_floats, model, feeds)
+    run = partial(_floats, model, feeds, ())
+    everything = partial(_floats, model, feeds, list(graph.producers))
     direction = {name: rng.normal(size=x.shape) * _size(x) for name, x in point.items()}
 
-    outputs, pull = jax.vjp(partial(run, ()), point)
+    outputs, pull = jax.vjp(run, point)
     weights = {n: rng.normal(size=y.shape) * np.isfinite(y) / _size(y) for n, y in outputs.items()}
     (gradient,) = pull(weights)
     direction |= _balanced({name: direction[name] for name in model.params}, gradient)
 
     def error(names: Sequence[str], step: float) -> float:
-        change = _difference(partial(run, ()), point, {n: direction[n] for n in names}, step)
+        change = _difference(run, point, {n: direction[n] for n in names}, step)
         terms = np.concatenate([[], *(np.ravel(weights[n] * change[n]) for n in change)])
         slope = sum(np.vdot(gradient[name], direction[name]) for name in names)
         found = abs(slope - terms.sum()) / max(float(np.linalg.norm(terms)), abs(slope), 1e-9)
@@ -80,7 +82,6 @@ def compare(source: Any, options: Mapping[str, Any], feeds: Arrays, tolerance: f
     for label, names in groups.items():
         errors[label], steps[label] = min((error(names, step), step) for step in STEPS)
 
-    everything = partial(run, list(graph.producers))
     designed: dict[str, None] = {}
     for label in (label for label in groups if errors[label] > tolerance):
         moved = {name: direction[name] for name in groups[label]}
@@ -95,7 +96,7 @@ def compare(source: Any, options: Mapping[str, Any], feeds: Arrays, tolerance: f
         designed |= dict.fromkeys(map(str, sources))
 
     zero = [name for name, g in gradient.items() if not np.any(g)]
-    flat = _difference(partial(run, ()), point, direction, STEPS[0])
+    flat = _difference(run, point, direction, STEPS[0])
     still = [name for name in graph.outputs if not np.any(flat.get(name, 0)) and not designed]
     tangents = _tangents(everything, point, direction) if zero or still else {}
     blocked = _causes(graph, zero, still, tangents)
@@ -152,27 +153,18 @@ def _causes(
         if moving.intersection(node.reads) and moving.isdisjoint(node.writes)
         if not (rule_of(node).shape_only or rule_of(node).twin_at)
     ]
-    before = {node: _ancestors(graph, node.reads) for node in stops}
+    before = {node: upstream(graph, node.reads) for node in stops}
     causes = {name: [str(node) for node in stops if name in before[node]] for name in sources}
     for name in outputs:
-        earlier = _ancestors(graph, [name])
+        earlier = upstream(graph, [name])
         if nodes := [str(node) for node in stops if earlier.intersection(node.writes)]:
             causes[name] = nodes
     return causes
 
 
-def _ancestors(graph: Graph, names: Collection[str]) -> set[str]:
-    """The named tensors, and all whose values reach them."""
-    found = set(names)
-    for node in reversed(graph.nodes):
-        if found.intersection(node.writes) and not rule_of(node).shape_only:
-            found.update(node.reads)
-    return found
-
-
 def _is_by_design(graph: Graph, node: Node) -> bool:
     """Whether the node has a gradient of its own, or passes one straight through a quantisation."""
     inside = [rule_of(inner) for inner in Graph((node,), (), ()).walk()]
-    earlier = (graph.producers.get(name) for name in _ancestors(graph, node.reads))
+    earlier = (graph.producers.get(name) for name in upstream(graph, node.reads))
     is_quantised = any(rule_of(other).twin_at for other in earlier if other)
     return is_quantised or any(rule.own_gradient or rule.codes for rule in inside)

@@ -53,6 +53,4 @@ def _angle_tables(graph: Graph, learnable: Collection[str]) -> set[str]:
         return cos.shape == sin.shape and np.allclose(np.hypot(cos, sin, dtype=float), 1, 2e-2)
 
     pairs = itertools.product(starts_with(1), starts_with(0))
-    return {
-        name for pair in pairs if is_pair(*map(graph.weights.__getitem__, pair)) for name in pair
-    }
+    return {x for a, b in pairs if is_pair(graph.weights[a], graph.weights[b]) for x in (a, b)}

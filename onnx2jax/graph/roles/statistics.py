@@ -49,12 +49,10 @@ def folded_statistics(graph: Graph) -> set[str]:
     powers = _powers(graph)
     centred, squared, followed = _centred(graph, powers), set[str](), set[str]()
     for node in graph.walk():
-        kind = kind_of(node)
+        kind, is_layer = kind_of(node), node.rule and node.rule.product
         if kind == "power" or (kind == "multiply" and len(node.reads) == 1):
             squared.update(node.inputs)
-        elif (kind == "add" and any(map(powers.get, node.inputs))) or (
-            node.rule and node.rule.product
-        ):
+        elif is_layer or (kind == "add" and any(map(powers.get, node.inputs))):
             followed.update(node.inputs)
     found: set[str] = set()
     for name, (mean, factor) in centred.items():
@@ -88,9 +86,8 @@ def _powers(graph: Graph) -> dict[str, Powers]:
         if kind in _EXPONENTS:
             return _product({}, operands[0], _EXPONENTS[kind])
         if kind == "power":
-            exponent = (
-                scalars.get(node.inputs[-1], np.zeros(())) if node.inputs[1:] else np.array(2.0)
-            )
+            stated = scalars.get(node.inputs[-1], np.zeros(()))
+            exponent = stated if node.inputs[1:] else np.array(2.0)
             return _product({}, operands[0], exponent.item() if is_float(exponent) else 0)
         # An epsilon is added, or is a lower bound.
         large = [name for name in node.reads if name not in scalars]

@@ -79,10 +79,8 @@ def uses_of(graph: Graph) -> dict[str, set[Use]]:
         """Whether the node adds to a product that has one output feature."""
         before = [producers[name] for name in node.inputs if name in producers]
         factors = (name for p in before if kind_of(p) == "matmul" for name in p.inputs[1:])
-        weights = map(graph.weights.get, factors)
-        return kind_of(node) == "add" and any(
-            w is not None and w.shape[-1:] == (1,) for w in weights
-        )
+        shapes = (graph.weights[name].shape for name in factors if name in graph.weights)
+        return kind_of(node) == "add" and any(shape[-1:] == (1,) for shape in shapes)
 
     for node in reversed(nodes):
         inherited = set().union(*(used_as[name] for name in node.writes)) & {"buffer", "learnt"}
