@@ -59,8 +59,7 @@ def local_response_norm(
     wide = widened(x)
     window = [size if a == axis % x.ndim else 1 for a in range(x.ndim)]
     padding, ones = [((n - 1) // 2, n // 2) for n in window], [1] * x.ndim
-    squares = jnp.square(wide)[None, ..., None]
-    sums = sum_pool(squares, window, strides=ones, padding=padding, dilations=ones)[0, ..., 0]
+    sums = sum_pool(jnp.square(wide)[None, ..., None], window, ones, padding, ones)[0, ..., 0]
     return (wide * (bias + alpha * sums) ** -beta).astype(x.dtype)
 
 

@@ -64,9 +64,9 @@ def take(
     return read(readable(x, [axis]), checked(indices, x.shape[axis], from_end))
 
 
-def take_along(x: Array, indices: Integers, axis: int, from_end: bool = True) -> Array:
+def take_along(x: Array, indices: Integers, axis: int) -> Array:
     """One element of `x` for each index. The other axes broadcast."""
-    index = checked(indices, x.shape[axis], from_end)
+    index = checked(indices, x.shape[axis])
     return jnp.take_along_axis(readable(x, [axis % x.ndim]), index, axis, mode="clip")
 
 

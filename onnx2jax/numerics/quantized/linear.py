@@ -4,7 +4,7 @@ No tangent flows through a JAX integer, so codes that are computed from floats c
 twin. Results are computed from the codes alone, and only a derivative looks at the twin.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +18,7 @@ from onnx2jax.jax_support.expansion import jvp_of_some
 from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.numerics.quantized.casts import saturating_cast
 from onnx2jax.numerics.spatial import conv
-from onnx2jax.numerics.spatial.windows import Padding, pad
+from onnx2jax.numerics.spatial.windows import Padding, PerAxis, pad
 
 
 class Codes(NamedTuple):
@@ -161,9 +161,9 @@ def convolve(
     b: Factor,
     b_zero: Array | None,
     *,
-    strides: Sequence[int],
+    strides: PerAxis,
     padding: Padding,
-    dilations: Sequence[int],
+    dilations: PerAxis,
     groups: int,
 ) -> Codes:
     """`conv(a - a_zero, b - b_zero)` in int32. Only `b_zero` may vary, by output channel."""
@@ -196,7 +196,5 @@ def _signed(codes: Array, zero_point: Array | None) -> tuple[Array, Array | None
     return shifted, jnp.int32(-128) if zero_point is None else zero_point - 128
 
 
-def _with_twin(
-    result: Array, product: Callable[[Array, Array], Array], a: Array, b: Array
-) -> Codes:
+def _with_twin(result: Array, product: Callable[..., Array], a: Array, b: Array) -> Codes:
     return Codes(result, with_slope_of(product, result.astype(jnp.float32), a, b))

@@ -1,6 +1,7 @@
 """Matrices that stay in a few bits for each entry, with a scale for each block of rows."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.compat import firm_checkpoint
 from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.numerics.dense import Matrix
 from onnx2jax.numerics.elementwise import widened
@@ -92,14 +93,10 @@ def product(x: Array, w: Array | Matrix | Packed) -> Array:
 
 
 def _by_decoding(x: Array, w: Packed) -> Array:
-    return compat.firm_checkpoint(_decoded_product, x, w)
-
-
-def _decoded_product(x: Array, w: Packed) -> Array:
     # Tied to `x`, the decoding is not lifted out of a loop, which would hold all layers as floats.
     x, w = lax.optimization_barrier((x, w))
     wide = jnp.promote_types(x.dtype, jnp.float32)
     return jnp.matmul(x, w.decoded().astype(x.dtype), preferred_element_type=wide)
 
 
-PACKED_PRODUCT = Kernel("packed_product", _by_decoding, is_packed=True)
+PACKED_PRODUCT = Kernel("packed_product", partial(firm_checkpoint, _by_decoding), is_packed=True)

@@ -25,7 +25,8 @@ def non_max_suppression(
     boxes, scores, iou_threshold, score_threshold = lax.stop_gradient(operands)
     size = scores.shape[0]
     if not isinstance(max_kept, Array):
-        size = max_kept = jax.core.min_dim(size, jax.core.max_dim(_dimension(max_kept), 0))
+        wanted = max_kept if jax.export.is_symbolic_dim(max_kept) else int(max_kept)
+        size = max_kept = jax.core.min_dim(size, jax.core.max_dim(wanted, 0))
     if size == 0:
         return jnp.zeros(0, jnp.int32), jnp.zeros((), jnp.int32)
 
@@ -50,9 +51,8 @@ def non_max_suppression(
         alive = lax.fori_loop(0, -(-count // width), drop_beaten, best > -jnp.inf)
         alive = _greedy(alive, jnp.triu(overlapping(candidates, candidates), 1))
         places = count + jnp.cumsum(alive, dtype=count.dtype) - 1
-        kept = kept.at[jnp.where(alive & (places < limit), places, size)].set(
-            candidates, mode="drop"
-        )
+        slots = jnp.where(alive & (places < limit), places, size)
+        kept = kept.at[slots].set(candidates, mode="drop")
         count = jnp.minimum(places[-1] + 1, limit)
         return kept, count, scores.at[candidates].set(-jnp.inf), best[-1] > -jnp.inf
 
@@ -100,7 +100,3 @@ def suppress_by_class(boxes: Array, scores: Array, *settings: Any) -> tuple[Arra
 
 
 EACH_CLASS = Kernel("each_class", lambda *xs, one: jax.vmap(jax.vmap(one, (None, 0)))(*xs))
-
-
-def _dimension(x: Any) -> Any:
-    return x if jax.export.is_symbolic_dim(x) else int(x)

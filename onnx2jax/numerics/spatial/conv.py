@@ -1,7 +1,7 @@
 """Convolutions of any rank, with channels last."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
@@ -15,7 +15,9 @@ from jax.typing import DTypeLike
 from onnx2jax.jax_support.absorbing import absorbing_multiply
 from onnx2jax.jax_support.expansion import jvp_of_some
 from onnx2jax.jax_support.kernel import Kernel
-from onnx2jax.numerics.spatial.windows import Padding, Window, spread
+from onnx2jax.numerics.spatial.windows import Padding, PerAxis, Window, spread
+
+Convolution = Callable[[Array, Array, Window, int], Array]
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +48,7 @@ def convolve(x: Array, filter: Filter, padding: Padding) -> Array:
 
 
 def plain_conv(
-    x: Array, w: Array, window: Window, groups: int, spacing: Sequence[int] | None = None
+    x: Array, w: Array, window: Window, groups: int, spacing: PerAxis | None = None
 ) -> Array:
     """The convolution as XLA's own operation, after setting the entries of `x` `spacing` apart."""
     if not jnp.issubdtype(x.dtype, jnp.integer):
@@ -56,37 +58,23 @@ def plain_conv(
     return lax.platform_dependent(x, w, cuda=gpu, rocm=gpu, default=partial(_xla_conv, **how))
 
 
-def _xla_conv(
-    x: Array, w: Array, window: Window, groups: int, spacing: Sequence[int] | None
-) -> Array:
-    padding, spacing = window.padding, spacing or [1] * len(window.shape)
-    if any(jax.export.is_symbolic_dim(width) for pair in padding for width in pair):
-        x = spread(x, padding, spacing)
-        padding, spacing = ((0, 0),) * len(padding), [1] * len(padding)
+def _xla_conv(x: Array, w: Array, window: Window, groups: int, spacing: PerAxis | None) -> Array:
+    if any(jax.export.is_symbolic_dim(width) for pair in window.padding for width in pair):
+        x, window, spacing = spread(x, window.padding, spacing), window.unpadded(), None
     last = x.ndim - 1
     layout = (0, last, *range(1, last))
     numbers = lax.ConvDimensionNumbers(layout, (last, last - 1, *range(last - 1)), layout)
-    return lax.conv_general_dilated(
-        x,
-        w,
-        window.strides,
-        padding,
-        tuple(spacing),
-        window.dilations,
-        numbers,
-        feature_group_count=groups,
-        preferred_element_type=_result_type(x),
-    )
+    _, strides, padding, dilations = window
+    conv = partial(lax.conv_general_dilated, preferred_element_type=_result_type(x))
+    return conv(x, w, strides, padding, spacing, dilations, numbers, feature_group_count=groups)
 
 
 def patch_product(
-    x: Array, w: Array, window: Window, groups: int, spacing: Sequence[int] | None = None
+    x: Array, w: Array, window: Window, groups: int, spacing: PerAxis | None = None
 ) -> Array:
     """The convolution as a matrix product, since a GPU has no exact convolution of integers."""
-    rank = len(window.shape)
-    x = spread(x, window.padding, spacing or [1] * rank)
-    counts = window.unpadded().positions(x)
-    counts, outputs = [jax.core.max_dim(n, 0) for n in counts], w.shape[-1]
+    x, rank, outputs = spread(x, window.padding, spacing), len(window.shape), w.shape[-1]
+    counts = [jax.core.max_dim(n, 0) for n in window.unpadded().positions(x)]
     if 0 in (*counts, *w.shape):
         return jnp.zeros((x.shape[0], *counts, outputs), _result_type(x))
     for axis in reversed(range(rank)):
@@ -117,12 +105,7 @@ def reversed_weights(w: Array, groups: int) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
 def absorbing_conv(
-    convolve: Callable[[Array, Array, Window, int], Array],
-    is_transposed: bool,
-    window: Window,
-    groups: int,
-    x: Array,
-    w: Array,
+    convolve: Convolution, is_transposed: bool, window: Window, groups: int, x: Array, w: Array
 ) -> Array:
     """`convolve(x, w, window, groups)`, with an unused NaN in `x` kept out of `w`'s gradient."""
     return convolve(x, w, window, groups)
@@ -150,10 +133,9 @@ def _absorbing_jvp(
     return product(*primals), reduce(lax.add, terms)
 
 
-def _any_in_window(flags: Array, window: Window, spacing: Sequence[int] | None) -> Array:
+def _any_in_window(flags: Array, window: Window, spacing: PerAxis | None) -> Array:
     """Whether each window holds one of `flags[N, *S, C]`, which lie `spacing` apart."""
-    flags = spread(flags, window.padding, spacing or [1] * len(window.shape))
-    return window.unpadded().reduced(flags, False, lax.bitwise_or)
+    return window.unpadded().reduced(spread(flags, window.padding, spacing), False, lax.bitwise_or)
 
 
 def _kernel(name: str, plain: Callable[..., Array], is_transposed: bool) -> Kernel:

@@ -1,7 +1,7 @@
 """Pooling of any rank, with channels last."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -12,19 +12,14 @@ from jax import Array, lax
 
 from onnx2jax.jax_support.kernel import Kernel, materialized
 from onnx2jax.numerics.elementwise import maximum, widened
-from onnx2jax.numerics.spatial.windows import Padding, Window, pad
+from onnx2jax.numerics.spatial.windows import Padding, PerAxis, Window, pad
 
 RUN = 4
 """A window over twice as long is made of runs of this many entries, which its neighbours share."""
 
 
 def max_pool(
-    x: Array,
-    window: Sequence[int],
-    *,
-    strides: Sequence[int],
-    padding: Padding,
-    dilations: Sequence[int],
+    x: Array, window: PerAxis, strides: PerAxis, padding: Padding, dilations: PerAxis
 ) -> Array:
     """The maximum of each window of `x[N, *S, C]`. The first of equals gets the gradient."""
     return MAX_POOL(x, window=Window.of(window, strides, padding, dilations))[0]
@@ -41,13 +36,7 @@ SUM_POOL = Kernel("sum_pool", lambda x, window: window.reduced(x, np.zeros((), x
 
 
 def argmax_pool(
-    x: Array,
-    labels: Array,
-    window: Sequence[int],
-    *,
-    strides: Sequence[int],
-    padding: Padding,
-    dilations: Sequence[int],
+    x: Array, labels: Array, window: PerAxis, strides: PerAxis, padding: Padding, dilations: PerAxis
 ) -> Array:
     """The integer label of each window's maximum, and the least label among equals."""
 
@@ -63,12 +52,7 @@ def argmax_pool(
 
 
 def sum_pool(
-    x: Array,
-    window: Sequence[int],
-    *,
-    strides: Sequence[int],
-    padding: Padding,
-    dilations: Sequence[int],
+    x: Array, window: PerAxis, strides: PerAxis, padding: Padding, dilations: PerAxis
 ) -> Array:
     at = Window.of(window, strides, padding, dilations)
     return SUM_POOL(widened(x), window=at)[0].astype(x.dtype)
@@ -76,15 +60,14 @@ def sum_pool(
 
 def average_pool(
     x: Array,
-    window: Sequence[int],
-    *,
-    strides: Sequence[int],
+    window: PerAxis,
+    strides: PerAxis,
     padding: Padding,
-    dilations: Sequence[int],
+    dilations: PerAxis,
     count_padding: bool | Padding = False,
 ) -> Array:
     """The mean of each window. `count_padding` may also be the part of the padding to count."""
-    sums = sum_pool(widened(x), window, strides=strides, padding=padding, dilations=dilations)
+    sums = sum_pool(widened(x), window, strides, padding, dilations)
     if isinstance(count_padding, int):
         count_padding = padding if count_padding else [(0, 0)] * len(window)
     counts: Any = 1

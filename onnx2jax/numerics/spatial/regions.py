@@ -18,6 +18,9 @@ from onnx2jax.numerics import loops
 from onnx2jax.numerics.elementwise import clamp, maximum
 from onnx2jax.numerics.spatial.resize import LINEAR, neighbours
 
+Read = Callable[[Array, Any, Array], Array]
+Merge = Callable[[Array, Array, Array], Array]
+
 
 def roi_align(
     x: Array,
@@ -32,6 +35,7 @@ def roi_align(
 
     The maximum is over the samples' weighted corners, as ONNX and Caffe2 define it.
     """
+    combine = jnp.add if average else maximum
     if samples > 0:
         counts = jnp.full(sizes.shape, samples, jnp.int32)
     else:
@@ -50,14 +54,14 @@ def roi_align(
             for i, u in rows
             for j, v in columns
         ]
-        return reduce(jnp.add if average else maximum, corners)
+        return reduce(combine, corners)
 
     regions = images, starts, sizes, counts
     y = jnp.full((counts.shape[0], *bins, x.shape[-1]), 0 if average else -jnp.inf, x.dtype)
 
     def step(trip: Array, y: Array) -> Array:
         place = jnp.broadcast_to(jnp.stack(jnp.divmod(trip, samples)), counts.shape)
-        return (jnp.add if average else maximum)(y, read(x, regions, place))
+        return combine(y, read(x, regions, place))
 
     if samples > 0:
         y = lax.fori_loop(np.int32(0), np.int32(samples**2), step, vary_together(y, x, regions))
@@ -91,14 +95,7 @@ def roi_max_pool(
     return jnp.where(heights[:, :, None, None] * widths[:, None, :, None] > 0, y, 0)
 
 
-def _fold(
-    read: Callable[[Array, Any, Array], Array],
-    x: Array,
-    regions: Any,
-    counts: Array,
-    merge: Callable[[Array, Array, Array], Array],
-    y: Array,
-) -> Array:
+def _fold(read: Read, x: Array, regions: Any, counts: Array, merge: Merge, y: Array) -> Array:
     """Merges into `y` what `read` gives at each place of each region's grid of `counts`.
 
     The places of all regions form one queue, so that a large region keeps no other waiting.

@@ -16,10 +16,7 @@ from onnx2jax.numerics.spatial.resize import LINEAR, Interpolant, neighbours
 
 
 def sample(
-    x: Array,
-    points: Sequence[Array],
-    kernel: Interpolant | None = LINEAR,
-    padding: str = "zeros",
+    x: Array, points: Sequence[Array], kernel: Interpolant | None = LINEAR, padding: str = "zeros"
 ) -> Array:
     """The values of `x[*S, C]` at points, given as one array of coordinates for each axis.
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jax.typing import ArrayLike
 
 Padding = Sequence[tuple[Any, Any]]
 """A (low, high) pair for each spatial axis. The sizes may be symbolic."""
+
+PerAxis = Sequence[int]
 
 MAX_TAPS = 64
 """More would make too long a program if each were a slice of its own."""
@@ -27,13 +29,7 @@ class Window(NamedTuple):
     dilations: tuple[int, ...]
 
     @classmethod
-    def of(
-        cls,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        padding: Padding,
-        dilations: Sequence[int],
-    ) -> "Window":
+    def of(cls, shape: PerAxis, strides: PerAxis, padding: Padding, dilations: PerAxis) -> Self:
         pairs = tuple((low, high) for low, high in padding)
         return cls(tuple(shape), tuple(strides), pairs, tuple(dilations))
 
@@ -92,9 +88,9 @@ class Window(NamedTuple):
         sizes = [*x.shape[1:], *self.positions(x)]
         return all(not jax.export.is_symbolic_dim(n) and n > 0 for n in sizes)
 
-    def taps(self, x: Array, fill: ArrayLike = 0) -> list[Array]:
+    def taps(self, x: Array) -> list[Array]:
         """For each entry of the window in turn, what it covers at all places."""
-        counts, x = self.positions(x), pad(x, self.padding, fill)
+        counts, x = self.positions(x), pad(x, self.padding)
         if max(self.shape) > 1:  # XLA would compute `x` again for each tap.
             x = lax.optimization_barrier(x)
         lengths = [(n - 1) * stride + 1 for n, stride in zip(counts, self.strides, strict=True)]
@@ -147,23 +143,20 @@ def pad(x: Array, padding: Padding, fill: ArrayLike = 0) -> Array:
     return lax.pad(x, jnp.asarray(fill, x.dtype), widths) if any(map(any, padding)) else x
 
 
-def spread(x: Array, padding: Padding, spacing: Sequence[int]) -> Array:
-    """`x` with zeros around its spatial axes, and between entries that are set `spacing` apart."""
-    widths = [(*pair, step - 1) for pair, step in zip(padding, spacing, strict=True)]
+def spread(x: Array, padding: Padding, spacing: PerAxis | None) -> Array:
+    """`x` with zeros around its spatial axes, and between entries if a `spacing` is given."""
+    steps = spacing or [1] * len(padding)
+    widths = [(*pair, step - 1) for pair, step in zip(padding, steps, strict=True)]
     return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *widths, (0, 0, 0)])
 
 
-def spans(window: Sequence[int], dilations: Sequence[int]) -> list[int]:
+def spans(window: PerAxis, dilations: PerAxis) -> list[int]:
     """The lengths that a dilated window covers."""
     return [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations, strict=True)]
 
 
 def same_padding(
-    sizes: Sequence[Any],
-    window: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    upper: bool = True,
+    sizes: Sequence[Any], window: PerAxis, strides: PerAxis, dilations: PerAxis, upper: bool = True
 ) -> Padding:
     """The padding that gives `ceil(size / stride)` results. An odd entry goes high if `upper`."""
     totals = [

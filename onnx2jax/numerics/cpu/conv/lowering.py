@@ -74,12 +74,12 @@ def conv_transpose(
 ) -> Array:
     """The transposed convolution with no products by zero: usually one `conv` for each phase."""
     sizes = window.covered(x)
-    is_concrete = all(isinstance(n, int) and n > 0 for n in (*x.shape[1:], *sizes))
-    if _takes(w, x) and is_concrete and _multiplies_first(w, window):
+    is_taken = _takes(w, x) and all(isinstance(n, int) and n > 0 for n in (*x.shape[1:], *sizes))
+    if is_taken and _multiplies_first(w, window):
         if ready:
             return _overlapped(x, ready[()], window, groups)
         return absorbing_conv(_overlapped_by_weights, True, window, groups, x, w)
-    if not (_takes(w, x) and is_concrete and _goes_by_phases(window)):
+    if not (is_taken and _goes_by_phases(window)):
         return absorbing_conv(plain_conv_transpose, True, window, groups, x, w)
     counts = [-(-size // stride) for size, stride in zip(sizes, window.strides, strict=True)]
     w = reversed_weights(w, groups)
@@ -110,9 +110,8 @@ def conv_transpose(
 
 def _takes(w: Array, x: Array | None = None) -> bool:
     types = (jnp.float32, jnp.float64, jnp.bfloat16, jnp.float16, jnp.int8)
-    return (
-        w.dtype in types and w.size > 0 and (x is None or (x.dtype == w.dtype and x.shape[0] != 0))
-    )
+    takes_x = x is None or (x.dtype == w.dtype and x.shape[0] != 0)
+    return w.dtype in types and w.size > 0 and takes_x
 
 
 def _goes_by_phases(window: Window) -> bool:

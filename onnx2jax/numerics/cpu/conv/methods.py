@@ -55,23 +55,13 @@ def conv(x: Array, w: Array, window: Window, groups: int, ready: Ready) -> Array
     """The convolution by the best method, in the type that its sums are made in."""
     if piece := _piece(w, window, groups):
         axis, length = piece
-        crop = parts.by_taps(x, window, axis)
-
-        def of_taps(start: Any, length: int) -> Array:
-            seen, own = crop(start, length)
-            return conv(seen, lax.dynamic_slice_in_dim(w, start, length, axis), own, groups, {})
-
-        return parts.summed(of_taps, window.shape[axis], length)
+        part = parts.by_taps(x, window, axis, lambda x, own, cut: conv(x, cut(w), own, groups, {}))
+        return parts.summed(part, window.shape[axis], length)
     if _is_depthwise(w, groups):
         return depthwise.conv(x, w, window)
     if rows := _band(x, w, window, groups, ready):
-        crop = parts.by_rows(x, window)
-
-        def of_rows(start: Any, length: int) -> Array:
-            seen, own = crop(start, length)
-            return _at_once(seen, w, own, groups, ready)
-
-        return parts.joined(of_rows, window.positions(x)[0], rows, 1)
+        part = parts.by_rows(x, window, lambda x, own, _: _at_once(x, w, own, groups, ready))
+        return parts.joined(part, window.positions(x)[0], rows, 1)
     return _at_once(x, w, window, groups, ready)
 
 
@@ -85,36 +75,23 @@ def weight_gradient(x: Array, dy: Array, window: Window, groups: int) -> Array:
     w = vary_together(jnp.zeros(shape, x.dtype), x)
     if piece := _piece(w, window, groups, is_tangent=True):
         axis, length = piece
-        crop = parts.by_taps(x, window, axis)
-
-        def of_taps(start: Any, length: int) -> Array:
-            seen, own = crop(start, length)
-            return weight_gradient(seen, dy, own, groups)
-
-        return parts.joined(of_taps, window.shape[axis], length, axis)
+        part = parts.by_taps(x, window, axis, lambda x, own, _: weight_gradient(x, dy, own, groups))
+        return parts.joined(part, window.shape[axis], length, axis)
     if _is_depthwise(w, groups):
         return depthwise.weight_gradient(x, dy, window)
     x = _without_unused(x, dy, window, groups)
 
     def transposed(x: Array, window: Window, dy: Array) -> Array:
-        if (
-            groups == 1
-            and x.shape[-1] < FEW_CHANNELS
-            and not window.is_tiling
-            and math.prod(window.shape) <= MAX_TAPS
-        ):
+        has_few_channels = groups == 1 and x.shape[-1] < FEW_CHANNELS
+        if has_few_channels and not window.is_tiling and math.prod(window.shape) <= MAX_TAPS:
             return unfolding.weight_gradient(x, dy, window)
         product = partial(_at_once, x, window=window, groups=groups, ready={}, is_tangent=True)
         y, pull_back = jax.vjp(product, w)
         return pull_back(dy.astype(y.dtype))[0].astype(accumulator(w.dtype))
 
     if rows := _band(x, w, window, groups, {}, is_tangent=True):
-        crop = parts.by_rows(x, window)
-
-        def of_rows(start: Any, length: int) -> Array:
-            return transposed(*crop(start, length), lax.dynamic_slice_in_dim(dy, start, length, 1))
-
-        return parts.summed(of_rows, dy.shape[1], rows)
+        part = parts.by_rows(x, window, lambda x, own, cut: transposed(x, own, cut(dy)))
+        return parts.summed(part, dy.shape[1], rows)
     return transposed(x, window, dy)
 
 

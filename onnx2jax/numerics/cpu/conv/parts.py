@@ -13,6 +13,9 @@ from onnx2jax.numerics.spatial.windows import Window, pad
 Part = Callable[[Any, int], Array]
 """`part(start, length)` computes one part. The start may be traced."""
 
+Method = Callable[[Array, Window, Callable[[Array], Array]], Array]
+"""`method(x, window, cut)` gets what a part reads. `cut` gives the part of another operand."""
+
 
 def summed(part: Part, total: int, length: int) -> Array:
     """The sum of the parts that `total` divides into."""
@@ -31,31 +34,32 @@ def joined(part: Part, total: int, length: int, axis: int) -> Array:
     return lax.fori_loop(0, -(-total // length), fill, _zeros_like(part, length, {axis: total}))
 
 
-def by_taps(x: Array, window: Window, axis: int) -> Callable[[Any, int], tuple[Array, Window]]:
-    """A function from a range of taps along `axis` to what they read of `x`, and their window."""
+def by_taps(x: Array, window: Window, axis: int, method: Method) -> Part:
+    """The method for a range of taps along `axis`. Its `cut` takes the weights."""
     count, x = window.positions(x)[axis], pad(x, window.padding)
-    stride, dilation = window.strides[axis], window.dilations[axis]
 
-    def crop(start: Any, taps: int) -> tuple[Array, Window]:
+    def part(start: Any, taps: int) -> Array:
         shape = (*window.shape[:axis], taps, *window.shape[axis + 1 :])
-        own = window._replace(shape=shape, padding=((0, 0),) * len(shape))
-        length = (count - 1) * stride + own.spans[axis]
-        return lax.dynamic_slice_in_dim(x, start * dilation, length, 1 + axis), own
+        own = window.unpadded()._replace(shape=shape)
+        length = (count - 1) * window.strides[axis] + own.spans[axis]
+        seen = lax.dynamic_slice_in_dim(x, start * window.dilations[axis], length, 1 + axis)
+        return method(seen, own, lambda w: lax.dynamic_slice_in_dim(w, start, taps, axis))
 
-    return crop
+    return part
 
 
-def by_rows(x: Array, window: Window) -> Callable[[Any, int], tuple[Array, Window]]:
-    """A function from a range of the result's rows to what they read of `x`, and their window."""
+def by_rows(x: Array, window: Window, method: Method) -> Part:
+    """The method for a range of the result's rows. Its `cut` takes the result's gradient."""
     first, *others = window.padding
     x = pad(x, [first, *[(0, 0)] * len(others)])
     own = window._replace(padding=((0, 0), *others))
 
-    def crop(start: Any, rows: int) -> tuple[Array, Window]:
+    def part(start: Any, rows: int) -> Array:
         length = (rows - 1) * window.strides[0] + window.spans[0]
-        return lax.dynamic_slice_in_dim(x, start * window.strides[0], length, 1), own
+        seen = lax.dynamic_slice_in_dim(x, start * window.strides[0], length, 1)
+        return method(seen, own, lambda dy: lax.dynamic_slice_in_dim(dy, start, rows, 1))
 
-    return crop
+    return part
 
 
 def _zeros_like(part: Part, length: int, sizes: dict[int, int] | None = None) -> Array:
