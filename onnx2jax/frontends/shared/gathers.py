@@ -1,6 +1,7 @@
 """Reading and writing at indices, which never count from the end."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,7 @@ from jax import Array
 from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.frontends.shared.arithmetic import divide
+from onnx2jax.frontends.shared.registry import both
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.static import (
     Tensor,
@@ -42,10 +44,7 @@ def gather(x: Tensor, indices: Tensor, axis: Tensor = FIRST_AXIS, *, batch_dims:
     return indexing.take(to_device(x), indices, along, from_end=False, batch_dims=batch_dims)
 
 
-def gather_nd(x: Array, indices: Tensor) -> Array:
-    return indexing.gather_nd(x, indices, from_end=False)
-
-
+@both("OneHot", "ONE_HOT", static=["depth"])
 def one_hot(indices: Array, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = -1) -> Tensor:
     if not -1 <= axis <= indices.ndim:
         raise ValueError(f"the axis {axis} is not between -1 and {indices.ndim}")
@@ -89,7 +88,7 @@ def _by_segment(x: Array, ids: Tensor, count: int, reduction: str) -> Array:
     return scatter(start, (ids,), x, reduction)
 
 
-def unsorted_segments(reduction: str) -> Callable[..., Array]:
+def _unsorted_segments(reduction: str) -> Callable[..., Array]:
     def rule(x: Array, ids: Tensor, count: Tensor) -> Array:
         """Each segment's reduction, without the entries whose id is negative."""
         size, message = scalar(count), "the segment id {} is out of range for {} segments"
@@ -112,3 +111,12 @@ def sorted_segments(reduction: str, average: bool = False) -> Callable[..., Arra
         return (jnp.where(sizes == 0, 0, y) if reduction in ("min", "max") else y).astype(x.dtype)
 
     return rule
+
+
+unsorted = partial(both, static=["count"], checks=["ids"])
+
+unsorted("UnsortedSegmentSum", "UNSORTED_SEGMENT_SUM")(_unsorted_segments("add"))
+unsorted("UnsortedSegmentProd", "UNSORTED_SEGMENT_PROD")(_unsorted_segments("mul"))
+unsorted("UnsortedSegmentMin", "UNSORTED_SEGMENT_MIN")(_unsorted_segments("min"))
+unsorted("UnsortedSegmentMax", "UNSORTED_SEGMENT_MAX")(_unsorted_segments("max"))
+both("SegmentSum", "SEGMENT_SUM", maybe_static=["ids"])(sorted_segments("add"))

@@ -1,4 +1,4 @@
-"""Resizing of images [N, H, W, C]."""
+"""Resizing of images [N, H, W, C], and the operators that trade space for batch entries."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.frontends.shared.registry import both
+from onnx2jax.frontends.shared.shapes import pairs
 from onnx2jax.graph.static import Tensor, ints, namespace
+from onnx2jax.numerics.spatial import blocks
 from onnx2jax.numerics.spatial.resize import interpolate, nearest
 
 LONG_AXIS = 2**16
@@ -40,6 +43,7 @@ def sample_points(
         yield axis, (positions + centre) * scale - centre
 
 
+@both("ResizeBilinear", "RESIZE_BILINEAR", static=["size"])
 def resize_bilinear(
     x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
@@ -49,6 +53,7 @@ def resize_bilinear(
     return y
 
 
+@both("ResizeNearestNeighbor", "RESIZE_NEAREST_NEIGHBOR", static=["size"])
 def resize_nearest(
     x: Array, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Array:
@@ -59,3 +64,13 @@ def resize_nearest(
         below = namespace(coordinates).floor(coordinates)
         y = nearest(y, axis, below + (align_corners & (coordinates - below >= 0.5)))
     return y
+
+
+@both("SpaceToBatchND", "SPACE_TO_BATCH_ND", static=["block_shape", "paddings"])
+def space_to_batch(x: Array, block_shape: Tensor, paddings: Tensor) -> Array:
+    return blocks.space_to_batch(x, ints(block_shape), pairs(paddings))
+
+
+@both("BatchToSpaceND", "BATCH_TO_SPACE_ND", static=["block_shape", "crops"])
+def batch_to_space(x: Array, block_shape: Tensor, crops: Tensor) -> Array:
+    return blocks.batch_to_space(x, ints(block_shape), pairs(crops))

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.frontends.shared.registry import both
 from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.graph.static import Tensor, is_static, scalar
 from onnx2jax.numerics.indices import indexing
@@ -21,30 +22,16 @@ def true_places(mask: Tensor) -> tuple[Tensor, Tensor]:
     return jnp.stack(jnp.unravel_index(flat, mask.shape), 1), count
 
 
+@both("Where", "WHERE", sized=[0], folds=True)
 def where(ctx: Context, x: Tensor) -> Tensor:
     places, count = true_places(x != 0)
     return ctx.trim(count, [places], [0])[0]
 
 
+@both("Unique", "UNIQUE", sized=[0])
 def unique(ctx: Context, x: Array, *, out_idx: np.dtype = INT32) -> tuple[Array, ...]:
     values, _, inverse, _, count = distinct(x, 0, False, equal_nan=False)
     return *ctx.trim(count, [values], [0]), inverse.astype(out_idx)
-
-
-def suppress_and_count(
-    ctx: Context,
-    boxes: Array,
-    scores: Array,
-    limit: Tensor,
-    overlap: Array,
-    least: Array,
-    *,
-    pad_to_max_output_size: bool = False,
-) -> tuple[Array, ...]:
-    kept, _, count = suppress_and_score(
-        ctx, boxes, scores, limit, overlap, least, pad_to_max_output_size=pad_to_max_output_size
-    )
-    return kept, count
 
 
 def suppress_and_score(

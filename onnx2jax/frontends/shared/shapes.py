@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from onnx2jax.frontends.shared.registry import both
 from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.static import (
     Tensor,
@@ -29,32 +30,36 @@ from onnx2jax.jax_support.faults import require
 
 INT32 = np.dtype(np.int32)
 
+both("Rank", "RANK", shape_only=True)(lambda x: np.int32(x.ndim))
 
+
+@both("Shape", "SHAPE", shape_only=True)
 def shape_of(x: Tensor, *, out_type: np.dtype = INT32) -> Tensor:
     return cast(from_dims(x.shape), out_type)
 
 
-def rank_of(x: Tensor) -> Tensor:
-    return np.int32(x.ndim)
-
-
+@both("ExpandDims", "EXPAND_DIMS", static=["axis"], folds=True)
 def expand_dims(x: Tensor, axis: Tensor) -> Tensor:
     return namespace(x).expand_dims(x, scalar(axis))
 
 
+@both("Squeeze", "SQUEEZE", folds=True)
 def squeeze(x: Tensor, *, squeeze_dims: tuple[int, ...] = ()) -> Tensor:
     return x.squeeze(tuple({normalize_axis_index(a, x.ndim) for a in squeeze_dims}) or unit_axes(x))
 
 
+@both("Transpose", "TRANSPOSE", static=["perm"], folds=True, kind="transpose")
 def transpose(x: Tensor, perm: Tensor) -> Tensor:
     return x.transpose(ints(perm))
 
 
+@both("BroadcastTo", "BROADCAST_TO", static=["shape"], folds=True)
 def broadcast_to(x: Tensor, shape: Tensor) -> Tensor:
     xp = namespace_for(ints(shape), x)
     return xp.broadcast_to(x if xp is np else to_device(x), ints(shape))
 
 
+@both("BroadcastArgs", "BROADCAST_ARGS", folds=True)
 def broadcast_args(first: Tensor, second: Tensor) -> Tensor:
     if namespace(first, second) is np:
         return cast(from_dims(jnp.broadcast_shapes(ints(first), ints(second))), type_of(first))
@@ -64,6 +69,7 @@ def broadcast_args(first: Tensor, second: Tensor) -> Tensor:
     return jnp.where(first == 1, second, first)
 
 
+@both("Tile", "TILE", static=["multiples"], folds=True)
 def tile(x: Tensor, multiples: Tensor) -> Tensor:
     counts = ints(multiples)
     if len(counts) != x.ndim:
@@ -72,6 +78,7 @@ def tile(x: Tensor, multiples: Tensor) -> Tensor:
     return xp.tile(x if xp is np else to_device(x), counts)
 
 
+@both("Unpack", "UNPACK", folds=True)
 def unpack(x: Tensor, *, num: int, axis: int = 0) -> tuple[Tensor, ...]:
     if x.shape[normalize_axis_index(axis, x.ndim)] != num:
         raise ValueError(f"axis {axis} must have the size {num}")
@@ -83,6 +90,7 @@ def split(axis: Tensor, x: Tensor, *, num_split: int) -> tuple[Tensor, ...]:
     return split_v(x, from_dims([size // num_split] * num_split), axis)
 
 
+@both("SplitV", "SPLIT_V", static=["sizes", "axis"], folds=True)
 def split_v(x: Tensor, sizes: Tensor, axis: Tensor) -> tuple[Tensor, ...]:
     along = normalize_axis_index(scalar(axis), x.ndim)
     rest = x.shape[along] - sum(ints(sizes)) - 1
@@ -94,10 +102,12 @@ def split_v(x: Tensor, sizes: Tensor, axis: Tensor) -> tuple[Tensor, ...]:
     return tuple(lax.split(x, parts, along))
 
 
+@both("ReverseV2", "REVERSE_V2", static=["axes"], folds=True)
 def reverse(x: Tensor, axes: Tensor) -> Tensor:
     return namespace(x).flip(x, normalize_axis_tuple(ints(axes), x.ndim))
 
 
+@both("Pad PadV2", "PAD PADV2", static=["paddings"], folds=True)
 def pad(x: Tensor, paddings: Tensor, value: Tensor = None) -> Tensor:
     widths = pairs(paddings)
     if len(widths) != x.ndim or any(isinstance(n, int) and n < 0 for n in ints(paddings)):
@@ -109,6 +119,7 @@ def pad(x: Tensor, paddings: Tensor, value: Tensor = None) -> Tensor:
     return lax.pad(to_device(x), to_device(value), [(*width, 0) for width in widths])
 
 
+@both("MirrorPad", "MIRROR_PAD", static=["paddings"])
 def mirror_pad(x: Array, paddings: Tensor, *, mode: str) -> Array:
     if mode not in ("REFLECT", "SYMMETRIC"):
         raise ValueError(f"the mode '{mode}' is neither REFLECT nor SYMMETRIC")
@@ -124,10 +135,12 @@ def pairs(widths: Any) -> list[tuple[Any, Any]]:
     return list(zip(flat[::2], flat[1::2], strict=True))
 
 
+@both("Fill", "FILL", static=["shape"], folds=True)
 def fill(shape: Tensor, value: Tensor) -> Tensor:
     return broadcast_to(value.reshape(()), shape)
 
 
+@both("Range", "RANGE", static=["start", "limit", "delta"], folds=True)
 def range_(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     first, end, step = map(scalar, (start, limit, delta))
     if step == 0:

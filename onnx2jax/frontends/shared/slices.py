@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.frontends.shared.loops import counts_within
+from onnx2jax.frontends.shared.registry import both
 from onnx2jax.graph.static import Tensor, ints, is_static, namespace, scalar, to_device
 from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics.indices.indexing import require_indices
@@ -16,6 +17,7 @@ from onnx2jax.numerics.indices.ranges import require_between
 from onnx2jax.runtime.context import Context
 
 
+@both("Pack", "PACK", folds=True)
 def pack(ctx: Context, *values: Tensor, axis: int = 0) -> Tensor:
     """The values stacked. Scalars are also kept one by one, for `items_of`."""
     if namespace(*values) is not np and values[0].ndim == 0:
@@ -36,6 +38,7 @@ def items_of(ctx: Context, position: int) -> list[Any]:
     return [scalar(x) if is_static(x) else x for x in items]
 
 
+@both("Slice", "SLICE", static=["size"], maybe_static=["begin"], folds=True)
 def slice_(ctx: Context, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     starts, sizes = items_of(ctx, 1), ints(size)
     if not len(starts) == len(sizes) == x.ndim:

@@ -6,20 +6,12 @@ from onnx2jax.graph.dense_sites import DENSE, Dense
 from onnx2jax.graph.roles.weights import FILLED
 from onnx2jax.runtime.interpreter import TAKES_SIZES
 
-op.add_facts("Add AddN AddV2", kind="add")
-op.add_facts("Sub", kind="subtract")
-op.add_facts("Neg", kind="negate")
-op.add_facts("Mul", kind="multiply")
-op.add_facts("Div RealDiv", kind="divide")
+op.add_facts("AddN", kind="add")
 op.add_facts("Inv Reciprocal", kind="reciprocal")
-op.add_facts("Pow Square", kind="power")
-op.add_facts("Sqrt", kind="sqrt")
 op.add_facts("Rsqrt", kind="rsqrt")
 op.add_facts("LogSoftmax Softmax", kind="softmax")
 op.add_facts("MatMul", kind="matmul")
 op.add_facts("Cos Sin", kind="periodic")
-op.add_facts("Bitcast", kind="bitcast")
-op.add_facts("Transpose", kind="transpose")
 op.add_to(DENSE, "MatMul", lambda a, _: Dense(a.get("transpose_b"), a.get("transpose_a")))
 op.add_to(
     DENSE,
@@ -37,8 +29,6 @@ op.add_to(FILLED, "Select SelectV2", ["x", "y"])
 op.add_to(FILLED, "StatelessWhile While", ["inputs"])
 op.add_to(TAKES_SIZES, "Range", ["start", "limit"])
 
-# A quotient that is rounded to a whole number depends on how it was rounded before.
-op.add_facts("Bitcast FloorDiv TruncateDiv", typed=True)
 
 op.add_facts(
     """FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel

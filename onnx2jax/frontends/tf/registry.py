@@ -1,5 +1,5 @@
 """The registry of rules for TensorFlow's operators."""
 
-from onnx2jax.graph.registry import Registry
+from onnx2jax.frontends.shared.registry import TENSORFLOW
 
-op = Registry()
+op = TENSORFLOW

@@ -17,6 +17,8 @@ from onnx2jax.graph.rule import Rule
 _ACTIVATION = "fused_activation_function"
 _ON_CODES = ("BITCAST", "CAST")
 _SUMS = ("MEAN", "SUM")
+# The attributes by which rules ask for the type of their last result. Most names are TensorFlow's.
+_RESULT_TYPES = frozenset(["dtype", "index_type", "out_idx", "out_type", "output_type", "type"])
 
 
 def add_operator(scope: Scope, operator: Operator) -> None:
@@ -112,8 +114,8 @@ def _reals(scope: Scope, operator: Operator) -> list[str]:
 def _implied(scope: Scope, operator: Operator, rule: Rule, states: Sequence[int]) -> dict[str, Any]:
     """The attributes that the rule asks for and that follow from the operator's tensors."""
     found: dict[str, Any] = {}
-    if "dtype" in rule.attributes:
-        found["dtype"] = tensors.dtype_of(scope.tensors[operator.outputs[-1]])
+    for name in rule.attributes & _RESULT_TYPES:
+        found[name] = tensors.dtype_of(scope.tensors[operator.outputs[-1]])
     if "states" in rule.attributes:
         first, *others = [bool(scope.quantization(i)) for i in operator.inputs] or [False]
         found["hybrid"] = any(others) and not first

@@ -6,19 +6,11 @@ from onnx2jax.graph.dense_sites import DENSE, Dense
 from onnx2jax.graph.roles.weights import FILLED
 from onnx2jax.runtime.interpreter import TAKES_SIZES
 
-op.add_facts("ADD ADD_N", kind="add")
-op.add_facts("SUB", kind="subtract")
-op.add_facts("NEG", kind="negate")
-op.add_facts("MUL", kind="multiply")
-op.add_facts("DIV", kind="divide")
-op.add_facts("POW SQUARE", kind="power")
-op.add_facts("SQRT", kind="sqrt")
+op.add_facts("ADD_N", kind="add")
 op.add_facts("RSQRT", kind="rsqrt")
 op.add_facts("LOG_SOFTMAX SOFTMAX", kind="softmax")
 op.add_facts("COS SIN", kind="periodic")
-op.add_facts("BITCAST", kind="bitcast")
 op.add_facts("DEQUANTIZE", kind="dequantize")
-op.add_facts("TRANSPOSE", kind="transpose")
 
 op.add_to(DENSE, "BATCH_MATMUL", lambda a, _: Dense(bool(a.get("adj_y")), bool(a.get("adj_x"))))
 op.add_to(DENSE, "FULLY_CONNECTED", lambda a, _: Dense(True, flattens=not a.get("keep_num_dims")))
@@ -29,3 +21,9 @@ op.add_to(FILLED, "WHILE", ["inputs"])
 op.add_to(TAKES_SIZES, "RANGE", ["start", "limit"])
 
 op.add_facts("DYNAMIC_ROUNDING FAKE_QUANT", own_gradient=True)
+op.add_facts(
+    """BATCH_TO_SPACE_ND BROADCAST_TO DEPTH_TO_SPACE EXPAND_DIMS GATHER GATHER_ND MIRROR_PAD RESHAPE
+    RESIZE_NEAREST_NEIGHBOR REVERSE_SEQUENCE REVERSE_V2 SLICE SPACE_TO_DEPTH SQUEEZE STRIDED_SLICE
+    TILE TRANSPOSE""",
+    passes_codes=slice(1),
+)

@@ -14,57 +14,24 @@ from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.static import Tensor, cast, namespace, to_device
+from onnx2jax.numerics.indices.ranges import require_divisor
 
 folding = functools.partial(op, folds=True, elementwise=True)
-dividing = functools.partial(folding, checks=["y"])
 
-# For each of these operators, the name of its function in both NumPy and JAX.
-UNARY = {
-    "Neg": "negative",
-    "Square": "square",
-    "Sqrt": "sqrt",
-    "Ceil": "ceil",
-    "Floor": "floor",
-    "Rint": "rint",
-    "Round": "round",
-    "LogicalNot": "logical_not",
-    "Invert": "invert",
-}
-BINARY = {
-    "Add": "add",
-    "AddV2": "add",
-    "Sub": "subtract",
-    "Mul": "multiply",
-    "Greater": "greater",
-    "GreaterEqual": "greater_equal",
-    "Less": "less",
-    "LessEqual": "less_equal",
-    "LogicalAnd": "logical_and",
-    "LogicalOr": "logical_or",
-    "BitwiseAnd": "bitwise_and",
-    "BitwiseOr": "bitwise_or",
-    "BitwiseXor": "bitwise_xor",
-}
+folding("Rint")(shared.unary("rint"))
+folding("Invert")(shared.unary("invert"))
+folding("BitwiseAnd")(shared.binary("bitwise_and"))
+folding("BitwiseOr")(shared.binary("bitwise_or"))
+folding("LeftShift")(lambda x, y: x << shared.shift_count(y))
+op("PopulationCount", elementwise=True)(lambda x: lax.population_count(x).astype(np.uint8))
+# A quotient that is rounded to a whole number depends on how it was rounded before.
+folding("TruncateDiv", checks=["y"], typed=True)(shared.truncate_divide)
 
 
-for _operator, _name in UNARY.items():
-    folding(_operator)(shared.unary(_name))
-for _operator, _name in BINARY.items():
-    folding(_operator)(shared.binary(_name))
-
-folding("Abs")(shared.abs_)
-dividing("Div", "RealDiv")(shared.divide)
-dividing("FloorDiv")(shared.floor_divide)
-dividing("FloorMod")(shared.floor_mod)
-dividing("TruncateDiv")(shared.truncate_divide)
-dividing("Mod", "TruncateMod")(shared.truncate_mod)
-folding("Pow", maybe_static=["y"])(shared.power)
-folding("Maximum")(shared.maximum)
-folding("Minimum")(shared.minimum)
-op("Select", folds=True)(shared.select)
-folding("SelectV2")(shared.select_v2)
-folding("RightShift")(shared.right_shift)
-op("Bitcast", folds=True)(shared.bitcast)
+@folding("Mod", "TruncateMod", checks=["y"])
+def truncate_mod(x: Tensor, y: Tensor) -> Tensor:
+    require_divisor(y)
+    return namespace(x, y).fmod(x, y)
 
 
 @folding("AddN", "AccumulateNV2")
@@ -113,7 +80,8 @@ def clip_by_value(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 @folding("Equal")
 def equal(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) -> Tensor:
-    if not incompatible_shape_error and not _can_broadcast(x, y):
+    sizes = zip(x.shape[::-1], y.shape[::-1], strict=False)
+    if not incompatible_shape_error and not all(m == n or 1 in (m, n) for m, n in sizes):
         return np.False_
     return shared.are_equal(x, y)
 
@@ -123,23 +91,9 @@ def not_equal(x: Tensor, y: Tensor, *, incompatible_shape_error: bool = True) ->
     return ~equal(x, y, incompatible_shape_error=incompatible_shape_error)
 
 
-def _can_broadcast(x: Tensor, y: Tensor) -> bool:
-    return all(m == n or 1 in (m, n) for m, n in zip(x.shape[::-1], y.shape[::-1], strict=False))
-
-
 @op("ApproximateEqual", elementwise=True)
 def approximate_equal(x: Array, y: Array, *, tolerance: float = 1e-5) -> Array:
     return jnp.abs(x - y) < tolerance
-
-
-@folding("LeftShift")
-def left_shift(x: Tensor, y: Tensor) -> Tensor:
-    return x << shared.shift_count(y)
-
-
-@op("PopulationCount", elementwise=True)
-def population_count(x: Array) -> Array:
-    return lax.population_count(x).astype(np.uint8)
 
 
 @folding("Cast", casts_to=lambda attributes: attributes["DstT"])

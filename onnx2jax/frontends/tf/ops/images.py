@@ -1,4 +1,4 @@
-"""Resizing and cropping of images [N, H, W, C]."""
+"""Resizing and cropping of images [N, H, W, C], and the operators that trade space for depth."""
 
 from typing import Any
 
@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.frontends.shared.images import resize_bilinear, resize_nearest, sample_points
+from onnx2jax.frontends.shared.images import sample_points
+from onnx2jax.frontends.tf.ops.windows import Layout
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics.indices.indexing import checked
+from onnx2jax.numerics.spatial import blocks
 from onnx2jax.numerics.spatial.resize import by_matrix, cubic, interpolate
 
 CUBIC_STEPS = 1024
@@ -23,9 +25,6 @@ KERNELS = {
     "lanczos3": "lanczos3",
     "lanczos5": "lanczos5",
 }
-
-op("ResizeBilinear", static=["size"])(resize_bilinear)
-op("ResizeNearestNeighbor", static=["size"])(resize_nearest)
 
 
 @op("ResizeBicubic", static=["size"])
@@ -106,3 +105,15 @@ def crop_and_resize(
     (rows, inside_rows), (columns, inside_columns) = samples(0), samples(1)
     crops = sum(pixels(row, column) * (u * v) for row, u in rows for column, v in columns)
     return jnp.where(inside_rows & inside_columns, crops, extrapolation_value)
+
+
+@op("SpaceToDepth")
+def space_to_depth(x: Array, *, block_size: int, data_format: str = "NHWC") -> Array:
+    layout = Layout(data_format)
+    return layout.from_last(blocks.space_to_depth(layout.to_last(x), block_size))
+
+
+@op("DepthToSpace")
+def depth_to_space(x: Array, *, block_size: int, data_format: str = "NHWC") -> Array:
+    layout = Layout(data_format)
+    return layout.from_last(blocks.depth_to_space(layout.to_last(x), block_size))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.frontends.tf.ops.scatters import counted
+from onnx2jax.frontends.tf.ops.indexing import counted
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.graph import Node
 from onnx2jax.graph.static import Tensor, ints, namespace, scalar

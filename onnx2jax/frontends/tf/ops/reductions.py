@@ -11,28 +11,14 @@ from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor
 from onnx2jax.numerics.elementwise import widened
 
-op("Sum", static=["axes"], folds=True)(shared.sum_)
-op("Prod", static=["axes"], folds=True)(shared.product)
-op("Mean", static=["axes"])(shared.mean)
-op("Max", static=["axes"], folds=True)(shared.max_)
-op("Min", static=["axes"], folds=True)(shared.min_)
-op("All", static=["axes"], folds=True)(shared.all_)
-op("Any", static=["axes"], folds=True)(shared.any_)
-op("ArgMax", static=["axis"])(shared.arg_max)
-op("ArgMin", static=["axis"])(shared.arg_min)
-op("Cumsum", static=["axis"])(shared.running(lax.cumsum))
 op("Cumprod", static=["axis"])(shared.running(lax.cumprod))
 op("CumulativeLogsumexp", static=["axis"])(shared.running(lax.cumlogsumexp))
-op("TopKV2", static=["k"])(shared.top_k)
-op("Bucketize", elementwise=True)(shared.bucketize)
 
 
 @op("EuclideanNorm", static=["axes"])
 def euclidean_norm(x: Array, axes: Tensor, *, keep_dims: bool = False) -> Array:
-    squares = jnp.abs(widened(x)) ** 2
-    return jnp.sqrt(jnp.sum(squares, shared.distinct_axes(x, axes), keepdims=keep_dims)).astype(
-        x.dtype
-    )
+    total = jnp.sum(jnp.abs(widened(x)) ** 2, shared.distinct_axes(x, axes), keepdims=keep_dims)
+    return jnp.sqrt(total).astype(x.dtype)
 
 
 @op("InTopKV2")

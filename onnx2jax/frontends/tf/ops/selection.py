@@ -22,9 +22,6 @@ def _sized_unless_padded(node: Node, fixed: Collection[str]) -> range:
 
 suppressing = partial(op, sized=_sized_unless_padded, maybe_static=["limit"])
 
-op("Where", sized=[0], folds=True)(shared.where)
-op("Unique", sized=[0])(shared.unique)
-suppressing("NonMaxSuppressionV4")(shared.suppress_and_count)
 suppressing("NonMaxSuppressionV5", static=["sigma"])(shared.suppress_and_score)
 
 
@@ -56,6 +53,23 @@ def dynamic_partition(
     return tuple(lax.split(rows[xp.argsort(labels, stable=True)], sizes.tolist()))
 
 
+@suppressing("NonMaxSuppressionV4")
+def suppress_and_count(
+    ctx: Context,
+    boxes: Array,
+    scores: Array,
+    limit: Tensor,
+    overlap: Array,
+    least: Array,
+    *,
+    pad_to_max_output_size: bool = False,
+) -> tuple[Array, ...]:
+    kept, _, count = shared.suppress_and_score(
+        ctx, boxes, scores, limit, overlap, least, pad_to_max_output_size=pad_to_max_output_size
+    )
+    return kept, count
+
+
 @op("NonMaxSuppressionV2", "NonMaxSuppressionV3", sized=[0], maybe_static=["limit"])
 def suppress(
     ctx: Context,
@@ -65,7 +79,7 @@ def suppress(
     overlap: Array,
     least: Tensor = -np.inf,
 ) -> Array:
-    return shared.suppress_and_count(ctx, boxes, scores, limit, overlap, least)[0]
+    return suppress_and_count(ctx, boxes, scores, limit, overlap, least)[0]
 
 
 @op("CombinedNonMaxSuppression", static=["per_class", "total"])

@@ -1,4 +1,4 @@
-"""Operators that read, change or check a tensor's shape, and those that join or split tensors."""
+"""Operators that make, join or split tensors, and those that read, change or check a shape."""
 
 import math
 from typing import Any
@@ -10,26 +10,16 @@ from jax import Array, lax
 from onnx2jax.errors import printable
 from onnx2jax.frontends.shared import shapes as shared
 from onnx2jax.frontends.shared.shapes import INT32
-from onnx2jax.frontends.shared.slices import pack
+from onnx2jax.frontends.tf.ops.lists import Unwritten
+from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.ops.overrides import without_gradient
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, cast, from_dims, ints, is_static, namespace, scalar
 from onnx2jax.jax_support.faults import escaped, require
 from onnx2jax.runtime.context import Context
 
-op("Shape", shape_only=True)(shared.shape_of)
-op("Rank", shape_only=True)(shared.rank_of)
-op("ExpandDims", static=["axis"], folds=True)(shared.expand_dims)
-op("Squeeze", folds=True)(shared.squeeze)
-op("Transpose", static=["perm"], folds=True)(shared.transpose)
-op("BroadcastTo", static=["shape"], folds=True)(shared.broadcast_to)
-op("BroadcastArgs", folds=True)(shared.broadcast_args)
-op("Tile", static=["multiples"], folds=True)(shared.tile)
-op("Pack", folds=True)(pack)
-op("Unpack", folds=True)(shared.unpack)
 op("Split", static=["axis"], folds=True)(shared.split)
-op("SplitV", static=["sizes", "axis"], folds=True)(shared.split_v)
-op("ReverseV2", static=["axes"], folds=True)(shared.reverse)
+op("Snapshot", "DeepCopy", "GuaranteeConst", folds=True, elementwise=True)(lambda x: x)
 
 
 @op("ShapeN", shape_only=True)
@@ -40,11 +30,6 @@ def shapes_of(*tensors: Tensor, out_type: np.dtype = INT32) -> tuple[Tensor, ...
 @op("Size", shape_only=True)
 def size_of(x: Tensor, *, out_type: np.dtype = INT32) -> Tensor:
     return cast(from_dims(math.prod(x.shape)), out_type)
-
-
-@op("Snapshot", "DeepCopy", "GuaranteeConst", folds=True, elementwise=True)
-def snapshot(x: Tensor) -> Tensor:
-    return x
 
 
 @op("StopGradient", folds=True, elementwise=True)
@@ -123,3 +108,27 @@ def roll(x: Array, shifts: Tensor, axes: Tensor) -> Array:
     for shift, axis in zip(amounts, ints(axes), strict=True):
         x = jnp.roll(x, shift, axis)
     return x
+
+
+@op("Empty", static=["shape"], folds=True)
+def empty(shape: Tensor, *, dtype: np.dtype) -> Tensor:
+    return shared.fill(shape, np.zeros((), dtype))
+
+
+@op("ZerosLike", shape_only=True)
+def zeros_like(x: Tensor) -> Tensor:
+    if isinstance(x, list):
+        return list(map(zeros_like, x))
+    if isinstance(x, Unwritten | Optional):
+        return x.zeros() if isinstance(x, Optional) else x
+    return shared.fill(from_dims(x.shape), np.zeros((), x.dtype))
+
+
+@op("OnesLike", shape_only=True)
+def ones_like(x: Tensor) -> Tensor:
+    return shared.fill(from_dims(x.shape), np.ones((), x.dtype))
+
+
+@op("LinSpace", static=["count"])
+def lin_space(start: Array, stop: Array, count: Tensor) -> Array:
+    return jnp.linspace(start, stop, scalar(count), dtype=start.dtype)

@@ -1,4 +1,4 @@
-"""Padding, and slices: reading them, writing them, and their gradient."""
+"""Strided slices: reading them, writing them, and their gradient."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from onnx2jax.frontends.shared.shapes import mirror_pad, pad
-from onnx2jax.frontends.shared.slices import slice_, strided_index
+from onnx2jax.frontends.shared.slices import strided_index
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints, is_static, scalar
 from onnx2jax.runtime.context import Context
@@ -19,10 +18,6 @@ Widths = Sequence[tuple[int, Sequence[tuple[int, ...]]]]
 """For some positions, the terms of `end - begin`: a coefficient, then the indices of `factors`."""
 
 strided = partial(op, static=["strides"], maybe_static=["begin", "end", "factors"])
-
-op("Slice", static=["size"], maybe_static=["begin"], folds=True)(slice_)
-op("Pad", "PadV2", static=["paddings"], folds=True)(pad)
-op("MirrorPad", static=["paddings"])(mirror_pad)
 
 
 @strided("StridedSlice", folds=True)

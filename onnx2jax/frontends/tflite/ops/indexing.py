@@ -1,32 +1,22 @@
 """Slices, and reading and writing at indices."""
 
-from functools import partial
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from onnx2jax.frontends.shared import gathers as shared
-from onnx2jax.frontends.shared.slices import slice_, strided_index
+from onnx2jax.frontends.shared.slices import strided_index
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.jax_support import faults
 from onnx2jax.numerics.indices import indexing
 from onnx2jax.runtime.context import Context
 
-reading = partial(op, passes_codes=slice(1))
-
-reading("SLICE", static=["size"], maybe_static=["begin"], folds=True)(slice_)
-op("ONE_HOT", static=["depth"])(shared.one_hot)
+op("EMBEDDING_LOOKUP", checks=["ids"])(lambda ids, table: shared.gather(table, ids))
 op("SPARSE_TO_DENSE", static=["shape"], checks=["indices"])(shared.sparse_to_dense)
-op("SEGMENT_SUM", maybe_static=["ids"])(shared.sorted_segments("add"))
-for _name, _reduction in {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN": "min"}.items():
-    op(f"UNSORTED_SEGMENT_{_name}", static=["count"], checks=["ids"])(
-        shared.unsorted_segments(_reduction)
-    )
 
 
-@reading("STRIDED_SLICE", static=["strides"], maybe_static=["begin", "end"], folds=True)
+@op("STRIDED_SLICE", static=["strides"], maybe_static=["begin", "end"], folds=True)
 def strided_slice(
     ctx: Context, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: int
 ) -> Tensor:
@@ -35,20 +25,17 @@ def strided_slice(
     return strided_index(ctx, x.shape, strides, ordered, {}).read(x)
 
 
-@reading("GATHER", folds=True, checks=["indices"])
+@op("GATHER", folds=True, checks=["indices"])
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Tensor:
     return shared.gather(x, indices, np.asarray(axis), batch_dims=batch_dims)
 
 
-reading("GATHER_ND", checks=["indices"])(shared.gather_nd)
+@op("GATHER_ND", checks=["indices"])
+def gather_nd(x: Array, indices: Tensor) -> Array:
+    return indexing.gather_nd(x, indices, from_end=False)
 
 
-@op("EMBEDDING_LOOKUP", checks=["ids"])
-def embedding_lookup(ids: Array, table: Array) -> Array:
-    return shared.gather(table, ids)
-
-
-@reading("REVERSE_SEQUENCE", checks=["lengths"])
+@op("REVERSE_SEQUENCE", checks=["lengths"])
 def reverse_sequence(x: Array, lengths: Array, *, seq_dim: int, batch_dim: int) -> Array:
     return indexing.reverse_sequence(x, lengths, seq_dim, batch_dim)
 

@@ -1,15 +1,12 @@
-"""Pooling, resizing, and the operators that trade space for depth or for batch entries."""
+"""Pooling, and the operators that trade space for depth."""
 
 from collections.abc import Callable
 from typing import Any
 
 from jax import Array
 
-from onnx2jax.frontends.shared.images import resize_bilinear, resize_nearest
-from onnx2jax.frontends.shared.shapes import pairs
 from onnx2jax.frontends.shared.windows import named_padding
 from onnx2jax.frontends.tflite.registry import op
-from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.numerics.normalization import root
 from onnx2jax.numerics.spatial import blocks
 from onnx2jax.numerics.spatial.pool import average_pool, max_pool
@@ -39,25 +36,5 @@ def _l2_pool(x: Array, *window: Any, **how: Any) -> Array:
 op("MAX_POOL_2D")(_pooling(max_pool))
 op("AVERAGE_POOL_2D")(_pooling(average_pool))
 op("L2_POOL_2D")(_pooling(_l2_pool))
-op("RESIZE_BILINEAR", static=["size"])(resize_bilinear)
-op("RESIZE_NEAREST_NEIGHBOR", static=["size"], passes_codes=slice(1))(resize_nearest)
-
-
-@op("SPACE_TO_DEPTH", passes_codes=slice(1))
-def space_to_depth(x: Array, *, block_size: int) -> Array:
-    return blocks.space_to_depth(x, block_size)
-
-
-@op("DEPTH_TO_SPACE", passes_codes=slice(1))
-def depth_to_space(x: Array, *, block_size: int) -> Array:
-    return blocks.depth_to_space(x, block_size)
-
-
-@op("SPACE_TO_BATCH_ND", static=["block", "paddings"])
-def space_to_batch(x: Array, block: Tensor, paddings: Tensor) -> Array:
-    return blocks.space_to_batch(x, ints(block), pairs(paddings))
-
-
-@op("BATCH_TO_SPACE_ND", static=["block", "crops"], passes_codes=slice(1))
-def batch_to_space(x: Array, block: Tensor, crops: Tensor) -> Array:
-    return blocks.batch_to_space(x, ints(block), pairs(crops))
+op("SPACE_TO_DEPTH")(lambda x, *, block_size: blocks.space_to_depth(x, block_size))
+op("DEPTH_TO_SPACE")(lambda x, *, block_size: blocks.depth_to_space(x, block_size))

@@ -1,4 +1,4 @@
-"""Writing at indices: scatters, segment reductions and counts."""
+"""Reading and writing at indices: gathers, scatters, segment reductions and counts."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.frontends.shared import gathers as shared
-from onnx2jax.frontends.tf.ops.gathers import is_lenient
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import (
     Tensor,
@@ -21,10 +20,43 @@ from onnx2jax.graph.static import (
     to_device,
 )
 from onnx2jax.jax_support.faults import require
-from onnx2jax.numerics.indices.indexing import positions, require_indices
+from onnx2jax.numerics.indices import indexing
+from onnx2jax.numerics.indices.indexing import positions
 from onnx2jax.numerics.indices.ranges import counting
 from onnx2jax.numerics.indices.scatter import scatter
 from onnx2jax.runtime.context import Context
+
+
+def _is_lenient(bad_indices_policy: str) -> bool:
+    """Whether the policy passes over an index out of range."""
+    if bad_indices_policy not in ("", "DEFAULT", "ERROR", "IGNORE"):
+        raise ValueError(f"the policy '{bad_indices_policy}' is not DEFAULT, ERROR or IGNORE")
+    return bad_indices_policy == "IGNORE"
+
+
+op("Gather", "GatherV2", static=["axis"], checks=["indices"], folds=True)(shared.gather)
+
+
+@op("GatherNd", checks=["indices"])
+def gather_by_policy(x: Array, indices: Tensor, *, bad_indices_policy: str = "") -> Array:
+    if not _is_lenient(bad_indices_policy):
+        return indexing.gather_nd(x, indices, from_end=False)
+    axes = range(indices.shape[-1])
+    index = tuple(positions(indices[..., a], x.shape[a], from_end=False) for a in axes)
+    return indexing.readable(x, axes).at[index].get(mode="fill", fill_value=0)
+
+
+@op("ReverseSequence", checks=["lengths"])
+def reverse_sequence(x: Array, lengths: Array, *, seq_dim: int, batch_dim: int = 0) -> Array:
+    return indexing.reverse_sequence(x, lengths, seq_dim, batch_dim)
+
+
+@op("UnravelIndex", folds=True)
+def unravel_index(indices: Tensor, dims: Tensor) -> Tensor:
+    xp = namespace(indices, dims)
+    require((indices >= 0) & (indices < dims.prod()), "an index is out of range for the shape")
+    return xp.stack(xp.unravel_index(indices, tuple(dims))).astype(indices.dtype)
+
 
 scattering = partial(op, checks=["indices"])
 
@@ -32,7 +64,7 @@ scattering = partial(op, checks=["indices"])
 def _tensor_scatter(reduction: str, negate: bool = False) -> Callable[..., Array]:
     def rule(x: Array, indices: Array, updates: Array, *, bad_indices_policy: str = "") -> Array:
         updates = -updates if negate else updates
-        return shared.scatter_at(x, indices, updates, reduction, is_lenient(bad_indices_policy))
+        return shared.scatter_at(x, indices, updates, reduction, _is_lenient(bad_indices_policy))
 
     return rule
 
@@ -70,25 +102,13 @@ def sorted_to_dense(
     return shared.sparse_to_dense(indices, shape, values, default)
 
 
-@op("InplaceUpdate")
-def update_rows(x: Array, rows: Array, values: Array) -> Array:
-    return scatter(x, (rows % x.shape[0],), values, "none")
+op("InplaceUpdate")(lambda x, rows, values: scatter(x, (rows % x.shape[0],), values, "none"))
+op("InplaceAdd")(lambda x, rows, values: scatter(x, (rows % x.shape[0],), values, "add"))
+op("InplaceSub")(lambda x, rows, values: scatter(x, (rows % x.shape[0],), -values, "add"))
 
-
-@op("InplaceAdd")
-def add_to_rows(x: Array, rows: Array, values: Array) -> Array:
-    return scatter(x, (rows % x.shape[0],), values, "add")
-
-
-@op("InplaceSub")
-def subtract_from_rows(x: Array, rows: Array, values: Array) -> Array:
-    return add_to_rows(x, rows, -values)
-
-
-for _name, _reduction in {"Sum": "add", "Prod": "mul", "Min": "min", "Max": "max"}.items():
-    _rule = shared.unsorted_segments(_reduction)
-    op(f"UnsortedSegment{_name}", static=["count"], checks=["ids"])(_rule)
-    op(f"Segment{_name}", maybe_static=["ids"])(shared.sorted_segments(_reduction))
+op("SegmentProd", maybe_static=["ids"])(shared.sorted_segments("mul"))
+op("SegmentMin", maybe_static=["ids"])(shared.sorted_segments("min"))
+op("SegmentMax", maybe_static=["ids"])(shared.sorted_segments("max"))
 op("SegmentMean", maybe_static=["ids"])(shared.sorted_segments("add", average=True))
 
 
@@ -123,7 +143,7 @@ def dynamic_stitch(ctx: Context, *inputs: Tensor) -> Tensor:
     rows = [x.reshape(math.prod(i.shape), *tail) for i, x in zip(indices, parts, strict=True)]
     count = 1 + scalar(ctx.read(places.max(initial=-1), "needs the largest of its indices"))
     places = to_device(places) if is_symbolic(places) else places
-    require_indices(places, count, from_end=False)
+    indexing.require_indices(places, count, from_end=False)
     if namespace_for((count, *tail), places, *rows) is np:
         merged = np.zeros((count, *tail), np.result_type(*rows))
         merged[places] = np.concatenate(rows)
