@@ -1,5 +1,6 @@
-"""The registries of TensorFlow's and TFLite's rules, and how to add a rule to both."""
+"""The registries of TensorFlow's and TFLite's rules, and two decorators for such rules."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,3 +13,16 @@ def both(tensorflow: str, tflite: str, **facts: Any) -> Callable[[Function], Fun
     """A decorator that registers a rule under each format's names, which spaces separate."""
     first, second = TENSORFLOW(*tensorflow.split(), **facts), TFLITE(*tflite.split(), **facts)
     return lambda function: second(first(function))
+
+
+def with_attributes_of(callee: Callable[..., Any]) -> Callable[[Function], Function]:
+    """A decorator for a rule that passes `**attributes` on. It declares those of `callee`."""
+
+    def declare(rule: Any) -> Any:
+        *own, _ = inspect.signature(rule).parameters.values()
+        passed = inspect.signature(callee).parameters.values()
+        attributes = [p for p in passed if p.kind is p.KEYWORD_ONLY]
+        rule.__signature__ = inspect.Signature([*own, *attributes])
+        return rule
+
+    return declare

@@ -1,5 +1,6 @@
 """Slices, of which some bounds are known and others traced."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics.indices.indexing import require_indices
 from onnx2jax.numerics.indices.ranges import require_between
 from onnx2jax.runtime.context import Context
+
+Widths = Sequence[tuple[int, Sequence[tuple[int, ...]]]]
+"""For some positions, the terms of `end - begin`: a coefficient, then the indices of `factors`."""
 
 
 @both("Pack", "PACK", folds=True)
@@ -102,14 +106,30 @@ def _along(x: Array, axis: int, places: Array) -> Any:
 
 
 def strided_index(
-    ctx: Context, shape: Sequence[Any], strides: Tensor, masks: Sequence[int], widths: dict
+    ctx: Context,
+    shape: Sequence[Any],
+    strides: Tensor,
+    factors: Sequence[Tensor] = (),
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+    widths: Widths = (),
 ) -> Index:
     """The index that the node's bounds and masks spell. Single indices stay traced.
 
-    So may a slice for whose position `widths` has `end - begin`.
+    So may a slice whose width is known, from `widths` and static `factors`.
     """
     if 0 in ints(strides):
         raise ValueError("a stride is 0")
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    spans = {
+        position: sum(n * math.prod(scalar(factors[i]) for i in term) for n, *term in terms)
+        for position, terms in widths
+        if all(is_static(factors[i]) for _, *term in terms for i in term)
+    }
 
     def entry(position: int, start: Any, stop: Any, stride: int) -> Any:
         from_edge, to_edge, ellipsis, new_axis, shrink = (m >> position & 1 for m in masks)
@@ -128,10 +148,10 @@ def strided_index(
         if isinstance(item, int | Array) and not counts_within(ctx, item, size):
             require_indices(item if isinstance(item, Array) else np.asarray(item), size)
         # Where values can be read, a window gets shorter at the edge, as it does in TensorFlow.
-        if isinstance(item, slice) and position in widths and not ctx.setup.can_read:
-            count = -(-widths[position] // item.step)
+        if isinstance(item, slice) and position in spans and not ctx.setup.can_read:
+            count = -(-spans[position] // item.step)
             if _is_unknown(item.start) and _is_unknown(item.stop) and count > 0:
-                places.append((axis, _window(item, widths[position], count, size)))
+                places.append((axis, _window(item, spans[position], count, size)))
                 index[position] = slice(None)
 
     ends = [end for s in index if isinstance(s, slice) for end in (s.start, s.stop)]

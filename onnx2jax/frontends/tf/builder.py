@@ -11,9 +11,8 @@ from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.shared.signatures import chosen_signature
 from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.frontends.tf import inliner, lookup_tables, protos, tensors, variables
-from onnx2jax.frontends.tf.input_order import authors_order
 from onnx2jax.frontends.tf.lookup_counts import with_fixed_bins, with_plain_counts
-from onnx2jax.frontends.tf.operations import Function, Operation, name_of, ref_of
+from onnx2jax.frontends.tf.operations import Function, Operation, Ref, name_of, ref_of
 from onnx2jax.frontends.tf.operator_outputs import BATCH_NORMS
 from onnx2jax.frontends.tf.parser import Parser
 from onnx2jax.frontends.tf.protos import Message
@@ -28,6 +27,9 @@ from onnx2jax.graph.roles.statistics import batch_statistics
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
 _STATE = (*variables.DECLARATIONS, *lookup_tables.DECLARATIONS)
 _SOURCES = (*_PLACEHOLDERS, "PlaceholderWithDefault", "Const", "HostConst", *_STATE)
+# Only the first result of these matters. A Merge has become a RefIdentity.
+_WITH_SIDE_RESULTS = (*BATCH_NORMS, "RefIdentity")
+_WRAPPER = "__inference_signature_wrapper"
 
 
 def build(
@@ -104,7 +106,7 @@ def _signature_graph(scope: Scope, parser: Parser, meta: Message, signature: Mes
         for name, info in (outputs | inputs).items()
         for spelling in (info.name, name_of(ref_of(info.name)))
     }
-    order = authors_order(parser.graph, function, dict(zip(fed, inputs, strict=True)))
+    order = _authors_order(parser.graph, function, dict(zip(fed, inputs, strict=True)))
     return Graph(
         (), tuple(inputs), tuple(outputs), specs=specs, aliases=aliases, authors_order=order
     )
@@ -135,7 +137,7 @@ def _whole_graph(scope: Scope, parser: Parser) -> Graph:
     outputs = {
         scope.read(value): ends[name]
         for (name, index), value in values.items()
-        if name in ends and (index == 0 or not _has_side_results(ends[name]))
+        if name in ends and (index == 0 or ends[name].op not in _WITH_SIDE_RESULTS)
     }
     specs = {name: _output_spec(name, operation) for name, operation in outputs.items()}
     for name, operation in fed.items():
@@ -166,11 +168,6 @@ def _unconsumed(graph: Message) -> set[str]:
     return {node.name for node in [n for n in ends if n.op not in _SOURCES] or ends}
 
 
-def _has_side_results(operation: Operation) -> bool:
-    """Whether only the first result matters, as for a batch normalisation or a Merge."""
-    return operation.op in (*BATCH_NORMS, "RefIdentity")
-
-
 def _output_spec(name: str, operation: Operation) -> TensorSpec:
     shapes = operation.attributes.get("_output_shapes")
     dtype = operation.attributes.get("T") if operation.op == "Identity" else None
@@ -182,3 +179,19 @@ def _spec(name: str, dtype: Any, shape: Any) -> TensorSpec:
     if not isinstance(dtype, np.dtype | None) or not (is_shape or shape is None):
         raise ModelError(f"the type or shape that '{name}' declares is malformed")
     return TensorSpec(name, dtype, shape)
+
+
+def _authors_order(graph: Message, main: Function, inputs: Mapping[Ref, str]) -> tuple[str, ...]:
+    """The inputs' names in the author's order, or nothing if the signature has kept that order."""
+    # In TensorFlow 1, it is the order in which the placeholders were made.
+    positions = {node.name: index for index, node in enumerate(graph.node)}
+    order = sorted(inputs, key=lambda ref: (positions.get(ref[0], 0), ref[1]))
+    # TensorFlow 2 wraps the author's function in one that takes sorted keywords.
+    for call in main.operations:
+        wrapper = call.attributes.get("f")
+        if isinstance(wrapper, Function) and wrapper.name.startswith(_WRAPPER):
+            outer = dict(zip(wrapper.arguments, call.inputs, strict=False))
+            passed = [outer[x] for inner in wrapper.operations for x in inner.inputs if x in outer]
+            order = [ref for ref in dict.fromkeys([*passed, *order]) if ref in inputs]
+    names = tuple(inputs[ref] for ref in order)
+    return () if names == tuple(inputs.values()) else names

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.limits import MAX_NODES
 from onnx2jax.graph.registry import IDENTITY, alias
+from onnx2jax.graph.rewriter import redirected
 from onnx2jax.graph.rule import Rule
 
 _NOT_LEARNT = dataclasses.replace(IDENTITY, buffers=["x"])
@@ -223,10 +225,11 @@ def _loop(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Val
 
     def graph(inner: Scope, state: list[Value], results: list[Value]) -> Graph:
         inputs = tuple(_tensor(inner, state[i]) for i in varying)
-        outer = {x: y for x, y in zip(state, init, strict=True) if x not in inputs}
+        pairs = zip(state, map(scope.read, init), strict=True)
+        outer = {x: y for x, y in pairs if isinstance(x, str) and x not in inputs}
         outputs = tuple(_tensor(inner, x) for x in results)
         inputs += (inner.token(operation.name),) if has_token else ()
-        return _renamed(Graph(tuple(inner.nodes), inputs, outputs), outer)
+        return redirected(Graph(tuple(inner.nodes), inputs, outputs), outer)
 
     starts, ends = [init[i] for i in varying], [after[i] for i in varying]
     if has_token:  # The loop carries the token like any other value.
@@ -270,15 +273,6 @@ def _tensor(scope: Scope, value: Value) -> str:
     return scope.read(value)
 
 
-def _renamed(graph: Graph, names: Mapping[Any, Any]) -> Graph:
-    def renamed(node: Node) -> Node:
-        node = node.with_subgraphs(lambda graph: _renamed(graph, names))
-        return dataclasses.replace(node, inputs=tuple(names.get(x, x) for x in node.inputs))
-
-    outputs = tuple(names.get(x, x) for x in graph.outputs)
-    return graph.replace(nodes=tuple(map(renamed, graph.nodes)), outputs=outputs)
-
-
 HANDLERS: dict[str, Callable[[Scope, Operation, Sequence[Value]], list[Value]]] = {
     **dict.fromkeys(["Const", "HostConst"], _constant),
     **dict.fromkeys(["Placeholder", "PlaceholderV2"], _placeholder),
@@ -296,8 +290,6 @@ HANDLERS: dict[str, Callable[[Scope, Operation, Sequence[Value]], list[Value]]] 
     **dict.fromkeys(lookup_tables.DECLARATIONS, lookup_tables.declare),
     **dict.fromkeys(lookup_tables.READS, lookup_tables.read),
     **dict.fromkeys(lookup_tables.WRITES, lookup_tables.write),
-    "SymbolicGradient": lambda scope, operation, args: gradients.symbolic(
-        scope, operation, args, _call
-    ),
+    "SymbolicGradient": partial(gradients.symbolic, call=_call),
 }
 """The operators that need more than a rule, since they compute nothing or hold functions."""

@@ -1,14 +1,17 @@
-"""Loads .keras and .h5 files through Keras, since they describe layers and hold no graph."""
+"""Loads .keras and .h5 files through Keras, since they describe layers and hold no graph.
+
+A layer that Keras 3 loads with another meaning than it was saved with is mended or refused.
+"""
 
 import json
 import re
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.tf import keras_2
 
 # How a file starts, by the suffix that Keras expects. A zip archive names a file at byte 30.
 _STARTS = {
@@ -20,6 +23,25 @@ _INSTALL = (
     "this is a Keras file, and reading it needs TensorFlow and Keras 3.12 or later; "
     "pip install 'onnx2jax[keras]', or convert the folder from model.export(path)"
 )
+
+_USE_TF_KERAS = "load it with tf_keras.models.load_model, and convert that model"
+
+_PASS_MASKS_OTHERWISE = (
+    *("Add", "Average", "Concatenate", "Maximum", "Minimum", "Multiply", "Subtract"),
+    *("Normalization", "Rescaling", "TimeDistributed"),
+)
+
+
+class _Description(NamedTuple):
+    """What a Keras file says about itself."""
+
+    version: str
+    backend: str
+    config: Any
+
+    @property
+    def is_old(self) -> bool:
+        return self.version.startswith(("1.", "2."))
 
 
 def load(data: bytes) -> Any:
@@ -36,7 +58,7 @@ def load(data: bytes) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"model{suffix}")
         path.write_bytes(data)
-        description = keras_2.Description("", "", None)
+        description = _Description("", "", None)
         try:
             description = _description(path)
             model = keras.saving.load_model(path, compile=False, safe_mode=True)
@@ -44,23 +66,83 @@ def load(data: bytes) -> Any:
             advice = "load it yourself, and convert the model or its export"
             raise ModelError(
                 f"Keras cannot load this file in its safe mode: {summary(error)}. If you trust "
-                f"the file, {keras_2.ADVICE if description.is_old else advice}"
+                f"the file, {_USE_TF_KERAS if description.is_old else advice}"
             ) from None
     if suffix == ".h5":
-        keras_2.check_axes(description.config)
+        _check_axes(description.config)
     if description.is_old:
-        keras_2.restore_meaning(keras, model, description)
+        _restore_meaning(keras, model, description)
     return model
 
 
-def _description(path: Path) -> keras_2.Description:
+def _description(path: Path) -> _Description:
     if path.suffix == ".keras":
         with zipfile.ZipFile(path) as archive:
             about, config = (json.loads(archive.read(f"{x}.json")) for x in ("metadata", "config"))
-        return keras_2.Description(str(about.get("keras_version")), "", config)
+        return _Description(str(about.get("keras_version")), "", config)
     import h5py
 
     with h5py.File(path) as file:
         texts = [file.attrs.get(x, "null") for x in ("keras_version", "backend", "model_config")]
     version, backend, config = (x.decode() if isinstance(x, bytes) else str(x) for x in texts)
-    return keras_2.Description(version, backend, json.loads(config))
+    return _Description(version, backend, json.loads(config))
+
+
+def _check_axes(config: Any) -> None:
+    """Refuses a layer with several axes, which Keras 3 does not read from an .h5 file."""
+    for kind, settings in _described_layers(config):
+        if isinstance(axes := settings.get("axis"), dict):  # Keras stores a tuple as a dict.
+            axes = axes.get("items")
+        if isinstance(axes, list) and len(axes) > 1:
+            raise ModelError(
+                f"Keras 3 ignores the axes {axes} of the {kind} layer in an .h5 file. Convert the "
+                f"model as it is in memory, or as tf_keras loads it"
+            )
+
+
+def _restore_meaning(keras: Any, model: Any, description: _Description) -> None:
+    """Makes a model that Keras 3 loaded from a file of Keras 2 compute what it did in Keras 2."""
+    for kind, settings in _described_layers(description.config):
+        if "Conv" in kind and description.backend == "theano":
+            raise ModelError("Theano's convolutions are flipped; save the model with TensorFlow")
+        if kind in ("GRU", "GRUCell") and "reset_after" not in settings:
+            raise ModelError(f"Keras 3 gives this old GRU another reset gate; {_USE_TF_KERAS}")
+
+    def hard_sigmoid(x: Any) -> Any:
+        return keras.ops.clip(0.2 * x + 0.5, 0, 1)
+
+    for layer in _layers(keras, model):
+        for name, value in list(vars(layer).items()):
+            if value is keras.activations.hard_sigmoid:
+                setattr(layer, name, hard_sigmoid)
+        for inner in _layers(keras, layer) if _is_masked(keras, layer) else ():
+            if type(inner).__name__ in _PASS_MASKS_OTHERWISE:
+                raise ModelError(
+                    f"this file is from Keras 2, and Keras 3 treats the mask at its layer "
+                    f"'{inner.name}' differently; {_USE_TF_KERAS}"
+                )
+
+
+def _described_layers(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(config, dict) and isinstance(config.get("config"), dict):
+        yield str(config.get("class_name")), config["config"]
+    if isinstance(config, dict | list):
+        for part in config.values() if isinstance(config, dict) else config:
+            yield from _described_layers(part)
+
+
+def _layers(keras: Any, model: Any) -> list[Any]:
+    """The model and all layers inside it, the cells of recurrent layers included."""
+    found, pending = {}, [model]
+    while pending:
+        if isinstance(x := pending.pop(), list | tuple):
+            pending += x
+        elif isinstance(x, keras.Layer) and id(x) not in found:
+            found[id(x)] = x
+            pending += vars(x).values()
+    return list(found.values())
+
+
+def _is_masked(keras: Any, layer: Any) -> bool:
+    inputs = keras.tree.flatten(getattr(layer, "input", None))
+    return any(getattr(x, "_keras_mask", None) is not None for x in inputs)

@@ -49,7 +49,10 @@ class _Place(NamedTuple):
 
 
 def serving_meta(saved: Message) -> Message:
-    return max(saved.meta_graphs, key=_fitness_for_serving)
+    def fitness(meta: Message) -> tuple[bool, int]:
+        return "serve" in meta.meta_info_def.tags, -len(meta.meta_info_def.tags)
+
+    return max(saved.meta_graphs, key=fitness)
 
 
 def serving_graph(saved: Message, path: Path | None) -> tuple[Message, dict[str, np.ndarray]]:
@@ -133,11 +136,6 @@ def _without_places(checkpoint: Checkpoint, places: Sequence[_Place]) -> dict[st
         if not place.slices:
             checkpoint.arrays.pop(place.key, None)
     return checkpoint.as_tensors() | {key: np.array(x, STRING) for key, x in parts.items()}
-
-
-def _fitness_for_serving(meta: Message) -> tuple[bool, int]:
-    tags = meta.meta_info_def.tags
-    return "serve" in tags, -len(tags)
 
 
 def _restore(

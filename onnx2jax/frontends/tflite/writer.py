@@ -1,5 +1,6 @@
 """Writes a TFLite file back. Everything but the constants stays as it was, metadata included."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,10 @@ import numpy as np
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends import files
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tflite import float16_weights, reader, schema, state, tensors
+from onnx2jax.frontends.tflite import reader, schema, state, tensors
 from onnx2jax.frontends.tflite.editor import Editor
 from onnx2jax.frontends.tflite.merged_fills import is_fill
+from onnx2jax.frontends.tflite.schema import Subgraph
 
 
 def write(source: Source, path: Path) -> None:
@@ -39,7 +41,7 @@ def _filled(data: bytearray, source: Source) -> bytes:
     keys = {place: tensors.key_of(tensor) for place, tensor in tensors.constants(file)}
     distinct = {keys[place]: tensor for place, tensor in tensors.constants(file)}
     narrow = (key for key, tensor in distinct.items() if tensor.type == "FLOAT16")
-    wide = {key for key in narrow if not float16_weights.fits(source.tensors[key])}
+    wide = {key for key in narrow if not _fits_float16(source.tensors[key])}
     filled: dict[int, bytes] = {}
     moved: dict[str, bytes] = {}
     for key, tensor in distinct.items():
@@ -58,5 +60,39 @@ def _filled(data: bytearray, source: Source) -> bytes:
             if key in moved:
                 editor.set_buffer(*place, buffers[key])
         for number, subgraph in enumerate(file.subgraphs):
-            float16_weights.widen(editor, number, subgraph, wide)
+            _widen(editor, number, subgraph, wide)
         return bytes(editor.finished())
+
+
+def _fits_float16(x: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return np.array_equal(x, x.astype(np.float16), equal_nan=True)
+
+
+def _widen(editor: Editor, number: int, subgraph: Subgraph, keys: Collection[str]) -> None:
+    """Declares the float16 constants with these keys float32, and drops their DEQUANTIZEs."""
+    wide = {i: i for i, x in enumerate(subgraph.tensors) if tensors.key_of(x) in keys}
+    dropped: dict[int, int] = {}
+    for at, operator in enumerate(subgraph.operators):
+        for position, index in enumerate(operator.inputs):
+            if index in dropped:
+                editor.set_input(number, at, position, dropped[index])
+            elif index in wide and operator.op == "DENSIFY":
+                wide |= dict.fromkeys(operator.outputs, wide[index])
+            elif index in wide and operator.op == "DEQUANTIZE":
+                dropped |= dict.fromkeys(operator.outputs, index)
+                editor.drop_operator(number, at)
+            elif index in wide:
+                raise _refusal(subgraph, wide[index], f"{operator.op} reads")
+    for index in subgraph.outputs:
+        if (source := dropped.get(index, index)) in wide:
+            raise _refusal(subgraph, wide[source], "the file returns")
+    for index in wide:
+        editor.set_float32(number, index)
+
+
+def _refusal(subgraph: Subgraph, index: int, use: str) -> ModelError:
+    return ModelError(
+        f"{use} the weight '{subgraph.tensors[index].name}' from float16, which cannot hold its "
+        f"new values. Nothing was written; round it with w.astype('float16') first"
+    )

@@ -1,5 +1,7 @@
 """Activations and losses."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,41 +14,16 @@ from onnx2jax.numerics.indices.ranges import counting
 SELU_SCALE = 1.0507009873554805
 SELU_ALPHA = 1.6732632423543772
 
+activation = partial(op, elementwise=True)
 
-@op("Relu", elementwise=True)
-def relu(x: Array) -> Array:
-    return elementwise.relu(x)
-
-
-@op("Relu6", elementwise=True)
-def relu6(x: Array) -> Array:
-    return elementwise.ramp(x, 6)
-
-
-@op("LeakyRelu", elementwise=True)
-def leaky_relu(x: Array, *, alpha: float = 0.2) -> Array:
-    return elementwise.leaky_relu(x, alpha)
-
-
-@op("Elu", elementwise=True)
-def elu(x: Array) -> Array:
-    return elementwise.elu(x, 1.0)
-
-
-@op("Selu", elementwise=True)
-def selu(x: Array) -> Array:
-    """SELU, with the slope of its linear side at zero, as in TensorFlow."""
-    return SELU_SCALE * jnp.where(x == 0, x, elementwise.elu(x, SELU_ALPHA))
-
-
-@op("Softplus", elementwise=True)
-def softplus(x: Array) -> Array:
-    return elementwise.softplus(x)
-
-
-@op("Softsign", elementwise=True)
-def softsign(x: Array) -> Array:
-    return x / (1 + jnp.abs(x))
+activation("Relu")(lambda x: elementwise.relu(x))
+activation("Relu6")(lambda x: elementwise.ramp(x, 6))
+activation("LeakyRelu")(lambda x, *, alpha=0.2: elementwise.leaky_relu(x, alpha))
+activation("Elu")(lambda x: elementwise.elu(x, 1.0))
+# As in TensorFlow, SELU has the slope of its linear side at zero.
+activation("Selu")(lambda x: SELU_SCALE * jnp.where(x == 0, x, elementwise.elu(x, SELU_ALPHA)))
+activation("Softplus")(elementwise.softplus)
+activation("Softsign")(lambda x: x / (1 + jnp.abs(x)))
 
 
 @op("Softmax")

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from jax import Array
 
+from onnx2jax.frontends.shared.registry import with_attributes_of
 from onnx2jax.frontends.shared.windows import grouped
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs
 from onnx2jax.frontends.tf.registry import op
@@ -59,38 +61,22 @@ def _register(name: str, transposed_name: str, default_format: str, depthwise: b
 
         return make
 
-    as_filter, as_transposed_filter = filter_maker(False), filter_maker(True)
+    as_filter, as_transposed = filter_maker(False), filter_maker(True)
 
     @op(name, product=True, prepare={"w": as_filter})
+    @with_attributes_of(as_filter)
     def forward(
-        x: Array,
-        w: Array,
-        *,
-        strides: Ints,
-        padding: str,
-        explicit_paddings: Ints = (),
-        data_format: str = default_format,
-        dilations: Ints = undilated,
+        x: Array, w: Array, *, padding: str, explicit_paddings: Ints = (), **how: Any
     ) -> Array:
-        filter = as_filter(w, strides=strides, data_format=data_format, dilations=dilations)
-        return _convolve(x, filter, padding, explicit_paddings, Layout(data_format))
+        layout = Layout(how.get("data_format", default_format))
+        return _convolve(x, as_filter(w, **how), padding, explicit_paddings, layout)
 
-    @op(transposed_name, static=["shape"], product=True, prepare={"w": as_transposed_filter})
+    @op(transposed_name, static=["shape"], product=True, prepare={"w": as_transposed})
+    @with_attributes_of(as_transposed)
     def backward(
-        shape: Tensor,
-        w: Array,
-        x: Array,
-        *,
-        strides: Ints,
-        padding: str,
-        explicit_paddings: Ints = (),
-        data_format: str = default_format,
-        dilations: Ints = undilated,
+        shape: Tensor, w: Array, x: Array, *, padding: str, explicit_paddings: Ints = (), **how: Any
     ) -> Array:
-        filter = as_transposed_filter(
-            w, strides=strides, data_format=data_format, dilations=dilations
-        )
-        layout = Layout(data_format)
+        filter, layout = as_transposed(w, **how), Layout(how.get("data_format", default_format))
         return _convolve_transposed(ints(shape), filter, x, padding, explicit_paddings, layout)
 
 

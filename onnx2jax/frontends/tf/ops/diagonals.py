@@ -11,8 +11,6 @@ from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints, scalar, to_device
 from onnx2jax.numerics.indices.ranges import counting, narrowest
 
-MAIN = np.array(0)
-
 
 @op("MatrixBandPart", "BatchMatrixBandPart", maybe_static=["lower", "upper"])
 def band_part(x: Array, lower: Tensor, upper: Tensor) -> Array:
@@ -83,27 +81,17 @@ def to_diagonals(x: Array, k: Tensor, padding: Array, *, align: str = "RIGHT_LEF
     return jnp.where(inside, x.at[..., row, column].get(mode="clip"), padding)
 
 
-@op("MatrixSetDiag")
-def set_main_diagonal(x: Array, diagonal: Array) -> Array:
-    return set_diagonals(x, diagonal, MAIN)
-
-
 @op("MatrixDiag")
 def from_main_diagonal(diagonal: Array) -> Array:
     return jnp.where(jnp.eye(diagonal.shape[-1], dtype=bool), diagonal[..., None], False)
-
-
-@op("MatrixDiagPart")
-def to_main_diagonal(x: Array) -> Array:
-    return jnp.diagonal(x, 0, -2, -1)
-
-
-@op("Diag")
-def diag(x: Array) -> Array:
-    return from_main_diagonal(x.ravel()).reshape(x.shape * 2)
 
 
 @op("DiagPart")
 def diag_part(x: Array) -> Array:
     shape = x.shape[: x.ndim // 2]
     return jnp.diagonal(x.reshape(math.prod(shape), math.prod(shape))).reshape(shape)
+
+
+op("MatrixSetDiag")(lambda x, diagonal: set_diagonals(x, diagonal, np.array(0)))
+op("MatrixDiagPart")(lambda x: jnp.diagonal(x, 0, -2, -1))
+op("Diag")(lambda x: from_main_diagonal(x.ravel()).reshape(x.shape * 2))

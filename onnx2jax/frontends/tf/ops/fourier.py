@@ -14,13 +14,12 @@ def _complex(transform: Callable[..., Array], rank: int) -> Callable[..., Array]
 
 
 def _real(transform: Callable[..., Array], rank: int) -> Callable[..., Array]:
-    return lambda x, lengths: transform(x, _lengths(lengths, rank), range(-rank, 0))
+    def rule(x: Array, lengths: Tensor) -> Array:
+        if lengths.shape != (rank,):
+            raise ValueError(f"it needs {rank} lengths, not {list(ints(lengths))}")
+        return transform(x, ints(lengths), range(-rank, 0))
 
-
-def _lengths(lengths: Tensor, rank: int) -> tuple[int, ...]:
-    if lengths.shape != (rank,):
-        raise ValueError(f"it needs {rank} lengths, not {list(ints(lengths))}")
-    return ints(lengths)
+    return rule
 
 
 for _rank, _suffix in enumerate(["", "2D", "3D"], 1):

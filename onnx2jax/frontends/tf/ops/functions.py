@@ -1,7 +1,7 @@
 """Elementary and special functions, and complex numbers."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -42,6 +42,7 @@ UNARY: dict[str, Callable[..., Array]] = {
     "Lgamma": lax.lgamma,
     "Log": lax.log,
     "Log1p": lax.log1p,
+    "Ndtri": lambda x: special.ndtri(widened(x)).astype(x.dtype),
     "Real": jnp.real,
     "Reciprocal": lax.reciprocal,
     "Rsqrt": lax.rsqrt,
@@ -51,12 +52,6 @@ UNARY: dict[str, Callable[..., Array]] = {
     "Tan": lax.tan,
     "Tanh": lax.tanh,
 }
-BINARY: dict[str, Callable[..., Array]] = {
-    "Atan2": jnp.arctan2,
-    "Igamma": special.gammainc,
-    "Igammac": special.gammaincc,
-    "Zeta": special.zeta,
-}
 
 
 # A rule's parameters are the operator's inputs and attributes, so JAX's options must not show.
@@ -64,55 +59,26 @@ def _unary(function: Callable[..., Array]) -> Callable[[Array], Array]:
     return lambda x: function(x)
 
 
-def _binary(function: Callable[..., Array]) -> Callable[[Array, Array], Array]:
-    return lambda x, y: function(x, y)
-
-
-for _operator, _function in UNARY.items():
-    op(_operator, elementwise=True)(_unary(_function))
-for _operator, _function in BINARY.items():
-    op(_operator, elementwise=True)(_binary(_function))
-
-
-@op("Betainc", elementwise=True)
-def betainc(a: Array, b: Array, x: Array) -> Array:
-    return special.betainc(a, b, x)
-
-
-@op("Ndtri", elementwise=True)
-def ndtri(x: Array) -> Array:
-    return special.ndtri(widened(x)).astype(x.dtype)
-
-
-@op("Complex", elementwise=True)
-def complex_(real: Array, imag: Array) -> Array:
-    return lax.complex(*jnp.broadcast_arrays(real, imag))
-
-
-@op("DivNoNan", elementwise=True)
-def divide_no_nan(x: Array, y: Array) -> Array:
-    return jnp.where(y == 0, 0, x / jnp.where(y == 0, 1, y))
-
-
-@op("MulNoNan", elementwise=True)
 def multiply_no_nan(x: Array, y: Array) -> Array:
     return jnp.where((y == 0) & ~jnp.isfinite(x), 0, x) * y
 
 
-@op("Xlogy", elementwise=True)
-def x_log_y(x: Array, y: Array) -> Array:
-    return _zero_where_x_is(lambda x, y: x * jnp.log(y), x, y)
+def _zero_where_x_is(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda x, y: jnp.where(x == 0, 0, function(x, jnp.where(x == 0, 1, y)))
 
 
-@op("Xlog1py", elementwise=True)
-def x_log1p_y(x: Array, y: Array) -> Array:
-    return _zero_where_x_is(lambda x, y: x * jnp.log1p(y), x, y)
+elementwise = partial(op, elementwise=True)
 
-
-@op("Xdivy", elementwise=True)
-def x_divide_y(x: Array, y: Array) -> Array:
-    return _zero_where_x_is(jnp.divide, x, y)
-
-
-def _zero_where_x_is(function: Callable[[Array, Array], Any], x: Array, y: Array) -> Array:
-    return jnp.where(x == 0, 0, function(x, jnp.where(x == 0, 1, y)))
+for _operator, _function in UNARY.items():
+    elementwise(_operator)(_unary(_function))
+elementwise("Atan2")(lambda x, y: jnp.arctan2(x, y))
+elementwise("Betainc")(lambda a, b, x: special.betainc(a, b, x))
+elementwise("Complex")(lambda real, imag: lax.complex(*jnp.broadcast_arrays(real, imag)))
+elementwise("DivNoNan")(lambda x, y: jnp.where(y == 0, 0, x / jnp.where(y == 0, 1, y)))
+elementwise("Igamma")(lambda x, y: special.gammainc(x, y))
+elementwise("Igammac")(lambda x, y: special.gammaincc(x, y))
+elementwise("MulNoNan")(multiply_no_nan)
+elementwise("Xdivy")(_zero_where_x_is(jnp.divide))
+elementwise("Xlog1py")(_zero_where_x_is(lambda x, y: x * jnp.log1p(y)))
+elementwise("Xlogy")(_zero_where_x_is(lambda x, y: x * jnp.log(y)))
+elementwise("Zeta")(lambda x, y: special.zeta(x, y))

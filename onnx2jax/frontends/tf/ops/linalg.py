@@ -14,6 +14,9 @@ from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.preparation import preparation
 
+op("Cross")(lambda a, b: jnp.cross(a, b))
+op("MatrixDeterminant")(lambda x: jnp.linalg.det(x))
+
 
 def _adjoint(x: Array, wanted: bool = True) -> Array:
     return x.mT.conj() if wanted else x
@@ -67,11 +70,6 @@ def einsum(*operands: Array, equation: str) -> Array:
     for place, axis in zip(places, terms, strict=True):
         y = jnp.where(place == places[terms.index(axis)], y, 0)
     return y
-
-
-@op("Cross")
-def cross(a: Array, b: Array) -> Array:
-    return jnp.cross(a, b)
 
 
 def _from_lower_triangle(x: Array) -> Array:
@@ -173,11 +171,6 @@ def solve(matrix: Array, rhs: Array, *, adjoint: bool = False) -> Array:
 @op("MatrixInverse")
 def inverse(x: Array, *, adjoint: bool = False) -> Array:
     return jnp.linalg.inv(_invertible(_adjoint(x, adjoint)))
-
-
-@op("MatrixDeterminant")
-def determinant(x: Array) -> Array:
-    return jnp.linalg.det(x)
 
 
 @op("LogMatrixDeterminant")

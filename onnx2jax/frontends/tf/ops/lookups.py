@@ -33,7 +33,8 @@ def _holds_text(node: Node) -> bool:
 @op("LookupTableFindV2", host=_holds_text, folds=True, maybe_static=["default"])
 def find(keys: Tensor, default: Tensor, *, table: Table) -> Tensor:
     # One more row stands for the keys that are not there, which gives an empty table a row too.
-    values = np.concatenate([table.values, np.zeros_like(table.values, shape=_row_shape(table))])
+    blank = np.zeros_like(table.values, shape=(1, *table.values.shape[1:]))
+    values = np.concatenate([table.values, blank])
     if is_static(keys):
         found = [table.rows.get(key, -1) for key in keys.ravel().tolist()]
         rows: Tensor = np.array(found, np.int64).reshape(keys.shape)
@@ -42,10 +43,6 @@ def find(keys: Tensor, default: Tensor, *, table: Table) -> Tensor:
     default = default if is_static(keys) else to_device(default)
     is_known = (rows >= 0).reshape(rows.shape + (1,) * (values.ndim - 1))
     return namespace(keys).where(is_known, values[rows, ...], default)
-
-
-def _row_shape(table: Table) -> tuple[int, ...]:
-    return 1, *table.values.shape[1:]
 
 
 @op("LookupTableSizeV2", folds=True)

@@ -1,6 +1,7 @@
 """The gradient kernels that JAX derives from the rules of their operators."""
 
 import inspect
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,8 +28,8 @@ from onnx2jax.numerics.normalization import batch_norm, moments
 Forward = Callable[..., Any]
 
 
-def _derived(names: dict[str, str], **facts: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Registers `kernel(forward, *inputs)`. `names` maps its operators to their forward ones."""
+def _derived(*names: str, **facts: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Registers `kernel(forward, *inputs)`. For MaxPoolGradV2, `forward` is MaxPoolV2's rule."""
 
     def register(kernel: Callable[..., Any], name: str, forward: Forward) -> None:
         def rule(*inputs: Any, **attributes: Any) -> Any:
@@ -42,8 +43,8 @@ def _derived(names: dict[str, str], **facts: Any) -> Callable[[Callable[..., Any
         op(name, **facts)(rule)
 
     def decorate(kernel: Callable[..., Any]) -> Callable[..., Any]:
-        for name, original in names.items():
-            rule = op.find(original)
+        for name in names:
+            rule = op.find(re.sub("Gradient|Grad|Backprop.*", "", name))
             assert rule is not None
             register(kernel, name, rule.function)
         return kernel
@@ -64,11 +65,9 @@ def _transposed(linear: Forward, dy: Array, shape: Any, dtype: Any = None) -> Ar
 
 
 @_derived(
-    {
-        "Conv2DBackpropFilter": "Conv2D",
-        "Conv3DBackpropFilterV2": "Conv3D",
-        "DepthwiseConv2dNativeBackpropFilter": "DepthwiseConv2dNative",
-    },
+    "Conv2DBackpropFilter",
+    "Conv3DBackpropFilterV2",
+    "DepthwiseConv2dNativeBackpropFilter",
     static=["shape"],
     product=True,
 )
@@ -76,52 +75,42 @@ def filter_grad(convolve: Forward, x: Array, shape: Tensor, dy: Array) -> Array:
     return _transposed(partial(convolve, x), dy, shape)
 
 
-@_derived({"Dilation2DBackpropInput": "Dilation2D"})
+@_derived("Dilation2DBackpropInput")
 def dilation_input_grad(dilate: Forward, x: Array, w: Array, dy: Array) -> Array:
     return _pulled(dilate, dy, x, w)[0]
 
 
-@_derived({"Dilation2DBackpropFilter": "Dilation2D"})
+@_derived("Dilation2DBackpropFilter")
 def dilation_filter_grad(dilate: Forward, x: Array, w: Array, dy: Array) -> Array:
     return _pulled(dilate, dy, x, w)[1]
 
 
-@_derived({"AvgPoolGrad": "AvgPool", "AvgPool3DGrad": "AvgPool3D"}, static=["shape"])
+@_derived("AvgPoolGrad", "AvgPool3DGrad", static=["shape"])
 def average_pool_grad(pool: Forward, shape: Tensor, dy: Array) -> Array:
     return _transposed(pool, dy, shape)
 
 
-@_derived(
-    {"MaxPoolGrad": "MaxPool", "MaxPool3DGrad": "MaxPool3D", "MaxPoolGradV2": "MaxPoolV2"},
-    static=["window"],
-)
+@_derived("MaxPoolGrad", "MaxPool3DGrad", "MaxPoolGradV2", static=["window"])
 def max_pool_grad(pool: Forward, x: Array, y: Array, dy: Array, *window: Tensor) -> Array:
     return _pulled(lambda x: pool(x, *window), dy, x)
 
 
-@_derived(
-    {
-        "MaxPoolGradGrad": "MaxPool",
-        "MaxPool3DGradGrad": "MaxPool3D",
-        "MaxPoolGradGradV2": "MaxPoolV2",
-    },
-    static=["window"],
-)
+@_derived("MaxPoolGradGrad", "MaxPool3DGradGrad", "MaxPoolGradGradV2", static=["window"])
 def max_pool_tangent(pool: Forward, x: Array, y: Array, dx: Array, *window: Tensor) -> Array:
     return jax.jvp(lambda x: pool(x, *window), [x], [dx])[1]
 
 
-@_derived({"MaxPoolGradWithArgmax": "MaxPoolWithArgmax"})
+@_derived("MaxPoolGradWithArgmax")
 def argmax_pool_grad(pool: Forward, x: Array, dy: Array, places: Array) -> Array:
     return _pulled(lambda x: pool(x)[0], dy, x)
 
 
-@_derived({"MaxPoolGradGradWithArgmax": "MaxPoolWithArgmax"})
+@_derived("MaxPoolGradGradWithArgmax")
 def argmax_pool_tangent(pool: Forward, x: Array, dx: Array, places: Array) -> Array:
     return jax.jvp(lambda x: pool(x)[0], [x], [dx])[1]
 
 
-@_derived({"LRNGrad": "LRN"})
+@_derived("LRNGrad")
 def lrn_grad(normalise: Forward, dy: Array, x: Array, y: Array) -> Array:
     return _pulled(normalise, dy, x)
 
@@ -148,19 +137,12 @@ def batch_norm_grad(
     return *_pulled(normalise, dy, x, scale, jnp.zeros_like(scale)), spare, spare
 
 
-@_derived(
-    {
-        "ResizeBilinearGrad": "ResizeBilinear",
-        "ResizeBicubicGrad": "ResizeBicubic",
-        "ScaleAndTranslateGrad": "ScaleAndTranslate",
-    },
-    buffers=["warp"],
-)
+@_derived("ResizeBilinearGrad", "ResizeBicubicGrad", "ScaleAndTranslateGrad", buffers=["warp"])
 def resize_grad(resize: Forward, dy: Array, x: Array, *warp: Array) -> Array:
     return _transposed(lambda x: resize(x, from_dims(dy.shape[1:3]), *warp), dy, x.shape, x.dtype)
 
 
-@_derived({"ResizeNearestNeighborGrad": "ResizeNearestNeighbor"}, static=["size"])
+@_derived("ResizeNearestNeighborGrad", static=["size"])
 def nearest_grad(resize: Forward, dy: Array, size: Tensor) -> Array:
     return resize_grad(resize, dy, jnp.zeros((dy.shape[0], *ints(size), dy.shape[3]), dy.dtype))
 
@@ -188,11 +170,9 @@ def mirror_pad_grad(dy: Array, paddings: Tensor, *, mode: str) -> Array:
 
 
 @_derived(
-    {
-        "FakeQuantWithMinMaxArgsGradient": "FakeQuantWithMinMaxArgs",
-        "FakeQuantWithMinMaxVarsGradient": "FakeQuantWithMinMaxVars",
-        "FakeQuantWithMinMaxVarsPerChannelGradient": "FakeQuantWithMinMaxVarsPerChannel",
-    },
+    "FakeQuantWithMinMaxArgsGradient",
+    "FakeQuantWithMinMaxVarsGradient",
+    "FakeQuantWithMinMaxVarsPerChannelGradient",
     buffers=["ends"],
 )
 def fake_quantize_grad(quantize: Forward, dy: Array, x: Array, *ends: Array) -> Any:

@@ -106,17 +106,8 @@ stateless("StatelessRandomUniformV2")(_counted(philox.uniform))
 stateless("StatelessRandomNormalV2")(_counted(philox.normal))
 stateless("StatelessTruncatedNormalV2")(_counted(philox.truncated_normal))
 stateless("StatelessRandomUniformFullIntV2")(_counted(philox.bits, UINT64))
-
-
-@op("StatelessRandomGetAlg", folds=True)
-def get_algorithm() -> Tensor:
-    return np.int32(PHILOX)
-
-
-@stateless("StatelessRandomGetKeyCounter")
-def get_key_counter(seed: Array) -> tuple[Array, Array]:
-    key, counter = Stream.seeded(seed)
-    return key, counter
+stateless("StatelessRandomGetKeyCounter")(lambda seed: tuple(Stream.seeded(seed)))
+op("StatelessRandomGetAlg", folds=True)(lambda: np.int32(PHILOX))
 
 
 @op("RandomUniformInt", static=["shape"], checks=["low", "high"])

@@ -1,7 +1,5 @@
 """Strided slices: reading them, writing them, and their gradient."""
 
-import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,18 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from onnx2jax.frontends.shared.registry import with_attributes_of
 from onnx2jax.frontends.shared.slices import strided_index
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.graph.static import Tensor, ints, is_static, scalar
+from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.runtime.context import Context
-
-Widths = Sequence[tuple[int, Sequence[tuple[int, ...]]]]
-"""For some positions, the terms of `end - begin`: a coefficient, then the indices of `factors`."""
 
 strided = partial(op, static=["strides"], maybe_static=["begin", "end", "factors"])
 
 
 @strided("StridedSlice", folds=True)
+@with_attributes_of(strided_index)
 def strided_slice(
     ctx: Context,
     x: Tensor,
@@ -28,18 +25,13 @@ def strided_slice(
     end: Tensor,
     strides: Tensor,
     *factors: Tensor,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-    widths: Widths = (),
+    **how: Any,
 ) -> Tensor:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    return strided_index(ctx, x.shape, strides, masks, _known(widths, factors)).read(x)
+    return strided_index(ctx, x.shape, strides, factors, **how).read(x)
 
 
 @strided("TensorStridedSliceUpdate")
+@with_attributes_of(strided_index)
 def strided_slice_update(
     ctx: Context,
     x: Array,
@@ -48,18 +40,13 @@ def strided_slice_update(
     strides: Tensor,
     value: Array,
     *factors: Tensor,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-    widths: Widths = (),
+    **how: Any,
 ) -> Array:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    return strided_index(ctx, x.shape, strides, masks, _known(widths, factors)).write(x, value)
+    return strided_index(ctx, x.shape, strides, factors, **how).write(x, value)
 
 
 @strided("StridedSliceGrad", static=["shape", "strides"])
+@with_attributes_of(strided_index)
 def strided_slice_grad(
     ctx: Context,
     shape: Tensor,
@@ -68,22 +55,7 @@ def strided_slice_grad(
     strides: Tensor,
     dy: Array,
     *factors: Tensor,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
-    widths: Widths = (),
+    **how: Any,
 ) -> Array:
-    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    index = strided_index(ctx, ints(shape), strides, masks, _known(widths, factors))
+    index = strided_index(ctx, ints(shape), strides, factors, **how)
     return jax.vjp(index.read, jnp.zeros(ints(shape), dy.dtype))[1](dy)[0]
-
-
-def _known(widths: Widths, factors: Sequence[Tensor]) -> dict[int, Any]:
-    """`end - begin` for each position whose factors are all static."""
-    return {
-        position: sum(n * math.prod(scalar(factors[i]) for i in term) for n, *term in terms)
-        for position, terms in widths
-        if all(is_static(factors[i]) for _, *term in terms for i in term)
-    }

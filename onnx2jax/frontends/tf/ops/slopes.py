@@ -1,6 +1,7 @@
 """The gradient kernels of elementwise operators, and the shape arithmetic of gradients."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import jax.numpy as jnp
@@ -15,71 +16,29 @@ from onnx2jax.frontends.tf.ops.windows import Layout
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, cast, from_dims, ints, scalar, type_of
 
-Slope = Callable[[Array], Array]
-
-# These kernels get only the operator's result, so they cannot be derived from its rule.
-FROM_RESULT: dict[str, Slope] = {"Tanh": lambda y: 1 - y * y, "Sigmoid": lambda y: y * (1 - y)}
-WITH_POLE: dict[str, Slope] = {
-    "Sqrt": lambda y: 0.5 / y,
-    "Rsqrt": lambda y: -0.5 * y**3,
-    "Reciprocal": lambda y: -y * y,
-    "Inv": lambda y: -y * y,
-}
+kernel = partial(op, elementwise=True)
 
 
-def _from_result(slope: Slope) -> Callable[[Array, Array], Array]:
-    return lambda y, dy: slope(y) * dy
-
-
-def _with_pole(slope: Slope) -> Callable[[Array, Array], Array]:
+def _with_pole(slope: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
     """A kernel that keeps a zero gradient zero at the pole. Only these kernels conjugate `y`."""
     return lambda y, dy: multiply_no_nan(slope(y.conj()), dy)
 
 
-for _name, _slope in FROM_RESULT.items():
-    op(f"{_name}Grad", elementwise=True)(_from_result(_slope))
-for _name, _slope in WITH_POLE.items():
-    op(f"{_name}Grad", elementwise=True)(_with_pole(_slope))
+# These kernels get only the operator's result `y`, so they cannot be derived from its rule.
+kernel("TanhGrad")(lambda y, dy: (1 - y * y) * dy)
+kernel("SigmoidGrad")(lambda y, dy: y * (1 - y) * dy)
+kernel("SqrtGrad")(_with_pole(lambda y: 0.5 / y))
+kernel("RsqrtGrad")(_with_pole(lambda y: -0.5 * y**3))
+kernel("ReciprocalGrad", "InvGrad")(_with_pole(lambda y: -y * y))
+kernel("EluGrad")(lambda dy, y: jnp.where(y < 0, y + 1, 1) * dy)
+kernel("SeluGrad")(lambda dy, y: jnp.where(y < 0, y + SELU_SCALE * SELU_ALPHA, SELU_SCALE) * dy)
 
-
-@op("ReluGrad", elementwise=True)
-def relu_grad(dy: Array, x: Array) -> Array:
-    return jnp.where(x > 0, dy, 0)
-
-
-@op("Relu6Grad", elementwise=True)
-def relu6_grad(dy: Array, x: Array) -> Array:
-    return jnp.where((x > 0) & (x < 6), dy, 0)
-
-
-@op("LeakyReluGrad", elementwise=True)
-def leaky_relu_grad(dy: Array, x: Array, *, alpha: float = 0.2) -> Array:
-    return jnp.where(x > 0, dy, alpha * dy)
-
-
-@op("EluGrad", elementwise=True)
-def elu_grad(dy: Array, y: Array) -> Array:
-    return jnp.where(y < 0, y + 1, 1) * dy
-
-
-@op("SeluGrad", elementwise=True)
-def selu_grad(dy: Array, y: Array) -> Array:
-    return jnp.where(y < 0, y + SELU_SCALE * SELU_ALPHA, SELU_SCALE) * dy
-
-
-@op("SoftplusGrad", elementwise=True)
-def softplus_grad(dy: Array, x: Array) -> Array:
-    return lax.logistic(x) * dy
-
-
-@op("SoftsignGrad", elementwise=True)
-def softsign_grad(dy: Array, x: Array) -> Array:
-    return dy / (1 + jnp.abs(x)) ** 2
-
-
-@op("IgammaGradA", elementwise=True)
-def igamma_grad_a(a: Array, x: Array) -> Array:
-    return lax.igamma_grad_a(*jnp.broadcast_arrays(a, x))
+kernel("ReluGrad")(lambda dy, x: jnp.where(x > 0, dy, 0))
+kernel("Relu6Grad")(lambda dy, x: jnp.where((x > 0) & (x < 6), dy, 0))
+kernel("LeakyReluGrad")(lambda dy, x, *, alpha=0.2: jnp.where(x > 0, dy, alpha * dy))
+kernel("SoftplusGrad")(lambda dy, x: lax.logistic(x) * dy)
+kernel("SoftsignGrad")(lambda dy, x: dy / (1 + jnp.abs(x)) ** 2)
+kernel("IgammaGradA")(lambda a, x: lax.igamma_grad_a(*jnp.broadcast_arrays(a, x)))
 
 
 @op("BiasAddGrad")

@@ -25,28 +25,10 @@ activation("RELU_0_TO_1")(lambda x: elementwise.ramp(x, 1))
 activation("LOGISTIC")(lambda x: lax.logistic(x))
 activation("ELU")(lambda x: elementwise.elu(x, 1.0))
 activation("HARD_SWISH")(lambda x: x * elementwise.ramp(x + 3, 6) * (1 / 6))
-
-
-@activation("LEAKY_RELU")
-def leaky_relu(x: Array, *, alpha: float) -> Array:
-    return elementwise.leaky_relu(x, alpha)
-
-
-@activation("PRELU", learnt=["alpha"])
-def prelu(x: Array, alpha: Array) -> Array:
-    return elementwise.leaky_relu(x, alpha)
-
-
-@activation("GELU")
-def gelu(x: Array, *, approximate: bool = False) -> Array:
-    return elementwise.gelu(x, approximate)
-
-
-@op("SOFTMAX")
-def softmax(x: Array, *, beta: float) -> Array:
-    return reductions.softmax(x if beta == 1 else beta * x)
-
-
+activation("LEAKY_RELU")(lambda x, *, alpha: elementwise.leaky_relu(x, alpha))
+activation("PRELU", learnt=["alpha"])(elementwise.leaky_relu)
+activation("GELU")(lambda x, *, approximate=False: elementwise.gelu(x, approximate))
+op("SOFTMAX")(lambda x, *, beta: reductions.softmax(x if beta == 1 else beta * x))
 op("LOG_SOFTMAX")(lambda x: reductions.log_softmax(x))
 
 

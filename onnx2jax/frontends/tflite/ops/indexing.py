@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.frontends.shared import gathers as shared
+from onnx2jax.frontends.shared.registry import with_attributes_of
 from onnx2jax.frontends.shared.slices import strided_index
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.graph.static import Tensor, ints
@@ -17,12 +18,11 @@ op("SPARSE_TO_DENSE", static=["shape"], checks=["indices"])(shared.sparse_to_den
 
 
 @op("STRIDED_SLICE", static=["strides"], maybe_static=["begin", "end"], folds=True)
+@with_attributes_of(strided_index)
 def strided_slice(
     ctx: Context, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: int
 ) -> Tensor:
-    kinds = "begin", "end", "ellipsis", "new_axis", "shrink_axis"
-    ordered = [masks.get(f"{kind}_mask", 0) for kind in kinds]
-    return strided_index(ctx, x.shape, strides, ordered, {}).read(x)
+    return strided_index(ctx, x.shape, strides, **masks).read(x)
 
 
 @op("GATHER", folds=True, checks=["indices"])
