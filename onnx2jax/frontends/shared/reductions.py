@@ -8,15 +8,13 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
+from onnx2jax.frontends.shared.dtypes import INT32, INT64
 from onnx2jax.frontends.shared.registry import both
-from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.static import Tensor, ints, is_static, is_symbolic, namespace, scalar
 from onnx2jax.numerics import reductions
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indices import ranking
-
-INT64 = np.dtype(np.int64)
 
 
 def distinct_axes(x: Tensor, axes: Tensor) -> tuple[int, ...]:

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.frontends.shared.dtypes import INT32
 from onnx2jax.frontends.shared.registry import both
-from onnx2jax.frontends.shared.shapes import INT32
 from onnx2jax.graph.static import Tensor, is_static, scalar
 from onnx2jax.numerics.indices import indexing
 from onnx2jax.numerics.indices.distinct import distinct

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from onnx2jax.frontends.shared.dtypes import INT32
 from onnx2jax.frontends.shared.registry import both
 from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.static import (
@@ -27,8 +28,6 @@ from onnx2jax.graph.static import (
     unit_axes,
 )
 from onnx2jax.jax_support.faults import require
-
-INT32 = np.dtype(np.int32)
 
 both("Rank", "RANK", shape_only=True)(lambda x: np.int32(x.ndim))
 

@@ -10,15 +10,16 @@ from onnx2jax.frontends.shared.control_cleanup import simplified
 from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.shared.signatures import chosen_signature
 from onnx2jax.frontends.source import Source, refuse_signature
-from onnx2jax.frontends.tf import inliner, lookup_tables, protos, tensors, variables
-from onnx2jax.frontends.tf.lookup_counts import with_fixed_bins, with_plain_counts
-from onnx2jax.frontends.tf.operations import Function, Operation, Ref, name_of, ref_of
-from onnx2jax.frontends.tf.operator_outputs import BATCH_NORMS
-from onnx2jax.frontends.tf.parser import Parser
+from onnx2jax.frontends.tf import inliner, protos, tensors
+from onnx2jax.frontends.tf.handlers import lookup_tables, variables
+from onnx2jax.frontends.tf.parsing.operations import Function, Operation, Ref, name_of, ref_of
+from onnx2jax.frontends.tf.parsing.operator_outputs import BATCH_NORMS
+from onnx2jax.frontends.tf.parsing.parser import Parser
 from onnx2jax.frontends.tf.protos import Message
+from onnx2jax.frontends.tf.rewrites.lookup_counts import with_fixed_bins, with_plain_counts
+from onnx2jax.frontends.tf.rewrites.seeds import with_seeds_marked
+from onnx2jax.frontends.tf.rewrites.slice_widths import with_widths
 from onnx2jax.frontends.tf.scope import Scope, Store
-from onnx2jax.frontends.tf.seeds import with_seeds_marked
-from onnx2jax.frontends.tf.slice_widths import with_widths
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, TensorSpec
 from onnx2jax.graph.registry import alias

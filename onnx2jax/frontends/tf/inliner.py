@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.tf import asserts, gradients, lookup_tables, variables
-from onnx2jax.frontends.tf.operations import Function, Operation, Ref
-from onnx2jax.frontends.tf.operator_outputs import output_count
+from onnx2jax.frontends.tf.handlers import asserts, gradients, lookup_tables, variables
+from onnx2jax.frontends.tf.parsing.operations import Function, Operation, Ref
+from onnx2jax.frontends.tf.parsing.operator_outputs import output_count
 from onnx2jax.frontends.tf.registry import op as rules
 from onnx2jax.frontends.tf.scope import DOMAIN, Scope, Value, Variable
 from onnx2jax.graph import tokens

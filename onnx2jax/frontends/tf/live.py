@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2jax.errors import InputError, UnsupportedError, summary
-from onnx2jax.frontends.tf import lookup_tables, protos, tensors
-from onnx2jax.frontends.tf.parser import SOURCE_NAME, TRAINABLE, VARIABLES
+from onnx2jax.frontends.tf import protos, tensors
+from onnx2jax.frontends.tf.handlers import lookup_tables
+from onnx2jax.frontends.tf.marks import SOURCE_NAME, TRAINABLE, VARIABLES
 from onnx2jax.frontends.tf.protos import Message
 
 _TRACE_IT = "convert tf.function(f).get_concrete_function(tf.TensorSpec(shape, dtype), ...)"

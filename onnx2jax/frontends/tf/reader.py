@@ -13,17 +13,10 @@ from google.protobuf.message import DecodeError
 
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tf import (
-    assets,
-    initializers,
-    keras_files,
-    live,
-    lookup_tables,
-    protos,
-    saved_model,
-    tensors,
-)
-from onnx2jax.frontends.tf.parser import WRITABLE
+from onnx2jax.frontends.tf import keras_files, live, protos, tensors
+from onnx2jax.frontends.tf.handlers import lookup_tables
+from onnx2jax.frontends.tf.loading import assets, initializers, saved_model
+from onnx2jax.frontends.tf.marks import WRITABLE
 from onnx2jax.frontends.tf.protos import Message
 
 

@@ -11,7 +11,7 @@ import onnx2jax
 from onnx2jax.errors import InputError, ModelError, UnsupportedError
 from onnx2jax.frontends.tf import protos
 from onnx2jax.frontends.tf.inliner import HANDLERS
-from onnx2jax.frontends.tf.operator_outputs import OUTPUT_NAMES
+from onnx2jax.frontends.tf.parsing.operator_outputs import OUTPUT_NAMES
 from onnx2jax.frontends.tf.registry import op
 from tests.helpers.tf_graph_texts import attribute, calls, constant, node
 from tests.helpers.tf_programs import (

@@ -6,7 +6,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax.errors import UnsupportedError
-from onnx2jax.frontends.tf.variables import ASSIGNMENTS
+from onnx2jax.frontends.tf.handlers.variables import ASSIGNMENTS
 from tests.helpers.tf_operator_cases import apply
 from tests.helpers.tf_programs import (
     assert_close,

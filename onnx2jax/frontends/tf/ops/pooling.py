@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.frontends.shared.reductions import INT64
+from onnx2jax.frontends.shared.dtypes import INT64
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs, patches
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints

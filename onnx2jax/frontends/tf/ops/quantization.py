@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.frontends.tf.ops.random import FLOAT32
+from onnx2jax.frontends.shared.dtypes import FLOAT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.numerics.quantized.fake_quantization import fake_quantize, level_step
 

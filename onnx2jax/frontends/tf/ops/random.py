@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.errors import warn
-from onnx2jax.frontends.shared.reductions import INT64
+from onnx2jax.frontends.shared.dtypes import FLOAT32, INT64, UINT64
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.rule import Rule
 from onnx2jax.graph.static import Tensor, ints, scalar, to_device
@@ -19,7 +19,6 @@ from onnx2jax.numerics import philox
 from onnx2jax.numerics.philox import Stream
 from onnx2jax.runtime.context import Context
 
-FLOAT32, UINT64 = np.dtype(np.float32), np.dtype(np.uint64)
 PHILOX, AUTOMATIC = 1, 3
 
 Sampler = Callable[[Any, tuple[int, ...], np.dtype], Array]

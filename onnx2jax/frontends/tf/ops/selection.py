@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.frontends.shared import selection as shared
-from onnx2jax.frontends.shared.shapes import INT32
+from onnx2jax.frontends.shared.dtypes import INT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.graph import Node
 from onnx2jax.graph.static import Tensor, cast, namespace, scalar

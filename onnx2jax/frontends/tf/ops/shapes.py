@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from onnx2jax.errors import printable
 from onnx2jax.frontends.shared import shapes as shared
-from onnx2jax.frontends.shared.shapes import INT32
+from onnx2jax.frontends.shared.dtypes import INT32
 from onnx2jax.frontends.tf.ops.lists import Unwritten
 from onnx2jax.frontends.tf.ops.optionals import Optional
 from onnx2jax.frontends.tf.ops.overrides import without_gradient

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 
-from onnx2jax.frontends.shared.shapes import INT32
+from onnx2jax.frontends.shared.dtypes import INT32
 from onnx2jax.frontends.tf.ops.activations import SELU_ALPHA, SELU_SCALE
 from onnx2jax.frontends.tf.ops.functions import multiply_no_nan
 from onnx2jax.frontends.tf.ops.windows import Layout

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from onnx2jax.errors import needing_extra
 from onnx2jax.frontends import expressions
-from onnx2jax.frontends.tf.ops.random import FLOAT32
+from onnx2jax.frontends.shared.dtypes import FLOAT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS

@@ -1,5 +1,7 @@
 """Slices, and reading and writing at indices."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,7 +22,7 @@ op("SPARSE_TO_DENSE", static=["shape"], checks=["indices"])(shared.sparse_to_den
 @op("STRIDED_SLICE", static=["strides"], maybe_static=["begin", "end"], folds=True)
 @with_attributes_of(strided_index)
 def strided_slice(
-    ctx: Context, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: int
+    ctx: Context, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: Any
 ) -> Tensor:
     return strided_index(ctx, x.shape, strides, **masks).read(x)
 

@@ -43,11 +43,6 @@ def dequantize(
     return linear.dequantize(x, scale, zero_point)
 
 
-def rounded(x: Array, *, dtype: np.dtype, **how: Any) -> Array:
-    """`x` rounded to the nearest numbers that codes stand for."""
-    return dequantize(quantize(x, dtype=dtype, **how), **how)
-
-
 @op("DYNAMIC_ROUNDING")
 def dynamically_rounded(
     x: Array,

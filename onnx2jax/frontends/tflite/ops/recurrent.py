@@ -14,12 +14,7 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.frontends.tflite.ops.activations import FUSED
-from onnx2jax.frontends.tflite.ops.quantization import (
-    dequantize,
-    dynamically_rounded,
-    quantize,
-    rounded,
-)
+from onnx2jax.frontends.tflite.ops.quantization import dequantize, dynamically_rounded, quantize
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.numerics import normalization
@@ -56,7 +51,8 @@ def _activation(name: str) -> rnn.Activation:
 
 
 def _stored(x: Array, how: Storage | None) -> Array:
-    return rounded(x, **how) if how else x
+    """`x` rounded to the nearest numbers that codes stand for, if it is stored as codes."""
+    return _copied(x, how, how) if how else x
 
 
 def _copied(x: Array, source: Storage, target: Any) -> Array:

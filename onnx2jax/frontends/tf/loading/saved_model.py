@@ -9,21 +9,17 @@ from google.protobuf.message import DecodeError
 
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.reachability import reachable
-from onnx2jax.frontends.tf import assets, gradient_captures, inliner, lookup_tables, protos, tensors
+from onnx2jax.frontends.tf import inliner, protos, tensors
 from onnx2jax.frontends.tf.checkpoint import INDEX, Checkpoint, read_checkpoint, sliced
-from onnx2jax.frontends.tf.initializers import started
-from onnx2jax.frontends.tf.operations import ref_of
-from onnx2jax.frontends.tf.parser import (
-    OVERRIDE,
-    SOURCE_NAME,
-    STARTED,
-    TRAINABLE,
-    Parser,
-    needed_nodes,
-)
+from onnx2jax.frontends.tf.handlers import lookup_tables
+from onnx2jax.frontends.tf.handlers.variables import DECLARATIONS
+from onnx2jax.frontends.tf.loading import assets, gradient_captures
+from onnx2jax.frontends.tf.loading.initializers import started
+from onnx2jax.frontends.tf.marks import OVERRIDE, SOURCE_NAME, STARTED, TRAINABLE
+from onnx2jax.frontends.tf.parsing.operations import ref_of
+from onnx2jax.frontends.tf.parsing.parser import Parser, needed_nodes
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
-from onnx2jax.frontends.tf.variables import DECLARATIONS
 from onnx2jax.graph.dtypes import STRING
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"

@@ -9,9 +9,11 @@ import numpy as np
 
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.shared.signatures import DEFAULT_SIGNATURE
-from onnx2jax.frontends.tf import lookup_tables, protos, saved_model, tensors
+from onnx2jax.frontends.tf import protos, tensors
 from onnx2jax.frontends.tf.checkpoint import Checkpoint
-from onnx2jax.frontends.tf.parser import SOURCE_NAME, TRAINABLE, VARIABLES
+from onnx2jax.frontends.tf.handlers import lookup_tables
+from onnx2jax.frontends.tf.loading import saved_model
+from onnx2jax.frontends.tf.marks import SOURCE_NAME, TRAINABLE, VARIABLES
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Store
 from onnx2jax.graph.dtypes import STRING

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2jax.frontends.tf import tensors
-from onnx2jax.frontends.tf.operations import Operation
-from onnx2jax.frontends.tf.parser import SOURCE_NAME, TRAINABLE, UNSET
+from onnx2jax.frontends.tf.marks import SOURCE_NAME, TRAINABLE, UNSET
+from onnx2jax.frontends.tf.parsing.operations import Operation
 from onnx2jax.frontends.tf.scope import Scope, Value, Variable
 
 DECLARATIONS = ("VarHandleOp", "VariableV2", "Variable")

@@ -7,7 +7,7 @@ the forward loop loses its pushes, and the backward loop is an error if an outpu
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from onnx2jax.frontends.shared.reachability import reachable
-from onnx2jax.frontends.tf.operations import Operation
+from onnx2jax.frontends.tf.parsing.operations import Operation
 
 _PUSHES, _POPS = ("StackPush", "StackPushV2"), ("StackPop", "StackPopV2")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.control_cleanup import simplified
-from onnx2jax.frontends.tf.operations import ARGUMENT, Function, Gradient, Operation, ref_of
+from onnx2jax.frontends.tf.marks import OVERRIDE
 from onnx2jax.frontends.tf.ops import overrides
-from onnx2jax.frontends.tf.parser import OVERRIDE
+from onnx2jax.frontends.tf.parsing.operations import ARGUMENT, Function, Gradient, Operation, ref_of
 from onnx2jax.frontends.tf.registry import op as rules
 from onnx2jax.frontends.tf.scope import DOMAIN, Scope, Value, Variable
 from onnx2jax.graph.graph import Graph, Node

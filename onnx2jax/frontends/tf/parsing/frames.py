@@ -12,8 +12,8 @@ import numpy as np
 
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.shared.reachability import reachable
-from onnx2jax.frontends.tf.backward_frames import by_order, without_stacks
-from onnx2jax.frontends.tf.operations import ARGUMENT, Function, Operation, Ref, ordered
+from onnx2jax.frontends.tf.parsing.backward_frames import by_order, without_stacks
+from onnx2jax.frontends.tf.parsing.operations import ARGUMENT, Function, Operation, Ref, ordered
 from onnx2jax.graph.limits import check_nesting
 
 Frame = tuple[str, ...]

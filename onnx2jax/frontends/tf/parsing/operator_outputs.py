@@ -1,6 +1,6 @@
 """The names and numbers of operators' outputs, which a GraphDef does not state."""
 
-from onnx2jax.frontends.tf.operations import Operation
+from onnx2jax.frontends.tf.parsing.operations import Operation
 
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _BATCH_NORM = "y batch_mean batch_variance reserve_space_1 reserve_space_2"

@@ -6,8 +6,11 @@ import jax
 import numpy as np
 
 from onnx2jax.errors import Onnx2JaxError, summary
-from onnx2jax.frontends.tf import assets, inliner, lookup_tables, tensors
-from onnx2jax.frontends.tf.parser import STARTED, UNSET, Parser
+from onnx2jax.frontends.tf import inliner, tensors
+from onnx2jax.frontends.tf.handlers import lookup_tables
+from onnx2jax.frontends.tf.loading import assets
+from onnx2jax.frontends.tf.marks import STARTED, UNSET
+from onnx2jax.frontends.tf.parsing.parser import Parser
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.scope import Scope, Store
 from onnx2jax.graph.dtypes import STRING

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from onnx2jax.frontends.tf.parser import CAPTURES, HOLDERS, MAIN, OVERRIDE, SLOTS
+from onnx2jax.frontends.tf.marks import CAPTURES, HOLDERS, MAIN, OVERRIDE, SLOTS
 from onnx2jax.frontends.tf.protos import Message
 
 

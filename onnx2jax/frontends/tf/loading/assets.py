@@ -9,7 +9,7 @@ import numpy as np
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.folder import Folder
 from onnx2jax.frontends.tf import protos
-from onnx2jax.frontends.tf.operations import Ref, ref_of
+from onnx2jax.frontends.tf.parsing.operations import Ref, ref_of
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.graph.dtypes import STRING
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2jax.errors import printable
-from onnx2jax.frontends.tf.operations import Operation
+from onnx2jax.frontends.tf.parsing.operations import Operation
 from onnx2jax.frontends.tf.scope import DOMAIN, Scope, Value
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.graph import Node

@@ -8,36 +8,22 @@ import numpy as np
 
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.reachability import reachable
-from onnx2jax.frontends.tf import tensors
-from onnx2jax.frontends.tf.frames import structured
-from onnx2jax.frontends.tf.operations import ARGUMENT, Function, Gradient, Operation, Ref, ref_of
-from onnx2jax.frontends.tf.operator_outputs import OUTPUT_NAMES
+from onnx2jax.frontends.tf import marks, tensors
+from onnx2jax.frontends.tf.marks import CAPTURES, HOLDERS, MAIN, OVERRIDE, SLOTS
+from onnx2jax.frontends.tf.parsing.frames import structured
+from onnx2jax.frontends.tf.parsing.operations import (
+    ARGUMENT,
+    Function,
+    Gradient,
+    Operation,
+    Ref,
+    ref_of,
+)
+from onnx2jax.frontends.tf.parsing.operator_outputs import OUTPUT_NAMES
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.graph.limits import check_nesting
 
-SOURCE_NAME, TRAINABLE = "_onnx2jax_name", "_onnx2jax_trainable"
-"""Attributes that the reader adds to a variable's node: its name, and whether it is trainable."""
-
-STARTED, UNSET = "_onnx2jax_started", "_onnx2jax_unset"
-"""Attributes that say that the main op assigns a variable, or why a node got no value."""
-
-SLOTS, HOLDERS, CAPTURES = "_onnx2jax_slots", "_onnx2jax_holders", "_onnx2jax_captures"
-"""Attributes that the reader adds to a gradient function, with the fields of its `Gradient`."""
-
-VARIABLES = "_onnx2jax_variables"
-"""The collection of a live object's variables, in the object's own order."""
-
-WRITABLE = "_onnx2jax_writable"
-"""Tags a source that holds all of its model. Older pickles hold only what it takes to run it."""
-
-MAIN = ":main"
-"""The holder of what a gradient captures from the main graph."""
-
-OVERRIDE = "_gradient_op_type"
-"""The attribute that names a node's custom gradient. In an `Operation`, its value is the `Gradient`
-if the file holds the function, and otherwise the name."""
-
-_KEPT = (SOURCE_NAME, TRAINABLE, UNSET, "_output_shapes")
+_KEPT = (marks.SOURCE_NAME, marks.TRAINABLE, marks.UNSET, "_output_shapes")
 _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
 
 

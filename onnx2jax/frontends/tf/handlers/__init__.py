@@ -1,0 +1,1 @@
+"""What the inliner does for operations that have effects, or gradients of their own."""

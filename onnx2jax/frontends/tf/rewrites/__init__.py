@@ -1,0 +1,1 @@
+"""Changes to a finished graph, for patterns that TensorFlow and Keras write."""
