@@ -18,7 +18,7 @@ LONG_AXIS = 2**16
 """Positions along a longer axis are left to XLA."""
 
 
-def resized_axes(
+def _resized_axes(
     x: Array, size: Tensor, align_corners: bool, dtype: type
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each spatial axis, with the result's positions and their spacing in `x`."""
@@ -39,7 +39,7 @@ def sample_points(
     if align_corners and half_pixel_centers:
         raise ValueError("align_corners and half_pixel_centers exclude each other")
     centre = 0.5 * half_pixel_centers
-    for axis, positions, scale in resized_axes(x, size, align_corners, dtype):
+    for axis, positions, scale in _resized_axes(x, size, align_corners, dtype):
         yield axis, (positions + centre) * scale - centre
 
 
@@ -59,7 +59,7 @@ def resize_nearest(
 ) -> Array:
     """The nearest pixels, found in float32 so that close calls go as they do in TensorFlow."""
     y = x
-    for axis, positions, scale in resized_axes(x, size, align_corners, np.float32):
+    for axis, positions, scale in _resized_axes(x, size, align_corners, np.float32):
         coordinates = (positions + 0.5 * half_pixel_centers) * scale
         below = namespace(coordinates).floor(coordinates)
         y = nearest(y, axis, below + (align_corners & (coordinates - below >= 0.5)))

@@ -16,7 +16,7 @@ def both(tensorflow: str, tflite: str, **facts: Any) -> Callable[[Function], Fun
 
 
 def with_attributes_of(callee: Callable[..., Any]) -> Callable[[Function], Function]:
-    """A decorator for a rule that passes `**attributes` on. It declares those of `callee`."""
+    """A decorator that declares `callee`'s keywords as attributes, in place of a rule's `**`."""
 
     def declare(rule: Any) -> Any:
         *own, _ = inspect.signature(rule).parameters.values()

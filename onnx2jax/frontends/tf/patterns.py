@@ -29,7 +29,6 @@ op.add_to(FILLED, "Select SelectV2", ["x", "y"])
 op.add_to(FILLED, "StatelessWhile While", ["inputs"])
 op.add_to(TAKES_SIZES, "Range", ["start", "limit"])
 
-
 op.add_facts(
     """FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel
     PreventGradient StopGradient""",

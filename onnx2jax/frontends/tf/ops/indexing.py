@@ -21,7 +21,6 @@ from onnx2jax.graph.static import (
 )
 from onnx2jax.jax_support.faults import require
 from onnx2jax.numerics.indices import indexing
-from onnx2jax.numerics.indices.indexing import positions
 from onnx2jax.numerics.indices.ranges import counting
 from onnx2jax.numerics.indices.scatter import scatter
 from onnx2jax.runtime.context import Context
@@ -42,7 +41,7 @@ def gather_by_policy(x: Array, indices: Tensor, *, bad_indices_policy: str = "")
     if not _is_lenient(bad_indices_policy):
         return indexing.gather_nd(x, indices, from_end=False)
     axes = range(indices.shape[-1])
-    index = tuple(positions(indices[..., a], x.shape[a], from_end=False) for a in axes)
+    index = tuple(indexing.positions(indices[..., a], x.shape[a], from_end=False) for a in axes)
     return indexing.readable(x, axes).at[index].get(mode="fill", fill_value=0)
 
 
@@ -128,7 +127,8 @@ def dense_bincount(x: Array, size: Tensor, weights: Array, *, binary_output: boo
 def counted(shape: tuple, rows: tuple, x: Array, weights: Array, is_binary: bool) -> Array:
     """The total weight of each value of `x` in each row. Values past the bins are left out."""
     require(x >= 0, "it cannot count the negative value {}", x.min(initial=0))
-    bins = jnp.zeros(shape, weights.dtype).at[*rows, positions(x, shape[-1], from_end=False)]
+    columns = indexing.positions(x, shape[-1], from_end=False)
+    bins = jnp.zeros(shape, weights.dtype).at[*rows, columns]
     if is_binary:
         return bins.set(1, mode="drop")
     return bins.add(1 if weights.size == 0 else weights, mode="drop")

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.frontends.shared.dtypes import INT64
+from onnx2jax.frontends.shared.windows import named_padding
 from onnx2jax.frontends.tf.ops.windows import Layout, padding_pairs, patches
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, ints
@@ -67,7 +68,7 @@ def max_pool_with_argmax(
     include_batch_in_index: bool = False,
 ) -> tuple[Array, Array]:
     window, steps = NHWC.spatial(ksize), NHWC.spatial(strides)
-    widths = padding_pairs(padding, x.shape[1:3], window, steps, (1, 1))
+    widths = named_padding(padding, x.shape[1:3], window, steps, (1, 1))
     shape = x.shape if include_batch_in_index else (1, *x.shape[1:])
     places = jnp.arange(math.prod(shape), dtype=Targmax).reshape(shape)
     places = jnp.broadcast_to(places, x.shape)

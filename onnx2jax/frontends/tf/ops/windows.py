@@ -54,11 +54,11 @@ def padding_pairs(
     window: Sequence[int],
     strides: Sequence[int],
     dilations: Sequence[int],
-    explicit: Sequence[int] = (),
-    layout: Layout | None = None,
+    explicit: Sequence[int],
+    layout: Layout,
 ) -> list[tuple[Any, Any]]:
     """The (low, high) padding of each spatial axis."""
-    if padding == "EXPLICIT" and layout:
+    if padding == "EXPLICIT":
         return list(layout.spatial(pairs(explicit), (0, 0)))
     return named_padding(padding, sizes, window, strides, dilations)
 
@@ -72,7 +72,7 @@ def patches(
     fill: float,
 ) -> Array:
     """Every window of images [N, H, W, C], as [N, rows, columns, window entries, C]."""
-    widths = padding_pairs(padding, x.shape[1:3], window, strides, rates)
+    widths = named_padding(padding, x.shape[1:3], window, strides, rates)
     x = jnp.pad(x, [(0, 0), *widths, (0, 0)], constant_values=fill)
     for axis in (2, 1):
         size, stride, rate = window[axis - 1], strides[axis - 1], rates[axis - 1]

@@ -9,7 +9,6 @@ import numpy as np
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf import marks, tensors
-from onnx2jax.frontends.tf.marks import CAPTURES, HOLDERS, MAIN, OVERRIDE, SLOTS
 from onnx2jax.frontends.tf.parsing.frames import structured
 from onnx2jax.frontends.tf.parsing.operations import (
     ARGUMENT,
@@ -110,7 +109,8 @@ class Parser:
 
     def _override(self, node: Message) -> dict[str, Gradient | str]:
         callee = node.attr["f"].func.name if "f" in node.attr else node.op
-        name = node.attr[OVERRIDE].s.decode(errors="replace") if OVERRIDE in node.attr else node.op
+        stated = node.attr.get(marks.OVERRIDE)
+        name = node.op if stated is None else stated.s.decode(errors="replace")
         # TensorFlow names a gradient on every call, even where it is the usual one.
         if name == node.op or name.startswith("PartitionedCall"):
             if callee not in self.gradients or node.op == "SymbolicGradient":
@@ -119,21 +119,22 @@ class Parser:
         else:
             stored = self.overrides.get(name, "")
         try:
-            return {OVERRIDE: self._gradient(stored, "inputs" if name == stored else "")}
+            return {marks.OVERRIDE: self._gradient(stored, "inputs" if name == stored else "")}
         except (ModelError, LookupError, ValueError):
-            return {OVERRIDE: name}
+            return {marks.OVERRIDE: name}
 
     def _gradient(self, name: str, first: str) -> Gradient:
         function, notes = self.function(name), self.library[name].attr
         if first:
             return Gradient(function, tuple(range(len(function.results))), first)
-        if SLOTS not in notes:
+        if marks.SLOTS not in notes:
             raise LookupError(name)
-        places = list(zip(*(self._value(notes[key]) for key in (HOLDERS, CAPTURES)), strict=True))
-        nodes = (node for node in self.graph.node if (MAIN, node.name) in places)
+        holders, names = self._value(notes[marks.HOLDERS]), self._value(notes[marks.CAPTURES])
+        places = list(zip(holders, names, strict=True))
+        nodes = (node for node in self.graph.node if (marks.MAIN, node.name) in places)
         outer = {o.name: o for o in self._operations(nodes, "", ref_of)}
-        captures = tuple(outer[x] if holder == MAIN else (holder, x) for holder, x in places)
-        return Gradient(function, self._value(notes[SLOTS]), "", captures)
+        captures = tuple(outer[x] if holder == marks.MAIN else (holder, x) for holder, x in places)
+        return Gradient(function, self._value(notes[marks.SLOTS]), "", captures)
 
     def attributes(self, node: Message, function: str) -> dict[str, Any]:
         if node.op in self.library:
