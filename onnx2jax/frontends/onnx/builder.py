@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -17,7 +18,7 @@ from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.onnx import attributes, functions, tensors
 from onnx2jax.frontends.onnx import patterns as _  # noqa: F401  Importing it registers the rules.
 from onnx2jax.frontends.onnx.domains import REVIEWED, find_rule, schema_at
-from onnx2jax.frontends.onnx.functions import domain_of, opsets_of
+from onnx2jax.frontends.onnx.functions import Replaced, domain_of, opsets_of
 from onnx2jax.frontends.onnx.host_steps import separate_host_steps
 from onnx2jax.frontends.onnx.quantized import with_scales_as_buffers
 from onnx2jax.frontends.onnx.specs import inferred_types, spec_of
@@ -25,6 +26,9 @@ from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.graph.graph import Graph, Node, TensorSpec
 from onnx2jax.graph.limits import check_nesting, check_node_count
 from onnx2jax.graph.registry import alias
+
+Attributes = Mapping[str, tuple[AttributeProto, "Scope"]]
+"""Attributes by name, each with the scope in which it was written."""
 
 
 @dataclass(frozen=True)
@@ -34,40 +38,32 @@ class Scope:
     names: ChainMap[str, str]  # From the file's tensor names to unique ones.
     opsets: Mapping[str, int]
     prefix: str = ""
-    # A function's attributes, each with the scope in which it was written.
-    arguments: Mapping[str, tuple[AttributeProto, Scope]] = field(default_factory=dict)
+    arguments: Attributes = field(default_factory=dict)  # Those of the enclosing function.
     depth: int = 0
     in_function: bool = False
 
 
-def build(
-    source: Source, signature: str | None, replaced: Collection[tuple[str, str]], infer_types: bool
-) -> Graph:
+def build(source: Source, signature: str | None, replaced: Replaced, infer_types: bool) -> Graph:
     refuse_signature(signature)
     try:
         model = ModelProto.FromString(source.data)
-        graph = _Builder(model, source.tensors, replaced).main_graph(infer_types)
+        graph = _Builder(model, source, replaced).main_graph(infer_types)
         return separate_host_steps(with_scales_as_buffers(graph), model.graph)
     except (ValueError, TypeError, DecodeError) as error:  # A bad type code, name or nesting.
         raise ModelError(f"the model is malformed: {summary(error)}") from None
 
 
 def located(
-    model: ModelProto, source: Source, replaced: Collection[tuple[str, str]]
+    model: ModelProto, source: Source, replaced: Replaced
 ) -> tuple[Graph, Mapping[str, tuple[GraphProto, str]]]:
     """The graph, and for each tensor outside functions, its GraphProto and its name there."""
-    builder = _Builder(model, source.tensors, replaced)
+    builder = _Builder(model, source, replaced)
     return builder.main_graph(False), builder.defined_in
 
 
 class _Builder:
-    def __init__(
-        self,
-        model: ModelProto,
-        arrays: Mapping[str, np.ndarray],
-        replaced: Collection[tuple[str, str]],
-    ) -> None:
-        self.model, self.arrays, self.replaced = model, arrays, replaced
+    def __init__(self, model: ModelProto, source: Source, replaced: Replaced) -> None:
+        self.model, self.arrays, self.replaced = model, source.tensors, replaced
         self.places = tensors.stored_tensors(model)  # Kept alive, so that no id is reused.
         self.keys = {id(place): str(index) for index, place in enumerate(self.places)}
         self.functions = functions.local_functions(model, replaced)
@@ -75,7 +71,6 @@ class _Builder:
         self.taken: set[str] = set()
         self.weights: dict[str, np.ndarray] = {}
         self.stored_as: dict[str, str] = {}  # From a key of the source to the weight's name.
-        self.types: dict[str, TypeProto] | None = None
         self.defined_in: dict[str, tuple[GraphProto, str]] = {}
         self.node_count = 0
 
@@ -83,7 +78,7 @@ class _Builder:
         proto = self.model.graph
         graph = self.graph(proto, Scope(ChainMap(), opsets_of(self.model.opset_import)))
         declared = {value.name: value.type for value in proto.value_info}
-        declared |= self.inferred_types() if infer_types else {}
+        declared |= self.inferred_types if infer_types else {}
         declared |= {v.name: v.type for v in (*proto.output, *proto.input) if v.type.ByteSize()}
         needed = declared if infer_types else {*graph.inputs, *graph.outputs} & declared.keys()
         specs = {name: TensorSpec(name, x.dtype, x.shape) for name, x in self.weights.items()}
@@ -95,12 +90,9 @@ class _Builder:
             origins={name: key for key, name in self.stored_as.items()},
         )
 
+    @cached_property
     def inferred_types(self) -> dict[str, TypeProto]:
-        if self.types is None:
-            self.types = inferred_types(
-                self.model, [self.arrays.get(k) for k in self.keys.values()]
-            )
-        return self.types
+        return inferred_types(self.model, [self.arrays.get(key) for key in self.keys.values()])
 
     def graph(self, proto: GraphProto, outer: Scope, prefix: str = "") -> Graph:
         scope = replace(outer, names=outer.names.new_child(), prefix=prefix, depth=outer.depth + 1)
@@ -198,7 +190,9 @@ class _Builder:
             attributes.check({name: a for name, (a, _) in given.items()}, schema, rule)
             node = _fitted(node, schema)
         elif schema and (body := functions.schema_body(schema, proto, version, self.type_of)):
-            return self.inline(body, node, functions.defaults(schema, scope) | given, scope)
+            values = {name: a.default_value for name, a in schema.attributes.items()}
+            defaults = {name: (value, scope) for name, value in values.items() if value.type}
+            return self.inline(body, node, defaults | given, scope)
 
         owner = node.name or node.writes[0]
         decoded = {
@@ -211,16 +205,16 @@ class _Builder:
 
     def type_of(self, name: str) -> TypeProto:
         declared = (value.type for value in self.model.graph.input if value.name == name)
-        return next(declared, None) or self.inferred_types().get(name) or TypeProto()
+        return next(declared, None) or self.inferred_types.get(name) or TypeProto()
 
     def constant(self, name: str, given: Mapping[str, AttributeProto]) -> list[Node]:
         if len(given) != 1:
             raise ValueError(f"it must have one attribute with its value, but has {list(given)}")
         ((key, attribute),) = given.items()
-        if attribute.HasField("t") or attribute.HasField("sparse_tensor"):
-            return self.weight(
-                name, attribute.t if attribute.HasField("t") else attribute.sparse_tensor
-            )
+        if attribute.HasField("t"):
+            return self.weight(name, attribute.t)
+        if attribute.HasField("sparse_tensor"):
+            return self.weight(name, attribute.sparse_tensor)
         if id(attribute) in self.keys:
             return self.weight(name, attribute)
         self.weights[name] = tensors.listed_value(key, attributes.plain_value(attribute))
@@ -239,11 +233,7 @@ class _Builder:
         return attributes.plain_value(attribute)
 
     def inline(
-        self,
-        function: FunctionProto,
-        call: Node,
-        given: Mapping[str, tuple[AttributeProto, Scope]],
-        outer: Scope,
+        self, function: FunctionProto, call: Node, given: Attributes, outer: Scope
     ) -> list[Node]:
         if len(call.inputs) > len(function.input) or len(call.outputs) > len(function.output):
             raise ValueError("it has more inputs or outputs than the function that it calls")

@@ -1,24 +1,16 @@
 """Finds the functions that ONNX nodes call: the model's own, and the standard's."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TypeVar
 
-from onnx import (
-    AttributeProto,
-    FunctionProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    OperatorSetIdProto,
-    TypeProto,
-    defs,
-)
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, TypeProto
+from onnx.defs import OpSchema
 
 from onnx2jax.errors import ModelError
 from onnx2jax.graph.limits import check_nesting, check_node_count
 
 Key = tuple[str, str, str]
-Scope = TypeVar("Scope")
+Replaced = Collection[tuple[str, str]]
+"""The domain and name of each operator that the user gave a rule for."""
 
 
 def domain_of(item: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
@@ -33,9 +25,7 @@ def subgraphs_of(node: NodeProto) -> Iterator[GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
-def local_functions(
-    model: ModelProto, replaced: Collection[tuple[str, str]]
-) -> dict[Key, FunctionProto]:
+def local_functions(model: ModelProto, replaced: Replaced) -> dict[Key, FunctionProto]:
     """The model's functions. Raises if they are recursive, or expand to too many nodes."""
     found = {(domain_of(f), f.name, f.overload): f for f in model.functions}
     found = {key: function for key, function in found.items() if key[:2] not in replaced}
@@ -59,7 +49,7 @@ def local_functions(
 
 
 def schema_body(
-    schema: defs.OpSchema, node: NodeProto, opset: int, type_of: Callable[[str], TypeProto]
+    schema: OpSchema, node: NodeProto, opset: int, type_of: Callable[[str], TypeProto]
 ) -> FunctionProto | None:
     """The standard's own expansion of an operator that has no rule."""
 
@@ -77,8 +67,3 @@ def schema_body(
     else:
         return None
     return FunctionProto.FromString(body) if body else None
-
-
-def defaults(schema: defs.OpSchema, scope: Scope) -> dict[str, tuple[AttributeProto, Scope]]:
-    values = {name: attribute.default_value for name, attribute in schema.attributes.items()}
-    return {name: (value, scope) for name, value in values.items() if value.type}

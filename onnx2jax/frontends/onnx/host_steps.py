@@ -1,7 +1,7 @@
 """Prepares the nodes of ai.onnx.ml that touch strings or maps, so that the rest stays in JAX."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx import GraphProto
@@ -39,11 +39,11 @@ def separate_host_steps(graph: Graph, proto: GraphProto) -> Graph:
         if node.op in _INTEGER_LABELS and node.attributes.get("classlabels_strings"):
             return _split_classifier(node, taken)
         if node.op == "LabelEncoder" and _gives_strings(node):
-            return [dataclasses.replace(node, rule=dataclasses.replace(node.rule, host=True))]
+            return [replace(node, rule=replace(node.rule, host=True))]
         if node.op == "DictVectorizer" and node.inputs:
             # A Python dict does not tell how wide its numbers are.
             attributes = {**node.attributes, "dtype": maps.get(node.inputs[0])}
-            return [dataclasses.replace(node, attributes=attributes)]
+            return [replace(node, attributes=attributes)]
         return [node]
 
     return rewritten(graph)
@@ -61,16 +61,14 @@ def _split_classifier(node: Node, taken: set[str]) -> list[Node]:
     attributes[_INTEGER_LABELS[node.op]] = tuple(range(len(names)))
     label, *scores = node.outputs
     if not label:
-        return [dataclasses.replace(node, attributes=attributes)]
+        return [replace(node, attributes=attributes)]
     index = f"{label}.index"
     while index in taken:
         index += "#"
     taken.add(index)
     return [
-        dataclasses.replace(node, outputs=(index, *scores), attributes=attributes),
-        dataclasses.replace(
-            node, inputs=(index,), outputs=(label,), attributes={"names": names}, rule=_NAMING
-        ),
+        replace(node, outputs=(index, *scores), attributes=attributes),
+        replace(node, inputs=(index,), outputs=(label,), attributes={"names": names}, rule=_NAMING),
     ]
 
 

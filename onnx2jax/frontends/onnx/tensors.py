@@ -4,17 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import onnx
 from numpy.typing import DTypeLike
-from onnx import (
-    AttributeProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    SparseTensorProto,
-    TensorProto,
-    helper,
-    numpy_helper,
-)
+from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.limits import element_count
@@ -41,7 +33,7 @@ def dtype_of(code: int) -> np.dtype:
     return helper.tensor_dtype_to_np_dtype(code)
 
 
-def stored_tensors(model: ModelProto) -> list[Stored]:
+def stored_tensors(model: onnx.ModelProto) -> list[Stored]:
     """Every place that holds a tensor. The order must not change: a `Source`'s keys index it."""
     places = list(_in_graph(model.graph))
     for function in model.functions:
@@ -50,13 +42,13 @@ def stored_tensors(model: ModelProto) -> list[Stored]:
     return places
 
 
-def _in_graph(graph: GraphProto) -> Iterator[Stored]:
+def _in_graph(graph: onnx.GraphProto) -> Iterator[Stored]:
     yield from graph.initializer
     yield from graph.sparse_initializer
     yield from _in_nodes(graph.node)
 
 
-def _in_nodes(nodes: Iterable[NodeProto]) -> Iterator[Stored]:
+def _in_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[Stored]:
     for node in nodes:
         if node.op_type == "Constant":
             yield from (a for a in node.attribute if a.name in _LISTED and not a.ref_attr_name)

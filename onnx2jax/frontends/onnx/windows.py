@@ -35,13 +35,10 @@ def place_window(
     *,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Sequence[int] = (),
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **stated: Sequence[int],
 ) -> Placement:
     """Where a window slides over the spatial `sizes`. `ceil_mode` adds to the high padding."""
-    at = _as_stated(len(sizes), window, auto_pad, dilations, kernel_shape, pads, strides)
+    at = _as_stated(len(sizes), window, auto_pad, **stated)
     if auto_pad.startswith("SAME"):
         upper = auto_pad == "SAME_UPPER"
         at["padding"] = same_padding(sizes, window, at["strides"], at["dilations"], upper)
@@ -61,16 +58,13 @@ def place_transposed_window(
     window: Sequence[int],
     *,
     auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
-    kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **stated: Sequence[int],
 ) -> Placement:
     """The placement of a transposed convolution, whose padding is cropped from its result."""
     rank = len(sizes)
-    at = _as_stated(rank, window, auto_pad, dilations, kernel_shape, pads, strides)
+    at = _as_stated(rank, window, auto_pad, **stated)
     extras = per_axis("output_padding", output_padding, rank, least=0)
     if len(output_shape) == rank + 2:  # Some exporters include the batch and the channels.
         output_shape = output_shape[2:]
@@ -93,10 +87,10 @@ def _as_stated(
     rank: int,
     window: Sequence[int],
     auto_pad: str,
-    dilations: Sequence[int],
-    kernel_shape: Sequence[int],
-    pads: Sequence[int],
-    strides: Sequence[int],
+    dilations: Sequence[int] = (),
+    kernel_shape: Sequence[int] = (),
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
 ) -> Placement:
     check_choice("auto_pad", auto_pad or "NOTSET", AUTO_PADS)
     if len(window) != rank or any(size < 1 for size in window):

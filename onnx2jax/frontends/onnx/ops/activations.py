@@ -19,10 +19,8 @@ from onnx2jax.numerics.reductions import log_softmax, softmax
 
 activation = partial(op, elementwise=True)
 
-
-@activation("Relu")
-def relu(x: Array) -> Array:
-    return elementwise.relu(x)
+activation("Relu")(elementwise.relu)
+activation("Softplus")(elementwise.softplus)
 
 
 @activation("LeakyRelu")
@@ -65,9 +63,7 @@ def selu(
     return (gamma * elementwise.elu(widened(x), alpha)).astype(x.dtype)
 
 
-@activation("Selu")
-def selu_with_short_defaults(x: Array, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Array:
-    return selu(x, alpha=alpha, gamma=gamma)
+activation("Selu")(partial(selu, alpha=1.6732, gamma=1.0507))
 
 
 @activation("Sigmoid")
@@ -95,11 +91,6 @@ def swish(x: Array, *, alpha: float = 1.0) -> Array:
 def gelu(x: Array, *, approximate: str = "none") -> Array:
     check_choice("approximate", approximate, ("none", "tanh"))
     return elementwise.gelu(x, approximate == "tanh")
-
-
-@activation("Softplus")
-def softplus(x: Array) -> Array:
-    return elementwise.softplus(x)
 
 
 @activation("Softsign")

@@ -42,32 +42,20 @@ def binary(name: str, **facts: Any) -> Callable[[Binary], Binary]:
     return register
 
 
-def _plain(function: Binary) -> Binary:
-    """`function` with the parameters `a` and `b`, by which a rule's facts name its inputs."""
-    return lambda a, b: function(a, b)
-
-
-for _name, _function in {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Equal": are_equal,
-    "Greater": operator.gt,
-    "Less": operator.lt,
-    "And": operator.and_,
-    "Or": operator.or_,
-    "Xor": operator.xor,
-}.items():
-    binary(_name)(_plain(_function))
-
-for _name, _function in {
-    "GreaterOrEqual": operator.ge,
-    "LessOrEqual": operator.le,
-    "BitwiseAnd": operator.and_,
-    "BitwiseOr": operator.or_,
-    "BitwiseXor": operator.xor,
-}.items():
-    elementwise(_name)(_plain(_function))
+binary("Add")(operator.add)
+binary("Sub")(operator.sub)
+binary("Mul")(operator.mul)
+binary("Equal")(are_equal)
+binary("Greater")(operator.gt)
+binary("Less")(operator.lt)
+binary("And")(operator.and_)
+binary("Or")(operator.or_)
+binary("Xor")(operator.xor)
+elementwise("GreaterOrEqual")(operator.ge)
+elementwise("LessOrEqual")(operator.le)
+elementwise("BitwiseAnd")(operator.and_)
+elementwise("BitwiseOr")(operator.or_)
+elementwise("BitwiseXor")(operator.xor)
 elementwise("Where")(select_v2)
 
 
@@ -142,20 +130,17 @@ def mean(*inputs: Array) -> Array:
     return (total(*map(widened, inputs)) / len(inputs)).astype(inputs[0].dtype)
 
 
-@elementwise("Min", maybe_static=["inputs"])
-def smallest(*inputs: Tensor) -> Tensor:
+def _extreme(on_device: Binary, on_host: Binary, of_sizes: Binary, *inputs: Tensor) -> Tensor:
     if namespace(*inputs) is jnp:
-        return reduce(jnp.minimum, map(to_device, inputs))
+        return reduce(on_device, map(to_device, inputs))
     symbolic = any(map(is_symbolic, inputs))
-    return np.asarray(reduce(np.frompyfunc(min_dim, 2, 1) if symbolic else np.minimum, inputs))
+    return np.asarray(reduce(np.frompyfunc(of_sizes, 2, 1) if symbolic else on_host, inputs))
 
 
-@elementwise("Max", maybe_static=["inputs"])
-def largest(*inputs: Tensor) -> Tensor:
-    if namespace(*inputs) is jnp:
-        return reduce(jnp.maximum, map(to_device, inputs))
-    symbolic = any(map(is_symbolic, inputs))
-    return np.asarray(reduce(np.frompyfunc(max_dim, 2, 1) if symbolic else np.maximum, inputs))
+smallest = partial(_extreme, jnp.minimum, np.minimum, min_dim)
+largest = partial(_extreme, jnp.maximum, np.maximum, max_dim)
+elementwise("Min", maybe_static=["inputs"])(smallest)
+elementwise("Max", maybe_static=["inputs"])(largest)
 
 
 @elementwise("Clip", since=11, maybe_static=["low", "high"])
@@ -165,11 +150,7 @@ def clip(x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     if is_static(x):
         x = x if low is None else largest(x, low)
         return x if high is None else smallest(x, high)
-    return clamp(
-        x,
-        None if low is None else to_device(low).astype(x.dtype),
-        None if high is None else to_device(high).astype(x.dtype),
-    )
+    return clamp(x, *(None if b is None else to_device(b).astype(x.dtype) for b in (low, high)))
 
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)

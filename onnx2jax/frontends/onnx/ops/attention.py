@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op, preview
 from onnx2jax.frontends.onnx.ops.conv import conv
+from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import to_device
 from onnx2jax.numerics.elementwise import widened
@@ -109,7 +110,7 @@ def flex_attention(
         if graph is None:
             return x
         if softmax_precision:
-            x = x.astype(helper.tensor_dtype_to_np_dtype(softmax_precision))
+            x = x.astype(dtype_of(softmax_precision))
         return widened(to_device(ctx.call(graph, x)[0]))
 
     weights = steps.probabilities(modified(score_mod, steps.scores(q, k, scale)))
@@ -137,23 +138,36 @@ def linear_attention_rule(
     if ("gated" in update_rule, "delta" in update_rule) != (decay is not None, beta is not None):
         raise ValueError("decay goes with exactly the gated rules, and beta with the delta rules")
     dtype, heads = q.dtype, v_num_heads or kv_num_heads
-    q, k, v = map(split_heads, map(widened, (q, k, v)), (q_num_heads, kv_num_heads, heads))
+    q, k, v = map(split_heads, (q, k, v), (q_num_heads, kv_num_heads, heads))
     if q_num_heads % kv_num_heads or (v_num_heads and q_num_heads != kv_num_heads):
         raise ValueError("q_num_heads must be a multiple of kv_num_heads; with v_num_heads, equal")
-    if v_num_heads:
-        q, k = (jnp.repeat(x, heads // kv_num_heads, 1) for x in (q, k))
-    if past is None:
-        past = jnp.zeros((*v.shape[:2], k.shape[3], v.shape[3]), dtype)
-    y, *states = linear_attention(
-        q * (scale or q.shape[3] ** -0.5),
-        k,
-        v,
-        past.astype(q.dtype),
-        None if decay is None else split_heads(widened(decay), heads),
-        None if beta is None else split_heads(widened(beta), beta.shape[2]),
-        keep_states=any(ctx.node.outputs[2:]),
-    )
-    return merge_heads(y).astype(dtype), *(s.astype(past.dtype) for s in states if s is not None)
+    decay = None if decay is None else split_heads(decay, heads)
+    beta = None if beta is None else split_heads(beta, beta.shape[2])
+    y, *states = recur(q, k, v, past, decay, beta, scale, keep_states=any(ctx.node.outputs[2:]))
+    state_type = dtype if past is None else past.dtype
+    return merge_heads(y).astype(dtype), *(s.astype(state_type) for s in states if s is not None)
+
+
+def recur(
+    q: Array,
+    k: Array,
+    v: Array,
+    past: Array | None,
+    decay: Array | None,
+    beta: Array | None,
+    scale: float,
+    keep_states: bool = False,
+) -> tuple[Array, Array, Array | None]:
+    """Linear attention with a state for each head of `v`. These may share heads of `q` or `k`."""
+    q, k, v = map(widened, (q, k, v))
+    batch, heads, _, depth = v.shape
+    if heads % k.shape[1] or max(heads, q.shape[1]) % min(heads, q.shape[1]):
+        raise ValueError("the numbers of heads must be multiples of each other")
+    q, k = (jnp.repeat(x, heads // x.shape[1], 1) if x.shape[1] < heads else x for x in (q, k))
+    past = jnp.zeros((batch, heads, k.shape[3], depth), q.dtype) if past is None else past
+    decay, beta = (None if x is None else x.astype(q.dtype) for x in (decay, beta))
+    q *= scale or q.shape[3] ** -0.5
+    return linear_attention(q, k, v, past.astype(q.dtype), decay, beta, keep_states)
 
 
 def angles_at(positions: Array, cos: Array, sin: Array) -> tuple[Array, Array]:

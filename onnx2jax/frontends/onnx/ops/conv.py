@@ -5,17 +5,12 @@ from typing import Any
 
 from jax import Array
 
+from onnx2jax.frontends.onnx import windows
 from onnx2jax.frontends.onnx.domains import op
-from onnx2jax.frontends.onnx.windows import (
-    Placement,
-    kernel_last,
-    per_axis,
-    place_transposed_window,
-    place_window,
-)
 from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.spatial.channels import channels_first, channels_last
 from onnx2jax.numerics.spatial.conv import Filter, convolve
+from onnx2jax.numerics.spatial.windows import Padding
 
 
 def _filter_maker(transposed: bool) -> Callable[..., Filter]:
@@ -25,9 +20,9 @@ def _filter_maker(transposed: bool) -> Callable[..., Filter]:
     ) -> Filter:
         if group < 1 or w.shape[0] % group:
             raise ValueError(f"the kernel's {w.shape[0]} rows do not divide into {group} groups")
-        strides = per_axis("strides", strides, w.ndim - 2, least=1)
-        dilations = per_axis("dilations", dilations, w.ndim - 2, least=1)
-        return Filter(kernel_last(w), strides, dilations, group, transposed)
+        strides = windows.per_axis("strides", strides, w.ndim - 2, least=1)
+        dilations = windows.per_axis("dilations", dilations, w.ndim - 2, least=1)
+        return Filter(windows.kernel_last(w), strides, dilations, group, transposed)
 
     return make
 
@@ -39,7 +34,8 @@ as_filter, _as_transposed_filter = _filter_maker(False), _filter_maker(True)
 def conv(x: Array, w: Array, b: Array | None = None, *, group: int = 1, **window: Any) -> Array:
     filter = as_filter(w, group=group, **_steps(window))
     *shape, channels, _ = filter.weights.shape
-    return _filtered(x, filter, b, channels * group, place_window(x.shape[2:], shape, **window))
+    at = windows.place_window(x.shape[2:], shape, **window)
+    return _filtered(x, filter, b, channels * group, at["padding"])
 
 
 @op("ConvTranspose", product=True, spatial=True, prepare={"w": _as_transposed_filter})
@@ -48,15 +44,16 @@ def conv_transpose(
 ) -> Array:
     filter = _as_transposed_filter(w, group=group, **_steps(window))
     *shape, _, channels = filter.weights.shape
-    return _filtered(x, filter, b, channels, place_transposed_window(x.shape[2:], shape, **window))
+    at = windows.place_transposed_window(x.shape[2:], shape, **window)
+    return _filtered(x, filter, b, channels, at["padding"])
 
 
 def _steps(window: dict[str, Any]) -> dict[str, Any]:
     return {name: window.get(name, ()) for name in ("strides", "dilations")}
 
 
-def _filtered(x: Array, filter: Filter, b: Array | None, channels: int, at: Placement) -> Array:
+def _filtered(x: Array, filter: Filter, b: Array | None, channels: int, padding: Padding) -> Array:
     if x.shape[1] != channels:
         raise ValueError(f"the input has {x.shape[1]} channels, but the kernel takes {channels}")
-    y = convolve(channels_last(x), filter, at["padding"])
+    y = convolve(channels_last(x), filter, padding)
     return channels_first(y if b is None else y + b)

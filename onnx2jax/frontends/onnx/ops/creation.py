@@ -12,17 +12,9 @@ from onnx import TensorProto
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.operands import Ints, placed
 from onnx2jax.frontends.onnx.tensors import dtype_of
+from onnx2jax.graph import static
 from onnx2jax.graph.dtypes import is_integer
-from onnx2jax.graph.static import (
-    Tensor,
-    ints,
-    is_symbolic,
-    namespace,
-    scalar,
-    symbolic_range,
-    to_device,
-    type_of,
-)
+from onnx2jax.graph.static import Tensor, ints, is_symbolic, namespace, scalar, to_device, type_of
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indices import indexing
 from onnx2jax.numerics.indices.ranges import narrowest
@@ -58,7 +50,7 @@ def range_(
     if scalar(step) == 0:
         raise ValueError("the step is 0")
     if not is_integer(delta) and (is_symbolic(start) or is_symbolic(limit)):
-        return symbolic_range(start, limit, delta)
+        return static.symbolic_range(start, limit, delta)
     if is_integer(start):
         span = scalar(limit) - scalar(first)
         count = max_dim(span if scalar(step) == 1 else -(-span // scalar(step)), 0)
@@ -98,8 +90,7 @@ def _diagonals(x: Tensor) -> Array:
 
 @op("OneHot", since=11, static=["depth"], buffers=["values"])
 def one_hot(indices: Tensor, depth: np.ndarray, values: Tensor, *, axis: int = -1) -> Tensor:
-    index = _as_index(indices)
-    wrapped = indexing.positions(index, *ints(depth))
+    wrapped = indexing.positions(_as_index(indices), *ints(depth))
     return one_hot_without_wrapping(wrapped, depth, values, axis=axis)
 
 

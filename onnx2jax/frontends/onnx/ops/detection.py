@@ -1,6 +1,7 @@
 """Regions of interest and the selection of boxes."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -44,12 +45,8 @@ def roi_align(
     return channels_first(y.astype(x.dtype))
 
 
-@op("RoiAlign", since=10, checks=["inputs"])
-def roi_align_unshifted(
-    *inputs: Array, coordinate_transformation_mode: str = "output_half_pixel", **attributes: Any
-) -> Array:
-    transform = coordinate_transformation_mode
-    return roi_align(*inputs, coordinate_transformation_mode=transform, **attributes)
+_unshifted = partial(roi_align, coordinate_transformation_mode="output_half_pixel")
+op("RoiAlign", since=10, checks=["batch_indices"])(_unshifted)
 
 
 @op("MaxRoiPool")
@@ -60,9 +57,8 @@ def max_roi_pool(
     corners = lax.round(widened(rois)[:, :0:-1] * spatial_scale).astype(np.int32)
     starts, sizes = corners[:, 2:], jnp.maximum(corners[:, :2] - corners[:, 2:] + 1, 1)
     images = checked(rois[:, 0].astype(np.int32), x.shape[0], from_end=False)
-    return channels_first(
-        regions.roi_max_pool(channels_last(x), images, starts, sizes, pooled_shape)
-    )
+    y = regions.roi_max_pool(channels_last(x), images, starts, sizes, pooled_shape)
+    return channels_first(y)
 
 
 def _check_regions(x: Array, rois: Array, columns: int, bins: Sequence[int]) -> None:

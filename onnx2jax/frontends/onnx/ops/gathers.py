@@ -49,9 +49,8 @@ def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         return np.take(x, known, axis)
     if known is not None and (run := _as_run(known.ravel())):
         return cut(x, axis, *run).reshape((*x.shape[:axis], *known.shape, *x.shape[axis + 1 :]))
-    return indexing.take(
-        to_device(x), to_device(indices) if is_symbolic(indices) else indices, axis
-    )
+    x, indices = to_device(x), to_device(indices) if is_symbolic(indices) else indices
+    return indexing.take(x, indices, axis)
 
 
 def _known_positions(indices: Tensor, size: Any) -> np.ndarray | None:
@@ -140,9 +139,8 @@ def tensor_scatter(
         require_between(starts, 0, capacity - length, message, length, capacity)
         slots = narrowest(starts)[:, None] + counting(length)
     # The two index arrays put the batch and sequence axes first.
-    index = (counting(batch)[:, None], *[slice(None)] * (axis - 1))
-    rows = jnp.moveaxis(update, axis, 1)
-    return cache.at[(*index, slots)].set(rows, mode="clip")
+    index = (counting(batch)[:, None], *[slice(None)] * (axis - 1), slots)
+    return cache.at[index].set(jnp.moveaxis(update, axis, 1), mode="clip")
 
 
 @op("ReverseSequence", checks=["lengths"])

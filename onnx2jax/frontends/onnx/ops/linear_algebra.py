@@ -40,11 +40,11 @@ def gemm(
     b = right_factor(b, transB=transB)
     if a.ndim < 1 or b.ndim != 2:
         raise ValueError("the first input must have a dimension, and the second must be a matrix")
-    product = (a.mT if transA and a.ndim > 1 else a) @ b
-    y = _scaled(product, alpha)
+    ab = (a.mT if transA and a.ndim > 1 else a) @ b
+    y = _scaled(ab, alpha)
     if c is not None and beta != 0:
         y = y + jnp.broadcast_to(_scaled(c, beta), y.shape)
-    return y.astype(product.dtype)
+    return y.astype(ab.dtype)
 
 
 def _scaled(x: Array, factor: float) -> Array:

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.numerics import normalization as numerics
 from onnx2jax.numerics.elementwise import absolute, widened
 from onnx2jax.numerics.spatial.channels import with_channels_last
@@ -31,10 +32,16 @@ def batch_normalization(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Array | tuple[Array, ...]:
-    if training_mode:
-        return _train(x, scale, bias, mean, variance, epsilon, momentum)[:3]
-    parameters = (_after_batch(p, x) for p in (scale, bias, mean, variance))
-    return with_channels_last(partial(numerics.batch_norm, epsilon=epsilon), x, *parameters)
+    """The result and, in training, the new running statistics and then the batch's own."""
+    if not training_mode:
+        parameters = (_after_batch(p, x) for p in (scale, bias, mean, variance))
+        return with_channels_last(partial(numerics.batch_norm, epsilon=epsilon), x, *parameters)
+    batch = numerics.moments(x, (0, *range(1 + mean.ndim, x.ndim)))
+    y = numerics.batch_norm(x, _after_batch(scale, x), _after_batch(bias, x), *batch, epsilon)
+    saved = [statistic.reshape(mean.shape) for statistic in batch]
+    pairs = zip((mean, variance), saved, strict=True)
+    running = [widened(old) * momentum + new * (1 - momentum) for old, new in pairs]
+    return y, *(statistic.astype(mean.dtype) for statistic in (*running, *saved))
 
 
 @op("BatchNormalization", learnt=AFFINE, buffers=STATISTICS, spatial=True)
@@ -46,35 +53,13 @@ def batch_normalization_by_outputs(
     mean: Array,
     variance: Array,
     *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
     is_test: int = 0,
     spatial: int = 1,
+    **attributes: float,
 ) -> Array | tuple[Array, ...]:
     """The old form, which trains if it has outputs for statistics. Shapes imply `spatial`."""
-    if any(ctx.node.outputs[1:]) and not is_test:
-        return _train(x, scale, bias, mean, variance, epsilon, momentum)
-    return batch_normalization(x, scale, bias, mean, variance, epsilon=epsilon)
-
-
-def _train(
-    x: Array,
-    scale: Array,
-    bias: Array,
-    mean: Array,
-    variance: Array,
-    epsilon: float,
-    momentum: float,
-) -> tuple[Array, ...]:
-    """The result, the new running statistics, and the batch's statistics."""
-    batch = numerics.moments(x, (0, *range(1 + mean.ndim, x.ndim)))
-    y = numerics.batch_norm(x, _after_batch(scale, x), _after_batch(bias, x), *batch, epsilon)
-    saved = [statistic.reshape(mean.shape) for statistic in batch]
-    running = [
-        widened(old) * momentum + new * (1 - momentum)
-        for old, new in zip((mean, variance), saved, strict=True)
-    ]
-    return y, *(statistic.astype(mean.dtype) for statistic in (*running, *saved))
+    trains = any(ctx.node.outputs[1:]) and not is_test
+    return batch_normalization(x, scale, bias, mean, variance, training_mode=trains, **attributes)
 
 
 def _after_batch(p: Array, x: Array) -> Array:
@@ -113,9 +98,9 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = TensorProto.FLOAT,
 ) -> tuple[Array, Array, Array]:
-    mean, variance = numerics.moments(_stashed(x, stash_type), _axes_from(axis, x))
+    mean, variance = numerics.moments(_stashed(x, stash_type), axes_from(axis, x))
     y = numerics.batch_norm(x, scale, bias, mean, variance, epsilon)
-    dtype = helper.tensor_dtype_to_np_dtype(stash_type)
+    dtype = dtype_of(stash_type)
     return y, mean.astype(dtype), lax.rsqrt(variance + epsilon).astype(dtype)
 
 
@@ -128,7 +113,7 @@ def rms_normalization(
     epsilon: float = 1e-5,
     stash_type: int = TensorProto.FLOAT,
 ) -> Array:
-    y = numerics.rms_norm(_stashed(x, stash_type), scale, _axes_from(axis, x), epsilon)
+    y = numerics.rms_norm(_stashed(x, stash_type), scale, axes_from(axis, x), epsilon)
     return y.astype(scale.dtype)
 
 
@@ -137,7 +122,7 @@ def _stashed(x: Array, stash_type: int) -> Array:
     return x.astype(np.float64) if stash_type == TensorProto.DOUBLE else widened(x)
 
 
-def _axes_from(axis: int, x: Array) -> tuple[int, ...]:
+def axes_from(axis: int, x: Array) -> tuple[int, ...]:
     return tuple(range(normalize_axis_index(axis, x.ndim), x.ndim))
 
 

@@ -1,7 +1,8 @@
 """Pooling over windows and over whole images, and MaxUnpool."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -67,24 +68,18 @@ def lp_pool(x: Array, *, kernel_shape: Sequence[int], p: float = 2, **window: An
     return channels_first(root(sums, p).astype(x.dtype))
 
 
-@op("GlobalAveragePool", spatial=True)
-def global_average_pool(x: Array) -> Array:
-    return channels_first(jnp.mean(channels_last(x), _spatial_axes(x), keepdims=True))
+def _globally(reduce: Callable[..., Array], x: Array) -> Array:
+    return channels_first(reduce(channels_last(x), tuple(range(1, x.ndim - 1)), keepdims=True))
 
 
-@op("GlobalMaxPool", spatial=True)
-def global_max_pool(x: Array) -> Array:
-    return channels_first(jnp.max(channels_last(x), _spatial_axes(x), keepdims=True))
+global_average_pool = op("GlobalAveragePool", spatial=True)(partial(_globally, jnp.mean))
+op("GlobalMaxPool", spatial=True)(partial(_globally, jnp.max))
 
 
 @op("GlobalLpPool", spatial=True)
 def global_lp_pool(x: Array, *, p: float = 2) -> Array:
-    sums = jnp.sum(_powers(channels_last(x), p), _spatial_axes(x), keepdims=True)
+    sums = jnp.sum(_powers(channels_last(x), p), tuple(range(1, x.ndim - 1)), keepdims=True)
     return channels_first(root(sums, p).astype(x.dtype))
-
-
-def _spatial_axes(x: Array) -> tuple[int, ...]:
-    return tuple(range(1, x.ndim - 1))
 
 
 def _powers(x: Array, p: float) -> Array:

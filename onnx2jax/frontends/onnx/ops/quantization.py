@@ -57,9 +57,8 @@ def as_factor(x: Quantized, scale: Array, zero_point: Array | None = None, **how
     def unsigned(x: Array) -> Array:
         return (x.T.astype(jnp.int32) - info.min).astype(jnp.uint8)
 
-    data = regroup(
-        in_groups(unsigned(codes), len(scale), block), info.bits, 8, -(-block * info.bits // 8)
-    )
+    blocks = in_groups(unsigned(codes), len(scale), block)
+    data = regroup(blocks, info.bits, 8, -(-block * info.bits // 8))
     if zero_point is None and info.min == 0:
         zero_point = jnp.zeros(scale.shape, jnp.uint8)
     zeros = None if zero_point is None else unsigned(jnp.broadcast_to(zero_point, scale.shape))
@@ -116,9 +115,10 @@ def integer_matrix(b: Quantized, *, transB: int = 0) -> Factor | Quantized:
     return b if is_float(exact(b)) else Factor.of(b, -min(exact(b).ndim, 2))
 
 
-@quantized(
-    op, "MatMulInteger", since=10, codes=["a", "b"], twin_at=1, prepare={"b": integer_matrix}
-)
+integer_product = partial(quantized, codes=["a", "b"], prepare={"b": integer_matrix})
+
+
+@integer_product(op, "MatMulInteger", since=10, twin_at=1)
 def matmul_integer(
     a: Quantized, b: Any, a_zero_point: Array | None = None, b_zero_point: Array | None = None
 ) -> Codes:
@@ -130,11 +130,6 @@ def matmul_integer(
     a_zero_point = None if a_zero_point is None else _by_row(a_zero_point)
     y = numerics.matmul(a, a_zero_point, b, b_zero_point)
     return rearranged(lambda y: y.squeeze(extra), y)
-
-
-@preparation
-def _integer_kernel(w: Quantized) -> Factor:
-    return Factor.of(rearranged(windows.kernel_last, w), range(exact(w).ndim - 1))
 
 
 def _by_row(p: Array) -> Array:
@@ -153,15 +148,7 @@ def requantized(sums: Array, scale: Array, y_scale: Array, y_zero_point: Array) 
     return numerics.to_codes(steps, _by_row(y_zero_point), y_zero_point.dtype)
 
 
-@quantized(
-    op,
-    "QLinearMatMul",
-    since=10,
-    exact=True,
-    codes=["a", "b"],
-    twin_at=1,
-    prepare={"b": integer_matrix},
-)
+@integer_product(op, "QLinearMatMul", since=10, twin_at=1, exact=True)
 def qlinear_matmul(
     a: Quantized,
     a_scale: Array,
@@ -182,7 +169,15 @@ def qlinear_matmul(
     return requantized(sums, scale_of_product(a_scale, b_scale), y_scale, y_zero_point)
 
 
-@quantized(op, "ConvInteger", since=10, codes=["x", "w"], twin_at=1, prepare={"w": _integer_kernel})
+@preparation
+def _integer_kernel(w: Quantized) -> Factor:
+    return Factor.of(rearranged(windows.kernel_last, w), range(exact(w).ndim - 1))
+
+
+integer_conv = partial(quantized, twin_at=1, prepare={"w": _integer_kernel})
+
+
+@integer_conv(op, "ConvInteger", since=10, codes=["x", "w"])
 def conv_integer(
     x: Quantized,
     w: Quantized,
@@ -194,15 +189,8 @@ def conv_integer(
     return rearranged(channels.channels_first, y)
 
 
-_QLINEAR_CONV: dict[str, Any] = {
-    "codes": ["x", "w", "b"],
-    "twin_at": 1,
-    "prepare": {"w": _integer_kernel},
-}
-
-
-@quantized(microsoft, "QLinearConv", **_QLINEAR_CONV)
-@quantized(op, "QLinearConv", since=10, **_QLINEAR_CONV)
+@integer_conv(microsoft, "QLinearConv", codes=["x", "w", "b"])
+@integer_conv(op, "QLinearConv", since=10, codes=["x", "w", "b"])
 def qlinear_conv(
     x: Quantized,
     x_scale: Array,

@@ -71,7 +71,7 @@ def multinomial(
 ) -> Array:
     shape = (sample_size, logits.shape[0])
     draws = jax.random.categorical(ctx.key(seed), widened(logits), shape=shape)
-    return draws.T.astype(_result_type(dtype, None))
+    return draws.T.astype(dtype_of(dtype))
 
 
 @op("Dropout", since=12, maybe_static=["ratio", "training"], buffers=["ratio"])

@@ -1,6 +1,7 @@
 """Reductions and running totals along axes."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -22,80 +23,45 @@ Axes = tuple[int, ...]
 Reducer = Callable[[Tensor, Axes], Tensor]
 
 
-def reduction(name: str, folds: bool = False) -> Callable[[Reducer], Reducer]:
+def _register_reduction(name: str, function: Reducer, folds: bool = False) -> None:
     """Registers a function that drops the given axes. It sees floats of at least 32 bits."""
 
-    def register(function: Reducer) -> Reducer:
-        @op(name, folds=folds, static=["axes"])
-        def rule(
-            x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
-        ) -> Tensor:
-            chosen = {normalize_axis_index(a, x.ndim) for a in ints(() if axes is None else axes)}
-            reduced = tuple(sorted(chosen) if chosen or noop_with_empty_axes else range(x.ndim))
-            y = function(widened(x), reduced)
-            y = np.asarray(y, object) if is_symbolic(x) else y.astype(x.dtype)
-            kept = [1 if axis in reduced else n for axis, n in enumerate(x.shape)]
-            return y.reshape(kept) if keepdims else y
-
-        return function
-
-    return register
+    @op(name, folds=folds, static=["axes"])
+    def rule(
+        x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        chosen = {normalize_axis_index(a, x.ndim) for a in ints(() if axes is None else axes)}
+        reduced = tuple(sorted(chosen) if chosen or noop_with_empty_axes else range(x.ndim))
+        y = function(widened(x), reduced)
+        y = np.asarray(y, object) if is_symbolic(x) else y.astype(x.dtype)
+        kept = [1 if axis in reduced else n for axis, n in enumerate(x.shape)]
+        return y.reshape(kept) if keepdims else y
 
 
-@reduction("ReduceSum", folds=True)
-def total(x: Tensor, axes: Axes) -> Tensor:
-    return x.sum(axes)
-
-
-@reduction("ReduceProd", folds=True)
-def product(x: Tensor, axes: Axes) -> Tensor:
-    return x.prod(axes)
-
-
-@reduction("ReduceMax", folds=True)
-def largest(x: Tensor, axes: Axes) -> Tensor:
+def _extreme(x: Tensor, axes: Axes, largest: bool) -> Tensor:
     if is_symbolic(x):
-        return np.frompyfunc(max_dim, 2, 1, identity=None).reduce(x, axes)
-    return extreme(x, axes, largest=True)
+        return np.frompyfunc(max_dim if largest else min_dim, 2, 1, identity=None).reduce(x, axes)
+    return extreme(x, axes, largest=largest)
 
 
-@reduction("ReduceMin", folds=True)
-def smallest(x: Tensor, axes: Axes) -> Tensor:
-    if is_symbolic(x):
-        return np.frompyfunc(min_dim, 2, 1, identity=None).reduce(x, axes)
-    return extreme(x, axes, largest=False)
-
-
-reduction("ReduceMean")(mean)
-
-
-@reduction("ReduceL1")
-def l1_norm(x: Array, axes: Axes) -> Array:
-    return absolute(x).sum(axes)
-
-
-@reduction("ReduceSumSquare")
-def sum_of_squares(x: Array, axes: Axes) -> Array:
+def _sum_of_squares(x: Array, axes: Axes) -> Array:
     return (x * x).sum(axes)
-
-
-@reduction("ReduceL2")
-def l2_norm(x: Array, axes: Axes) -> Array:
-    return root(sum_of_squares(_as_float(x), axes), 2)
-
-
-@reduction("ReduceLogSum")
-def log_sum(x: Array, axes: Axes) -> Array:
-    return jnp.log(_as_float(x).sum(axes))
-
-
-@reduction("ReduceLogSumExp")
-def log_sum_exp(x: Array, axes: Axes) -> Array:
-    return jax.nn.logsumexp(_as_float(x), axes)
 
 
 def _as_float(x: Array) -> Array:
     return x.astype(float) if is_integer(x) else x
+
+
+_register_reduction("ReduceSum", lambda x, axes: x.sum(axes), folds=True)
+_register_reduction("ReduceProd", lambda x, axes: x.prod(axes), folds=True)
+_register_reduction("ReduceMax", partial(_extreme, largest=True), folds=True)
+_register_reduction("ReduceMin", partial(_extreme, largest=False), folds=True)
+_register_reduction("ReduceMean", mean)
+_register_reduction("ReduceL1", lambda x, axes: absolute(x).sum(axes))
+_register_reduction("ReduceSumSquare", _sum_of_squares)
+_register_reduction("ReduceL2", lambda x, axes: root(_sum_of_squares(_as_float(x), axes), 2))
+_register_reduction("ReduceLogSum", lambda x, axes: jnp.log(_as_float(x).sum(axes)))
+_register_reduction("ReduceLogSumExp", lambda x, axes: jax.nn.logsumexp(_as_float(x), axes))
 
 
 def _register_search(name: str, largest: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array
 from jax.export import is_symbolic_dim
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from onnx2jax.frontends.onnx.choices import check_choice
+from onnx2jax.frontends.onnx.choices import check_choice, chosen
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
@@ -67,11 +68,14 @@ def resize(
     transform = coordinate_transformation_mode
     check_choice("coordinate_transformation_mode", transform, TRANSFORMS)
     check_choice("mode", mode, ("nearest", "linear", "cubic"))
-    check_choice("nearest_mode", nearest_mode, ROUNDINGS)
+    rounding = chosen("nearest_mode", nearest_mode, ROUNDINGS)
     axes = normalize_axis_tuple(tuple(axes or range(x.ndim)), x.ndim)
     changes = _changes(x.shape, axes, scales, sizes, keep_aspect_ratio_policy)
     regions = _regions(roi if transform == CROP else None, len(axes))
     kernel = numerics.cubic(cubic_coeff_a) if mode == "cubic" else numerics.LINEAR
+    interpolate = partial(
+        numerics.interpolate, exclude_outside=exclude_outside > 0, reads_unweighted=not antialias
+    )
 
     y = x if mode == "nearest" else _as_float(x)
     outside: Any = False
@@ -92,26 +96,20 @@ def resize(
         if mode == "nearest":
             # Which side of a tie a position falls on depends on rounding. Exporters use float32.
             where = _coordinates(change, transform, region, np.float32)
-            y = numerics.nearest(y, axis, ROUNDINGS[nearest_mode](where))
+            y = numerics.nearest(y, axis, rounding(where))
         else:
             where = _coordinates(change, transform, region, np.float64)
             stretch = _stretch(change) if antialias else 1.0
-            y = numerics.interpolate(
-                y,
-                axis,
-                where,
-                kernel,
-                stretch=stretch,
-                exclude_outside=exclude_outside > 0,
-                reads_unweighted=not antialias,
-            )
+            y = interpolate(y, axis, where, kernel, stretch=stretch)
         if region is not None:
             beyond = (where < 0) | (where > change.before - 1)
             outside = outside | beyond.reshape(change.after, *[1] * (x.ndim - change.axis - 1))
     y = channels_first(y) if is_image else y
     if outside is not False:
         y = jnp.where(outside, jnp.asarray(extrapolation_value).astype(y.dtype), y)
-    return _back_to(y, x.dtype)
+    if is_float(y) and not jnp.issubdtype(x.dtype, jnp.inexact):
+        y = jnp.round(y)  # XLA's conversion then saturates.
+    return y.astype(x.dtype)
 
 
 @op("Resize", since=10, static=["scales"])
@@ -157,7 +155,8 @@ def _changes(
         after = list(map(_scaled, before, factors))
     else:
         after = list(ints(sizes))
-        factors = list(map(_ratio, after, before))
+        pairs = zip(before, after, strict=True)
+        factors = [1.0 if new == old or old == 0 else new / old for old, new in pairs]
         if policy != "stretch":
             factors = [(min if policy == "not_larger" else max)(factors)] * len(axes)
             after = [int(factors[0] * size + 0.5) for size in before]
@@ -177,10 +176,6 @@ def _scaled(size: Any, scale: float) -> Any:
     if ratio.denominator > 1024:
         raise ValueError(f"the symbolic size {size} cannot be scaled by {scale}; fix that size")
     return size * ratio.numerator // ratio.denominator
-
-
-def _ratio(after: Any, before: Any) -> Any:
-    return 1.0 if after == before or before == 0 else after / before
 
 
 def _is_one(scale: Any) -> bool:
@@ -230,11 +225,5 @@ def _coordinates(change: Change, transform: str, region: Tensor, dtype: Any) -> 
 
 def _as_float(x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.inexact):
-        return widened(x) if is_float(x) else x
+        return widened(x)
     return x.astype(np.float64 if x.dtype.itemsize > 2 else np.float32)
-
-
-def _back_to(y: Array, dtype: np.dtype) -> Array:
-    """`y` in the input's type. Integers are rounded, and XLA's conversion saturates."""
-    y = jnp.round(y) if is_float(y) and not jnp.issubdtype(dtype, jnp.inexact) else y
-    return y.astype(dtype)

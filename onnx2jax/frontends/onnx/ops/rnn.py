@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from onnx2jax.frontends.onnx.choices import check_choice
+from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.elementwise import clamp, elu, leaky_relu, ramp, relu, softplus, widened
@@ -141,8 +141,8 @@ def _run_layer(
     layout: int = 0,
     output_sequence: int = 0,
 ) -> tuple[Array, ...]:
-    check_choice("direction", direction, DIRECTIONS)
-    passes, count, hidden = DIRECTIONS[direction], len(defaults), r[0].shape[0]
+    passes = chosen("direction", direction, DIRECTIONS)
+    count, hidden = len(defaults), r[0].shape[0]
     if not len(w) == len(r) == len(passes) or hidden_size not in (None, hidden):
         raise ValueError(f"the weights do not suit direction '{direction}' and the hidden_size")
     functions = _activations(activations or [*defaults] * 2, activation_alpha, activation_beta)
@@ -181,8 +181,7 @@ def _activations(
     supplies = iter(alphas), iter(betas)
 
     def bound(name: str) -> Activation:
-        check_choice("an activation", name.lower(), ACTIVATIONS)
-        function, defaults = ACTIVATIONS[name.lower()]
+        function, defaults = chosen("an activation", name.lower(), ACTIVATIONS)
         values = list(map(next, supplies, defaults))
         return lambda x: function(x, *values)
 

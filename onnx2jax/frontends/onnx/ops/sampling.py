@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import max_dim
 
-from onnx2jax.frontends.onnx.choices import check_choice
+from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.windows import place_window
 from onnx2jax.graph.dtypes import is_integer
@@ -36,8 +37,7 @@ def grid_sample(
 ) -> Array:
     mirror = "reflect" if align_corners else "symmetric"
     paddings = {"zeros": "zeros", "border": "edge", "reflection": mirror}
-    check_choice("mode", mode, KERNELS)
-    check_choice("padding_mode", padding_mode, paddings)
+    kernel, padding = chosen("mode", mode, KERNELS), chosen("padding_mode", padding_mode, paddings)
     if grid.ndim != x.ndim or grid.shape[-1] != x.ndim - 2:
         raise ValueError("the grid must have the input's rank, and a coordinate per spatial axis")
     grid = widened(grid)
@@ -47,7 +47,7 @@ def grid_sample(
     ]
     blends_integers = is_integer(x) and mode != "nearest"
     image = channels_last(x.astype(np.float64) if blends_integers else x)
-    read = partial(sample, kernel=KERNELS[mode], padding=paddings[padding_mode])
+    read = partial(sample, kernel=kernel, padding=padding)
     return channels_first(jax.vmap(read)(image, points).astype(x.dtype))
 
 
@@ -60,9 +60,7 @@ def affine_grid(theta: Array, size: np.ndarray, *, align_corners: int = 0) -> Ar
     grid = columns[-1]
     for axis, count in enumerate(sizes):
         index = lax.broadcasted_iota(wide.dtype, (*sizes, 1), axis)
-        steps = (
-            2 * index / jax.core.max_dim(count - 1, 1) if align_corners else (2 * index + 1) / count
-        )
+        steps = 2 * index / max_dim(count - 1, 1) if align_corners else (2 * index + 1) / count
         grid = grid + columns[-2 - axis] * (steps - 1)
     return grid.astype(theta.dtype)
 
@@ -88,9 +86,7 @@ def deform_conv(
         raise ValueError(f"the offsets must have the shape {list(expected)}")
 
     offset = widened(offset).reshape(batch, offset_group, *kernel, rank, *results)
-    points = [
-        p + shift for p, shift in zip(places, jnp.unstack(offset, axis=2 + rank), strict=True)
-    ]
+    points = list(map(jnp.add, places, jnp.unstack(offset, axis=2 + rank)))
     images = jnp.moveaxis(x.reshape(batch, offset_group, channels // offset_group, *sizes), 2, -1)
     patches = jax.vmap(jax.vmap(sample))(images, points)
     if mask is not None:

@@ -1,6 +1,7 @@
 """Fourier transforms, their windows, and the mel scale."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.tensors import dtype_of
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 from onnx2jax.graph.static import Tensor, cast, namespace, scalar, to_device
 from onnx2jax.numerics.elementwise import widened
@@ -117,31 +119,9 @@ def _positive(name: str, x: np.ndarray) -> Any:
     return value
 
 
-@op("HannWindow", since=17, static=["size"])
-def hann_window(size: np.ndarray, **attributes: int) -> Array:
-    return _cosine_window(size, (0.5, -0.5), **attributes)
-
-
-@op("HammingWindow", since=29, static=["size"])
-def hamming_window(
-    size: np.ndarray, *, alpha: float = 0.54, beta: float = 0.46, **attributes: int
-) -> Array:
-    return _cosine_window(size, (alpha, -beta), **attributes)
-
-
-@op("HammingWindow", since=17, static=["size"])
-def hamming_window_with_fractions(size: np.ndarray, **attributes: int) -> Array:
-    return _cosine_window(size, (25 / 46, -21 / 46), **attributes)
-
-
-@op("BlackmanWindow", since=17, static=["size"])
-def blackman_window(size: np.ndarray, **attributes: int) -> Array:
-    return _cosine_window(size, (0.42, -0.5, 0.08), **attributes)
-
-
 def _cosine_window(
-    size: np.ndarray,
     coefficients: Sequence[float],
+    size: np.ndarray,
     *,
     output_datatype: int = TensorProto.FLOAT,
     periodic: int = 1,
@@ -149,7 +129,20 @@ def _cosine_window(
     count = scalar(size)
     turns = jnp.arange(count, dtype=np.float64) / (count if periodic else count - 1)
     y = sum(c * jnp.cos(2 * np.pi * k * turns) for k, c in enumerate(coefficients))
-    return cast(y, helper.tensor_dtype_to_np_dtype(output_datatype))
+    return cast(y, dtype_of(output_datatype))
+
+
+window_op = partial(op, since=17, static=["size"])
+window_op("BlackmanWindow")(partial(_cosine_window, (0.42, -0.5, 0.08)))
+window_op("HannWindow")(partial(_cosine_window, (0.5, -0.5)))
+window_op("HammingWindow")(partial(_cosine_window, (25 / 46, -21 / 46)))
+
+
+@window_op("HammingWindow", since=29)
+def hamming_window(
+    size: np.ndarray, *, alpha: float = 0.54, beta: float = 0.46, **attributes: int
+) -> Array:
+    return _cosine_window((alpha, -beta), size, **attributes)
 
 
 @op(
@@ -180,4 +173,4 @@ def mel_weight_matrix(
     bins = jnp.arange(length // 2 + 1, dtype=edges.dtype)[:, None]
     width = jnp.where(bins < centre, centre - left, right - centre)
     y = jnp.maximum(1 - jnp.abs(bins - centre) / jnp.maximum(width, 1), 0)
-    return cast(y, helper.tensor_dtype_to_np_dtype(output_datatype))
+    return cast(y, dtype_of(output_datatype))

@@ -7,7 +7,7 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto
 
-from onnx2jax.frontends.onnx.choices import check_choice
+from onnx2jax.frontends.onnx.choices import check_choice, chosen
 from onnx2jax.frontends.onnx.domains import op, quark
 from onnx2jax.frontends.onnx.ops.normalization import AFFINE, layer_normalization
 from onnx2jax.frontends.onnx.ops.slices import slice_
@@ -78,11 +78,10 @@ def mx_quantize_dequantize(
     element_dtype: str = "int8",
     rounding_mode: int = 2,
 ) -> Array:
-    check_choice("element_dtype", element_dtype, microscaling.FORMATS)
-    check_choice("rounding_mode", rounding_mode, _ROUNDINGS)
+    element = chosen("element_dtype", element_dtype, microscaling.FORMATS)
+    rounding = chosen("rounding_mode", rounding_mode, _ROUNDINGS)
     # Quark gives biases and scalars the axis of the tensors that they are added to.
     axis = normalize_axis_index(axis, x.ndim) if x.ndim > 1 else 0
-    element, rounding = microscaling.FORMATS[element_dtype], _ROUNDINGS[rounding_mode]
     y = microscaling.round_trip(jnp.atleast_1d(x), axis, block_size, element, rounding)
     return y.reshape(x.shape)
 
@@ -97,9 +96,8 @@ def dynamic_scale(
     scale_selection_method: str = "floor",
     zero_point_selection_method: str = "None",
 ) -> Array:
-    check_choice("output_dtype", output_dtype, _ELEMENT_TYPES)
+    element = microscaling.FORMATS[chosen("output_dtype", output_dtype, _ELEMENT_TYPES)]
     check_choice("scale_selection_method", scale_selection_method, ["floor"])
     check_choice("zero_point_selection_method", zero_point_selection_method, ["None"])
-    exponent = microscaling.FORMATS[_ELEMENT_TYPES[output_dtype]].max_exponent
-    scales = microscaling.block_scales(x, group_dim, group_size, exponent)
+    scales = microscaling.block_scales(x, group_dim, group_size, element.max_exponent)
     return jnp.maximum(scales.astype(x.dtype), jnp.finfo(x.dtype).smallest_subnormal)

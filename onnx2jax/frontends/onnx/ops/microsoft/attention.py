@@ -152,9 +152,8 @@ def written(cache: Array, rows: Array, x: Array) -> Array:
 
 def fitted(x: Array, keys: Any) -> Array:
     """A bias or mask, padded or cut to a column for each of a cache's `keys`."""
-    return jax.lax.pad(
-        x, x.dtype.type(0), [*[(0, 0, 0)] * (x.ndim - 1), (0, keys - x.shape[-1], 0)]
-    )
+    widths = [(0, 0, 0)] * (x.ndim - 1) + [(0, keys - x.shape[-1], 0)]
+    return jax.lax.pad(x, x.dtype.type(0), widths)
 
 
 def _kept_keys(padding: Array, batch: Any, queries: Array, keys: Any) -> Array:

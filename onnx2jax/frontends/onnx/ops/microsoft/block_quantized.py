@@ -1,6 +1,7 @@
 """onnxruntime's operators for weights of a few bits, with a scale for each block."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,17 +12,21 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.graph.dtypes import is_float
+from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.indices.indexing import require_indices
 from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.quantized.bits import regroup
-from onnx2jax.numerics.quantized.linear import dequantize, repeat_blocks
+from onnx2jax.numerics.quantized.linear import dequantize, quantize, repeat_blocks
 from onnx2jax.numerics.quantized.packed_matrix import Packed, packed, product
+from onnx2jax.numerics.quantized.row_formats import SmallFloats
 
 _FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
 _NF4 = """-1 -0.6961928 -0.52507305 -0.3949175 -0.28444138 -0.18477343 -0.091050036 0
     0.0795803 0.1609302 0.2461123 0.33791524 0.44070983 0.562617 0.72295684 1"""
 _BNB4_VALUES = np.array([[*_FP4, *-_FP4], [*map(float, _NF4.split())]], np.float32)
 """What the codes of bitsandbytes' two types stand for."""
+
+biased_product = partial(microsoft, learnt=["bias"], product=True)
 
 
 @preparation
@@ -54,12 +59,8 @@ def _nbits_matrix(
     return packed(data, scales, zeros, g_idx, rows=K, bits=bits, block=block_size)
 
 
-@microsoft(
-    "MatMulNBits",
-    buffers=["b", "scales", "zero_points", "g_idx"],
-    learnt=["bias"],
-    product=True,
-    prepare={"b": _nbits_matrix},
+@biased_product(
+    "MatMulNBits", buffers=["b", "scales", "zero_points", "g_idx"], prepare={"b": _nbits_matrix}
 )
 def matmul_nbits(
     a: Array,
@@ -102,6 +103,46 @@ def _bnb4_matrix(
 @microsoft("MatMulBnb4", buffers=["b", "absmax"], product=True, prepare={"b": _bnb4_matrix})
 def matmul_bnb4(a: Array, b: Array, absmax: Array, **layout: Any) -> Array:
     return product(a, _bnb4_matrix(b, absmax, **layout))
+
+
+@biased_product("MatMulBlockQuantizedFp4Weight", buffers=["b", "scales", "overall", "a_scale"])
+def matmul_fp4(
+    a: Array,
+    b: Array,
+    scales: Array,
+    overall: Array,
+    a_scale: Array | None = None,  # The operator's definition gives it no effect.
+    bias: Array | None = None,
+    *,
+    block_size: int = 16,
+) -> Array:
+    scales = widened(lax.bitcast_convert_type(scales, jnp.float8_e4m3fn)) * overall.reshape(())
+    return _decoded_product(widened(a), b, scales, bias, block_size).astype(a.dtype)
+
+
+@biased_product("MatMulBlockQuantizedFp8Weight", buffers=["b", "scales", "a_scale"])
+def matmul_fp8(
+    a: Array,
+    b: Array,
+    scales: Array,
+    a_scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    block_size: int = 128,
+) -> Array:
+    x = widened(a)
+    if a_scale is not None:
+        x = dequantize(quantize(x, a_scale, None, jnp.float8_e4m3fn), a_scale)
+    return _decoded_product(x, b, scales, bias, block_size).astype(a.dtype)
+
+
+def _decoded_product(
+    x: Array, codes: Array, scales: Array, bias: Array | None, block: int
+) -> Array:
+    x, codes = lax.optimization_barrier((x, codes))  # Or a loop would hold all layers decoded.
+    y = SmallFloats((1, block))(x.reshape(-1, x.shape[-1]), scales, codes)
+    y = y.reshape(*x.shape[:-1], len(codes))
+    return y if bias is None else y + bias
 
 
 @microsoft("GatherBlockQuantized", buffers=["data", "scales", "zero_points"])

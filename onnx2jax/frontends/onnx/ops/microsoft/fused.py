@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.export import is_symbolic_dim
-from numpy.lib.array_utils import normalize_axis_index
 
 from onnx2jax.frontends.onnx.choices import check_choice
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.ops.conv import as_filter, conv
 from onnx2jax.frontends.onnx.ops.linear_algebra import gemm, right_factor
-from onnx2jax.frontends.onnx.ops.normalization import AFFINE, layer_normalization
+from onnx2jax.frontends.onnx.ops.normalization import AFFINE, axes_from, layer_normalization
 from onnx2jax.numerics.elementwise import gelu, widened
 from onnx2jax.numerics.indices.indexing import take
 from onnx2jax.numerics.normalization import group_norm, layer_norm, rms_norm
@@ -68,7 +67,7 @@ def bias_add(x: Array, bias: Array, skip: Array) -> Array:
 def simplified_layer_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Array, Array]:
-    axes = tuple(range(normalize_axis_index(axis, x.ndim), x.ndim))
+    axes = axes_from(axis, x)
     inverse = lax.rsqrt(jnp.mean(jnp.square(widened(x)), axes, keepdims=True) + epsilon)
     return rms_norm(widened(x), scale, axes, epsilon).astype(scale.dtype), inverse
 

@@ -58,9 +58,8 @@ def _hash_texts(texts: Sequence[bytes], seed: int) -> np.ndarray:
     for length in set(lengths.tolist()):
         places = np.flatnonzero(lengths == length).tolist()
         filled = b"".join(texts[i] + bytes(4 - length % 4) for i in places)
-        hashes[places] = _hash(
-            np.frombuffer(filled, "<u4").reshape(len(places), -1).T, length, seed
-        )
+        words = np.frombuffer(filled, "<u4").reshape(len(places), -1)
+        hashes[places] = _hash(words.T, length, seed)
     return hashes
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,34 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from onnx2jax.frontends.onnx.domains import microsoft
+from onnx2jax.frontends.onnx.ops import quantization as integers
 from onnx2jax.frontends.onnx.ops.microsoft.attention import attend_to_self
 from onnx2jax.frontends.onnx.ops.microsoft.fused import embed_layer_normalization, standard
 from onnx2jax.frontends.onnx.ops.pool import average_pool, global_average_pool
-from onnx2jax.frontends.onnx.ops.quantization import (
-    dequantize_linear,
-    integer_matrix,
-    matmul_integer,
-    requantized,
-    scale_of_product,
-    with_bias,
-)
+from onnx2jax.frontends.onnx.ops.quantization import integer_matrix, integer_product, matmul_integer
 from onnx2jax.frontends.onnx.ops.rnn import lstm
 from onnx2jax.frontends.onnx.quantized import quantized
 from onnx2jax.numerics.elementwise import leaky_relu
 from onnx2jax.numerics.preparation import Prepared
-from onnx2jax.numerics.quantized.linear import (
-    Codes,
-    Quantized,
-    centered,
-    dequantize,
-    exact,
-    quantize,
-    quantize_dynamically,
-    rearranged,
-)
+from onnx2jax.numerics.quantized import linear
+from onnx2jax.numerics.quantized.linear import Codes, Quantized, dequantize, exact, quantize
 from onnx2jax.numerics.spatial import channels
-
-biased = partial(quantized, microsoft, learnt=["bias"])
 
 
 def _unary(name: str, function: Callable[..., Array]) -> None:
@@ -52,7 +35,7 @@ def _unary(name: str, function: Callable[..., Array]) -> None:
         channels_last: int = 0,
         **attributes: Any,
     ) -> Codes:
-        y = dequantize_linear(x, x_scale, x_zero_point)
+        y = integers.dequantize_linear(x, x_scale, x_zero_point)
         y = function(channels.channels_first(y) if channels_last else y, **attributes)
         y = channels.channels_last(y) if channels_last else y
         return quantize(y, y_scale, y_zero_point, exact(x).dtype)
@@ -106,12 +89,8 @@ def qlinear_where(
     return quantize(jnp.where(condition, *sides), y_scale, y_zero_point, y_zero_point.dtype)
 
 
-@quantized(
-    microsoft,
-    "QGemm",
-    codes=["a", "b", "c"],
-    twin_at=lambda node: 1 if any(node.inputs[7:8]) else None,
-    prepare={"b": integer_matrix},
+@integer_product(
+    microsoft, "QGemm", codes=["a", "b", "c"], twin_at=lambda n: 1 if any(n.inputs[7:8]) else None
 )
 def qgemm(
     a: Quantized,
@@ -128,18 +107,18 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Quantized:
-    a = rearranged(jnp.transpose, a) if transA else a
+    a = linear.rearranged(jnp.transpose, a) if transA else a
     factor = Prepared(integer_matrix(b, transB=transB))
-    sums = with_bias(matmul_integer(a, factor, a_zero_point, b_zero_point), c)
-    scale = scale_of_product(alpha * a_scale, b_scale)
+    sums = integers.with_bias(matmul_integer(a, factor, a_zero_point, b_zero_point), c)
+    scale = integers.scale_of_product(alpha * a_scale, b_scale)
     if y_scale is None:
         return sums * scale
     if y_zero_point is None:
         raise ValueError("a result with a scale also needs a zero point")
-    return requantized(sums, scale, y_scale, y_zero_point)
+    return integers.requantized(sums, scale, y_scale, y_zero_point)
 
 
-@biased("MatMulIntegerToFloat", codes=["a", "b"], prepare={"b": integer_matrix})
+@integer_product(microsoft, "MatMulIntegerToFloat", learnt=["bias"])
 def matmul_integer_to_float(
     a: Quantized,
     b: Quantized,
@@ -149,12 +128,12 @@ def matmul_integer_to_float(
     b_zero_point: Array | None = None,
     bias: Array | None = None,
 ) -> Array:
-    sums = centered(matmul_integer(a, b, a_zero_point, b_zero_point))
-    y = sums * scale_of_product(a_scale, b_scale)
+    sums = linear.centered(matmul_integer(a, b, a_zero_point, b_zero_point))
+    y = sums * integers.scale_of_product(a_scale, b_scale)
     return (y if bias is None else y + bias).astype(b_scale.dtype)
 
 
-@biased("DynamicQuantizeMatMul", codes=["b"], prepare={"b": integer_matrix})
+@integer_product(microsoft, "DynamicQuantizeMatMul", codes=["b"], learnt=["bias"])
 def dynamic_quantize_matmul(
     a: Array,
     b: Quantized,
@@ -162,11 +141,13 @@ def dynamic_quantize_matmul(
     b_zero_point: Array | None = None,
     bias: Array | None = None,
 ) -> Array:
-    codes, scale, zero_point = quantize_dynamically(a)
+    codes, scale, zero_point = linear.quantize_dynamically(a)
     return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
-@biased("QAttention", codes=["x", "w"], prepare={"w": integer_matrix})
+@quantized(
+    microsoft, "QAttention", codes=["x", "w"], learnt=["bias"], prepare={"w": integer_matrix}
+)
 def qattention(
     x: Quantized,
     w: Quantized,

@@ -6,11 +6,10 @@ from jax import Array, lax
 
 from onnx2jax.frontends.onnx.choices import check_choice, chosen
 from onnx2jax.frontends.onnx.domains import microsoft
-from onnx2jax.frontends.onnx.ops.microsoft.fused import standard
+from onnx2jax.frontends.onnx.ops.attention import causal_conv_with_state, recur
 from onnx2jax.numerics.elementwise import softplus, widened
 from onnx2jax.numerics.normalization import rms_norm
 from onnx2jax.numerics.sequences.attention import merge_heads, split_heads
-from onnx2jax.numerics.sequences.linear_attention import linear_attention
 
 
 @microsoft("LinearAttention")
@@ -31,16 +30,11 @@ def packed_linear_attention(
 ) -> tuple[Array, Array]:
     decay, beta = _used_gates(update_rule, decay, beta)
     q, v = split_heads(q, q_num_heads), split_heads(v, kv_num_heads)
-    y, state, states = _recur(
-        q,
-        split_heads(k, k.shape[2] // q.shape[3]),
-        v,
-        past[-1] if state_window and past is not None else past,
-        None if decay is None else split_heads(decay, kv_num_heads),
-        None if beta is None else split_heads(beta, beta.shape[2]),
-        scale,
-        keep_states=state_window > 0,
-    )
+    k = split_heads(k, k.shape[2] // q.shape[3])
+    past = past[-1] if state_window and past is not None else past
+    decay = None if decay is None else split_heads(decay, kv_num_heads)
+    beta = None if beta is None else split_heads(beta, beta.shape[2])
+    y, state, states = recur(q, k, v, past, decay, beta, scale, keep_states=state_window > 0)
     state = state if states is None else _last(states.swapaxes(0, 1), state_window)
     return merge_heads(y).astype(q.dtype), state.astype(q.dtype if past is None else past.dtype)
 
@@ -95,15 +89,13 @@ def gated_delta_net(
         if a_log is None or dt_bias is None:
             raise ValueError("gate_activation needs the inputs a_log and dt_bias")
         rate, decay = jnp.exp(a_log)[:, None, None], decay + dt_bias.reshape(len(a_log), 1, -1)
-        is_bounded = gate_activation in ("sigmoid", "kda")
-        decay = (
-            gate_lower_bound * jax.nn.sigmoid(rate * decay)
-            if is_bounded
-            else -rate * softplus(decay)
-        )
+        if gate_activation in ("sigmoid", "kda"):
+            decay = gate_lower_bound * jax.nn.sigmoid(rate * decay)
+        else:
+            decay = -rate * softplus(decay)
     beta = beta if beta is None or beta_activation == "none" else jax.nn.sigmoid(beta)
     past = None if past is None else past.mT
-    y, state, _ = _recur(unit(by_head(q)), unit(by_head(k)), by_head(v), past, decay, beta, scale)
+    y, state, _ = recur(unit(by_head(q)), unit(by_head(k)), by_head(v), past, decay, beta, scale)
     return y.swapaxes(1, 2).reshape(v.shape).astype(q.dtype), state.mT
 
 
@@ -114,35 +106,13 @@ def _used_gates(rule: str, decay: Array | None, beta: Array | None) -> tuple[Arr
     return decay if "gated" in rule else None, beta if "delta" in rule else None
 
 
-def _recur(
-    q: Array,
-    k: Array,
-    v: Array,
-    past: Array | None,
-    decay: Array | None,
-    beta: Array | None,
-    scale: float,
-    keep_states: bool = False,
-) -> tuple[Array, Array, Array | None]:
-    """Linear attention with a state for each head of `v`. These may share heads of `q` or `k`."""
-    q, k, v = map(widened, (q, k, v))
-    batch, heads, _, depth = v.shape
-    if heads % k.shape[1] or max(heads, q.shape[1]) % min(heads, q.shape[1]):
-        raise ValueError("the numbers of heads must be multiples of each other")
-    q, k = (jnp.repeat(x, max(heads // x.shape[1], 1), 1) for x in (q, k))
-    past = jnp.zeros((batch, heads, k.shape[3], depth), q.dtype) if past is None else past
-    decay, beta = (None if x is None else x.astype(q.dtype) for x in (decay, beta))
-    q *= scale or q.shape[3] ** -0.5
-    return linear_attention(q, k, v, past.astype(q.dtype), decay, beta, keep_states)
-
-
 def _last(states: Array, window: int) -> Array:
     """The states after the last tokens, with zeros in front if there are too few."""
     return jnp.concatenate([jnp.zeros((window, *states.shape[1:]), states.dtype), states])[-window:]
 
 
 @microsoft("CausalConvWithState", product=True)
-def causal_conv_with_state(
+def causal_conv_with_states(
     x: Array,
     w: Array,
     b: Array | None = None,
@@ -158,8 +128,7 @@ def causal_conv_with_state(
     trailing, past = x.shape[2:], past[-1] if state_window and past is not None else past
     if channels_last:
         x, past = lax.collapse(x, 2).mT, None if past is None else lax.collapse(past, 2).mT
-    convolve = standard("CausalConvWithState", 27)
-    y, state = convolve(x, w, b, past, activation=activation, dilation=dilation)
+    y, state = causal_conv_with_state(x, w, b, past, activation=activation, dilation=dilation)
     if state_window:
         history = jnp.concatenate([jnp.zeros_like(state) if past is None else past, x], 2)
         rows = jnp.arange(1, x.shape[2] + 1)[:, None] + jnp.arange(state.shape[2])

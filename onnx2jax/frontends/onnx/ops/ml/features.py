@@ -173,11 +173,10 @@ def one_hot_encoder(
         raise ValueError("it has no categories")
     found = _found(categories, jnp.trunc(x) if is_float(x) else x)[..., None]
     rows = (found == xp.arange(len(categories), dtype=np.int32)).astype(np.float32)
-    if zeros:
-        return rows
-    if is_static(x) and (found < 0).any():
-        raise ValueError(f"{x[found[..., 0] < 0][0]!r} is none of its categories")
-    require(found >= 0, "a value is none of its categories")
+    if not zeros:
+        if is_static(x) and (found < 0).any():
+            raise ValueError(f"{x[found[..., 0] < 0][0]!r} is none of its categories")
+        require(found >= 0, "a value is none of its categories")
     return rows
 
 

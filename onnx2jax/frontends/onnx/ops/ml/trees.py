@@ -8,13 +8,8 @@ from jax import Array
 
 from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import ml
-from onnx2jax.frontends.onnx.ops.ml.models import (
-    TRANSFORMS,
-    as_rows,
-    labelled,
-    transformed,
-    two_sided,
-)
+from onnx2jax.frontends.onnx.ops.ml import models
+from onnx2jax.frontends.onnx.ops.ml.models import TRANSFORMS, labelled, transformed, two_sided
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 from onnx2jax.numerics.classical.trees import EQUAL, GREATER, LESS, MISSING, Forest, predict
 
@@ -90,7 +85,7 @@ def tree_ensemble_classifier(
 
 
 def _scores(x: Array, forest: Forest, count: int, aggregate: str) -> Array:
-    x = as_rows(x).astype(np.float64 if x.dtype == np.float64 else np.float32)
+    x = models.as_rows(x).astype(np.float64 if x.dtype == np.float64 else np.float32)
     scores = predict(forest, x, count, chosen("aggregate_function", aggregate, _AGGREGATES))
     return scores / max(len(forest.roots), 1) if aggregate == "AVERAGE" else scores
 
