@@ -42,9 +42,9 @@ def is_stepwise(network: Network, others: Arrays, is_first: bool) -> bool:
 
 
 def with_limits(network: Network, others: Arrays, shape: tuple[int, ...], most: int) -> Wiring:
-    """The wiring with the sizes that the model cannot take, for ids of that `shape`.
+    """The wiring with the model's limits: how many tokens it holds, and takes in one call.
 
-    It needs several traces, so it is asked for only when a call has failed.
+    `shape` is that of the ids. This takes several traces, so it runs only after a call has failed.
     """
     others = first_row(network.wiring, others, shape[0])
     names = [n for n in network.wiring.named_like_ids if others[n].shape[:2] == (1, shape[1])]
@@ -95,7 +95,7 @@ def _shared(network: Network, others: Arrays, batch: int) -> frozenset[str]:
 
 
 def _read(network: Network, mask: Mask, others: Arrays) -> Mask:
-    """The mask with the entries that make the model attend to a token, or not."""
+    """The mask with its `shown` and `hidden` values, found by trying each meaning on the model."""
     if mask.is_conventional and is_integer(mask):
         return mask
 

@@ -1,5 +1,6 @@
 """Element types, and the checked narrowing of 64-bit values."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,6 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from onnx2jax.errors import InputError, UnsupportedError
+
+Types = Mapping[str, jax.ShapeDtypeStruct]
+"""The shape and type of each weight."""
 
 STRING: np.dtype = np.dtypes.StringDType()
 X64_ADVICE = "turn on x64 with JAX_ENABLE_X64=1 or jax.config.update('jax_enable_x64', True)"

@@ -18,6 +18,7 @@ MASK_FILL = 1e4
 def kept_exact(graph: Graph, is_narrowed: bool) -> Graph:
     """The graph with `exact` set on the products that stand for integers or make angles.
 
+    Examples are a product that counts positions, and one of positions and rotary frequencies.
     With a narrow `dtype=`, products of masks are exact too, and those of quantised values are not.
     """
     if not any(rule_of(node).product for node in graph.walk()):
@@ -100,7 +101,10 @@ def _is_plain(x: np.ndarray) -> bool:
 
 
 def sole_weights(graph: Graph, floats: Collection[str]) -> dict[str, str]:
-    """The one weight among `floats` behind each tensor that has just one. A sine ends the trail."""
+    """For each tensor that depends on just one weight among `floats`, that weight.
+
+    The result of a sine or a cosine counts as depending on none.
+    """
     source_of = {name: name for name in floats}
     mixed: set[str] = set()
     for node in graph.walk():

@@ -1,4 +1,4 @@
-"""`Executable`: a blueprint with weights. Every call of a model or a `Decoder` starts here."""
+"""`Executable`: a blueprint with weights. It chooses the program that a call runs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -18,7 +18,7 @@ from jax import Array, lax
 from onnx2jax.errors import InputError, ModelError, warn
 from onnx2jax.graph.analysis import kind_of
 from onnx2jax.graph.dense_sites import Addition, Dense, Repetition, Site, Sites
-from onnx2jax.graph.dtypes import is_float
+from onnx2jax.graph.dtypes import Types, is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.order import prune
 from onnx2jax.graph.rewriter import internal, redirected, rewrite
@@ -28,8 +28,6 @@ from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.model.names import users_of
 from onnx2jax.numerics.dense import widening_product
 from onnx2jax.numerics.quantized.linear import Quantized, dequantize, exact, quantize
-
-Types = Mapping[str, jax.ShapeDtypeStruct]
 
 MAX_LOSS = 0.02
 """The share of an adapter's change that rounding may cost, if it is to be merged into 16 bits."""

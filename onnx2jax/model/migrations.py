@@ -15,11 +15,9 @@ import numpy as np
 
 from onnx2jax.errors import ModelError
 from onnx2jax.graph.analysis import kind_of
-from onnx2jax.graph.dtypes import is_float
+from onnx2jax.graph.dtypes import Types, is_float
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.roles.weights import Role, uses_of
-
-Types = Mapping[str, jax.ShapeDtypeStruct]
 
 VERSION = 3
 """The format that this release stores."""

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.errors import InputError, nearest, printable
-from onnx2jax.graph.dtypes import STRING, canonical
+from onnx2jax.graph.dtypes import STRING, Types, canonical
 from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.graph.static import describe, is_traced
 from onnx2jax.jax_support.faults import is_collected, reported, watched
@@ -23,7 +23,6 @@ from onnx2jax.model import arguments, edits, lora, names, storage
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.executable import Executable, call, unwrapped
 from onnx2jax.model.frozen import Frozen
-from onnx2jax.model.lora import Types
 from onnx2jax.model.options import as_names
 from onnx2jax.passes.float_types import check_x64
 from onnx2jax.runtime.fault_policy import announced, spoilt
@@ -185,7 +184,7 @@ class Model:
         return Model(self._blueprint, self._weights | checked)
 
     def _executable(self) -> Executable:
-        """The model as a call runs it. Only traced weights are prepared within each call."""
+        """The model as a call runs it. Its weights are prepared once, unless they are traced."""
         if kept := self._kept.get(current_settings()):
             return kept[0]
         if not self._weights or is_traced(self._weights):

@@ -32,7 +32,10 @@ def partitioned_by_xla(stage: Callable[..., Any]) -> Callable[..., Any]:
 def _spec_of(
     shape: tuple[int, ...], mesh: AbstractMesh, weights: Any, inputs: Any
 ) -> PartitionSpec:
-    """A result's sharding: each axis as an input's axis of its size, or features as a weight's.
+    """A guess at a result's sharding.
+
+    An axis is sharded like an input's axis of the same size. Failing that, an axis of features is
+    sharded like a weight's axis of its size.
 
     A type must state its sharding before XLA has chosen one. A poor guess costs only communication.
     """

@@ -28,8 +28,7 @@ def names_in_cases(module):
 
 
 def test_every_primitive_that_is_named_exists():
-    for module in ("jax.experimental.hijax", "onnx2jax.numerics.routing"):
-        importlib.import_module(module)
+    importlib.import_module("jax.experimental.hijax")
     existing = {x.name for x in gc.get_objects() if issubclass(type(x), Primitive)}
     tables = [ELEMENTWISE, RULES, jaxprs._WRAPPERS, rowwise._SHAPES, names_in_cases(rowwise)]
     tables += [provenance._POSITIONS, provenance._COMPARISONS]
@@ -40,8 +39,6 @@ def test_every_primitive_that_is_named_exists():
 
 
 def test_every_kernel_that_is_named_exists():
-    for name in ("conv", "pool", "quantized.packed_matrix", "ranking", "reductions"):
-        importlib.import_module(f"onnx2jax.numerics.{name}")
     existing = {x.name for x in gc.get_objects() if issubclass(type(x), Kernel)}
     assert set(kernels._KERNELS) - existing == set()
 

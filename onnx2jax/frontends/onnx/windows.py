@@ -1,6 +1,6 @@
 """Reads the attributes with which ONNX places a sliding window, for convolutions and pools.
 
-The results are keywords for `numerics.conv` and `numerics.pool`.
+The results are keywords for `conv` and `pool` in `numerics.spatial`.
 """
 
 import math

@@ -75,7 +75,7 @@ class Scope:
         return self.values[index]
 
     def held(self, index: int) -> str:
-        """The name of the tensor as it is held, which is in float32 if it is `widened`."""
+        """The tensor's name in the graph, with no node added to change its type."""
         value = self.value(index)
         if isinstance(value, Handle):
             raise ModelError(f"the variable '{value.name}' is used where a tensor is needed")

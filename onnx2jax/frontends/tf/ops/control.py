@@ -20,7 +20,7 @@ from onnx2jax.transforms.jaxprs import Closure
 
 
 def _truth(x: Value) -> Value:
-    """A condition's truth: a scalar is true unless zero, and any other tensor unless empty."""
+    """The condition as TensorFlow reads it: true for a scalar not 0, or a tensor not empty."""
     return np.asarray(x.size != 0) if x.ndim else x.astype(bool)
 
 

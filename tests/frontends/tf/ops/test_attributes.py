@@ -85,6 +85,7 @@ def test_every_rule_has_a_case():
 @pytest.mark.parametrize("name", [name for name, _ in op if name not in HANDLERS])
 def test_attributes_and_defaults_are_tensorflows(name):
     definition, rule, implied = op_def(name), op.find(name), implied_attributes(name)
+    assert definition is not None, f"TensorFlow has no operator {name}"
     rule.signature.bind_partial(*[None] * rule.takes_context, *definition.input_arg)
     for attribute in definition.attr:
         if attribute.name not in rule.attributes:

@@ -151,7 +151,10 @@ def _evicted(length: Array, capacity: int, window: int) -> Array:
 
 
 class _CacheFormat(NamedTuple):
-    """How a cache is stored: floats, or codes with a `scale`. 4-bit codes are paired, plus 8."""
+    """How a cache is stored: floats, or codes with a `scale`.
+
+    4-bit codes are stored two to a byte, with an offset of 8.
+    """
 
     scale: Array | None = None
     dtype: Any = None
