@@ -12,7 +12,7 @@ TESTS = Path(__file__).parent
 ALWAYS_OPTIMISED = [
     TESTS / name
     for name in (
-        "models",
+        "end_to_end",
         "numerics",
         "passes/test_passes.py",
         "transforms/test_long_attention.py",

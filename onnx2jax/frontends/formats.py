@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx2jax.errors import InputError, ModelError, printable
-from onnx2jax.frontends.folder import LFS_MARK, LFS_POINTER
+from onnx2jax.frontends.external_files import LFS_MARK, LFS_POINTER
 from onnx2jax.frontends.onnx.frontend import ONNX
 from onnx2jax.frontends.source import Frontend, Source
 from onnx2jax.frontends.tf.frontend import KERAS_IN_TRAINING, TENSORFLOW

@@ -121,7 +121,7 @@ class Graph:
     narrowed: Mapping[str, np.ndarray] = field(default_factory=dict)
     # For each of several weights that the source stores as one tensor, that tensor's name.
     merged: Mapping[str, str] = field(default_factory=dict)
-    # For a tensor, the tokens of the assertions that it waits for (see `graph/tokens.py`).
+    # For a tensor, the tokens of the assertions that it waits for (see `assertion_tokens.py`).
     waits: Mapping[str, Collection[str]] = field(default_factory=dict)
     # If dropped branches alone used some inputs: all the inputs that a call may give, in order.
     accepted: tuple[str, ...] = ()

@@ -19,7 +19,7 @@ from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.roles import weights
 from onnx2jax.graph.roles.weights import Role
 from onnx2jax.graph.validation import validate
-from onnx2jax.model import edits, migrations
+from onnx2jax.model import graph_options, migrations
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.lora import Types
 from onnx2jax.model.model import Model
@@ -81,21 +81,8 @@ def convert(
     """
     if unknown:
         raise InputError(f"convert has no option {', '.join(unknown)}; see help(onnx2jax.convert)")
-    options = Options(
-        outputs=outputs,
-        inputs=inputs,
-        constants=constants,
-        input_shapes=input_shapes,
-        trainable=trainable,
-        max_loop_iterations=max_loop_iterations,
-        max_sizes=max_sizes,
-        rules=rules,
-        dtype=dtype,
-        signature=signature,
-        optimise=optimise,
-        max_dims=max_dims,
-        remat=remat,
-    )
+    given = locals()
+    options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
     with formats.naming(source):
         return assemble(formats.read(source, training), options, shardings=shardings)
 
@@ -109,10 +96,10 @@ def edited_graph(
     """
     is_cut = options.outputs is not None or options.inputs is not None
     whole = formats.frontend_of(source).build(source, options.signature, options.rules, is_cut)
-    graph = edits.with_rules(whole, options.rules)
-    graph = edits.cut(graph, options.inputs, options.outputs, options.constants)
-    graph = edits.with_input_shapes(graph, options.input_shapes)
-    graph = edits.with_max_dims(graph, options.max_dims)
+    graph = graph_options.with_rules(whole, options.rules)
+    graph = graph_options.cut(graph, options.inputs, options.outputs, options.constants)
+    graph = graph_options.with_input_shapes(graph, options.input_shapes)
+    graph = graph_options.with_max_dims(graph, options.max_dims)
     graph = graph.replace(weights={**graph.weights, **(loose or {})})
 
     fixed = [graph.aliases.get(name, name) for name in options.constants]
@@ -120,11 +107,11 @@ def edited_graph(
     roles: dict[str, Role] = dict.fromkeys(graph.weights, "constant")
     roles |= weights.roles(bare, {*analysis.shape_arithmetic(bare), *fixed})
     if options.trainable is not None:
-        roles = edits.with_trainable(graph, roles, options.trainable)
+        roles = graph_options.with_trainable(graph, roles, options.trainable)
     # The weights of a dead branch stay, since stored params and checkpoints hold them.
     constants = {name: x for name, x in graph.weights.items() if roles[name] == "constant"}
-    graph = edits.without_dead_branches(graph, constants).replace(weights=graph.weights)
-    edits.check_complete(graph, whole.inputs)
+    graph = graph_options.without_dead_branches(graph, constants).replace(weights=graph.weights)
+    graph_options.check_complete(graph, whole.inputs)
     return graph, roles
 
 

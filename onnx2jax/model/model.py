@@ -19,7 +19,7 @@ from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.graph.static import describe, is_traced
 from onnx2jax.jax_support.faults import is_collected, reported, watched
 from onnx2jax.jax_support.settings import current_settings, is_wide
-from onnx2jax.model import arguments, edits, lora, names, storage
+from onnx2jax.model import arguments, graph_options, lora, names, storage
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.executable import Executable, call, unwrapped
 from onnx2jax.model.frozen import Frozen
@@ -157,7 +157,7 @@ class Model:
             del free[adapter.weight]
         own = {key for adapter in earlier for key in adapter.keys}  # `find` gives these too.
         asked = [name for name in as_names("weights", weights) or () if name not in own]
-        chosen = edits.resolve(base.graph, "with_lora", asked, free)
+        chosen = graph_options.resolve(base.graph, "with_lora", asked, free)
         new = lora.adapters_for(base.graph, base.weights, base.learnt, chosen, int(rank), alpha)
         blueprint = base.adapted((*earlier, *new))
         adapters = lora.initial(new, blueprint.params, rng)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnx2jax.errors import InputError
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rewriter import is_internal
-from onnx2jax.model.edits import resolve, tensors_of
+from onnx2jax.model.graph_options import resolve, tensors_of
 
 
 class Found(NamedTuple):

@@ -15,7 +15,7 @@ Trainable = Iterable[str] | Callable[[str], bool]
 
 @dataclass
 class Options:
-    """The keywords of `convert` that decide a model's graph. `edits.py` applies most of them.
+    """The keywords of `convert` that a model keeps. `graph_options.py` applies most of them.
 
     Pickles hold these fields by name, so each keeps its meaning and a new one needs a default.
     """

@@ -17,7 +17,7 @@ from onnx2jax.graph.rewriter import internal, redirected
 from onnx2jax.graph.rule import Rule
 from onnx2jax.graph.static import Value, describe, survives
 from onnx2jax.jax_support.faults import require
-from onnx2jax.model.edits import resolve, tensors_of
+from onnx2jax.model.graph_options import resolve, tensors_of
 from onnx2jax.model.options import as_mapping, as_names
 from onnx2jax.numerics.quantized.linear import Codes, Quantized, centered, with_slope_of
 from onnx2jax.passes.twins import twinned

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 
 from onnx2jax.errors import warn
+from onnx2jax.graph.assertion_tokens import AFTER, after, is_token, joined
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.order import prune
 from onnx2jax.graph.rewriter import redirected, renamed, rewrite
 from onnx2jax.graph.rule import Rule
 from onnx2jax.graph.static import Value
-from onnx2jax.graph.tokens import AFTER, after, is_token, joined
 from onnx2jax.graph.validation import unsupported_operators
 from onnx2jax.runtime.context import Context, Pause
 

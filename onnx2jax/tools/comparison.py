@@ -12,13 +12,13 @@ from onnx2jax.frontends import formats
 from onnx2jax.graph.graph import Node, TensorSpec
 from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.graph.static import describe
-from onnx2jax.model import edits
+from onnx2jax.model import graph_options
 from onnx2jax.model.arguments import as_declared
 from onnx2jax.model.convert import convert
 from onnx2jax.model.model import parts_of
 from onnx2jax.tools import oracles, samples, slopes
 from onnx2jax.tools.distance import relative_error
-from onnx2jax.tools.node_bench import MARGIN, Errors, NodeBench
+from onnx2jax.tools.isolated_nodes import MARGIN, Errors, IsolatedNodes
 
 _RANDOM = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
@@ -122,7 +122,7 @@ class _Pair:
         """The given inputs and the fixed ones, under the graph's names and in its types."""
         given = {**feeds, **(self.options.get("constants") or {})}
         among = [*self.whole.inputs, *self.whole.overridable]
-        names = edits.resolve(self.whole, "feeds", given, among)
+        names = graph_options.resolve(self.whole, "feeds", given, among)
         specs = {**self.whole.specs, **self.graph.specs}
         pairs = zip(names, given.values(), strict=True)
         return {name: as_declared(x, specs.get(name) or TensorSpec(name)) for name, x in pairs}
@@ -145,12 +145,12 @@ def _judged(pair: _Pair, feeds: dict[str, Any], tolerance: float) -> tuple[Node 
     """The first wrong node, or if there is none, how far rounding alone moves each output."""
     names = [name for name in pair.graph.producers if name in pair.visible]
     theirs = pair.theirs(names)(feeds) if names else {}
-    bench = NodeBench(pair.model, feeds, {name: theirs[name] for name in pair.draws})
-    culprit, errors = bench.first_wrong_node(theirs, pair.runtime, tolerance, pair.whole)
+    isolated = IsolatedNodes(pair.model, feeds, {name: theirs[name] for name in pair.draws})
+    culprit, errors = isolated.first_wrong_node(theirs, pair.runtime, tolerance, pair.whole)
     if culprit is None:
-        return None, bench.spread(errors)
+        return None, isolated.spread(errors)
     if rule_of(culprit).chooses and pair.runtime.opened and culprit.writes[0] in pair.visible:
-        condition = bool((bench.weights | feeds | theirs).get(culprit.inputs[0]))
+        condition = bool((isolated.weights | feeds | theirs).get(culprit.inputs[0]))
         inside = _Pair(pair.runtime.opened(pair.source, culprit, condition), pair.options)
         return _judged(inside, feeds, tolerance)
     return culprit, {}

@@ -8,8 +8,8 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from onnx2jax.frontends.tf.checkpoint import read_checkpoint
-from onnx2jax.frontends.tf.sorted_table import read_table
+from onnx2jax.frontends.tf.checkpoints.checkpoint import read_checkpoint
+from onnx2jax.frontends.tf.checkpoints.sorted_table import read_table
 from tests.frontends.onnx.test_builder import FUNCTIONS
 from tests.frontends.tf import test_control, test_frames
 from tests.frontends.tf.test_variables import Stateful

@@ -4,16 +4,16 @@ import dataclasses
 
 import pytest
 
-from onnx2jax.frontends.onnx import patterns as onnx_patterns  # noqa: F401
+from onnx2jax.frontends.onnx import facts as onnx_facts  # noqa: F401
 from onnx2jax.frontends.onnx.domains import DOMAINS
-from onnx2jax.frontends.tf import patterns as tf_patterns
-from onnx2jax.frontends.tflite import patterns as tflite_patterns
+from onnx2jax.frontends.tf import facts as tf_facts
+from onnx2jax.frontends.tflite import facts as tflite_facts
 from onnx2jax.graph.registry import Registry
 from onnx2jax.graph.roles.weights import FILLED, LEARNT
 from onnx2jax.graph.rule import Rule
 from onnx2jax.runtime.interpreter import MAY_BE_TRACED, TAKES_SIZES
 
-REGISTRIES = {**DOMAINS, "tf": tf_patterns.op, "tflite": tflite_patterns.op}
+REGISTRIES = {**DOMAINS, "tf": tf_facts.op, "tflite": tflite_facts.op}
 
 
 def test_the_newest_rule_at_or_below_an_opset_is_found():

@@ -16,7 +16,7 @@ from onnx.defs import OpSchema
 
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.onnx import attributes, functions, tensors
-from onnx2jax.frontends.onnx import patterns as _  # noqa: F401  Importing it registers the rules.
+from onnx2jax.frontends.onnx import facts as _  # noqa: F401  Importing it registers the rules.
 from onnx2jax.frontends.onnx.domains import REVIEWED, find_rule, schema_at
 from onnx2jax.frontends.onnx.functions import Replaced, domain_of, opsets_of
 from onnx2jax.frontends.onnx.host_steps import separate_host_steps

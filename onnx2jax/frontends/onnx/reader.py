@@ -11,7 +11,7 @@ from google.protobuf import json_format, message, text_format
 from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.folder import Folder
+from onnx2jax.frontends.external_files import Folder
 from onnx2jax.frontends.onnx.tensors import Stored, decode, dtype_of, stored_tensors
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph.limits import check_expansion, check_nesting, check_node_count, element_count

@@ -14,7 +14,7 @@ from onnx2jax.frontends.tf.parsing.operations import Function, Operation, Ref
 from onnx2jax.frontends.tf.parsing.operator_outputs import output_count
 from onnx2jax.frontends.tf.registry import op as rules
 from onnx2jax.frontends.tf.scope import DOMAIN, Scope, Value, Variable
-from onnx2jax.graph import tokens
+from onnx2jax.graph import assertion_tokens
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.limits import MAX_NODES
@@ -220,7 +220,7 @@ def _loop(scope: Scope, operation: Operation, args: Sequence[Value]) -> list[Val
     has_token = bool(cond.tokens or body.tokens)
     if cond.tokens:
         token = cond.join(operation.name, cond.tokens)
-        cond.nodes.append(tokens.after(token, _tensor(cond, proceed), [token]))
+        cond.nodes.append(assertion_tokens.after(token, _tensor(cond, proceed), [token]))
         (proceed,) = cond.nodes[-1].outputs
 
     def graph(inner: Scope, state: list[Value], results: list[Value]) -> Graph:

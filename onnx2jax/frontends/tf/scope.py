@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.tf import patterns as _  # noqa: F401  Importing it registers the rules.
+from onnx2jax.frontends.tf import facts as _  # noqa: F401  Importing it registers the rules.
 from onnx2jax.frontends.tf.ops.lookups import Table
 from onnx2jax.frontends.tf.parsing.operations import Operation, Ref, name_of
 from onnx2jax.frontends.tf.registry import op as rules
+from onnx2jax.graph.assertion_tokens import joined, token_name
 from onnx2jax.graph.graph import Node
 from onnx2jax.graph.limits import MAX_NODES
 from onnx2jax.graph.registry import alias
 from onnx2jax.graph.rewriter import internal
-from onnx2jax.graph.tokens import joined, token_name
 
 DOMAIN = "tensorflow"
 

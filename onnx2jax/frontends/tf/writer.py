@@ -11,7 +11,7 @@ from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends.files import replacing, write_together
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tf import protos, tensors
-from onnx2jax.frontends.tf.checkpoint import INDEX, SHARDS, Checkpoint, sliced
+from onnx2jax.frontends.tf.checkpoints.checkpoint import INDEX, SHARDS, Checkpoint, sliced
 from onnx2jax.frontends.tf.loading import assets, loading_nodes, saved_model
 from onnx2jax.frontends.tf.marks import STARTED, UNSET, WRITABLE
 from onnx2jax.frontends.tf.protos import Message

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnx2jax.errors import ModelError
+from onnx2jax.frontends.tflite import facts as _  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.tflite import lstm, quantized, tensors
-from onnx2jax.frontends.tflite import patterns as _  # noqa: F401  Importing the rules registers them.
 from onnx2jax.frontends.tflite.ops.activations import FUSED
 from onnx2jax.frontends.tflite.registry import DOMAIN, custom, op
 from onnx2jax.frontends.tflite.schema import Operator

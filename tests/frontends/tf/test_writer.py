@@ -11,7 +11,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax.errors import InputError, ModelError
-from onnx2jax.frontends.tf.checkpoint import read_checkpoint
+from onnx2jax.frontends.tf.checkpoints.checkpoint import read_checkpoint
 from tests.helpers.tf_graph_texts import node
 from tests.helpers.tf_programs import (
     Affine,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from onnx2jax.frontends import expressions
+from onnx2jax.frontends import regex
 from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.graph.dtypes import STRING
@@ -57,7 +57,7 @@ def string_split(
 
 @op("RegexFullMatch", since=20, host=True)
 def regex_full_match(x: np.ndarray, *, pattern: str) -> np.ndarray:
-    match = expressions.compiled(pattern).fullmatch
+    match = regex.compiled(pattern).fullmatch
     return np.array([match(text) is not None for text in _texts(x)], bool).reshape(x.shape)
 
 
@@ -106,9 +106,7 @@ def tokenizer(
     if mincharnum < 1:
         raise ValueError("mincharnum must be positive")
 
-    patterns = [
-        expressions.compiled(pattern, longest_match=True) for pattern in separators or [tokenexp]
-    ]
+    patterns = [regex.compiled(pattern, longest_match=True) for pattern in separators or [tokenexp]]
 
     def between(separator: Any, text: str) -> Iterator[str]:
         start = 0

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.control_cleanup import simplified
 from onnx2jax.frontends.tf.marks import OVERRIDE
-from onnx2jax.frontends.tf.ops import overrides
+from onnx2jax.frontends.tf.ops import gradients_custom
 from onnx2jax.frontends.tf.parsing.operations import ARGUMENT, Function, Gradient, Operation, ref_of
 from onnx2jax.frontends.tf.registry import op as rules
 from onnx2jax.frontends.tf.scope import DOMAIN, Scope, Value, Variable
@@ -60,11 +60,11 @@ def override(
         gradient = _of_operator(gradient, len(args)) if isinstance(gradient, str) else gradient
         backward = _backward(scope, operation, gradient, args, results, places, call)
         inputs += [scope.read(args[slot]) for slot in gradient.slots]
-        rule, attributes = overrides.CUSTOM, {"backward": backward}
+        rule, attributes = gradients_custom.CUSTOM, {"backward": backward}
     except (ModelError, ValueError, LookupError) as error:
-        rule, attributes = overrides.UNKNOWN, {"reason": summary(error)}
+        rule, attributes = gradients_custom.UNKNOWN, {"reason": summary(error)}
         if (DOMAIN, operation.op) in scope.store.replaced:
-            rule, attributes = overrides.USERS, {}
+            rule, attributes = gradients_custom.USERS, {}
     names = {i: scope.name(operation.name, i) for i in places}
     if names:
         outputs = tuple(names.values())
@@ -140,7 +140,7 @@ def symbolic(scope: Scope, operation: Operation, args: Sequence[Value], call: Ca
     results = call(inner, function, [x if isinstance(x, Variable) else name for x, name in pairs])
     graph = Graph(tuple(inner.nodes), tuple(inputs), tuple(map(inner.read, results)))
     outputs = tuple(scope.name(operation.name, index) for index in range(count))
-    given, rule = tuple(map(scope.read, args)), overrides.SYMBOLIC
+    given, rule = tuple(map(scope.read, args)), gradients_custom.SYMBOLIC
     scope.nodes.append(
         Node(operation.name, operation.op, given, outputs, {"f": graph}, rule, DOMAIN)
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.folder import Folder
+from onnx2jax.frontends.external_files import Folder
 from onnx2jax.frontends.tf import protos
 from onnx2jax.frontends.tf.parsing.operations import Ref, ref_of
 from onnx2jax.frontends.tf.protos import Message

@@ -10,7 +10,7 @@ import numpy as np
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.shared.signatures import DEFAULT_SIGNATURE
 from onnx2jax.frontends.tf import protos, tensors
-from onnx2jax.frontends.tf.checkpoint import Checkpoint
+from onnx2jax.frontends.tf.checkpoints.checkpoint import Checkpoint
 from onnx2jax.frontends.tf.handlers import lookup_tables
 from onnx2jax.frontends.tf.loading import saved_model
 from onnx2jax.frontends.tf.marks import SOURCE_NAME, TRAINABLE, VARIABLES

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf import inliner, protos, tensors
-from onnx2jax.frontends.tf.checkpoint import INDEX, Checkpoint, read_checkpoint, sliced
+from onnx2jax.frontends.tf.checkpoints.checkpoint import INDEX, Checkpoint, read_checkpoint, sliced
 from onnx2jax.frontends.tf.handlers import lookup_tables
 from onnx2jax.frontends.tf.handlers.variables import DECLARATIONS
 from onnx2jax.frontends.tf.loading import assets, gradient_captures

@@ -10,9 +10,9 @@ from jax import Array, lax
 from onnx2jax.errors import printable
 from onnx2jax.frontends.shared import shapes as shared
 from onnx2jax.frontends.shared.dtypes import INT32
+from onnx2jax.frontends.tf.ops.gradients_custom import without_gradient
 from onnx2jax.frontends.tf.ops.lists import Unwritten
 from onnx2jax.frontends.tf.ops.optionals import Optional
-from onnx2jax.frontends.tf.ops.overrides import without_gradient
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.static import Tensor, cast, from_dims, ints, is_static, namespace, scalar
 from onnx2jax.jax_support.faults import escaped, require

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from onnx2jax.errors import needing_extra
-from onnx2jax.frontends import expressions
+from onnx2jax.frontends import regex
 from onnx2jax.frontends.shared.dtypes import FLOAT32
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.dtypes import STRING
@@ -89,7 +89,7 @@ def reduce_join(
 
 @on_host("StaticRegexFullMatch")
 def matches_fixed(x: Texts, *, pattern: str) -> np.ndarray:
-    match = expressions.compiled(pattern).fullmatch
+    match = regex.compiled(pattern).fullmatch
     return _each(lambda text: match(text) is not None, bool, x)
 
 
@@ -100,7 +100,7 @@ def matches(x: Texts, pattern: Texts) -> np.ndarray:
 
 @on_host("StaticRegexReplace")
 def replace_fixed(x: Texts, *, pattern: str, rewrite: str, replace_global: bool = True) -> Texts:
-    compiled = expressions.compiled(pattern)
+    compiled = regex.compiled(pattern)
 
     def rewritten(match: Any) -> str:
         return re.sub(r"\\(.)", lambda m: m[1] if m[1] == "\\" else match[int(m[1])] or "", rewrite)

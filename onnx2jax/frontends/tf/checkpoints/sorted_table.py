@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from onnx2jax.errors import needing_extra
-from onnx2jax.frontends.tf.checksum import masked_crc
+from onnx2jax.frontends.tf.checkpoints.checksum import masked_crc
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")

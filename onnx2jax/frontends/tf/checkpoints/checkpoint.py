@@ -11,11 +11,16 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.folder import Folder
+from onnx2jax.frontends.external_files import Folder
 from onnx2jax.frontends.tf import protos, tensors
-from onnx2jax.frontends.tf.checksum import masked_crc
+from onnx2jax.frontends.tf.checkpoints.checksum import masked_crc
+from onnx2jax.frontends.tf.checkpoints.sorted_table import (
+    read_table,
+    table_bytes,
+    varint_bytes,
+    varints,
+)
 from onnx2jax.frontends.tf.protos import Message
-from onnx2jax.frontends.tf.sorted_table import read_table, table_bytes, varint_bytes, varints
 from onnx2jax.graph.dtypes import STRING
 
 INDEX, SHARDS = "variables/variables.index", "variables/variables.data-?????-of-?????"

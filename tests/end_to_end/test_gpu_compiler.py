@@ -1,6 +1,6 @@
 """XLA's GPU compiler refuses some programs that lower well. This runs it for an H100.
 
-pip install "jax[cuda13]" && JAX_PLATFORMS=cpu pytest -m slow tests/models/test_gpu_compiler.py
+pip install "jax[cuda13]" && JAX_PLATFORMS=cpu pytest -m slow tests/end_to_end/test_gpu_compiler.py
 """
 
 import importlib.util
@@ -15,8 +15,8 @@ import onnx2jax
 from benchmarks import h100
 from benchmarks.published import download
 from tests.backend.test_suite import FAILURES, NOT_IN_JIT, passing, with_floats_traced
+from tests.end_to_end.test_published import CONSTANTS, FEEDS, tokens
 from tests.helpers.onnx_models import normal, parse, single_node
-from tests.models.test_published import CONSTANTS, FEEDS, tokens
 
 pytestmark = [
     pytest.mark.slow,

@@ -26,7 +26,7 @@ MARGIN = 8
 """Rounding errors may be this many times the effect of random ones of the same size."""
 
 
-class NodeBench:
+class IsolatedNodes:
     """A model's nodes, each as a program of its own. `draws` stand in for random nodes."""
 
     def __init__(self, model: Model, feeds: Mapping[str, Any], draws: Mapping[str, Any]) -> None:
