@@ -4,6 +4,7 @@ Most graphs finish in the first. A node that needs a value pauses, its dependant
 stage returns what the next one needs.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from onnx2jax.errors import OperatorError
 from onnx2jax.graph import static
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
@@ -21,11 +23,12 @@ from onnx2jax.graph.static import Env, Value, is_host_only, is_static, is_traced
 from onnx2jax.jax_support.faults import Fault, watched
 from onnx2jax.jax_support.settings import setting
 from onnx2jax.runtime import edges
-from onnx2jax.runtime.context import Ambient, Context, Pause, Setup, unrounded
+from onnx2jax.runtime.context import Ambient, Context, Pause, Setup, unrounded, values_of
 from onnx2jax.runtime.interpreter import evaluate, halted, interpret
 from onnx2jax.runtime.state import Known, Task, as_known, from_known
 from onnx2jax.sizes.bounded_stage import Refusal, bounded
 from onnx2jax.sizes.extents import Extents
+from onnx2jax.sizes.guesses import assuming, guesses
 from onnx2jax.sizes.symbols import Sizes
 from onnx2jax.transforms.jaxprs import trace
 from onnx2jax.transforms.x64 import with_own_types
@@ -84,15 +87,14 @@ def run_stage(
         given = edges.widened(graph, {**weights, **dict(zip(keys, arrays, strict=True))})
         given = {**constants, **given}
         known = edges.widened(graph, from_known(task.known, sizes.given if sizes else None))
+        attempt = partial(_attempt_guessing, sizes) if sizes and sizes.may_guess else _attempt
         env, later, pauses = given | known, [], {}
         for index, node in enumerate(graph.nodes):
             if task.waiting is not None and not task.waiting[index]:
                 continue
             if not all(name in env for name in node.reads):
                 later.append(node)
-            elif pause := _attempt(
-                Context(node, env, own, interpret, halted(graph, node, ambient))
-            ):
+            elif pause := attempt(Context(node, env, own, interpret, halted(graph, node, ambient))):
                 later.append(node)
                 pauses[node] = pause
         if pauses or any(is_host_only(env[name]) for name in graph.results):
@@ -128,6 +130,24 @@ def _attempt(ctx: Context) -> Pause | None:
     except Pause as pause:
         return pause.with_traceback(None)
     return None
+
+
+def _attempt_guessing(sizes: Sizes, ctx: Context) -> Pause | None:
+    """`_attempt`, under the first guess about sizes that the node needs. The call checks it."""
+    try:
+        return _attempt(ctx)
+    except OperatorError:
+        if ctx.node.subgraphs or rule_of(ctx.node).foreign:
+            raise
+        inputs = values_of(ctx.node.reads, ctx.env)
+        for guess in filter(None, guesses(sizes, list(inputs.values()))):
+            env = ctx.env | {key: assuming(guess, x) for key, x in inputs.items()}
+            with contextlib.suppress(OperatorError):
+                pause = _attempt(ctx.replace(env=env))
+                ctx.env.update(env | inputs)
+                sizes.zeros += [old - new for old, new in guess.items()]
+                return pause
+        raise
 
 
 def _hand_over(

@@ -48,16 +48,16 @@ def bounded(
     """
     scope = next((d.scope for d in _dims(inputs) if jax.export.is_symbolic_dim(d)), None)
 
-    def symbolic(bounds: Bounds) -> tuple[Sizes, Closure] | Refusal:
-        sizes = Sizes(bounds, scope, least, extents.bounds)
+    def symbolic(bounds: Bounds, may_guess: bool = False) -> tuple[Sizes, Closure] | Refusal:
+        sizes = Sizes(bounds, scope, least, extents.bounds, may_guess)
         types = jax.tree.map(partial(_type_of, sizes), inputs, is_leaf=_is_sized)
         try:
             return sizes, trace(partial(stage, sizes), *types)
         except OperatorError as error:
             return Refusal(str(error))
 
-    def padded(bounds: Bounds) -> Closure | Refusal:
-        if isinstance(traced := symbolic(bounds), Refusal):
+    def padded(bounds: Bounds, may_guess: bool = False) -> Closure | Refusal:
+        if isinstance(traced := symbolic(bounds, may_guess), Refusal):
             return traced
         try:
             return trace(partial(_evaluate, *traced, finish), *inputs, extents)
@@ -72,8 +72,11 @@ def bounded(
                 return attempts[-1]
         if unfinished := [pair for pair in attempts if isinstance(pair[1], Closure)]:
             return unfinished[0]
+        filled = _filled(extents.bounds) if is_first else bounds
+        if isinstance(guessed := padded(filled, may_guess=True), Closure) or not is_first:
+            return filled, guessed
         valid = _from_least_valid(bounds, traces)
-        return (valid, padded(valid)) if is_first and valid != bounds else attempts[-1]
+        return (valid, padded(valid, may_guess=True)) if valid != bounds else (filled, guessed)
 
     def traces(bounds: Bounds) -> bool:
         return not isinstance(symbolic(bounds), Refusal)
@@ -90,9 +93,13 @@ def bounded(
     return result
 
 
+def _filled(bounds: Bounds) -> Bounds:
+    return tuple(b._replace(low=max(b.low, min(b.high, 1))) for b in bounds)
+
+
 def _assumptions(bounds: Bounds) -> Iterator[Bounds]:
     """The bounds to try: as stated, with no empty axis, and with equal sizes for equal ranges."""
-    filled = tuple(b._replace(low=max(b.low, min(b.high, 1))) for b in bounds)
+    filled = _filled(bounds)
     firsts = [[other[:2] for other in filled].index(b[:2]) for b in filled]
     merged = (
         b if i == firsts[i] or b.equals else b._replace(equals=Sum((firsts[i],)))

@@ -62,7 +62,9 @@ class Sizes:
         scope: Any = None,
         least: int = 0,
         stated: Sequence[Bound] = (),
+        may_guess: bool = False,
     ) -> None:
+        self.may_guess = may_guess  # Whether a node that fails may add to `zeros`, and try again.
         self._stated = stated  # The bounds before the trace assumed more.
         self.least = least  # The least value that is assumed for a size that the stage computes.
         self.bounds = list(bounds)
@@ -127,6 +129,11 @@ class Sizes:
             self._capacities[text] = max_dim(self.range(dim)[1], max([1, *own]))
         return self._capacities[text]
 
+    def factor(self, dim: Dim) -> int:
+        """A number that divides every value of `dim`."""
+        values = self._values(str(dim))
+        return 1 if values is None else int(np.gcd.reduce(values, None))
+
     def stays(self, dim: Dim) -> bool:
         """Whether only `max_sizes=` decides the size, so that a result keeps its padding."""
         return all(self.bounds[_index(name)].stays for name in _OURS.findall(str(dim)))
@@ -134,21 +141,26 @@ class Sizes:
     def _is(self, dim: Dim, index: int) -> bool:
         return _name(index) in str(dim) and dim == self.dim(index)
 
-    def _find_range(self, text: str) -> tuple[Dim, Dim]:
+    def _values(self, text: str) -> np.ndarray | None:
+        """All the values of a size, unless those are too many."""
         names = {node.id for node in ast.walk(_parsed(text)) if isinstance(node, ast.Name)}
         bounds = {_index(name): self.bounds[_index(name)] for name in _OURS.findall(text)}
         count = math.prod(b.high - b.low + 1 for b in bounds.values())
         is_ours = isinstance(count, int) and len(names - _INTERVALS.keys()) == len(bounds)
-        if is_ours and count <= MAX_GRID:
-            grid = np.ix_(*(np.arange(b.low, b.high + 1) for b in bounds.values()))
-            with np.errstate(all="ignore"):
-                values = self.value(text, dict(zip(bounds, grid, strict=True)), np)
+        if not is_ours or count > MAX_GRID:
+            return None
+        grid = np.ix_(*(np.arange(b.low, b.high + 1) for b in bounds.values()))
+        with np.errstate(all="ignore"):
+            return self.value(text, dict(zip(bounds, grid, strict=True)), np)
+
+    def _find_range(self, text: str) -> tuple[Dim, Dim]:
+        if (values := self._values(text)) is not None:
             return int(values.min()), int(values.max())
 
         def variable(name: str) -> tuple[Dim, Dim]:
             if not _OURS.fullmatch(name):
                 return (self.parse(name),) * 2
-            return 1, bounds[_index(name)].high - bounds[_index(name)].low + 1
+            return 1, self.bounds[_index(name)].high - self.bounds[_index(name)].low + 1
 
         return _evaluate(_parsed(text), variable, lambda n: (n, n), _INTERVALS)
 
