@@ -1,6 +1,7 @@
 """`Program`: a graph that is ready to be called. It runs its stages in turn."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -79,6 +80,8 @@ class Program:
         if extents and is_abstract(after.valid):
             faults = [_invalid_sizes(after), *faults]
         elif extents and not to_host(after.valid):
+            if extents.counts and len(after.bounds) > len(extents.bounds):
+                return state._replace(extents=replace(extents, counts=False))
             return self._finish_exactly(state, extents, _INVALID)
         if compared:
             edges.check_wide_enough(task.graph, {name: values[name] for name in compared})

@@ -26,10 +26,11 @@ from onnx2jax.runtime import edges
 from onnx2jax.runtime.context import Ambient, Context, Pause, Setup, unrounded, values_of
 from onnx2jax.runtime.interpreter import evaluate, halted, interpret
 from onnx2jax.runtime.state import Known, Task, as_known, from_known
-from onnx2jax.sizes.bounded_stage import Refusal, bounded
+from onnx2jax.sizes.bounded_stage import CHEAP, Refusal, bounded
 from onnx2jax.sizes.extents import Extents
 from onnx2jax.sizes.guesses import assuming, guesses
-from onnx2jax.sizes.symbols import Sizes
+from onnx2jax.sizes.max_sizes import cut_to
+from onnx2jax.sizes.symbols import Bound, Sizes, is_bounded
 from onnx2jax.transforms.jaxprs import trace
 from onnx2jax.transforms.x64 import with_own_types
 
@@ -82,7 +83,11 @@ def run_stage(
         setup, can_read=task.can_read, pads=task.pads, x64=jax.enable_x64.value
     )
 
-    def stage(sizes: Sizes | None, arrays: list[Value], ambient: Ambient) -> Any:
+    countable: list[Node] = []
+
+    def stage(
+        sizes: Sizes | None, arrays: list[Value], ambient: Ambient, counts: bool = False
+    ) -> Any:
         own = dataclasses.replace(setup, sizes=sizes)
         given = edges.widened(graph, {**weights, **dict(zip(keys, arrays, strict=True))})
         given = {**constants, **given}
@@ -94,7 +99,12 @@ def run_stage(
                 continue
             if not all(name in env for name in node.reads):
                 later.append(node)
-            elif pause := attempt(Context(node, env, own, interpret, halted(graph, node, ambient))):
+                continue
+            ctx = Context(node, env, own, interpret, halted(graph, node, ambient))
+            if (pause := attempt(ctx)) and sizes and _is_countable(sizes, ctx):
+                countable.append(node)
+                pause = _attempt_counting(sizes, ctx, pause) if counts else pause
+            if pause:
                 later.append(node)
                 pauses[node] = pause
         if pauses or any(is_host_only(env[name]) for name in graph.results):
@@ -107,10 +117,14 @@ def run_stage(
         if extents is None:
             function = trace(partial(watched(stage), None), *args)
         else:
-            bound = partial(bounded, watched(stage), finish, task.waiting is None, args, extents)
-            padded = bound()
+            rest = finish, task.waiting is None, args, extents
+            padded = bounded(watched(stage), *rest)
+            if countable and extents.counts:
+                longer = bounded(watched(partial(stage, counts=True)), *rest, counts=True)
+                padded = padded if isinstance(longer, Refusal) else longer
             if isinstance(padded, Refusal) and task.pads and not task.can_read:
-                padded = bound(least=1)  # With no exact size to fall back on, none may be 0.
+                # With no exact size to fall back on, none may be 0.
+                padded = bounded(watched(stage), *rest, least=1)
             if isinstance(padded, Refusal):
                 return padded, [], [], None, {}
             function, args = padded, (*args, extents)
@@ -148,6 +162,21 @@ def _attempt_guessing(sizes: Sizes, ctx: Context) -> Pause | None:
                 sizes.zeros += [old - new for old, new in guess.items()]
                 return pause
         raise
+
+
+def _is_countable(sizes: Sizes, ctx: Context) -> bool:
+    """Whether the node waits in `Context.trim` to cut one short vector of a bounded size."""
+    shapes = [x.shape for x in ctx.env.get((ctx.node, "padded"), ())]
+    is_vector = list(map(len, shapes)) == [1] and ctx.node.bound is None
+    return is_vector and is_bounded(shapes[0][0]) and sizes.capacity(shapes[0][0]) <= CHEAP
+
+
+def _attempt_counting(sizes: Sizes, ctx: Context, pause: Pause) -> Pause | None:
+    """`_attempt` for a countable node, with a new symbol in place of the size that it would read."""
+    ((key, count),), (x,) = pause.reads.items(), ctx.env[ctx.node, "padded"]
+    (x,) = cut_to(sizes, Bound(0, sizes.capacity(x.shape[0])), count, [x], [0])
+    ctx.env.update({key: static.from_dims(x.shape[0]), (ctx.node, "padded"): [x]})
+    return _attempt(ctx)
 
 
 def _hand_over(

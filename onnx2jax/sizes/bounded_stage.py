@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -11,14 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import InputError, OperatorError
+from onnx2jax.jax_support.equations import all_eqns, shapes_of
 from onnx2jax.jax_support.faults import Fault
 from onnx2jax.jax_support.settings import promotion
 from onnx2jax.sizes import primitives  # noqa: F401
 from onnx2jax.sizes.extents import Extents, Sized
 from onnx2jax.sizes.padded import Padded
 from onnx2jax.sizes.padder import Padder, Unbounded
-from onnx2jax.sizes.symbols import Bound, Sizes, Sum, is_bounded
+from onnx2jax.sizes.symbols import Bound, Sizes, Sum, indices_in, is_bounded
 from onnx2jax.transforms.jaxprs import Closure, trace
+
+CHEAP = 2**16
+"""Working on this many entries in vain costs less than ending a stage to read a size."""
 
 Bounds = tuple[Bound, ...]
 Stage = Callable[..., tuple[tuple[Any, list[Any]], list[Fault]]]
@@ -40,11 +45,13 @@ def bounded(
     inputs: Any,
     extents: Extents,
     least: int = 0,
+    counts: bool = False,
 ) -> Closure | Refusal:
     """The stage as a function of the inputs and `extents`, which also gives the new extents.
 
     A first stage may assume more about the sizes than was stated.
-    The results of `max_sizes=` are taken to have at `least` so many entries.
+    The results of `max_sizes=` are taken to have at `least` so many entries. With `counts`, the
+    stage makes symbols of sizes that it could have read, and is refused unless that costs little.
     """
     scope = next((d.scope for d in _dims(inputs) if jax.export.is_symbolic_dim(d)), None)
 
@@ -59,6 +66,8 @@ def bounded(
     def padded(bounds: Bounds, may_guess: bool = False) -> Closure | Refusal:
         if isinstance(traced := symbolic(bounds, may_guess), Refusal):
             return traced
+        if counts and not _is_cheap(*traced, len(bounds)):
+            return Refusal("a size that depends on data is better read")
         try:
             return trace(partial(_evaluate, *traced, finish), *inputs, extents)
         except Unbounded as error:
@@ -81,6 +90,8 @@ def bounded(
     def traces(bounds: Bounds) -> bool:
         return not isinstance(symbolic(bounds), Refusal)
 
+    if counts:
+        return padded(extents.bounds, may_guess=True)
     bounds, result = chosen()
     for index, bound in enumerate(bounds if is_first else ()):
         apart = (*bounds[:index], bound._replace(equals=None), *bounds[index + 1 :])
@@ -91,6 +102,19 @@ def bounded(
                 f"Padded(array, {{{bound.plain[1]}: n}}), with its true size for n"
             )
     return result
+
+
+def _is_cheap(sizes: Sizes, stage: Closure, given: int) -> bool:
+    """Whether the sizes after the `given` ones stay inside the stage, and meet only small arrays."""
+
+    def has_new(dims: Any) -> bool:
+        return any(index >= given for index in indices_in(dims))
+
+    operands = (shapes_of([*eqn.invars, *eqn.outvars]) for eqn in all_eqns(stage.code.eqns))
+    met = (shape for shapes in operands if has_new(shapes) for shape in shapes)
+    is_small = all(math.prod(map(sizes.capacity, shape)) <= CHEAP for shape in met)
+    progress, _ = stage.result_types[0]
+    return is_small and not has_new([shapes_of(stage.code.outputs), progress and progress.known])
 
 
 def _filled(bounds: Bounds) -> Bounds:

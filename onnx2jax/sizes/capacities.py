@@ -39,7 +39,7 @@ def in_buckets(graph: Graph, values: Env, limits: Limits) -> tuple[Env, Extents]
         for axis, limit in limits.get(name, {}).items()
         if axis < x.ndim and x.shape[axis] > 1
     }
-    return _sized(graph, values, sizes, Extents(spreads=True), lambda a, b: a == b)
+    return _sized(graph, values, sizes, Extents(spreads=True, counts=True), lambda a, b: a == b)
 
 
 def from_padded(graph: Graph, values: Env) -> tuple[Env, Extents]:

@@ -35,6 +35,8 @@ class Extents:
     bounds: tuple[Bound, ...] = field(default=(), metadata={"static": True})
     # Whether a size that is read between stages becomes a bounded one too.
     spreads: bool = field(default=False, metadata={"static": True})
+    # Whether a stage may keep a small count of entries as a bounded size, and not end to read it.
+    counts: bool = field(default=False, metadata={"static": True})
     # False if the sizes are not as a stage had to assume.
     valid: Any = np.True_
 
@@ -66,7 +68,7 @@ class Extents:
         if not self.spreads:
             return self, dict(read)
         extents, read = self, dict(read)
-        symbols = {int(n): Sum((i,)) for i, n in self.true.items() if not self.bounds[i].stays}
+        symbols = {int(n): Sum((i,)) for i, n in self.true.items() if self.bounds[i].low > 1}
         for key, x in read.items():
             if x.dtype.kind == "i" and x.size == 1 and 1 < (n := x.item()) < 2**24:
                 if n not in symbols:

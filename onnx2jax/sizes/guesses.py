@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.core import max_dim
 from jax.extend.core import Primitive
 
 from onnx2jax.graph.static import Value, from_dims, is_static, is_symbolic, type_of
@@ -23,7 +24,9 @@ def guesses(sizes: Sizes, inputs: Sequence[Value]) -> Iterator[Guess]:
     dims = list(dict.fromkeys(filter(is_bounded, itertools.chain(*shapes))))
 
     def merged(group: Sequence[Dim]) -> Guess:
-        first, *rest = sorted(filter(is_bounded, group), key=lambda dim: len(str(dim))) or [0]
+        first, *rest = sorted(
+            filter(is_bounded, group), key=lambda dim: (sizes.range(dim)[0], len(str(dim)))
+        ) or [0]
         return {
             dim: first for dim in rest if dim != first and math.prod(sizes.range(dim - first)) <= 0
         }
@@ -32,8 +35,12 @@ def guesses(sizes: Sizes, inputs: Sequence[Value]) -> Iterator[Guess]:
     yield {dim: dim // k * k for dim in dims if (k := sizes.factor(dim)) > 1}
     # Sizes are equal along some axes, as broadcasting aligns them, or in any two places.
     axes = list(filter(None, map(merged, itertools.zip_longest(*map(reversed, shapes)))))
-    yield from ({k: v for axis in some for k, v in axis.items()} for some in _few(axes))
-    yield from map(merged, itertools.combinations(dims, 2))
+    aligned = [{k: v for axis in some for k, v in axis.items()} for some in _few(axes)]
+    equal = list(filter(None, [*aligned, *map(merged, itertools.combinations(dims, 2))]))
+    yield from equal
+    # No size is 0 either, since JAX cannot index an axis that may be empty.
+    if any(sizes.range(dim)[0] == 0 and not sizes.stays(dim) for dim in dims):
+        yield from ({dim: max_dim(same.get(dim, dim), 1) for dim in dims} for same in [{}, *equal])
     # Sizes are multiples of a number that the node has.
     fixed = {n for n in itertools.chain(*shapes) if isinstance(n, int) and 1 < n <= 1024}
     factors = [k for k in range(2, max(fixed, default=0) + 1) if any(n % k == 0 for n in fixed)]

@@ -78,9 +78,16 @@ def pad_to_bound(
         return padded
     if sizes.least:
         require(size >= sizes.least, "its result is empty, which a later node cannot take")
-    index = sizes.add(Bound(sizes.least, sizes.range(bound)[1], stays=True))
+    return cut_to(sizes, Bound(sizes.least, sizes.range(bound)[1], stays=True), size, padded, axes)
+
+
+def cut_to(
+    sizes: Sizes, bound: Bound, size: Array, arrays: Sequence[Array], axes: Sequence[int]
+) -> list[Array]:
+    """The first `size` entries of the arrays, whose types have a new symbol for `size`."""
+    index = sizes.add(bound)
     cut = partial(_cut_p.bind, index=index, dim=sizes.dim(index))
-    return [cut(x, size, axis=axis) for x, axis in zip(padded, axes, strict=True)]
+    return [cut(x, size, axis=axis) for x, axis in zip(arrays, axes, strict=True)]
 
 
 def _cut_type(x: Any, _: Any, *, index: int, axis: int, dim: Dim) -> Any:

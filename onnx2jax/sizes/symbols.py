@@ -136,7 +136,7 @@ class Sizes:
 
     def stays(self, dim: Dim) -> bool:
         """Whether only `max_sizes=` decides the size, so that a result keeps its padding."""
-        return all(self.bounds[_index(name)].stays for name in _OURS.findall(str(dim)))
+        return all(self.bounds[index].stays for index in indices_in(dim))
 
     def _is(self, dim: Dim, index: int) -> bool:
         return _name(index) in str(dim) and dim == self.dim(index)
@@ -144,7 +144,7 @@ class Sizes:
     def _values(self, text: str) -> np.ndarray | None:
         """All the values of a size, unless those are too many."""
         names = {node.id for node in ast.walk(_parsed(text)) if isinstance(node, ast.Name)}
-        bounds = {_index(name): self.bounds[_index(name)] for name in _OURS.findall(text)}
+        bounds = {index: self.bounds[index] for index in indices_in(text)}
         count = math.prod(b.high - b.low + 1 for b in bounds.values())
         is_ours = isinstance(count, int) and len(names - _INTERVALS.keys()) == len(bounds)
         if not is_ours or count > MAX_GRID:
@@ -169,6 +169,11 @@ def is_bounded(dim: Dim | str) -> bool:
     """Whether a size depends on a bounded one."""
     is_symbolic = isinstance(dim, str) or jax.export.is_symbolic_dim(dim)
     return is_symbolic and bool(_OURS.search(str(dim)))
+
+
+def indices_in(dims: Any) -> list[int]:
+    """The numbers of the bounded sizes that occur in a size, or in a collection of sizes."""
+    return list(map(_index, _OURS.findall(str(dims))))
 
 
 def _name(index: int) -> str:
