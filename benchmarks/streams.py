@@ -32,19 +32,17 @@ def stream(call, inputs):
 
 
 def run(args):
-    report.race_header(["onnxruntime"], "Cold, s", "Calls that compile")
+    report.race_header(["onnxruntime"], "Cold, s", "Compilations")
     for name, (max_dims, inputs, tolerance) in STREAMS.items():
         if not args.selects(name) or args.offline:
             continue
-        path, key, compiling = published.download(name), jax.random.key(0), 0
+        path, key = published.download(name), jax.random.key(0)
         session = partial(onnxruntime.InferenceSession(path).run, None)
         start = time.perf_counter()
         model = partial(onnx2jax.convert(path, max_dims=max_dims), rng=key)
-        for feeds in inputs:  # A call compiles each stage at most once.
-            with compilations() as seen:
-                jax.block_until_ready(model(feeds))
-            compiling += bool(seen)
+        with compilations() as seen:
+            stream(model, inputs)
         cold = time.perf_counter() - start
         ours, theirs = (partial(stream, call, inputs) for call in (model, session))
         report.agree(name, jax.tree.leaves(ours()), jax.tree.leaves(theirs()), tolerance)
-        report.race(name, ours, {"onnxruntime": theirs}, args.seconds, f"{cold:.1f}", compiling)
+        report.race(name, ours, {"onnxruntime": theirs}, args.seconds, f"{cold:.1f}", len(seen))

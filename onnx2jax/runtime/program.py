@@ -25,7 +25,8 @@ from onnx2jax.sizes.bounded_stage import Refusal, are_valid
 from onnx2jax.sizes.extents import Extents
 from onnx2jax.sizes.padded import cut_or_padded
 
-_INVALID = "a size that is 0, or differs from another that it must equal"
+_UNSIZED = Extents(guesses=True)
+_INVALID = "a size that is 0, is no multiple of a number, or differs from another"
 
 
 class Program:
@@ -52,7 +53,7 @@ class Program:
         read, and else reported.
         """
         task = self._first._replace(known=as_known(known)) if known else self._first
-        extents = extents or (Extents() if task.pads else None)
+        extents = extents or (_UNSIZED if task.pads else None)
         return self._finish(State(task, weights, values, (rng,), extents))
 
     def _finish(self, state: State | list[Value]) -> list[Value]:
@@ -81,7 +82,7 @@ class Program:
             faults = [_invalid_sizes(after), *faults]
         elif extents and not to_host(after.valid):
             if extents.counts and len(after.bounds) > len(extents.bounds):
-                return state._replace(extents=replace(extents, counts=False))
+                return state._replace(extents=replace(extents, counts=False))  # Read the counts.
             return self._finish_exactly(state, extents, _INVALID)
         if compared:
             edges.check_wide_enough(task.graph, {name: values[name] for name in compared})
@@ -102,7 +103,7 @@ class Program:
             )
         # Without the inputs' sizes, those of `max_sizes=` get another try.
         pads = task.pads and extents.varies and not any(bound.stays for bound in extents.bounds)
-        results = self._finish(state.at_fixed_shapes(extents, pads, Extents() if pads else None))
+        results = self._finish(state.at_fixed_shapes(extents, pads, _UNSIZED if pads else None))
         if task.pads and not pads:
             full = state.at_fixed_shapes(extents, True, None, padded=True)
             results = self._with_padding(full, results)

@@ -172,7 +172,7 @@ def _is_countable(sizes: Sizes, ctx: Context) -> bool:
 
 
 def _attempt_counting(sizes: Sizes, ctx: Context, pause: Pause) -> Pause | None:
-    """`_attempt` for a countable node, with a new symbol in place of the size that it would read."""
+    """`_attempt` for a countable node, with a new symbol for the size that it would read."""
     ((key, count),), (x,) = pause.reads.items(), ctx.env[ctx.node, "padded"]
     (x,) = cut_to(sizes, Bound(0, sizes.capacity(x.shape[0])), count, [x], [0])
     ctx.env.update({key: static.from_dims(x.shape[0]), (ctx.node, "padded"): [x]})

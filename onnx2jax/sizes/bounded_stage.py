@@ -82,10 +82,11 @@ def bounded(
         if unfinished := [pair for pair in attempts if isinstance(pair[1], Closure)]:
             return unfinished[0]
         filled = _filled(extents.bounds) if is_first else bounds
-        if isinstance(guessed := padded(filled, may_guess=True), Closure) or not is_first:
+        guessed = padded(filled, may_guess=True) if extents.guesses else attempt
+        if isinstance(guessed, Closure) or not is_first:
             return filled, guessed
         valid = _from_least_valid(bounds, traces)
-        return (valid, padded(valid, may_guess=True)) if valid != bounds else (filled, guessed)
+        return (valid, padded(valid, extents.guesses)) if valid != bounds else (filled, guessed)
 
     def traces(bounds: Bounds) -> bool:
         return not isinstance(symbolic(bounds), Refusal)
@@ -105,7 +106,7 @@ def bounded(
 
 
 def _is_cheap(sizes: Sizes, stage: Closure, given: int) -> bool:
-    """Whether the sizes after the `given` ones stay inside the stage, and meet only small arrays."""
+    """Whether the sizes after the `given` ones stay in the stage, and meet only small arrays."""
 
     def has_new(dims: Any) -> bool:
         return any(index >= given for index in indices_in(dims))

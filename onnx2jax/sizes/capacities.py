@@ -39,7 +39,8 @@ def in_buckets(graph: Graph, values: Env, limits: Limits) -> tuple[Env, Extents]
         for axis, limit in limits.get(name, {}).items()
         if axis < x.ndim and x.shape[axis] > 1
     }
-    return _sized(graph, values, sizes, Extents(spreads=True, counts=True), lambda a, b: a == b)
+    extents = Extents(spreads=True, guesses=True, counts=True)
+    return _sized(graph, values, sizes, extents, lambda a, b: a == b)
 
 
 def from_padded(graph: Graph, values: Env) -> tuple[Env, Extents]:
@@ -55,7 +56,7 @@ def from_padded(graph: Graph, values: Env) -> tuple[Env, Extents]:
         if isinstance(x, Padded)
         for axis in x.sizes
     }
-    arrays, extents = _sized(graph, arrays, sizes, Extents(), lambda a, b: a is b)
+    arrays, extents = _sized(graph, arrays, sizes, Extents(guesses=True), lambda a, b: a is b)
     named: dict[Hashable, Sum] = {}
     for (name, axis), (_, bound) in sizes.items():
         named.setdefault((name_of(graph, (name, axis)), bound.high), arrays[name].shape[axis])

@@ -35,6 +35,8 @@ class Extents:
     bounds: tuple[Bound, ...] = field(default=(), metadata={"static": True})
     # Whether a size that is read between stages becomes a bounded one too.
     spreads: bool = field(default=False, metadata={"static": True})
+    # Whether a node may assume more of the sizes. A caller who probes for refusals forbids it.
+    guesses: bool = field(default=False, metadata={"static": True})
     # Whether a stage may keep a small count of entries as a bounded size, and not end to read it.
     counts: bool = field(default=False, metadata={"static": True})
     # False if the sizes are not as a stage had to assume.

@@ -1,8 +1,8 @@
 """Lets a node assume what JAX cannot prove of its bounded sizes, as a U-Net's skips need."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, combinations, zip_longest
 from typing import Any
 
 import jax
@@ -21,34 +21,31 @@ def guesses(sizes: Sizes, inputs: Sequence[Value]) -> Iterator[Guess]:
     """What a node that failed on these inputs may need of their sizes, the likeliest first."""
     shapes = [getattr(x, "shape", ()) for x in inputs]
     shapes += [x.tolist() for x in inputs if is_static(x) and x.ndim == 1 and x.dtype.kind in "iO"]
-    dims = list(dict.fromkeys(filter(is_bounded, itertools.chain(*shapes))))
+    ranges = {dim: sizes.range(dim) for dim in chain(*shapes) if is_bounded(dim)}
+    dims = [dim for dim, ends in ranges.items() if not any(map(jax.export.is_symbolic_dim, ends))]
+    dims.sort(key=lambda dim: (ranges[dim][0], len(str(dim))))
 
     def merged(group: Sequence[Dim]) -> Guess:
-        first, *rest = sorted(
-            filter(is_bounded, group), key=lambda dim: (sizes.range(dim)[0], len(str(dim)))
-        ) or [0]
-        return {
-            dim: first for dim in rest if dim != first and math.prod(sizes.range(dim - first)) <= 0
-        }
+        first, *rest = [dim for dim in dims if dim in group] or [0]
+        return {dim: first for dim in rest if math.prod(sizes.range(dim - first)) <= 0}
 
     # A size that was padded to a multiple is written as one.
     yield {dim: dim // k * k for dim in dims if (k := sizes.factor(dim)) > 1}
     # Sizes are equal along some axes, as broadcasting aligns them, or in any two places.
-    axes = list(filter(None, map(merged, itertools.zip_longest(*map(reversed, shapes)))))
-    aligned = [{k: v for axis in some for k, v in axis.items()} for some in _few(axes)]
-    equal = list(filter(None, [*aligned, *map(merged, itertools.combinations(dims, 2))]))
-    yield from equal
+    axes = list(filter(None, map(merged, zip_longest(*map(reversed, shapes)))))
+    aligned = [{old: new for axis in some for old, new in axis.items()} for some in _few(axes)]
+    yield from (equal := [*aligned, *filter(None, map(merged, combinations(dims, 2)))])
     # No size is 0 either, since JAX cannot index an axis that may be empty.
-    if any(sizes.range(dim)[0] == 0 and not sizes.stays(dim) for dim in dims):
+    if any(ranges[dim][0] == 0 and not sizes.stays(dim) for dim in dims):
         yield from ({dim: max_dim(same.get(dim, dim), 1) for dim in dims} for same in [{}, *equal])
-    # Sizes are multiples of a number that the node has.
-    fixed = {n for n in itertools.chain(*shapes) if isinstance(n, int) and 1 < n <= 1024}
-    factors = [k for k in range(2, max(fixed, default=0) + 1) if any(n % k == 0 for n in fixed)]
+    # Sizes are multiples of a factor of some fixed size.
+    fixed = {n for n in chain(*shapes) if isinstance(n, int) and 1 < n <= 1024}
+    factors = sorted({k for n in fixed for k in range(2, n + 1) if n % k == 0})
     yield from ({dim: dim // k * k for dim in some} for some in _few(dims) for k in factors)
 
 
 def _few(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    return (some for count in (1, 2, 3) for some in itertools.combinations(items, count))
+    return (some for count in (1, 2, 3) for some in combinations(items, count))
 
 
 def assuming(guess: Guess, x: Value) -> Value:
