@@ -31,6 +31,8 @@ def guesses(sizes: Sizes, inputs: Sequence[Value]) -> Iterator[Guess]:
 
     # A size that was padded to a multiple is written as one.
     yield {dim: dim // k * k for dim in dims if (k := sizes.factor(dim)) > 1}
+    # JAX is told the least value of each size.
+    yield {dim: max_dim(dim, ranges[dim][0]) for dim in dims}
     # Sizes are equal along some axes, as broadcasting aligns them, or in any two places.
     axes = list(filter(None, map(merged, zip_longest(*map(reversed, shapes)))))
     aligned = [{old: new for axis in some for old, new in axis.items()} for some in _few(axes)]

@@ -67,6 +67,15 @@ def test_padding_to_a_multiple_fits_every_size(k):
     assert compiled_for(proto, model, [normal(n, 2) for n in range(17, 25)]) == 1
 
 
+def test_a_node_is_told_the_least_value_of_a_size():
+    proto = parse("""g (float[n] x) => (y) <int64[1] k = {4}, int64[1] z = {0}, int64[1] b = {-1}> {
+        n = Shape(x)  m = Neg(n)  more = Mod(m, k)  up = Add(n, more)  fours = Div(up, k)
+        start = Mod(b, fours)  y = Slice(x, start, n) }""")
+    model, x = convert(proto), normal(16)
+    y = jax.jit(lambda n: model(Padded(x, {0: n})))(10)
+    assert_close(y.trim(), run_onnxruntime(proto, {"x": x[:10]}))
+
+
 def test_a_reshape_assumes_no_larger_multiple_than_it_needs():
     proto = parse("g (float[n, 2] x) => (y) { y = Reshape(x, s) }", s=i64([-1, 12]))
     model = convert(proto, max_dims={"n": 512})
