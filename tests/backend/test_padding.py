@@ -28,7 +28,6 @@ UNBOUNDED = {
         "dequantizelinear_blocked",
         "dequantizepacked_*",
         "expand_dim_unchanged",
-        "group_normalization_epsilon",
         "linear_attention_*_length_0",
         "lstm_bidirectional",
         "onehot_with_negative_axis",
