@@ -101,7 +101,7 @@ class Program:
                 f"the model cannot work on padded sizes: {cause}. Outside jax.jit, jax.vmap and "
                 f"jax.export it runs at the exact size"
             )
-        # Without the inputs' sizes, those of `max_sizes=` get another try.
+        # With exact inputs, the stage may yet work on the padded results of `max_sizes=`.
         pads = task.pads and extents.varies and not any(bound.stays for bound in extents.bounds)
         results = self._finish(state.at_fixed_shapes(extents, pads, _UNSIZED if pads else None))
         if task.pads and not pads:

@@ -4,7 +4,6 @@ Most graphs finish in the first. A node that needs a value pauses, its dependant
 stage returns what the next one needs.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from onnx2jax.errors import OperatorError
 from onnx2jax.graph import static
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node
@@ -23,14 +21,13 @@ from onnx2jax.graph.static import Env, Value, is_host_only, is_static, is_traced
 from onnx2jax.jax_support.faults import Fault, watched
 from onnx2jax.jax_support.settings import setting
 from onnx2jax.runtime import edges
-from onnx2jax.runtime.context import Ambient, Context, Pause, Setup, unrounded, values_of
-from onnx2jax.runtime.interpreter import evaluate, halted, interpret
+from onnx2jax.runtime.attempts import attempt, attempt_counting, attempt_guessing, is_countable
+from onnx2jax.runtime.context import Ambient, Context, Pause, Setup, unrounded
+from onnx2jax.runtime.interpreter import halted, interpret
 from onnx2jax.runtime.state import Known, Task, as_known, from_known
-from onnx2jax.sizes.bounded_stage import CHEAP, Refusal, bounded
+from onnx2jax.sizes.bounded_stage import Refusal, bounded
 from onnx2jax.sizes.extents import Extents
-from onnx2jax.sizes.guesses import assuming, guesses
-from onnx2jax.sizes.max_sizes import cut_to
-from onnx2jax.sizes.symbols import Bound, Sizes, is_bounded
+from onnx2jax.sizes.symbols import Sizes
 from onnx2jax.transforms.jaxprs import trace
 from onnx2jax.transforms.x64 import with_own_types
 
@@ -92,7 +89,7 @@ def run_stage(
         given = edges.widened(graph, {**weights, **dict(zip(keys, arrays, strict=True))})
         given = {**constants, **given}
         known = edges.widened(graph, from_known(task.known, sizes.given if sizes else None))
-        attempt = partial(_attempt_guessing, sizes) if sizes and sizes.may_guess else _attempt
+        try_node = partial(attempt_guessing, sizes) if sizes and sizes.may_guess else attempt
         env, later, pauses = given | known, [], {}
         for index, node in enumerate(graph.nodes):
             if task.waiting is not None and not task.waiting[index]:
@@ -101,9 +98,9 @@ def run_stage(
                 later.append(node)
                 continue
             ctx = Context(node, env, own, interpret, halted(graph, node, ambient))
-            if (pause := attempt(ctx)) and sizes and _is_countable(sizes, ctx):
+            if (pause := try_node(ctx)) and sizes and is_countable(sizes, ctx):
                 countable.append(node)
-                pause = _attempt_counting(sizes, ctx, pause) if counts else pause
+                pause = attempt_counting(sizes, ctx, pause) if counts else pause
             if pause:
                 later.append(node)
                 pauses[node] = pause
@@ -132,51 +129,6 @@ def run_stage(
             function, compared = edges.for_32_bits(graph, keys, task.is_main, function, args)
     (progress, results), found, *after = with_own_types(finish, function, *args)
     return progress, results, found, after[0] if after else None, dict.fromkeys(compared)
-
-
-def _attempt(ctx: Context) -> Pause | None:
-    """Computes the node, or tells why it must wait."""
-    # A value that stayed outside the jitted function stands here as an empty map.
-    if any(isinstance(ctx.env[name], dict) for name in ctx.node.reads):
-        return Pause.for_host(ctx.node)
-    try:
-        evaluate(ctx)
-    except Pause as pause:
-        return pause.with_traceback(None)
-    return None
-
-
-def _attempt_guessing(sizes: Sizes, ctx: Context) -> Pause | None:
-    """`_attempt`, under the first guess about sizes that the node needs. The call checks it."""
-    try:
-        return _attempt(ctx)
-    except OperatorError:
-        if ctx.node.subgraphs or rule_of(ctx.node).foreign:
-            raise
-        inputs = values_of(ctx.node.reads, ctx.env)
-        for guess in filter(None, guesses(sizes, list(inputs.values()))):
-            env = ctx.env | {key: assuming(guess, x) for key, x in inputs.items()}
-            with contextlib.suppress(OperatorError):
-                pause = _attempt(ctx.replace(env=env))
-                ctx.env.update(env | inputs)
-                sizes.zeros += [old - new for old, new in guess.items()]
-                return pause
-        raise
-
-
-def _is_countable(sizes: Sizes, ctx: Context) -> bool:
-    """Whether the node waits in `Context.trim` to cut one short vector of a bounded size."""
-    shapes = [x.shape for x in ctx.env.get((ctx.node, "padded"), ())]
-    is_vector = list(map(len, shapes)) == [1] and ctx.node.bound is None
-    return is_vector and is_bounded(shapes[0][0]) and sizes.capacity(shapes[0][0]) <= CHEAP
-
-
-def _attempt_counting(sizes: Sizes, ctx: Context, pause: Pause) -> Pause | None:
-    """`_attempt` for a countable node, with a new symbol for the size that it would read."""
-    ((key, count),), (x,) = pause.reads.items(), ctx.env[ctx.node, "padded"]
-    (x,) = cut_to(sizes, Bound(0, sizes.capacity(x.shape[0])), count, [x], [0])
-    ctx.env.update({key: static.from_dims(x.shape[0]), (ctx.node, "padded"): [x]})
-    return _attempt(ctx)
 
 
 def _hand_over(
