@@ -63,7 +63,8 @@ class Padder:
                 raise Unbounded(f"{name} is not defined on padded arrays")
             results = RULES[name](self, eqn, *args)
         except Unbounded as error:
-            node = str(eqn.source_info.name_stack).removesuffix("/")
+            stack = eqn.source_info.name_stack.stack  # It also lists transformations, like vmap.
+            node = "/".join(x.name for x in stack if type(x).__name__ == "Scope")
             raise Unbounded(f"node '{node}': {error}" if node else str(error)) from None
         listed = results if eqn.primitive.multiple_results else [results]
         fitted = list(map(self.fit, listed, shapes_of(eqn.outvars)))
