@@ -16,7 +16,7 @@ from onnx2jax.decoding.prompts import check, check_room, narrow_ids, token_count
 from onnx2jax.decoding.steps import Plan
 from onnx2jax.decoding.wiring import Wiring, wiring_of
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
-from onnx2jax.graph.static import describe, is_traced, is_unreadable
+from onnx2jax.graph.static import describe, is_traced, is_unreadable, namespace
 from onnx2jax.jax_support.faults import collected
 from onnx2jax.model.arguments import check_key
 from onnx2jax.model.frozen import Frozen, executable_of
@@ -28,6 +28,9 @@ LEAST_CAPACITY = 128
 """Below this many tokens, a step's time goes into the weights and not into the cache."""
 
 LEAST_PROMPT = 16
+
+MANY_STOPS = 32
+"""All lists of fewer stop tokens share one compiled program."""
 
 
 @jax.tree_util.register_pytree_node_class
@@ -94,7 +97,9 @@ class Decoder:
 
         def run(network: Network, counts: tuple[int, ...]) -> Any:
             plan = Plan(capacities, None, counts)
-            return steps.advance(network.probed(names, patches), cache, ids, valid, others, plan)
+            return steps.advance(
+                network.probed(names, patches), cache, ids, valid, others, plan=plan
+            )
 
         shown, cache, verdict = self._within_limits(run, ids, valid, others)
         (logits, tapped), length = settled_by_row((shown, cache.length), found, [verdict])
@@ -224,13 +229,15 @@ def _stops(stop: Any) -> Any:
     if stops.size and stops.dtype.kind not in "iu":
         raise InputError(f"stop must be a token's id or a list of them, not {stop!r}")
     check(stops.astype(np.int32) == stops, "stop must be a token's id, which fits in 32 bits")
-    return stops.astype(np.int32).ravel()
+    room = MANY_STOPS * (stops.size // MANY_STOPS + 1)
+    return namespace(stops).append(stops.astype(np.int32), np.full(room - stops.size, -1, np.int32))
 
 
 def _sampling(temperature: Any, rng: Any) -> tuple[Any, Any]:
-    """The temperature and the key. A temperature that is known to be 0 needs no key."""
+    """The temperature and a typed key. A temperature that is known to be 0 needs no `rng`."""
     check((temperature >= 0) & (temperature < np.inf), "temperature must be finite and at least 0")
     if not is_traced(temperature) and temperature == 0:
-        return np.float32(0), None
+        return np.float32(0), jax.random.key(0)
     check_key(rng)
-    return temperature if is_traced(temperature) else np.float32(temperature), rng
+    key = jax.random.wrap_key_data(rng) if rng.dtype == np.uint32 else rng
+    return temperature if is_traced(temperature) else np.float32(temperature), key

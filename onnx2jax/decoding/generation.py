@@ -12,7 +12,7 @@ from jax import Array, lax
 from onnx2jax.decoding.cache import Cache, empty_cache
 from onnx2jax.decoding.chunks import Chunk, compacted, last_logits, where_rows
 from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_entries, spoilt_rows
-from onnx2jax.decoding.network import Arrays, Network
+from onnx2jax.decoding.network import Arrays, Network, compiled
 from onnx2jax.decoding.steps import Feeder, Plan, Step, require_numbers
 from onnx2jax.errors import OperatorError
 from onnx2jax.jax_support.faults import require
@@ -21,20 +21,20 @@ from onnx2jax.transforms.x64 import in_x64
 
 
 class Choice(NamedTuple):
-    """How tokens are chosen. With no key, the likeliest token is taken."""
+    """How tokens are chosen. All choices have the same types, so that they share compiled code."""
 
-    stops: Array
-    temperature: Array
-    rng: Array | None
+    stops: Array  # Padded with -1.
+    temperature: Array  # At 0 the likeliest token is taken.
+    rng: Array
 
     def token(self, logits: Array, number: Any) -> Array:
         logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-        if self.rng is not None:
-            noise = jax.random.gumbel(
-                jax.random.fold_in(self.rng, number), logits.shape, jnp.float32
-            )
-            logits += self.temperature * noise
-        return logits.argmax(-1).astype(jnp.int32)
+
+        def noisy() -> Array:
+            key = jax.random.fold_in(self.rng, number)
+            return logits + self.temperature * jax.random.gumbel(key, logits.shape, jnp.float32)
+
+        return lax.cond(self.temperature > 0, noisy, lambda: logits).argmax(-1).astype(jnp.int32)
 
     def is_stop(self, token: Array) -> Array:
         return (token[:, None] == self.stops).any(1)
@@ -62,7 +62,7 @@ def _in_model_types(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-@partial(jax.jit, static_argnames="plan")
+@compiled(static_argnames="plan")
 @_in_model_types
 def start(
     network: Network, ids: Array, valid: Array, others: Arrays, choice: Choice, *, plan: Plan
@@ -92,7 +92,7 @@ def _next_tokens(
     return spoilt_rows(choice.token(logits, number), has_failed(entries)), entries
 
 
-@partial(jax.jit, static_argnames="capacity")
+@compiled(static_argnames="capacity")
 @_in_model_types
 def with_larger_cache(network: Network, state: Generation, *, capacity: int) -> Generation:
     def grown(x: Array, axis: int) -> Array:
@@ -102,7 +102,7 @@ def with_larger_cache(network: Network, state: Generation, *, capacity: int) -> 
     return state._replace(cache=state.cache._replace(past=state.cache.past | past))
 
 
-@partial(jax.jit, donate_argnames="state", static_argnames="capacity")
+@compiled(donate_argnames="state", static_argnames="capacity")
 @_in_model_types
 def proceed(
     network: Network,

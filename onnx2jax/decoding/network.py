@@ -1,9 +1,9 @@
 """One call of a language model, on one row and at that row's true sizes."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from onnx2jax.model import arguments
 from onnx2jax.model.executable import Executable
 from onnx2jax.model.options import as_mapping
 from onnx2jax.runtime import edges
+from onnx2jax.runtime.status_line import StatusLine
 from onnx2jax.sizes.extents import Extents, Sized
 from onnx2jax.sizes.padded import Padded, cut_or_padded
 from onnx2jax.sizes.symbols import Bound, Sizes, is_bounded
@@ -110,6 +111,32 @@ class Network:
         tapped = {name: _array(named[name]) for name in taps}
         tapped = {name: x[0] if x.shape[:1] == (1,) else x for name, x in tapped.items()}
         return Shown(_logits(wiring, named[wiring.logits], sizes), tapped), presents
+
+
+def compiled(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`jax.jit` for `function(network, ...)`, whose compiled code is freed with the model's.
+
+    JAX's caches would keep the structure of a `Network` argument, and with it the blueprint.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        line = StatusLine("compiling")
+
+        @line.started_by
+        def of_leaves(structure: Any, leaves: Any, *args: Any, **static: Any) -> Any:
+            return function(jax.tree.unflatten(structure, leaves), *args, **static)
+
+        @wraps(function)
+        def call(network: Network, *args: Any, **static: Any) -> Any:
+            (leaves, structure), kept = jax.tree.flatten(network), network.model.blueprint.compiled
+            if (key := (function, structure)) not in kept:
+                kept[key] = jax.jit(wraps(function)(partial(of_leaves, structure)), **options)
+            with line:
+                return kept[key](leaves, *args, **static)
+
+        return call
+
+    return decorate
 
 
 def exact_row(network: Network, others: Arrays, count: int, held: int | None) -> Row:

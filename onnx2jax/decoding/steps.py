@@ -27,7 +27,7 @@ from onnx2jax.decoding.chunks import (
     where_rows,
 )
 from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_entries, spoilt_rows
-from onnx2jax.decoding.network import Arrays, Network, Row, Shown
+from onnx2jax.decoding.network import Arrays, Network, Row, Shown, compiled
 from onnx2jax.decoding.wiring import Wiring
 from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.jax_support.faults import require
@@ -51,10 +51,10 @@ class Step(NamedTuple):
     entries: Array  # Each row's first fault, as a `Ledger` writes it.
 
 
-@partial(jax.jit, static_argnames="plan")
+@compiled(static_argnames="plan")
 @promotion()
 def advance(
-    network: Network, cache: Cache, ids: Array, valid: Array | None, others: Arrays, plan: Plan
+    network: Network, cache: Cache, ids: Array, valid: Array | None, others: Arrays, *, plan: Plan
 ) -> tuple[Shown, Cache, Verdict]:
     """Feeds the `valid` ids. Gives their logits and taps, the new cache, and each row's fault.
 

@@ -10,10 +10,10 @@ import numpy as np
 from onnx2jax import passes
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph import analysis
+from onnx2jax.graph.dtypes import Types
 from onnx2jax.graph.graph import Graph, TensorSpec
 from onnx2jax.graph.order import prune
 from onnx2jax.model import lora
-from onnx2jax.model.lora import Types
 from onnx2jax.model.migrations import History
 from onnx2jax.model.options import Options
 from onnx2jax.model.preparer import Preparer
@@ -44,6 +44,8 @@ class Blueprint:
     source: Source
     options: Options
     advice: Advice = field(default_factory=Advice)
+    # The jitted functions of its `Decoder`s.
+    compiled: dict[Any, Any] = field(default_factory=dict, init=False)
     # With adapters, the fields above are those of the adapted graph.
     base: "Blueprint | None" = None
     adapters: tuple[lora.Adapter, ...] = ()
@@ -86,7 +88,12 @@ class Blueprint:
     @cached_property
     def probed(self) -> Callable[[Probe], "Blueprint"]:
         """Gives the variant with taps and patches. The latest keep their compiled code."""
-        return lru_cache(64)(lambda probe: replace(self, graph=probed(self.graph, probe)))
+
+        def variant(probe: Probe) -> Blueprint:
+            return replace(self, graph=probed(self.graph, probe))
+
+        kept = lru_cache(64)(variant)
+        return lambda probe: variant(probe) if probe.built_in else kept(probe)
 
     @cached_property
     def adapted(self) -> Callable[[tuple[lora.Adapter, ...]], "Blueprint"]:

@@ -14,20 +14,20 @@ from onnx2jax.errors import InputError
 from onnx2jax.frontends import formats
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph import analysis, positions
-from onnx2jax.graph.dtypes import is_integer, narrow
+from onnx2jax.graph.dtypes import Types, is_integer, narrow
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.roles import weights
 from onnx2jax.graph.roles.weights import Role
 from onnx2jax.graph.validation import validate
 from onnx2jax.model import graph_options, migrations
 from onnx2jax.model.blueprint import Blueprint
-from onnx2jax.model.lora import Types
 from onnx2jax.model.model import Model
 from onnx2jax.model.options import Options, Trainable
 from onnx2jax.model.placement import Shardings, placed
 from onnx2jax.passes.assertions import without_assertions
 from onnx2jax.passes.float_types import in_float32, in_float64
 from onnx2jax.runtime import precision
+from onnx2jax.runtime.status_line import StatusLine
 from onnx2jax.sizes.max_sizes import set_bounds
 
 _blueprints: WeakValueDictionary[Hashable, Blueprint] = WeakValueDictionary()
@@ -83,7 +83,7 @@ def convert(
         raise InputError(f"convert has no option {', '.join(unknown)}; see help(onnx2jax.convert)")
     given = locals()
     options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
-    with formats.naming(source):
+    with formats.naming(source), StatusLine("converting").start():
         return assemble(formats.read(source, training), options, shardings=shardings)
 
 

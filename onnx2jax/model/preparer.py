@@ -17,6 +17,7 @@ from onnx2jax.runtime import edges
 from onnx2jax.runtime.context import Context, Setup, values_of
 from onnx2jax.runtime.fault_policy import announced, spoilt
 from onnx2jax.runtime.interpreter import evaluate, interpret
+from onnx2jax.runtime.status_line import StatusLine
 from onnx2jax.transforms.jaxprs import trace
 from onnx2jax.transforms.x64 import with_own_types
 
@@ -36,7 +37,7 @@ class Preparer:
         if is_traced(weights):
             return self._prepare(weights, None)
         # The result is kept, so it is computed outside the caller's jit and mesh.
-        with _without_mesh(), jax.core.eval_context():
+        with _without_mesh(), jax.core.eval_context(), StatusLine("preparing weights").start():
             platform = next((d.platform for x in weights.values() for d in x.devices()), None)
             return self._prepare(weights, platform)
 

@@ -33,6 +33,8 @@ class Probe(NamedTuple):
     patched: frozenset[str]
     between_stages: bool  # Some patch runs there, on arrays of their true sizes.
     functions: frozenset[str]  # The patched tensors that are not simply given a value.
+    # The patches that become a part of the graph, which then serves one call alone.
+    built_in: tuple[tuple[str, Callable[[Value], Value]], ...]
 
 
 def probe_of(
@@ -41,7 +43,7 @@ def probe_of(
     """The probe, and its patches as further weights of the `probed` graph.
 
     JAX cannot see what a plain function closes over, and that may have changed since the last
-    call. So such a patch runs between stages if the call `can_pause`, and else is traced anew.
+    call. So such a patch runs between stages if the call `can_pause`, and else is built in.
     """
     among, patches = tensors_of(graph, weights), as_mapping("patches", patches)
     tapped = resolve(graph, "taps", as_names("taps", taps) or (), among)
@@ -55,12 +57,17 @@ def probe_of(
             # A value has the true sizes, which `max_dims=` would hide.
             patch = Partial(_given, value)
             return _Outside(patch) if can_pause and graph.max_dims else patch
-        return _Outside(patch) if can_pause else Partial(lambda x: patch(x))
+        return _Outside(patch)
 
-    trees = {_key(name): as_pytree(x) for name, x in zip(names, patches.values(), strict=True)}
+    given = dict(zip(names, patches.values(), strict=True))
+    functions = {name: x for name, x in given.items() if callable(x)}
+    built_in = {n: f for n, f in functions.items() if not (can_pause or isinstance(f, Partial))}
+    trees = {_key(name): as_pytree(x) for name, x in given.items() if name not in built_in}
     pauses = any(isinstance(tree, _Outside) for tree in trees.values())
-    functions = frozenset(n for n, x in zip(names, patches.values(), strict=True) if callable(x))
-    return Probe(tuple(tapped), frozenset(names), pauses, functions), trees
+    probe = Probe(
+        tuple(tapped), frozenset(names), pauses, frozenset(functions), (*built_in.items(),)
+    )
+    return probe, trees
 
 
 def probed(graph: Graph, probe: Probe) -> Graph:
@@ -68,10 +75,13 @@ def probed(graph: Graph, probe: Probe) -> Graph:
     codes = probe.functions & twinned(graph) if probe.functions else frozenset()
     renamed = {name: internal(name, "patched") for name in sorted(probe.patched)}
     graph = redirected(graph.replace(outputs=(*graph.outputs, *probe.taps)), renamed)
-    patches = []
+    patches, built_in = [], dict(probe.built_in)
     for name, new in renamed.items():
         result = internal(name, "patched codes") if name in codes else new
-        patches.append(Node(name, "Patch", (name, _key(name)), (result,), rule=_PATCH))
+        inputs, own = (name, _key(name)), {}
+        if name in built_in:
+            inputs, own = (name, ""), {"built_in": built_in[name]}
+        patches.append(Node(name, "Patch", inputs, (result,), own, _PATCH))
         if name in codes:
             patches.append(Node(name, "Patch", (name, result), (new,), {"name": name}, _NO_SLOPE))
     max_dims = {} if probe.between_stages else graph.max_dims
@@ -116,9 +126,9 @@ class _Outside:
         return cls(None)
 
 
-def _patch(ctx: Context, x: Value, patch: Callable[[Value], Value]) -> Value:
+def _patch(ctx: Context, x: Value, patch: Any, *, built_in: Any = None) -> Value:
     (name, _), (result,) = ctx.node.inputs, ctx.node.outputs
-    y = patch(ctx.env.get(unrounded(name), x))
+    y = (built_in if patch is None else patch)(ctx.env.get(unrounded(name), x))
     if not isinstance(x, jax.Array):
         return y
     if not isinstance(y, jax.Array | np.ndarray | np.generic | int | float | complex):

@@ -1,6 +1,7 @@
 """What happens between two stages: values are read, and nodes that no stage can hold are run."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ class Host(NamedTuple):
         if growing and not setting("jax_disable_jit") and not is_unreadable(values):
             values, extents = capacities.in_buckets(graph, values, growing)
         with jax.enable_x64(ctx.setup.x64):
-            task = Task(graph, as_known(known), is_main=False)
+            task = Task(weakref.ref(graph), as_known(known), is_main=False)
             return capacities.unpadded(self.finish(State(task, {}, values, ctx.ambient, extents)))
 
 

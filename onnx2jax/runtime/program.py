@@ -1,5 +1,6 @@
 """`Program`: a graph that is ready to be called. It runs its stages in turn."""
 
+import weakref
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ from onnx2jax.runtime.host import Host
 from onnx2jax.runtime.meshes import partitioned_by_xla
 from onnx2jax.runtime.stages import Progress, run_stage
 from onnx2jax.runtime.state import State, Task, as_known
+from onnx2jax.runtime.status_line import StatusLine
 from onnx2jax.sizes import capacities
 from onnx2jax.sizes.advice import Advice
 from onnx2jax.sizes.bounded_stage import Refusal, are_valid
@@ -40,9 +42,12 @@ class Program:
     ) -> None:
         self.graph, self.setup, self.advice = graph, setup, advice
         self.by_value = frozenset(by_value)
-        self._first = Task(graph, pads=any(node.bound is not None for node in graph.walk()))
+        self._first = Task(
+            weakref.ref(graph), pads=any(node.bound is not None for node in graph.walk())
+        )
         stage = partitioned_by_xla(partial(run_stage, setup, graph.weights))
-        self._stage = jax.jit(stage, static_argnums=0)
+        self._line = StatusLine("compiling")
+        self._stage = jax.jit(self._line.started_by(stage), static_argnums=0)
 
     def __call__(
         self, weights: Any, values: Env, known: Env, rng: Any = None, extents: Extents | None = None
@@ -58,7 +63,11 @@ class Program:
 
     def _finish(self, state: State | list[Value]) -> list[Value]:
         while isinstance(state, State):
-            state = self._advance(state)
+            try:
+                state = self._advance(state)
+            finally:
+                if self._line.running:
+                    self._line.stop()
         return state
 
     def _advance(self, state: State) -> State | list[Value]:
@@ -90,6 +99,7 @@ class Program:
             report(undecided(faults))
         if progress is None:
             return results
+        self._line.stop()
         host = Host(self.setup, self.graph.weights, self._finish)
         return host.advance(State(task, weights, values, ambient, after), progress, results)
 

@@ -1,8 +1,9 @@
 """`State`: all that a call holds before one of its stages."""
 
+import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -22,12 +23,16 @@ Known = tuple[tuple[Hashable, np.dtype, tuple[int, ...], Hashable], ...]
 class Task(NamedTuple):
     """What a stage is compiled for, besides the keys and types of its arrays."""
 
-    graph: Graph
+    reference: weakref.ref[Graph]  # Weak, since JAX's caches outlive a model.
     known: Known = ()
     pads: bool = False  # See `Setup`.
     is_main: bool = True  # The graph is no subgraph, so its results leave the model.
     waiting: bytes | None = None  # A flag for each node that is still to do; `None` for all.
     can_read: bool = True  # A later stage can get this one's results as static values.
+
+    @property
+    def graph(self) -> Graph:
+        return cast(Graph, self.reference())
 
 
 class State(NamedTuple):

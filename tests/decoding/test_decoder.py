@@ -1,4 +1,6 @@
 import functools
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -192,3 +194,30 @@ def test_an_input_with_no_batch_axis_is_shared_even_if_its_size_is_the_batchs():
     proto.graph.input.append(onnx.helper.make_tensor_value_info("bias", 1, [size]))
     lm, ids, bias = Decoder(onnx2jax.convert(proto), 4), np.arange(size)[:, None], normal(size)
     assert_close(lm(lm.cache(size), ids, bias=bias)[0], plain(plain.cache(size), ids)[0] + bias)
+
+
+def test_a_decoder_frees_its_patches_and_its_compiled_code():
+    model = onnx2jax.convert(language_models.with_concat(), trainable=[])  # No other test has it.
+    lm, shift = onnx2jax.Decoder(model, 16), np.ones(1, np.float32)
+    lm.generate([[1, 2]], 2)
+    lm(lm.cache(), [[1, 2]], patches={"logits": lambda x, shift=shift: x + shift})
+    held, client = weakref.ref(shift), jax.devices()[0].client
+    del shift
+    gc.collect()
+    assert held() is None
+    executables = len(client.live_executables())
+    del model, lm
+    gc.collect()
+    assert len(client.live_executables()) <= executables - 3
+
+
+def test_other_stops_and_temperatures_trace_nothing():
+    traces = []
+    rules = {("", "Softmax"): lambda x, **_: traces.append(1) or jax.nn.softmax(x)}
+    lm = onnx2jax.Decoder(onnx2jax.convert(language_models.with_concat(), rules=rules), 16)
+    greedy, before = lm.generate([[1, 2]], 5), len(traces)
+    stop = int(greedy[0, 1])
+    assert lm.generate([[1, 2]], 4, stop=[stop, 99])[0, 1:].tolist() == [stop] * 3
+    for rng in (jax.random.key(0), jax.random.PRNGKey(0)):
+        assert (lm.generate([[1, 2]], 5, temperature=50, rng=rng) != greedy).any()
+    assert len(traces) == before > 0

@@ -1,5 +1,8 @@
 """Finding, reading and replacing the tensors inside a model."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -246,3 +249,13 @@ def test_a_decoder_refuses_a_patch_of_its_cache():
         lm.generate([[1]], 2, patches={"present.0.key": jnp.negative})
     with pytest.raises(Onnx2JaxError, match="batch_size"):
         lm.cache(batch_size=4)
+
+
+@pytest.mark.parametrize("x", [normal(4, 3), onnx2jax.Padded(normal(4, 3), {0: 2})])
+def test_a_model_keeps_no_plain_function(x):
+    model, shift = onnx2jax.convert(small_network()), np.ones(2, np.float32)
+    model.run({"x": x}, patches={"y": lambda y, shift=shift: y + shift})
+    held = weakref.ref(shift)
+    del shift
+    gc.collect()
+    assert held() is None
