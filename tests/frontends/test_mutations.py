@@ -11,8 +11,9 @@ from onnx import helper, numpy_helper
 from onnx2jax.frontends.tf.checkpoints.checkpoint import read_checkpoint
 from onnx2jax.frontends.tf.checkpoints.sorted_table import read_table
 from tests.frontends.onnx.test_builder import FUNCTIONS
-from tests.frontends.tf import test_control, test_frames
-from tests.frontends.tf.test_variables import Stateful
+from tests.frontends.tf import test_control
+from tests.frontends.tf.handlers.test_variables import Stateful
+from tests.frontends.tf.parsing import test_frames
 from tests.frontends.tflite import test_control as tflite_control
 from tests.frontends.tflite import test_handmade
 from tests.helpers.mutations import table_bytes
