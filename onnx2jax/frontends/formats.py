@@ -10,7 +10,7 @@ from typing import Any
 from onnx2jax.errors import InputError, ModelError, printable
 from onnx2jax.frontends.external_files import LFS_MARK, LFS_POINTER
 from onnx2jax.frontends.onnx.frontend import ONNX
-from onnx2jax.frontends.source import Frontend, Source
+from onnx2jax.frontends.source import Frontend, Source, bytes_of
 from onnx2jax.frontends.tf.frontend import KERAS_IN_TRAINING, TENSORFLOW
 from onnx2jax.frontends.tf.reader import saved_model_file
 from onnx2jax.frontends.tflite.frontend import TFLITE
@@ -47,13 +47,13 @@ def read(source: Any, training: bool = False) -> Source:
     if isinstance(source, Source):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read_bytes(bytes(source), None, frontends)
+        return _read_bytes(memoryview(bytes(source)), None, frontends)
     path = path_of(source)
     try:
         if hasattr(source, "read"):
             if not isinstance(source.read(0), bytes):
                 raise InputError("the file is open as text; open it with mode 'rb'")
-            return _read_bytes(source.read(), path, frontends)
+            return _read_bytes(memoryview(source.read()), path, frontends)
         if path is not None:
             return _read_file(saved_model_file(path) if path.is_dir() else path, frontends)
     except OSError as error:
@@ -93,15 +93,16 @@ def _read_file(path: Path, frontends: Sequence[Frontend]) -> Source:
         raise ModelError("this path is not that of a file")
     with path.open("rb") as stream:
         if path.stat().st_size < _MAX_MESSAGE_BYTES:
-            return _read_bytes(stream.read(), path, frontends)
+            return _read_bytes(memoryview(stream.read()), path, frontends)
         _refuse_other_files(stream.read(_HEAD_BYTES))
     raise ModelError("a model's own file is under 2 GiB. If this is its data, pass the model")
 
 
-def _read_bytes(data: bytes, path: Path | None, frontends: Sequence[Frontend]) -> Source:
+def _read_bytes(content: memoryview, path: Path | None, frontends: Sequence[Frontend]) -> Source:
     for frontend in frontends:
-        if loaded := frontend.read_bytes(data, path):
+        if loaded := frontend.read_bytes(content, path):
             return loaded
+    data = bytes_of(content)
     cause = (
         f"these {len(data):,} bytes are no ONNX model, TensorFlow graph or TFLite file, in binary "
         f"or as Unicode text. They may be truncated or corrupt; download or export it again"

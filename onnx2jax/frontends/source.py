@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,7 +31,8 @@ class Frontend:
     formats: tuple[str, ...]
     runtime: str  # The package that such models usually run in.
     # The readers give `None` for another frontend's model. The path locates a model's other files.
-    read_bytes: Callable[[bytes, Path | None], Source | None]
+    # The frontend that takes a file may release the view of its bytes, and so free them.
+    read_bytes: Callable[[memoryview, Path | None], Source | None]
     # Raises `SyntaxError` for text that is meant for this frontend, and does not parse.
     read_text: Callable[[str, Path | None], Source | None]
     read_object: Callable[[Any], Source | None]
@@ -43,6 +44,11 @@ class Frontend:
     with_additions: (
         Callable[[Source, Any, Callable[[Graph], Iterable[Addition | Repetition]]], Source] | None
     ) = None
+
+
+def bytes_of(content: memoryview) -> bytes:
+    """The bytes that `Frontend.read_bytes` gets a view of, without a copy."""
+    return cast(bytes, content.obj)
 
 
 def refuse_signature(signature: str | None) -> None:

@@ -26,9 +26,10 @@ import onnx2jax
 from onnx2jax.frontends.onnx.domains import DOMAINS
 from onnx2jax.frontends.tf import protos
 from onnx2jax.frontends.tf.checkpoints.checksum import masked_crc
-from onnx2jax.frontends.tf.checkpoints.sorted_table import read_table, varints
+from onnx2jax.frontends.tf.checkpoints.sorted_table import read_table
 from onnx2jax.frontends.tf.inliner import HANDLERS
 from onnx2jax.frontends.tf.registry import op as tf_rules
+from onnx2jax.frontends.wire import varints
 
 CPU_SECONDS = 10
 """A conversion that takes longer counts as a hang."""

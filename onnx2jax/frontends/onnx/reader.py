@@ -12,8 +12,8 @@ from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.external_files import Folder
-from onnx2jax.frontends.onnx.tensors import Stored, decode, dtype_of, stored_tensors
-from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.onnx.tensors import Stored, bits_of, decode, dtype_of, stored_tensors
+from onnx2jax.frontends.source import Source, bytes_of
 from onnx2jax.graph.limits import check_expansion, check_nesting, check_node_count, element_count
 
 PARSE_ERRORS = (
@@ -34,12 +34,15 @@ def format_of(path: Path) -> str:
     )
 
 
-def read_bytes(data: bytes, path: Path | None) -> Source | None:
+def read_bytes(content: memoryview, path: Path | None) -> Source | None:
     try:
-        model = ModelProto.FromString(data)
+        model = ModelProto.FromString(bytes_of(content))
     except PARSE_ERRORS:
         return None
-    return _split(model, path) if model.HasField("graph") else None
+    if not model.HasField("graph"):
+        return None
+    content.release()  # Otherwise the file, the message and the arrays would all be held at once.
+    return _split(model, path)
 
 
 def read_text(text: str, path: Path | None) -> Source | None:
@@ -130,7 +133,7 @@ def _external_reader(path: Path | None) -> Callable[[TensorProto], np.ndarray]:
                 f"no files"
             )
         dtype = dtype_of(tensor.data_type)
-        bits = len(onnx.numpy_helper.from_array(np.zeros(8, dtype)).raw_data)
+        bits = bits_of(dtype)
         offset = int(entries.get("offset", 0))
         length = int(entries.get("length", -(-element_count(tensor.dims) * bits // 8)))
         if (file, offset, length) not in ranges:

@@ -33,6 +33,11 @@ def dtype_of(code: int) -> np.dtype:
     return helper.tensor_dtype_to_np_dtype(code)
 
 
+def bits_of(dtype: np.dtype) -> int:
+    """The width of an element in a file, which packs those of less than a byte."""
+    return len(numpy_helper.from_array(np.zeros(8, dtype)).raw_data)
+
+
 def stored_tensors(model: onnx.ModelProto) -> list[Stored]:
     """Every place that holds a tensor. The order must not change: a `Source`'s keys index it."""
     places = list(_in_graph(model.graph))

@@ -14,8 +14,9 @@ from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, num
 
 from onnx2jax.frontends.files import creating, replacing
 from onnx2jax.frontends.onnx.reader import PARSE_ERRORS, format_of
-from onnx2jax.frontends.onnx.tensors import Stored, decode, stored_tensors
+from onnx2jax.frontends.onnx.tensors import Stored, bits_of, decode, stored_tensors
 from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.wire import spliced
 
 MAX_INLINE_BYTES = 2**31 - 2**24
 """Protobuf refuses a message of 2 GiB, so a model near that size gets external data."""
@@ -23,9 +24,11 @@ MAX_INLINE_BYTES = 2**31 - 2**24
 _SMALL_BYTES = 1024  # Smaller tensors stay inline, where shape inference can read them.
 _PAGE = 4096  # ONNX recommends offsets that can be mapped into memory.
 
+_Contents = list[tuple[TensorProto, np.ndarray]]
+
 
 def write(source: Source, path: Path) -> None:
-    model, external = _assemble(source)
+    model, external, inline = _assemble(source)
     # The data gets a new name, since the old model needs the old data until it is replaced.
     old_data, name = _data_files(path), f"{path.name}.{secrets.token_hex(4)}.data"
     replaced, size = [path, *old_data], path.stat().st_size if old_data else 0
@@ -35,7 +38,19 @@ def write(source: Source, path: Path) -> None:
             with creating(path.with_name(name), replaced) as data:
                 for tensor, x in external:
                     _append(data, name, tensor, _raw_bytes(x))
-        stream.write(onnx.serialization.registry.get(format_of(path)).serialize_proto(model))
+        stream.writelines(_encoded(model, inline, format_of(path)))
+
+
+def _encoded(model: ModelProto, inline: _Contents, format: str) -> list[Any]:
+    """The file in pieces, with the `inline` tensors. In binary form they are not copied."""
+    mark, contents = secrets.token_bytes(16), {}
+    for index, (tensor, x) in enumerate(inline):
+        if format == "protobuf":
+            tensor.raw_data = key = b"%s%d" % (mark, index)
+            contents[key] = _raw_bytes(x)
+        else:
+            tensor.raw_data = bytes(_raw_bytes(x))
+    return spliced(onnx.serialization.registry.get(format).serialize_proto(model), mark, contents)
 
 
 def _remove_unused_data(path: Path, draft: Path, note: Any) -> None:
@@ -74,25 +89,28 @@ def _is_needed(data: str, path: Path, size: int) -> bool:
     return False
 
 
-def _assemble(source: Source) -> tuple[ModelProto, list[tuple[TensorProto, np.ndarray]]]:
-    """The model with its inline tensors put back, and the tensors that need external data."""
-    model, external = ModelProto.FromString(source.data), []
+def _assemble(source: Source) -> tuple[ModelProto, _Contents, _Contents]:
+    """The model with its small tensors put back, and the other tensors: external, and inline."""
+    model = ModelProto.FromString(source.data)
+    external: _Contents = []
+    inline: _Contents = []
     too_large = len(source.data) + sum(x.nbytes for x in source.tensors.values()) > MAX_INLINE_BYTES
     for index, place in enumerate(stored_tensors(model)):
         x = source.tensors[str(index)]
-        if isinstance(place, TensorProto) and (
-            place.data_location == TensorProto.EXTERNAL
-            or (too_large and place.HasField("raw_data") and x.nbytes >= _SMALL_BYTES)
-        ):
+        if not isinstance(place, TensorProto):
+            _store(place, x)
+        elif place.data_location == TensorProto.EXTERNAL:
             external.append((place, x))
+        elif place.HasField("raw_data") and x.nbytes >= _SMALL_BYTES:
+            (external if too_large else inline).append((place, x))
         else:
             _store(place, x)
-    return model, external
+    return model, external, inline
 
 
 def _store(place: Stored, x: np.ndarray) -> None:
     if isinstance(place, TensorProto) and place.HasField("raw_data"):
-        place.raw_data = _raw_bytes(x)
+        place.raw_data = bytes(_raw_bytes(x))
     elif x.dtype.kind == "T" or decode(place).tobytes() == x.tobytes():
         pass  # An unchanged tensor keeps its encoding.
     elif isinstance(place, AttributeProto):
@@ -103,14 +121,16 @@ def _store(place: Stored, x: np.ndarray) -> None:
         place.indices.CopyFrom(numpy_helper.from_array(indices, place.indices.name))
     else:
         place.ClearField(onnx.helper.tensor_dtype_to_field(place.data_type))  # type: ignore[arg-type]
-        place.raw_data = _raw_bytes(x)
+        place.raw_data = bytes(_raw_bytes(x))
 
 
-def _raw_bytes(x: np.ndarray) -> bytes:
-    return numpy_helper.from_array(x).raw_data
+def _raw_bytes(x: np.ndarray) -> memoryview:
+    if bits_of(x.dtype) == 8 * x.itemsize:
+        return np.ascontiguousarray(x).reshape(-1).view(np.uint8).data
+    return memoryview(numpy_helper.from_array(x).raw_data)
 
 
-def _append(stream: BinaryIO, name: str, tensor: TensorProto, data: bytes) -> None:
+def _append(stream: BinaryIO, name: str, tensor: TensorProto, data: memoryview) -> None:
     stream.write(bytes(-stream.tell() % _PAGE))
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")

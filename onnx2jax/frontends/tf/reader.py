@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from onnx2jax.errors import InputError, ModelError
-from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.source import Source, bytes_of
 from onnx2jax.frontends.tf import keras_files, live, protos, tensors
 from onnx2jax.frontends.tf.handlers import lookup_tables
 from onnx2jax.frontends.tf.loading import assets, initializers, saved_model
@@ -29,9 +29,9 @@ def saved_model_file(folder: Path) -> Path:
     )
 
 
-def read_bytes(data: bytes, path: Path | None) -> Source | None:
+def read_bytes(content: memoryview, path: Path | None) -> Source | None:
     """A Keras file, a binary GraphDef or a binary SavedModel."""
-    if (network := keras_files.load(data)) is not None:
+    if (network := keras_files.load(data := bytes_of(content))) is not None:
         if loaded := read_live(network):
             return loaded
         raise ModelError(f"this Keras file holds a {type(network).__name__}, which is no model")
@@ -60,7 +60,7 @@ def read_live(source: Any) -> Source | None:
 
 def read_for_training(source: Any, path: Path | None = None) -> Source:
     """A Keras model, in memory or as the bytes of its file, as it is called in training."""
-    network = keras_files.load(source) if isinstance(source, bytes) else source
+    network = keras_files.load(bytes_of(source)) if isinstance(source, memoryview) else source
     if live.is_keras(network) and (function := live.traced(network, training=True)):
         return _source("function", *function)
     raise InputError(

@@ -4,19 +4,19 @@ import json
 import zlib
 from pathlib import Path
 
-from onnx2jax.frontends.source import Source
+from onnx2jax.frontends.source import Source, bytes_of
 from onnx2jax.frontends.tflite import schema, tensors
 from onnx2jax.frontends.tflite.merged_fills import unmerged
 from onnx2jax.graph.limits import check_expansion
 
 
-def read_bytes(data: bytes, path: Path | None) -> Source | None:
+def read_bytes(content: memoryview, path: Path | None) -> Source | None:
     """A TFLite file as a source, or `None` for any other file.
 
     The source's `data` is the file with zeros in place of its constants, compressed. If fills were
     given copies, two more compressed parts follow: `copied_fills` as JSON, and `merged_file`.
     """
-    if not data.startswith(schema.IDENTIFIER, 4):
+    if not (data := bytes_of(content)).startswith(schema.IDENTIFIER, 4):
         return None
     blanked = bytearray(data)
     file = schema.parse(blanked)

@@ -4,6 +4,7 @@ import os
 import shutil
 
 import jax
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -50,6 +51,25 @@ def shifted(model):
 def test_untouched_model_saves_to_an_equal_proto(tmp_path, name):
     onnx2jax.convert(weights_everywhere(), outputs=["b"]).save(tmp_path / name)
     assert onnx.load(tmp_path / name) == weights_everywhere()
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "json"])
+def test_large_tensors_are_written_as_the_onnx_package_writes_them(tmp_path, suffix):
+    proto = parse(
+        """g (float[40] x, bool c) => (y) <float s = {0.5}> {
+            k = Constant<value = float[1] {0}>()  d = DequantizeLinear(q, s)  h = Cast<to = 1>(b)
+            y = If(c) <then_branch = a () => (t) { t = Sum(x, k, d, h) },
+                       else_branch = e () => (u) { u = LeakyRelu<alpha = 0.3>(w) }> }""",
+        q=np.clip(normal(41, 40) * 3, -7, 7).astype(ml_dtypes.int4),
+        b=normal(41, 40).astype(ml_dtypes.bfloat16),
+    )
+    nodes = proto.graph.node
+    nodes[0].attribute[0].t.CopyFrom(numpy_helper.from_array(normal(41, 40)))
+    nodes[-1].attribute[1].g.initializer.append(numpy_helper.from_array(normal(41, 40), "w"))
+    proto.MergeFromString(b"\xf9\x07" + bytes(8))  # A field that a later ONNX might add.
+    onnx.save(proto, tmp_path / f"theirs.{suffix}")
+    onnx2jax.convert(proto).save(tmp_path / f"ours.{suffix}")
+    assert len({(tmp_path / f"{name}.{suffix}").read_bytes() for name in ("ours", "theirs")}) == 1
 
 
 def test_float64_weights_lose_nothing_without_x64(tmp_path):

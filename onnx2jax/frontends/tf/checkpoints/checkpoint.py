@@ -17,10 +17,9 @@ from onnx2jax.frontends.tf.checkpoints.checksum import masked_crc
 from onnx2jax.frontends.tf.checkpoints.sorted_table import (
     read_table,
     table_bytes,
-    varint_bytes,
-    varints,
 )
 from onnx2jax.frontends.tf.protos import Message
+from onnx2jax.frontends.wire import varint_bytes, varints
 from onnx2jax.graph.dtypes import STRING
 
 INDEX, SHARDS = "variables/variables.index", "variables/variables.data-?????-of-?????"

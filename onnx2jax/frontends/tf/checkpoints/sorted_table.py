@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from onnx2jax.errors import needing_extra
 from onnx2jax.frontends.tf.checkpoints.checksum import masked_crc
+from onnx2jax.frontends.wire import varint_bytes, varints
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
@@ -52,32 +53,6 @@ def table_bytes(table: Mapping[bytes, bytes]) -> bytes:
     index = {max(table): add(table)}
     footer = add({}) + add(index)
     return data + footer.ljust(_FOOTER_SIZE - len(_MAGIC), b"\0") + _MAGIC
-
-
-def varint_bytes(*numbers: int) -> bytes:
-    data = bytearray()
-    for number in numbers:
-        while number >= 0x80:
-            data.append(number & 0x7F | 0x80)
-            number >>= 7
-        data.append(number)
-    return bytes(data)
-
-
-def varints(data: bytes, position: int, count: int) -> tuple[list[int], int]:
-    """`count` integers in protobuf's varint encoding, and the position after the last."""
-    numbers = []
-    for _ in range(count):
-        number = 0
-        for index, byte in enumerate(data[position : position + 10]):
-            number |= (byte & 0x7F) << 7 * index
-            if byte < 0x80:
-                break
-        else:
-            raise ValueError("a number in it has no end")
-        numbers.append(number)
-        position += index + 1
-    return numbers, position
 
 
 def _block(data: bytes, offset: int, size: int) -> bytes:

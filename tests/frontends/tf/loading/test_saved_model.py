@@ -12,7 +12,7 @@ import onnx2jax
 from onnx2jax.errors import InputError, ModelError, OperatorError
 from onnx2jax.frontends.tf.checkpoints.checkpoint import read_checkpoint
 from onnx2jax.frontends.tf.checkpoints.checksum import masked_crc
-from onnx2jax.frontends.tf.checkpoints.sorted_table import varint_bytes, varints
+from onnx2jax.frontends.wire import varint_bytes, varints
 from tests.frontends.test_formats import LFS_POINTER
 from tests.helpers.extras import import_or_skip
 from tests.helpers.tf_programs import Affine, assert_close, normal, saved, tf, traced, v1
