@@ -191,3 +191,16 @@ def test_exported_vision_models_share_a_program_in_each_bucket(kind, dynamo):
     x = torch.tensor(inputs[1], requires_grad=True)
     net(x).square().sum().backward()
     assert_close(jax.grad(lambda x: (model(x) ** 2).sum())(inputs[1]), x.grad.numpy(), 1e-4)
+
+
+@pytest.mark.parametrize("shrink", ["Conv<strides = [2]>(x, w)", "MaxPool<kernel_shape = [4]>(x)"])
+def test_an_axis_shorter_than_a_window_is_refused_as_at_its_exact_size(shrink):
+    text = f"""g (float[1, 1, n] x) => (y) {{
+        small = {shrink}  back = ConvTranspose<strides = [2]>(small, w)  y = ReduceSum(back) }}"""
+    proto, x = parse(text, w=normal(1, 1, 4)), normal(1, 1, 8)
+    for options in ({}, {"max_dims": {"n": 64}}):
+        with pytest.raises(Onnx2JaxError, match="4 entries, but an axis has only 3"):
+            convert(proto, **options)(x[..., :3])
+    padded = jax.jit(lambda n: convert(proto)(Padded(x, {2: n})))
+    assert np.isnan(padded(3)).all()
+    assert_close(padded(4), run_onnxruntime(proto, {"x": x[..., :4]}))

@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from typing import Any, TypedDict
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from onnx2jax.frontends.onnx.choices import check_choice
+from onnx2jax.jax_support.faults import require
+from onnx2jax.numerics.indices.ranges import is_ordered
 from onnx2jax.numerics.spatial.windows import Padding, same_padding, spans, split_padding
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -48,8 +51,11 @@ def place_window(
         at["padding"] = [_rounded_up(*a, *p) for a, p in zip(axes, at["padding"], strict=True)]
     for (size, span, _), pair in zip(axes, at["padding"], strict=True):
         padded = size + sum(pair)
-        if not jax.export.is_symbolic_dim(padded - span) and padded < span:
-            raise ValueError(f"its window covers {span} entries, but an axis has only {padded}")
+        message = f"its window covers {span} entries, but an axis has only {{}}"
+        if is_ordered(padded, span - 1):
+            raise ValueError(message.format(padded))
+        if not is_ordered(span, padded):  # The size is symbolic, and may be too small.
+            require(jnp.asarray(padded) >= span, message, padded)
     return at
 
 
