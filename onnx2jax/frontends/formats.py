@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -108,6 +109,8 @@ def _read_bytes(content: memoryview, path: Path | None, frontends: Sequence[Fron
         f"or as Unicode text. They may be truncated or corrupt; download or export it again"
     )
     text = decoded(data)
+    if not text and re.fullmatch(rb"[\s\x20-\xff]+", data[:_HEAD_BYTES]):
+        cause = "this is text in an encoding that is not Unicode; save it as UTF-8"
     for frontend in frontends if text else ():
         try:
             if loaded := frontend.read_text(text, path):

@@ -114,7 +114,7 @@ def test_truncated_text_names_its_format_and_line(tmp_path, format, name, messag
 
 
 def test_text_in_a_legacy_encoding_is_not_guessed_at():
-    with pytest.raises(Onnx2JaxError, match="Unicode text"):
+    with pytest.raises(Onnx2JaxError, match="not Unicode; save it as UTF-8"):
         onnx2jax.convert(GRAPH_DEF.encode("cp1252"))
 
 
