@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -102,6 +102,12 @@ class Executable:
                 "with with_params before making a frozen model or a Decoder, or use model.run"
             )
         return Executable(variant, stored)
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a frozen model cannot be stored; store the model, and freeze it again")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Executable":
+        return self
 
     def _is_exact_and_eager(self, feeds: Mapping[str, Any]) -> bool:
         """Whether values between stages have their true sizes, and no caller compiles the call."""

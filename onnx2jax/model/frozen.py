@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 from jax import Array
 
-from onnx2jax.errors import InputError
 from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.model import arguments, names
 from onnx2jax.model.executable import Executable, unwrapped
@@ -47,15 +46,6 @@ class Frozen:
 
     def find(self, glob: str) -> names.Found:
         return names.find(self._executable.graph, self._executable.blueprint.weights, glob)
-
-    def __reduce__(self) -> NoReturn:
-        raise InputError("a frozen model cannot be stored; store the model, and freeze it again")
-
-    def __copy__(self) -> "Frozen":
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Frozen":
-        return self
 
     def __repr__(self) -> str:
         return f"Frozen({len(jax.tree.leaves(self))} arrays)"

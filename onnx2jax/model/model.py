@@ -18,7 +18,7 @@ from onnx2jax.graph.dtypes import STRING, Types, canonical
 from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.graph.static import describe, is_traced
 from onnx2jax.jax_support.faults import is_collected, reported, watched
-from onnx2jax.jax_support.settings import current_settings, is_wide
+from onnx2jax.jax_support.settings import current_settings
 from onnx2jax.model import arguments, graph_options, lora, names, storage
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.executable import Executable, call, unwrapped
@@ -102,7 +102,8 @@ class Model:
         blueprint = self._blueprint
         if blueprint.options.dtype == "float64":
             check_x64()
-        prepared = blueprint.frozen.prepare(self._jax_weights())
+        self._weights = {name: _read_only(x) for name, x in self._weights.items()}
+        prepared = blueprint.frozen.prepare(self._weights)
         frozen = Frozen(Executable(blueprint, prepared=prepared))
         if is_traced(self._weights):
             return frozen
@@ -192,18 +193,6 @@ class Model:
         self.frozen()
         return self._executable()
 
-    def _jax_weights(self) -> dict[str, Array]:
-        """The weights as JAX arrays. A model then holds these in place of its NumPy leaves.
-
-        Otherwise a later write to such a leaf would change `params`, but not the prepared weights.
-        """
-        given = self._weights
-        with jax.core.eval_context():
-            arrays = {n: x if isinstance(x, Array) else jnp.array(x) for n, x in given.items()}
-        # A 64-bit leaf that JAX has narrowed stays, so that `save` has all its bits.
-        self._weights = given | {n: x for n, x in arrays.items() if not is_wide(given[n])}
-        return arrays
-
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Blueprint]:
         leaves, blueprint = self.tree_flatten()
         keys = map(jax.tree_util.DictKey, blueprint.leaves)
@@ -246,6 +235,14 @@ class Model:
 def parts_of(model: Model) -> tuple[Blueprint, dict[str, Any]]:
     """A model's blueprint and weights, for the package's own code."""
     return model._blueprint, model._weights
+
+
+def _read_only(x: Any) -> Any:
+    """The leaf, or a copy that nothing can write to, lest it differ from its prepared form."""
+    if isinstance(x, np.ndarray) and x.flags.writeable:
+        x = x.copy()
+        x.flags.writeable = False
+    return x
 
 
 def _as_weight(label: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import take_current_trace
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
@@ -38,6 +39,7 @@ class Preparer:
             return self._prepare(weights, None)
         # The result is kept, so it is computed outside the caller's jit and mesh.
         with _without_mesh(), jax.core.eval_context(), StatusLine("preparing weights").start():
+            weights = {name: jnp.asarray(x) for name, x in weights.items()}
             platform = next((d.platform for x in weights.values() for d in x.devices()), None)
             return self._prepare(weights, platform)
 

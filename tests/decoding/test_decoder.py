@@ -1,5 +1,7 @@
+import copy
 import functools
 import gc
+import pickle
 import weakref
 
 import jax
@@ -221,3 +223,10 @@ def test_other_stops_and_temperatures_trace_nothing():
     for rng in (jax.random.key(0), jax.random.PRNGKey(0)):
         assert (lm.generate([[1, 2]], 5, temperature=50, rng=rng) != greedy).any()
     assert len(traces) == before > 0
+
+
+def test_a_decoder_can_be_copied_but_not_pickled():
+    lm = onnx2jax.Decoder(onnx2jax.convert(language_models.with_concat()), 16)
+    assert jax.tree.structure(copy.deepcopy(lm)) == jax.tree.structure(lm)
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="store the model"):
+        pickle.dumps(lm)

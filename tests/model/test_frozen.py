@@ -119,6 +119,13 @@ def test_params_are_what_a_call_uses_though_a_numpy_leaf_is_overwritten():
     assert_close([model(x), model.apply(model.params, x)], [before, before])
 
 
+def test_a_snapshot_on_the_host_survives_a_call_and_a_donation():
+    snapshot, x = jax.device_get(onnx2jax.convert(small_network())), normal(2, 3)
+    before = snapshot(x)
+    jax.jit(lambda m: jax.tree.map(jnp.negative, m), donate_argnums=0)(snapshot)
+    assert_close([snapshot(x), snapshot.apply(snapshot.params, x)], [before, before])
+
+
 def test_only_the_model_lets_a_call_replace_a_weight():
     proto = parse("g (float[2] x, float[2] w) => (y) { n = Neg(w)  y = Mul(x, n) }", w=f32([1, 2]))
     model = onnx2jax.convert(proto)

@@ -7,7 +7,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import Padded
-from onnx2jax.passes import freeze
+from onnx2jax.model import preparer
 from tests.helpers.onnx_models import assert_close, assert_matches, normal, parse
 
 W = normal(512, 520) / 20
@@ -66,7 +66,7 @@ def test_a_wrong_width_is_an_error():
     ],
 )
 def test_only_a_small_model_holds_a_second_layout(call, limit, is_copied, monkeypatch):
-    monkeypatch.setattr(freeze, "MAX_COPIED", limit)
+    monkeypatch.setattr(preparer, "MAX_COPIED", limit)
     jax.clear_caches()  # Models of one structure share their programs.
     model = onnx2jax.convert(layer(call))
     (kept,) = jax.tree.leaves(model.frozen())
