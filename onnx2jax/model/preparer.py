@@ -53,7 +53,7 @@ class Preparer:
 
 
 def _derive(early: Graph, setup: Setup, weights: Weights, platform: str | None) -> Any:
-    """The arrays that are no weights as they came, where each result is found, and the faults."""
+    """Computes `early`. Gives the place of each result, the newly made arrays, and the faults."""
 
     @watched
     def run() -> tuple[_Places, list[jax.Array]]:
