@@ -1,4 +1,4 @@
-"""Times onnx2jax beside other runtimes, with default settings on every side, and prints ratios."""
+"""Times onnx2jax beside other runtimes on a CPU, each with its defaults, and prints ratios."""
 
 import argparse
 import importlib
@@ -14,7 +14,6 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"{SECTIONS} by default, or {OPTIONAL}")
     parser.add_argument("-k", nargs="+", default=[""], help="only rows whose name has one of these")
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--offline", action="store_true", help="leave out the published models")
     parser.add_argument("--models", nargs="+", type=Path, default=[], help="language models")
     parser.add_argument("--seconds", type=float, default=2, help="to time each side of each row")
@@ -23,11 +22,8 @@ def main():
         parser.error(f"unknown sections {sorted(unknown)}")
     args.selects = lambda name: any(part in name for part in args.k)
 
-    device = jax.devices(args.device)[0]
-    print(f"JAX {jax.__version__} on {device.device_kind}")
-    # PyTorch multiplies in full float32 on a GPU, where JAX's default would be TF32.
-    precision = "highest" if args.device == "gpu" else None
-    with jax.default_device(device), jax.default_matmul_precision(precision):
+    print(f"JAX {jax.__version__}")
+    with jax.default_device(jax.devices("cpu")[0]):
         for section in args.sections or SECTIONS:
             print(f"\n## {section}\n")
             importlib.import_module(f"benchmarks.{section}").run(args)

@@ -22,8 +22,8 @@ def pytorch_gradient(function, weights, x):
 
 
 def run(args):
-    peers, ratios = ["PyTorch", "torch.compile"][: 1 + (args.device == "gpu")], []
-    report.race_header(peers, "First call, s")
+    ratios = []
+    report.race_header(["PyTorch"], "First call, s")
     for name, work in GRADIENTS.items():
         if not args.selects(name):
             continue
@@ -32,16 +32,11 @@ def run(args):
         )
         first = timing.seconds(ours)
 
-        network, x = networks.on_device(work, args.device)
+        network, x = networks.on_device(work, "cpu")
         weights = dict(network.named_parameters())
-        functions = {p: network if p == "PyTorch" else torch.compile(network) for p in peers}
-        others = {
-            p: partial(pytorch_gradient, f, list(weights.values()), x) for p, f in functions.items()
-        }
+        theirs = partial(pytorch_gradient, network, list(weights.values()), x)
         found = ours()
-        for other in others.values():
-            got = np.concatenate([np.ravel(found[key]) for key in weights])
-            want = np.concatenate([g.cpu().numpy().ravel() for g in other()])
-            report.agree(name, got, want, work.tolerance)
-        ratios.append(report.race(name, ours, others, args.seconds, f"{first:.1f}"))
+        got = np.concatenate([np.ravel(found[key]) for key in weights])
+        report.agree(name, got, np.concatenate([*map(np.ravel, theirs())]), work.tolerance)
+        ratios.append(report.race(name, ours, {"PyTorch": theirs}, args.seconds, f"{first:.1f}"))
     report.summary(ratios)

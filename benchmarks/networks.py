@@ -153,9 +153,7 @@ def build(name):
 
 
 def on_device(work, device):
-    """A workload's network and input, computing in full float32 as the JAX side does."""
-    torch.backends.cudnn.allow_tf32 = False
-    device = "cuda" if device == "gpu" else "cpu"
+    """A workload's network and input."""
     return build(work.model).to(device), torch.tensor(work.feeds["sample"], device=device)
 
 

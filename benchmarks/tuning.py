@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import onnx2jax
-from benchmarks import networks, published, report
+from benchmarks import published, report
 from benchmarks.workloads import exported, floats, prompts
 from onnx2jax.tools import timing
 
@@ -33,20 +33,18 @@ def step(model, state, feeds):
     return optax.apply_updates(model.params, changes), state, gradient
 
 
-def adapted_in_both(path, device):
+def adapted_in_both(path):
     """The model, PyTorch's, and its adapters under our names. All layers' products are adapted."""
     folder = published.hub_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    network, model, layers = network.requires_grad_(False).to(device), onnx2jax.convert(path), {}
+    network, model, layers = network.requires_grad_(False), onnx2jax.convert(path), {}
     for name, layer in network.named_modules():
         node = re.sub(r"\.(?!\d)", "/", name)
         if name.endswith("_proj"):
             layers |= dict.fromkeys(model.find(f"*{node}/MatMul").weights, layer)
     model = model.with_lora(list(layers), rank=8, rng=jax.random.key(0))
     params = {name: x + floats(*x.shape) / 100 for name, x in model.params.items()}
-    theirs = {
-        n: torch.tensor(np.array(x), device=device).requires_grad_() for n, x in params.items()
-    }
+    theirs = {n: torch.tensor(np.array(x)).requires_grad_() for n, x in params.items()}
     for name, layer in layers.items():
         a, b = theirs[f"{name}.lora_A"], theirs[f"{name}.lora_B"]
         layer.register_forward_hook(lambda _, x, y, a=a, b=b: y + x[0] @ a.T @ b.T)
@@ -54,16 +52,16 @@ def adapted_in_both(path, device):
 
 
 def race_lora(path, args):
-    model, network, adapters = adapted_in_both(path, args.device)
+    model, network, adapters = adapted_in_both(path)
     optimizer = torch.optim.Adam(adapters.values(), 1e-4)
     feeds = prompts(model, 4, 128)
-    ids = torch.tensor(feeds["input_ids"], device=args.device)
+    ids = torch.tensor(feeds["input_ids"])
 
     def theirs():
         optimizer.zero_grad()
         network(ids, labels=ids, use_cache=False).loss.backward()
         optimizer.step()
-        return networks.finished([x.grad for x in adapters.values()])
+        return [x.grad for x in adapters.values()]
 
     ours = partial(step, model, OPTIMIZER.init(model.params), jax.device_put(feeds))
     first = timing.seconds(ours)
