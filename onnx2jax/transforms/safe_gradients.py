@@ -8,6 +8,7 @@ product is replaced by one that zero absorbs. Nothing changes where both factors
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from onnx2jax.jax_support.absorbing import absorbing_divide, absorbing_multiply
-from onnx2jax.jax_support.equations import bind, inner_jaxprs, operands_of, result_type, variables
+from onnx2jax.jax_support.equations import bind, result_type
 from onnx2jax.jax_support.expansion import jvp_of_some
 from onnx2jax.jax_support.kernel import dimension_numbers, kernel_p
 from onnx2jax.jax_support.linear_choice import linear_choice
@@ -34,6 +35,7 @@ from onnx2jax.transforms.jaxprs import (
     trace,
     with_rules,
 )
+from onnx2jax.transforms.non_finite import data_in, telling_in
 
 
 def guarded(function: Closure, rules: Rules, *args: Any, whole: Code | None = None) -> Any:
@@ -94,11 +96,15 @@ _ABSORBING: Rules = {
 }
 """The rules for the linear part."""
 
+_ANALYSED: WeakKeyDictionary[Code, tuple[set[Var], set[Var]]] = WeakKeyDictionary()
+"""Every piece of a function asks about the whole."""
+
 
 def _careful_rules(code: Code, rules: Rules) -> Rules:
     """`rules`, and more for the slopes that `_ABSORBING` alone would not keep from being NaN."""
-    data = set(code.inputs)
-    _spread_data(code, data)
+    if code not in _ANALYSED:
+        _ANALYSED[code] = data_in(code), telling_in(code)
+    data, telling = _ANALYSED[code]
 
     def product(eqn: JaxprEqn, *args: Array) -> Any:
         is_guarded = eqn.primitive is kernel_p and eqn.params["call"].kernel.guards_first
@@ -106,7 +112,7 @@ def _careful_rules(code: Code, rules: Rules) -> Rules:
         risky = {i for i, x in factors if isinstance(x, Var) and x in data}
         is_bilinear = eqn.primitive is not kernel_p or eqn.params["call"].kernel.is_bilinear
         if risky and is_bilinear and is_inexact(result_type(eqn)):
-            return _guarded_product(eqn, risky, args)
+            return _guarded_product(eqn, risky, eqn.outvars[0] in telling, *args)
         return bind(eqn, *args)
 
     products = primitives.dot_general_p, primitives.conv_general_dilated_p, kernel_p
@@ -123,25 +129,11 @@ def _careful_rules(code: Code, rules: Rules) -> Rules:
     }
 
 
-def _spread_data(code: Code, data: set[Var]) -> None:
-    """Adds the variables that depend on `data`. Unlike weights, data may not be finite."""
-    for eqn in code.eqns:
-        if data.isdisjoint(variables(eqn.invars)):
-            continue
-        data.update(eqn.outvars)
-        for jaxpr in inner_jaxprs(eqn):
-            inner = Closure.of(jaxpr).code
-            # What a loop carries may come from any of its operands.
-            is_loop = eqn.primitive in (primitives.scan_p, primitives.while_p)
-            carried = {atom.aval for atom in inner.outputs if is_loop}
-            for var, atom in operands_of(eqn, jaxpr).items():
-                if var.aval in carried or (isinstance(atom, Var) and atom in data):
-                    data.add(var)
-            _spread_data(inner, data)
+def _guarded_product(eqn: JaxprEqn, risky: set[int], is_telling: bool, *args: Array) -> Any:
+    """A product where NaN or infinity in a `risky` factor spoils only slopes of used results.
 
-
-def _guarded_product(eqn: JaxprEqn, risky: set[int], args: Sequence[Array]) -> Any:
-    """A product where NaN or infinity in a `risky` factor spoils only slopes of used results."""
+    The slopes leave such entries out. Unless the result `is_telling`, they are then spoilt again.
+    """
     product = partial(bind, eqn)
     guarded_product = jax.custom_jvp(product)
 
@@ -154,12 +146,20 @@ def _guarded_product(eqn: JaxprEqn, risky: set[int], args: Sequence[Array]) -> A
         y, slopes = guarded_product(*primals), []
         for side in cleaned:
             finite = [_finite(x) if i == side else x for i, x in enumerate(primals)]
-            slope = jvp_of_some(product, finite, {1 - side: moving.pop(1 - side)})[1]
-            slopes.append(jax.tree.map(partial(_spoilt, eqn, side, primals[side]), y, slope))
-        slopes += [jvp_of_some(product, primals, moving)[1]] if moving else []
+            slope = _slope(eqn, finite, {1 - side: moving.pop(1 - side)})
+            spoilt = partial(_spoilt, eqn, side, primals[side])
+            slopes.append(slope if is_telling else jax.tree.map(spoilt, y, slope))
+        slopes += [_slope(eqn, primals, moving)] if moving else []
         return y, jax.tree.map(lambda *terms: reduce(lax.add, terms), *slopes)
 
     return guarded_product(*args)
+
+
+def _slope(eqn: JaxprEqn, factors: Sequence[Array], tangents: dict[int, Array]) -> Any:
+    """A product's tangent, for that of one factor."""
+    if eqn.primitive is kernel_p:  # It may have another form for derivatives.
+        return jvp_of_some(partial(bind, eqn), factors, tangents)[1]
+    return bind(eqn, *(tangents.get(i, x) for i, x in enumerate(factors)))
 
 
 def _finite(x: Array) -> Array:
