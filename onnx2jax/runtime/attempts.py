@@ -1,10 +1,16 @@
-"""The ways in which a stage tries a node: as it is, with a guess, or with a count as a size."""
+"""The ways in which a stage tries a node: as it is, as a repeat, with a guess, or with a count."""
 
 import contextlib
+from collections.abc import Hashable
 
-from onnx2jax.errors import OperatorError
+import jax
+
+from onnx2jax.errors import OperatorError, printable
 from onnx2jax.graph import static
+from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.rewriter import rule_of
+from onnx2jax.graph.static import Value
+from onnx2jax.jax_support import faults
 from onnx2jax.runtime.context import Context, Pause, values_of
 from onnx2jax.runtime.interpreter import evaluate
 from onnx2jax.sizes.bounded_stage import CHEAP
@@ -27,13 +33,17 @@ def attempt(ctx: Context) -> Pause | None:
 
 def attempt_guessing(sizes: Sizes, ctx: Context) -> Pause | None:
     """`attempt`, under the first guess about sizes that the node needs. The call checks it."""
+    if _repeats(ctx):
+        return None
     try:
         return attempt(ctx)
     except OperatorError:
         if ctx.node.subgraphs or rule_of(ctx.node).foreign:
             raise
         inputs = values_of(ctx.node.reads, ctx.env)
-        for guess in filter(None, guesses(sizes, list(inputs.values()))):
+        for guess in guesses(sizes, list(inputs.values())):
+            if all(old == new for old, new in guess.items()):
+                continue
             env = ctx.env | {key: assuming(guess, x) for key, x in inputs.items()}
             with contextlib.suppress(OperatorError):
                 pause = attempt(ctx.replace(env=env))
@@ -41,6 +51,34 @@ def attempt_guessing(sizes: Sizes, ctx: Context) -> Pause | None:
                 sizes.zeros += [old - new for old, new in guess.items()]
                 return pause
         raise
+
+
+def _repeats(ctx: Context) -> bool:
+    """Gives the node the results of an earlier one that made the same indices or mask, if any did.
+
+    Each `x[mask]` counts the mask anew. This way the counts have one symbol, and need no guess.
+    """
+    node, rule = ctx.node, rule_of(ctx.node)
+    inputs = [ctx.env[name] for name in node.reads]
+    may_differ = rule.foreign or (rule.takes_context and not rule.sized) or node.subgraphs
+    if may_differ or node.bound is not None or all(map(static.is_static, inputs)):
+        return False
+    names = [name and _identity(ctx.env[name]) for name in node.inputs]
+    if (first := ctx.env.setdefault((rule, node.settings, *names), node)) is node:
+        return False
+    results: list[Value] = [ctx.env.get(name) for name in first.writes]
+    if not all(isinstance(x, jax.Array) and (is_integer(x) or x.dtype == bool) for x in results):
+        return False
+    if any(fault.place == printable(first) for fault in faults.so_far()):
+        return False  # A fault spoils only the results of the node that reports it.
+    ctx.env.update(zip(node.writes, results, strict=True))
+    return True
+
+
+def _identity(x: Value) -> Hashable:
+    if static.is_static(x) and x.size <= static.SMALL:
+        return static.type_of(x), x.shape, repr(x.tolist())
+    return id(x)
 
 
 def is_countable(sizes: Sizes, ctx: Context) -> bool:

@@ -21,6 +21,7 @@ from onnx2jax.sizes.padded import Padded
 from onnx2jax.sizes.padder import Padder, Unbounded
 from onnx2jax.sizes.symbols import Bound, Sizes, Sum, indices_in, is_bounded
 from onnx2jax.transforms.jaxprs import Closure, trace
+from onnx2jax.transforms.shared_indices import with_shared_indices
 
 CHEAP = 2**16
 """Working on this many entries in vain costs less than ending a stage to read a size."""
@@ -59,7 +60,7 @@ def bounded(
         sizes = Sizes(bounds, scope, least, extents.bounds, may_guess)
         types = jax.tree.map(partial(_type_of, sizes), inputs, is_leaf=_is_sized)
         try:
-            return sizes, trace(partial(stage, sizes), *types)
+            return sizes, with_shared_indices(trace(partial(stage, sizes), *types))
         except OperatorError as error:
             return Refusal(str(error))
 
@@ -69,9 +70,10 @@ def bounded(
         if counts and not _is_cheap(*traced, len(bounds)):
             return Refusal("a size that depends on data is better read")
         try:
-            return trace(partial(_evaluate, *traced, finish), *inputs, extents)
+            fixed = trace(partial(_evaluate, *traced, finish), *inputs, extents)
         except Unbounded as error:
             return Refusal(str(error))
+        return with_shared_indices(Closure(fixed.captured, fixed.code.pruned()))
 
     def chosen() -> tuple[Bounds, Closure | Refusal]:
         attempts: list[tuple[Bounds, Any]] = []

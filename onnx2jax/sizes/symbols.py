@@ -111,20 +111,20 @@ class Sizes:
             return sizes[_index(name)] - (self.bounds[_index(name)].low - 1)
 
         extremes = {"max": xp.maximum, "min": xp.minimum}
-        return _evaluate(_parsed(str(dim)), variable, int, {**_EXACT, **extremes})
+        return _evaluate(_parsed(_text(dim)), variable, int, {**_EXACT, **extremes})
 
     def range(self, dim: Dim) -> tuple[Dim, Dim]:
         """The least and the most that `dim` can be."""
         if not is_bounded(dim):
             return dim, dim
-        if str(dim) not in self._ranges:
-            self._ranges[str(dim)] = self._find_range(str(dim))
-        return self._ranges[str(dim)]
+        if (text := _text(dim)) not in self._ranges:
+            self._ranges[text] = self._find_range(text)
+        return self._ranges[text]
 
     def capacity(self, dim: Dim) -> Dim:
         if not is_bounded(dim):
             return dim
-        if (text := str(dim)) not in self._capacities:
+        if (text := _text(dim)) not in self._capacities:
             own = (b.capacity for i, b in enumerate(self.bounds) if b.capacity and self._is(dim, i))
             self._capacities[text] = max_dim(self.range(dim)[1], max([1, *own]))
         return self._capacities[text]
@@ -167,13 +167,28 @@ class Sizes:
 
 def is_bounded(dim: Dim | str) -> bool:
     """Whether a size depends on a bounded one."""
+    if type(dim) is int:
+        return False
     is_symbolic = isinstance(dim, str) or jax.export.is_symbolic_dim(dim)
-    return is_symbolic and bool(_OURS.search(str(dim)))
+    return is_symbolic and bool(_OURS.search(_text(dim)))
+
+
+def _text(dim: Dim | str) -> str:
+    """`str(dim)`, which JAX works out anew each time."""
+    return _text_of(id(dim), dim)
+
+
+@functools.lru_cache(maxsize=4096)
+def _text_of(identity: int, dim: Dim | str) -> str:
+    return str(dim)  # With the identity in the key, the cache never asks JAX to compare sizes.
 
 
 def indices_in(dims: Any) -> list[int]:
     """The numbers of the bounded sizes that occur in a size, or in a collection of sizes."""
-    return list(map(_index, _OURS.findall(str(dims))))
+    if isinstance(dims, list | tuple):
+        return [index for dim in dims if type(dim) is not int for index in indices_in(dim)]
+    text = _text(dims) if jax.export.is_symbolic_dim(dims) else str(dims)
+    return list(map(_index, _OURS.findall(text)))
 
 
 def _name(index: int) -> str:

@@ -122,6 +122,24 @@ def test_a_count_that_breaks_a_guess_is_read():
     assert not seen
 
 
+def test_counts_of_one_mask_are_known_to_be_equal():
+    proto = parse("""g (float[n] x) => (y) <float zero = {0}> {
+        a = Greater(x, zero)  b = Greater(x, zero)  c = Less(x, zero)
+        p = Compress(x, a)  q = Compress(x, b)  r = Compress(x, c)
+        products = Mul(p, q)  both = Concat<axis = 0>(products, r)  y = ReduceSum(both) }""")
+    inputs = [normal(17), normal(30), abs(normal(20)), -abs(normal(32))]
+    assert compiled_for(proto, convert(proto, max_dims={"n": 512}), inputs) == 1
+
+
+def test_a_repeated_node_spoils_its_own_result():
+    text = """g (float[n] x, int32[1] k) => (y, u, v) { y = Reshape(x, s)
+        a = Div(k, k)  b = Div(k, k)  u = Cast<to = 1>(a)  v = Cast<to = 1>(b) }"""
+    model = convert(parse(text, s=i64([-1, 2])))
+    call = jax.jit(lambda n, k: model(Padded(normal(8), {0: n}), k)[1:])
+    assert_close(call(4, np.int32([3])), [f32([1])] * 2)
+    assert np.isnan(call(4, np.int32([0]))).all()
+
+
 def test_a_count_that_sizes_much_work_gets_a_bucket():
     proto = parse("""g (float[n] x) => (y) <float zero = {0}, int64[1] one = {1}> {
         mask = Greater(x, zero)  kept = Compress(x, mask)  rows = Unsqueeze(kept, one)

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 
 from onnx2jax.jax_support.equations import ELEMENTWISE, bind, result_type, shapes_of
 from onnx2jax.sizes.padder import Padder, Shape, Unbounded, padded_along, rule
-from onnx2jax.sizes.symbols import is_bounded
+from onnx2jax.sizes.symbols import indices_in, is_bounded
 
 
 @rule(" ".join(ELEMENTWISE))
@@ -32,7 +32,8 @@ def _with_shape(padder: Padder, eqn: JaxprEqn, *args: Array) -> Array:
 @rule("dim_as_value")
 def _size(padder: Padder, eqn: JaxprEqn) -> Array:
     dtype = result_type(eqn).dtype  # A multiple of a size may need all 64 bits.
-    true = {index: size.astype(dtype) for index, size in padder.true.items()}
+    used = indices_in(eqn.params["dim"])
+    true = {index: size.astype(dtype) for index, size in padder.true.items() if index in used}
     return replace(padder, true=true).size(eqn.params["dim"])
 
 
