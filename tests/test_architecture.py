@@ -83,8 +83,9 @@ def test_a_format_is_known_only_to_its_frontend(format):
     assert [m for m in importers(format) if not is_in(m, *allowed)] == []
 
 
-def test_a_platform_plugs_in_at_one_place():
-    outside = [m for m in importers("numerics.cpu") if not is_in(m, "numerics.cpu")]
+@pytest.mark.parametrize("platform", ["numerics.cpu", "numerics.gpu"])
+def test_a_platform_plugs_in_at_one_place(platform):
+    outside = [m for m in importers(platform) if not is_in(m, platform)]
     assert outside == ["numerics.__init__"]
 
 

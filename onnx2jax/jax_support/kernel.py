@@ -1,10 +1,11 @@
 """Operations that stay one named call in a jaxpr, until a platform lowers them its own way."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import mlir
@@ -100,8 +101,20 @@ def _on_platform(platform: str, *leaves: Array, call: Call) -> list[Array]:
     return call.by(call.kernel._lowered.get(platform, call.kernel.plain), *leaves)
 
 
+def _inlined(*leaves: Array, call: Call) -> list[Array]:
+    return call.by(call.kernel.inlined, *leaves)
+
+
+def _batch(leaves: Sequence[Array], axes: Sequence[Any], *, call: Call) -> list[Array]:
+    """A batch for shared packed weights is more rows, and their number decides the form."""
+    if call.kernel.is_packed and all(axis is None for axis in axes[1:]):
+        return kernel_p.bind(jnp.moveaxis(leaves[0], axes[0], 0), *leaves[1:], call=call)
+    return jax.vmap(partial(_inlined, call=call), tuple(axes))(*leaves)
+
+
 kernel_p = Primitive("kernel")
-define_by_expansion(kernel_p, _plain, lambda *leaves, call: call.by(call.kernel.inlined, *leaves))
+define_by_expansion(kernel_p, _plain, _inlined)
+compat.define_batching(kernel_p, _batch)
 
 _BARRIER, _FIRM_BARRIER = Kernel("materialized", list), Kernel("materialized", list)
 _BARRIER.register("cpu", lax.optimization_barrier)

@@ -1,3 +1,3 @@
 """Mathematics in plain JAX, shared by the frontends. It knows no graph and no format."""
 
-from onnx2jax.numerics import cpu  # noqa: F401  (It registers a CPU's forms of the kernels.)
+from onnx2jax.numerics import cpu, gpu  # noqa: F401  (They register their forms of the kernels.)

@@ -1,5 +1,6 @@
 """Products with a matrix of weights, which may be stored transposed."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +45,11 @@ class Matrix:
 
 def is_large(w: Array) -> bool:
     return w.dtype == jnp.float32 and isinstance(w.size, int) and w.size >= LARGE_MATRIX
+
+
+def has_at_most(rows: int, x: Array) -> bool:
+    count = math.prod(x.shape[:-1])
+    return isinstance(count, int) and count <= rows
 
 
 def as_factor(w: Array, transposed: Any = False) -> Array | Matrix:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_checkpoint
-from onnx2jax.numerics.dense import TRANSPOSED_PRODUCT, WIDENING_PRODUCT, Matrix
+from onnx2jax.numerics.dense import TRANSPOSED_PRODUCT, WIDENING_PRODUCT, Matrix, has_at_most
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.preparation import ADAPTERS
 from onnx2jax.numerics.quantized.bits import in_groups
@@ -24,11 +24,6 @@ DECODED_PER_ROW = 4
 
 UNROLLED = 32
 """The most terms in one elementwise sum."""
-
-
-def has_at_most(rows: int, x: Array) -> bool:
-    count = math.prod(x.shape[:-1])
-    return isinstance(count, int) and count <= rows
 
 
 def transposed_product(x: Array, w: Array, **_: Any) -> Array:
@@ -52,8 +47,12 @@ def _transposed(w: Matrix, may_copy: bool) -> Matrix:
 
 def _packed_product(x: Array, w: Packed) -> Array:
     if has_at_most(DECODED_PER_ROW, x) and w.groups is None:
-        return firm_checkpoint(_by_parts, x, w)
-    return PACKED_PRODUCT.plain(x, w)
+        return firm_checkpoint(_by_parts, x, w.turned())
+    return _by_decoding(x, w)
+
+
+def _by_decoding(x: Array, w: Packed) -> Array:
+    return PACKED_PRODUCT.plain(x, w.turned())
 
 
 def _by_parts(x: Array, w: Packed) -> Array:
@@ -76,6 +75,7 @@ def _by_parts(x: Array, w: Packed) -> Array:
 
 TRANSPOSED_PRODUCT.register("cpu", transposed_product, transformable=TRANSPOSED_PRODUCT.plain)
 WIDENING_PRODUCT.register("cpu", WIDENING_PRODUCT.plain, transformable=_widening_product)
-PACKED_PRODUCT.register("cpu", _packed_product, transformable=PACKED_PRODUCT.plain)
+PACKED_PRODUCT.register("cpu", _packed_product, transformable=_by_decoding)
 MIXING.register("cpu", lax.dot_general)
 ADAPTERS["cpu", Matrix] = _transposed
+ADAPTERS["cpu", Packed] = lambda w, _: w.turned()

@@ -1,6 +1,6 @@
 """Matrices that stay in a few bits for each entry, with a scale for each block of rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,14 +21,15 @@ from onnx2jax.numerics.quantized.bits import in_groups, regroup
 class Packed:
     """A `[K, N]` matrix whose entries are `(code - zero) * scale`, or `values[code] * scale`."""
 
-    words: Array  # int32 [blocks, words, N]. Each holds the signed codes of consecutive rows.
-    scales: Array  # [blocks, N], as are the zeros.
+    words: Array  # int32 [N, blocks, words]. Each holds the signed codes of consecutive rows.
+    scales: Array  # [N, blocks], as are the zeros.
     zeros: Array | None
     groups: Array | None  # Each row's index into the scales, if rows are not in order.
     shape: tuple[int, int] = field(metadata={"static": True})
     bits: int = field(metadata={"static": True})
     block: int = field(metadata={"static": True})
     values: tuple[float, ...] | None = field(default=None, metadata={"static": True})
+    is_turned: bool = field(default=False, metadata={"static": True})  # N is the last axis.
 
     @property
     def dtype(self) -> np.dtype:
@@ -41,17 +42,30 @@ class Packed:
             return code.astype(jnp.float32)
         return jnp.take(np.array(self.values, "f4"), code + len(self.values) // 2, mode="clip")
 
+    def turned(self, is_turned: bool = True) -> "Packed":
+        """The same matrix, with N as the last axis of its arrays or as the first."""
+        if is_turned == self.is_turned:
+            return self
+        move = partial(jnp.moveaxis, source=-self.is_turned, destination=-is_turned)
+        words, scales, zeros = jax.tree.map(move, (self.words, self.scales, self.zeros))
+        return replace(self, words=words, scales=scales, zeros=zeros, is_turned=is_turned)
+
     def decoded(self) -> Array:
-        places = jnp.arange(32 // self.bits, dtype=jnp.int32)[:, None]
-        w = lax.collapse(self.code(self.words[:, :, None], places), 1, 3)[:, : self.block]
+        axis = 0 if self.is_turned else 1  # That of the blocks.
+        words = jnp.expand_dims(self.words, axis + 2)
+        places = jnp.arange(32 // self.bits, dtype=jnp.int32).reshape(-1, *[1] * self.is_turned)
+        w = lax.collapse(self.code(words, places), axis + 1, axis + 3)
+        w = lax.slice_in_dim(w, 0, self.block, axis=axis + 1)
 
         def spread(x: Array) -> Array:
             if self.groups is None:
-                return widened(x[:, None])
-            return widened(jnp.take(x, in_groups(self.groups, len(x), self.block), 0, mode="clip"))
+                return widened(jnp.expand_dims(x, axis + 1))
+            groups = in_groups(self.groups, x.shape[axis], self.block)
+            return widened(jnp.take(x, groups, axis, mode="clip"))
 
         w = w if self.zeros is None else w - spread(self.zeros)
-        return lax.collapse(w * spread(self.scales), 0, 2)[: self.shape[0]]
+        w = lax.collapse(w * spread(self.scales), axis, axis + 2)
+        return (w if self.is_turned else w.T)[: self.shape[0]]
 
 
 def packed(
@@ -76,11 +90,11 @@ def packed(
         bits = wider
     signs = np.uint8(sum(1 << place for place in range(bits - 1, 8, bits)))
     words = in_groups(data ^ signs, -(-data.shape[2] // 4), 4)
-    words = lax.bitcast_convert_type(words, jnp.int32).transpose(1, 2, 0)
+    words = lax.bitcast_convert_type(words, jnp.int32)
     if zeros is not None:
         is_whole = jnp.issubdtype(zeros.dtype, jnp.integer)
-        zeros = (zeros.astype(jnp.float32).T - 2 ** (bits - 1)).astype("i1" if is_whole else "f4")
-    return Packed(words, scales.T, zeros, groups, (rows, len(data)), bits, block, values)
+        zeros = (zeros.astype(jnp.float32) - 2 ** (bits - 1)).astype("i1" if is_whole else "f4")
+    return Packed(words, scales, zeros, groups, (rows, len(data)), bits, block, values)
 
 
 def product(x: Array, w: Array | Matrix | Packed) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
+from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT
 from tests.helpers.onnx_models import assert_close, assert_matches, normal, parse, single_node
 
 K, N = 200, 24
@@ -73,3 +74,21 @@ def test_neither_a_loop_nor_a_gradient_keeps_the_layers_decoded(rows):
     for function in (loop, jax.grad(lambda x, layers: network(x, layers).sum())):
         memory = jax.jit(function).lower(feeds["x0"], layers).compile().memory_analysis()
         assert memory.temp_size_in_bytes < 3 * 4 * 512**2
+
+
+@pytest.mark.parametrize("rows", [(), (2, 3)])
+@pytest.mark.parametrize(
+    ("bits", "block", "has_zeros"), [(4, 32, 0), (4, 128, 1), (8, 16, 1), (2, 16, 1)]
+)
+def test_the_form_for_a_gpu_in_either_layout(bits, block, has_zeros, rows, monkeypatch):
+    monkeypatch.setitem(PACKED_PRODUCT._lowered, "cpu", PACKED_PRODUCT._lowered["cuda"])
+    proto, feeds = nbits(bits, block, has_zeros, rows)
+    model = assert_matches(proto, feeds, tolerance=1e-4)
+    assert_close(jax.jit(model.apply)(model.params, feeds), model(feeds), 1e-5)
+
+
+def test_a_batch_is_more_rows_of_one_product():
+    proto, feeds = nbits(4, 32, True, (2,))
+    model, batch = assert_matches(proto, feeds, tolerance=1e-4).frozen(), normal(2, 3, K)
+    assert_close(jax.vmap(model, 1)(batch), np.stack([*map(model, batch.swapaxes(0, 1))]), 1e-5)
+    assert "packed_product" in str(jax.make_jaxpr(jax.vmap(model, 1))(batch))

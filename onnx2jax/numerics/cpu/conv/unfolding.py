@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.numerics.cpu.conv.groups import accumulator, grouped_product
-from onnx2jax.numerics.cpu.products import MANY_ROWS, has_at_most, transposed_product
+from onnx2jax.numerics.cpu.products import MANY_ROWS, transposed_product
+from onnx2jax.numerics.dense import has_at_most
 from onnx2jax.numerics.spatial.windows import Window, pad
 
 CACHE_PERIOD = 1024

@@ -144,6 +144,8 @@ def _start(past: Array | None, past_length: Array | None) -> Any:
 
 def written(cache: Array, rows: Array, x: Array) -> Array:
     """The cache with each sample's new tokens at its `rows`. A negative row drops its token."""
+    if x.shape[2] == 1:  # XLA fuses a choice with the casts and masks around it, but no scatter.
+        return jnp.where(counting(cache.shape[2])[:, None] == rows[:, None, :, None], x, cache)
     # With a slice for the heads, XLA would transpose the whole cache to put the rows before them.
     samples, heads = counting(cache.shape[0]), counting(cache.shape[1])
     slots = cache.at[samples[:, None, None], heads[:, None], rows[:, None]]

@@ -1,0 +1,58 @@
+"""Products with packed weights on a GPU, where few rows are bound by the speed of memory."""
+
+from functools import reduce
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from onnx2jax.numerics.dense import has_at_most
+from onnx2jax.numerics.elementwise import widened
+from onnx2jax.numerics.quantized.bits import in_groups
+from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT, Packed
+
+FEW_ROWS = 8
+"""With more rows, it is quicker to write the weights out as floats for the tensor cores."""
+
+_WHOLE = np.float32(2**23)
+"""From this float on, the lowest bits count in ones."""
+
+
+def _packed_product(x: Array, w: Packed) -> Array:
+    if x.size and has_at_most(FEW_ROWS, x) and w.groups is None:
+        return _by_sums(x.reshape(-1, x.shape[-1]), w.turned(False)).reshape(*x.shape[:-1], -1)
+    return PACKED_PRODUCT.plain(x, w)
+
+
+def _by_sums(x: Array, w: Packed) -> Array:
+    """`x @ w`, as one reduction that reads each word once and decodes it in registers."""
+    (columns, blocks, words), codes = w.words.shape, 32 // w.bits
+    parts = in_groups(in_groups(widened(x), blocks, w.block), words, codes)
+    # Neighbouring threads read neighbouring words, and so should find their inputs side by side.
+    parts = lax.collapse(parts, 1, 3).swapaxes(1, 2)
+    parts = lax.optimization_barrier(parts)
+    values = [_code(w, w.words.reshape(columns, -1), index) for index in range(codes)]
+
+    def terms(part: Array) -> Array:
+        y = reduce(lax.add, (a[None] * value for a, value in zip(part, values, strict=True)))
+        if w.zeros is not None:
+            y -= reduce(lax.add, part)[None] * jnp.repeat(w.zeros, words, 1).astype(y.dtype)
+        return y * jnp.repeat(w.scales, words, 1).astype(y.dtype)
+
+    def added(a: list[Array], b: list[Array]) -> list[Array]:
+        return list(map(lax.add, a, b))
+
+    zeros = [jnp.zeros((), parts.dtype)] * len(x)
+    return jnp.stack(lax.reduce(list(map(terms, parts)), zeros, added, [1]))
+
+
+def _code(w: Packed, words: Array, index: int) -> Array:
+    """`w.code`, with no conversion of an integer, which is slow on a GPU."""
+    if w.values is not None:
+        return w.code(words, index)
+    half = 2 ** (w.bits - 1)
+    bits = ((words >> w.bits * index) & (2 * half - 1)) ^ int(_WHOLE.view(np.int32) | half)
+    return lax.bitcast_convert_type(bits, jnp.float32) - (_WHOLE + np.float32(half))
+
+
+PACKED_PRODUCT.register("cuda", _packed_product, transformable=PACKED_PRODUCT.plain)
