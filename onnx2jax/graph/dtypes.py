@@ -38,6 +38,15 @@ def is_integer(x: Any) -> bool:
     return x.dtype == object or (x.dtype != STRING and jnp.issubdtype(x.dtype, jnp.integer))
 
 
+def extremes(x: np.ndarray) -> np.ndarray:
+    """A few entries of a float array. Its least and largest are among them, and a NaN if any."""
+    if x.itemsize != 2:
+        return np.array([x.min(), x.max()])
+    # NumPy compares 16-bit floats a hundred times more slowly than their bits.
+    bits = [end for view in (x.view("u2"), x.view("i2")) for end in (view.min(), view.max())]
+    return np.array(bits).astype("u2").view(x.dtype)
+
+
 def fits(x: np.ndarray, dtype: DTypeLike | None = None) -> bool:
     """Whether every element survives a cast to `dtype`, by default the canonical one."""
     if x.dtype.kind not in "iuf" or x.size == 0:
@@ -46,6 +55,7 @@ def fits(x: np.ndarray, dtype: DTypeLike | None = None) -> bool:
     if dtype == x.dtype:
         return True
     if x.dtype.kind == "f":
+        x = ends if np.isfinite(ends := extremes(x)).all() else x
         return bool(np.abs(x[np.isfinite(x)]).max(initial=0) <= jnp.finfo(dtype).max)
     return jnp.iinfo(dtype).min <= int(x.min()) and int(x.max()) <= jnp.iinfo(dtype).max
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from onnx2jax.errors import ModelError
 from onnx2jax.graph.analysis import kind_of
-from onnx2jax.graph.dtypes import Types, is_float
+from onnx2jax.graph.dtypes import Types, extremes, is_float
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.roles.weights import Role, uses_of
 
@@ -95,7 +95,7 @@ def _moved_weights(graph: Graph, roles: Mapping[str, Role], format: str) -> set[
     used_as = uses_of(graph)
     params = {name for name, x in graph.weights.items() if roles[name] == "param" and is_float(x)}
     unlayered = (name for name in params - graph.trainable.keys() if "learnt" not in used_as[name])
-    moved = {name for name in unlayered if not graph.weights[name].min() > -1e4 / 1.01}
+    moved = {name for name in unlayered if not extremes(graph.weights[name]).min() > -1e4 / 1.01}
     if format not in ("onnx", "tflite"):  # Any constant under a root was taken for a variance.
         rooted: set[str] = set()
         for node in reversed(list(graph.walk())):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.graph.analysis import fixed_tensors, kind_of, uses
+from onnx2jax.graph.dtypes import extremes
 from onnx2jax.graph.graph import Graph, Node
 
 _MILDEST_FILL = -100  # Swin masks its windows with this.
@@ -19,7 +20,7 @@ _INFINITE_FILL = -1e9
 
 def masks(graph: Graph, candidates: Collection[str]) -> set[str]:
     """The masks among the `candidates`, which are float weights."""
-    deep = [name for name in candidates if graph.weights[name].min() <= _MILDEST_FILL]
+    deep = [name for name in candidates if extremes(graph.weights[name]).min() <= _MILDEST_FILL]
     if not deep:
         return set()
     scores, biases = _scores_and_biases(graph)
