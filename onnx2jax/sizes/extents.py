@@ -1,6 +1,7 @@
 """The bounded sizes of one call, and the arrays that they describe between stages."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -104,6 +105,7 @@ class Extents:
         return cut_or_padded(self.trimmed(x), [self.exact(dim, padded=True) for dim in x.shape])
 
 
+@functools.lru_cache(maxsize=4096)
 def bucket(size: int, limit: int | None = None) -> Bound:
     """The range of the sizes that share a capacity with `size`, which must be at least 2."""
     if limit is None:

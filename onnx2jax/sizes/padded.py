@@ -64,8 +64,11 @@ def cut_or_padded(x: Any, shape: Sequence[int]) -> Any:
         if isinstance(x, jax.core.Tracer):
             widths = [(0, n - m, 0) for m, n in zip(x.shape, shape, strict=True)]
             return lax.pad(x, np.zeros((), x.dtype), widths)
-        y = np.zeros(shape, x.dtype)
-        y[kept] = np.asarray(x)[kept]
+        y = true = np.asarray(x)[kept]
+        # A JAX array never changes, so a large part of it needs no copy.
+        if isinstance(x, np.ndarray) or y.shape != tuple(shape) or 2 * y.size < x.size:
+            y = np.zeros(shape, x.dtype)
+            y[kept] = true
         if isinstance(x, np.ndarray):
             return y
         is_placed = x.committed and x.sharding.num_devices == 1
