@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -48,10 +48,10 @@ def define_by_expansion(primitive: Primitive, run: Expansion, transformed: Expan
 
 
 def binary_primitive(name: str, function: Callable[[Array, Array], Array]) -> Primitive:
-    """An elementwise primitive that broadcasts its operands, and has no derivatives yet."""
+    """An elementwise primitive with the types of `lax.div`, and with no derivatives yet."""
     primitive, function = Primitive(name), promotion()(function)
     primitive.def_impl(function)
-    primitive.def_abstract_eval(lambda a, b: jax.make_jaxpr(function)(a, b).out_avals[0])
+    primitive.def_effectful_abstract_eval(lax.div_p.abstract_eval)
     mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
     batching.defbroadcasting(primitive)
     return primitive
