@@ -5,7 +5,8 @@ but the slope may be infinite or NaN. So the function is linearised, and in its 
 product is replaced by one that zero absorbs. Nothing changes where both factors are finite.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -109,10 +110,12 @@ def _careful_rules(code: Code, rules: Rules) -> Rules:
     def product(eqn: JaxprEqn, *args: Array) -> Any:
         is_guarded = eqn.primitive is kernel_p and eqn.params["call"].kernel.guards_first
         factors = list(enumerate(eqn.invars[:2]))[is_guarded:]
-        risky = {i for i, x in factors if isinstance(x, Var) and x in data}
+        risky = tuple(i for i, x in factors if isinstance(x, Var) and x in data)
         is_bilinear = eqn.primitive is not kernel_p or eqn.params["call"].kernel.is_bilinear
         if risky and is_bilinear and is_inexact(result_type(eqn)):
-            return _guarded_product(eqn, risky, eqn.outvars[0] in telling, *args)
+            kind = _Product(eqn, (eqn.primitive, *eqn.params.items()))
+            with eqn.ctx.manager:
+                return _guarded_product(kind, risky, eqn.outvars[0] in telling, *args)
         return bind(eqn, *args)
 
     products = primitives.dot_general_p, primitives.conv_general_dilated_p, kernel_p
@@ -129,12 +132,21 @@ def _careful_rules(code: Code, rules: Rules) -> Rules:
     }
 
 
-def _guarded_product(eqn: JaxprEqn, risky: set[int], is_telling: bool, *args: Array) -> Any:
+@dataclass(frozen=True)
+class _Product:
+    """An equation that equals those which do the same, so that `jax.jit` traces one for all."""
+
+    eqn: JaxprEqn = field(compare=False)
+    key: Hashable
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _guarded_product(kind: _Product, risky: Sequence[int], is_telling: bool, *args: Array) -> Any:
     """A product where NaN or infinity in a `risky` factor spoils only slopes of used results.
 
     The slopes leave such entries out. Unless the result `is_telling`, they are then spoilt again.
     """
-    product = partial(bind, eqn)
+    eqn, product = kind.eqn, partial(bind, kind.eqn)
     guarded_product = jax.custom_jvp(product)
 
     @partial(guarded_product.defjvp, symbolic_zeros=True)
