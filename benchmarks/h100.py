@@ -40,11 +40,12 @@ def mesh(count=1):
     return jax.sharding.Mesh(found.devices, "devices")
 
 
-def compiled(function, *args):
+def compiled(function, *args, **options):
     """The arguments are pytrees of arrays, or of their types."""
     whole = jax.NamedSharding(mesh(), jax.P())
     types = jax.eval_shape(lambda *args: args, *args)
-    return jax.jit(function, in_shardings=whole, out_shardings=whole).lower(*types).compile()
+    jitted = jax.jit(function, in_shardings=whole, out_shardings=whole, **options)
+    return jitted.lower(*types).compile()
 
 
 def copies(program):

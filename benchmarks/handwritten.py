@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+RANK = 8
+"""That of the adapters."""
+
 
 def with_weights(network, x):
     """The network as a function of a list of weights and the input, and the types of that list."""
@@ -63,8 +66,12 @@ def minilm(weight, feeds):
     return x
 
 
-def smollm2(weight, feeds):
+def smollm2(weight, feeds, adapted=False):
     """The logits, and the keys and values for a cache."""
+
+    def dense(x, features):
+        y = x @ weight(x.shape[-1], features)
+        return y + x @ weight(x.shape[-1], RANK) @ weight(RANK, features) if adapted else y
 
     def norm(x):
         return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight(576)
@@ -79,10 +86,10 @@ def smollm2(weight, feeds):
     x = table[ids]
     for _ in range(30):
         h = norm(x)
-        q, k, v = ((h @ weight(576, 64 * n)).reshape(*ids.shape, n, 64) for n in (9, 3, 3))
+        q, k, v = (dense(h, 64 * n).reshape(*ids.shape, n, 64) for n in (9, 3, 3))
         cache += [k := rotated(k), v]
         mixed = jax.nn.dot_product_attention(rotated(q), k, v, mask=allowed, is_causal=True)
-        x += mixed.reshape(x.shape) @ weight(576, 576)
+        x += dense(mixed.reshape(x.shape), 576)
         h = norm(x)
-        x += (jax.nn.silu(h @ weight(576, 1536)) * (h @ weight(576, 1536))) @ weight(1536, 576)
+        x += dense(jax.nn.silu(dense(h, 1536)) * dense(h, 1536), 576)
     return norm(x) @ table.T, *(part.swapaxes(1, 2) for part in cache)
