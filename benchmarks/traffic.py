@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-_FREE = "after-all bitcast constant get-tuple-element parameter tuple".split()
+_FREE = ["after-all", "bitcast", "constant", "get-tuple-element", "parameter", "tuple"]
 _SLICES = "dynamic-slice", "gather", "slice"
 _IN_PLACE = {"dynamic-update-slice": 1, "scatter": 2}  # With the position of what is written.
 _LINE = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)", re.M)

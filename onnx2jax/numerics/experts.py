@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching
 
 from onnx2jax.jax_support import compat
 from onnx2jax.jax_support.expansion import define_by_expansion
+from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.jax_support.settings import Settings
 from onnx2jax.jax_support.shard_map import vary_together
 
@@ -31,11 +32,11 @@ _SIDES: tuple[Side, ...] = ("x", "factors", "y")
 def routed(product: Product, experts: Array, x: Array, factors: Array, *codes: Array) -> Array:
     """`product` for each row of `x[..., K]`, with the entries `experts[...]` of the weights."""
     one = jax.ShapeDtypeStruct(factors.shape[1:], factors.dtype)
-    plan = _Plan(product, "y", x.shape[-1], one, len(factors), Settings.current())
+    plan = Plan(product, "y", x.shape[-1], one, len(factors), Settings.current())
     return _routed_p.bind(*vary_together((x, factors, experts, *codes)), plan=plan)[0]
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """What one call of the primitive computes: the product, or one of its two transposes.
 
     `(y * product(x, factors)).sum()` is linear in each of its three sides. A call takes two sides,
@@ -75,7 +76,7 @@ def _tile_size(rows: Any, experts: int) -> int:
     return min(2 ** math.ceil(math.log2(max(2 * rows / experts, 1))), MAX_TILE)
 
 
-def _run(a: Array, b: Array, experts: Array, *codes: Array, plan: _Plan) -> list[Array]:
+def _run(a: Array, b: Array, experts: Array, *codes: Array, plan: Plan) -> list[Array]:
     """Sorts the rows by expert, and walks over them in tiles that each have one expert."""
     shape, size = experts.shape, experts.size
     tile = _tile_size(size, plan.experts)
@@ -117,7 +118,7 @@ def _run(a: Array, b: Array, experts: Array, *codes: Array, plan: _Plan) -> list
     return [total.reshape(*shape, like.shape[1]) if is_rows else total]
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: _Plan) -> Any:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: Plan) -> Any:
     (a, b, *fixed), bind = primals, partial(_routed_p.bind, plan=plan)
     results = bind(*primals)
     pairs = (tangents[0], b), (a, tangents[1])
@@ -125,7 +126,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: _Plan) -> A
     return results, [sum(slopes[1:], slopes[0]) if slopes else jnp.zeros_like(results[0])]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, plan: _Plan) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Any], *args: Any, plan: Plan) -> list[Array | None]:
     index = 0 if ad.is_undefined_primal(args[0]) else 1
     known = dict(zip(plan.given, args, strict=False))
     known[plan.wanted] = ad.instantiate_zeros(cotangents[0])
@@ -134,7 +135,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, plan: _Plan) -> list[Array
     return [result if i == index else None for i in range(len(args))]
 
 
-def _batch(args: Sequence[Array], axes: Sequence[int | None], *, plan: _Plan) -> list[Array]:
+def _batch(args: Sequence[Array], axes: Sequence[int | None], *, plan: Plan) -> list[Array]:
     """A batch of inputs is more rows, and a batch of weights is more experts."""
     size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
     weights = [i for i in range(len(args)) if i > 2 or (i < 2 and plan.given[i] == "factors")]
@@ -152,8 +153,9 @@ def _batch(args: Sequence[Array], axes: Sequence[int | None], *, plan: _Plan) ->
     return [y.reshape(size, plan.experts, *y.shape[1:]) if plan.wanted == "factors" else y]
 
 
+ROUTED = Kernel("routed", _run)
 _routed_p = Primitive("routed")
-define_by_expansion(_routed_p, _run, _run)
+define_by_expansion(_routed_p, ROUTED, _run)
 ad.primitive_jvps[_routed_p] = _jvp
 ad.primitive_transposes[_routed_p] = _transpose
 compat.define_batching(_routed_p, _batch)

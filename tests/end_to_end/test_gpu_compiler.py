@@ -14,9 +14,11 @@ import pytest
 import onnx2jax
 from benchmarks import h100
 from benchmarks.published import download
+from benchmarks.traffic import traffic
 from tests.backend.test_suite import FAILURES, NOT_IN_JIT, passing, with_floats_traced
 from tests.end_to_end.test_published import CONSTANTS, FEEDS, tokens
 from tests.helpers.onnx_models import normal, parse, single_node
+from tests.numerics.quantized.test_packed_matrix import nbits
 
 pytestmark = [
     pytest.mark.slow,
@@ -77,6 +79,15 @@ def test_merging_the_heads_of_spelled_out_attention_needs_no_copy():
     model = onnx2jax.convert(parse(text, shape=np.array([8, 128, 384]), w=normal(384, 384)))
     args = model.frozen(), normal(8, 12, 128, 128), normal(8, 12, 128, 32)
     assert h100.copies(h100.compiled(lambda f, *xs: f(*xs), *args)) == 0
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize(("bits", "block", "has_zeros"), [(4, 32, 0), (2, 16, 1), (8, 128, 1)])
+def test_packed_weights_are_read_once(bits, block, has_zeros, rows):
+    proto, feeds = nbits(bits, block, has_zeros, (rows,), 4096, 4096)
+    model = onnx2jax.convert(proto)
+    program = h100.compiled(lambda f, x: f(x), jax.eval_shape(onnx2jax.Model.frozen, model), feeds)
+    assert traffic(program)[0] < 1.2 * sum(x.nbytes for x in model.buffers.values())
 
 
 def test_a_prompt_does_not_transpose_its_cache():

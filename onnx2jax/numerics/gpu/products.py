@@ -25,25 +25,20 @@ def _packed_product(x: Array, w: Packed) -> Array:
 
 
 def _by_sums(x: Array, w: Packed) -> Array:
-    """`x @ w`, as one reduction that reads each word once and decodes it in registers."""
+    """`x @ w`, as one reduction that decodes the words in registers, for each row anew."""
     (columns, blocks, words), codes = w.words.shape, 32 // w.bits
-    parts = in_groups(in_groups(widened(x), blocks, w.block), words, codes)
-    # Neighbouring threads read neighbouring words, and so should find their inputs side by side.
-    parts = lax.collapse(parts, 1, 3).swapaxes(1, 2)
-    parts = lax.optimization_barrier(parts)
-    values = [_code(w, w.words.reshape(columns, -1), index) for index in range(codes)]
+    parts = lax.collapse(in_groups(in_groups(widened(x), blocks, w.block), words, codes), 1, 3)
+    # Without the barrier, what computes `x` would be repeated for each column.
+    parts = lax.optimization_barrier(parts.transpose(2, 0, 1))
 
-    def terms(part: Array) -> Array:
-        y = reduce(lax.add, (a[None] * value for a, value in zip(part, values, strict=True)))
-        if w.zeros is not None:
-            y -= reduce(lax.add, part)[None] * jnp.repeat(w.zeros, words, 1).astype(y.dtype)
-        return y * jnp.repeat(w.scales, words, 1).astype(y.dtype)
+    def spread(by_block: Array) -> Array:
+        return jnp.repeat(by_block, words, 1)[:, None].astype(parts.dtype)
 
-    def added(a: list[Array], b: list[Array]) -> list[Array]:
-        return list(map(lax.add, a, b))
+    def term(index: int) -> Array:
+        code = _code(w, w.words.reshape(columns, 1, -1), index)
+        return parts[index, None] * (code if w.zeros is None else code - spread(w.zeros))
 
-    zeros = [jnp.zeros((), parts.dtype)] * len(x)
-    return jnp.stack(lax.reduce(list(map(terms, parts)), zeros, added, [1]))
+    return (reduce(lax.add, map(term, range(codes))) * spread(w.scales)).sum(-1).T
 
 
 def _code(w: Packed, words: Array, index: int) -> Array:

@@ -111,7 +111,15 @@ def group_query_attention(
         require_between(total_length, 0, total, message, total)
     if not sliding_window_cache:
         _require_room(ends, starts, past_key.shape[2], total, query_lengths is None)
-    k, v = (_cached(*xs, starts - evicted, count, total) for xs in ((past_key, k), (past_value, v)))
+    new_key, slots = k, starts - evicted
+    k, v = (_cached(*xs, slots, count, total) for xs in ((past_key, k), (past_value, v)))
+    if new_key.shape[2] == q.shape[2] == 1:
+        # A decoder stores only the new key, so the joined keys then need not be made.
+        old, new = (numerics.scores(q, x, scale or None) for x in (past_key, new_key))
+        is_new = counting(k.shape[2]) == slots[:, None, None]
+        scores = jnp.where(is_new, new, fitted(old, k.shape[2]))
+    else:
+        scores = numerics.scores(q, k, scale or None)
 
     keys = (evicted + counting(k.shape[2]))[..., None, None, :]
     queries = positions[:, None, :, None]
@@ -124,8 +132,7 @@ def group_query_attention(
         bias = jnp.take_along_axis(attention_bias, keys, 3, mode="clip")
     else:
         bias = fitted(attention_bias, k.shape[2])
-    logits = numerics.capped(numerics.scores(q, k, scale or None), softcap)
-    logits = numerics.masked(logits, bias, mask)
+    logits = numerics.masked(numerics.capped(scores, softcap), bias, mask)
     sink = jnp.zeros(1, logits.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     weights = _probabilities(logits, sink)
     shown = (weights if qk_output == 2 else jnp.where(mask, logits, 0))[..., :total]

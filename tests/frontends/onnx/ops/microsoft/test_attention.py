@@ -181,6 +181,19 @@ def test_group_query_attention_on_a_padded_chunk():
     assert_close([np.where(is_token, y, 0), *present], [np.where(is_token, want, 0), *caches])
 
 
+def test_what_a_buffer_holds_beyond_its_tokens_reaches_nothing():
+    proto, feeds = grouped(1, 8, [5, 2], softcap=3.0)
+    model, is_token = onnx2jax.convert(proto), np.arange(8)[:, None] <= [[[[5]]], [[[2]]]]
+    dirty = feeds | {name: np.where(is_token, feeds[name], np.nan) for name in ("x3", "x4")}
+
+    def with_gradient(feeds):
+        y, pull = jax.vjp(lambda q: model(feeds | {"x0": q})[0], feeds["x0"])
+        return y, *pull(y)
+
+    assert_close(with_gradient(dirty), with_gradient(feeds))
+    assert_close(model(dirty)[0], run_onnxruntime(proto, feeds)[0])
+
+
 def test_group_query_attention_has_gradients(x64):
     proto, feeds = grouped(1, 4, [5, 2], dtype=np.float64)
     model = onnx2jax.convert(proto)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
+from onnx2jax.numerics.experts import ROUTED
 from tests.helpers.onnx_cases import (
     Case,
     assert_case_gradients,
@@ -69,6 +70,11 @@ def in_onnxruntime(case):
 def test_no_token_one_and_many():
     assert run_case(mixture((0,))).shape == (0, HIDDEN)
     assert_cases([mixture((1,), **CLAMPED), quantized(4, 16, True, shape=(2, 40), **SWIGLU)])
+
+
+def test_the_form_for_a_gpu(monkeypatch):
+    monkeypatch.setitem(ROUTED._lowered, "cpu", ROUTED._lowered["cuda"])
+    assert_cases([mixture((1,), **CLAMPED), quantized(4, 16, True, shape=(2, 3), **SWIGLU)])
 
 
 @pytest.mark.long
