@@ -26,19 +26,19 @@ def _packed_product(x: Array, w: Packed) -> Array:
 
 def _by_sums(x: Array, w: Packed) -> Array:
     """`x @ w`, as one reduction that decodes the words in registers, for each row anew."""
-    (columns, blocks, words), codes = w.words.shape, 32 // w.bits
-    parts = lax.collapse(in_groups(in_groups(widened(x), blocks, w.block), words, codes), 1, 3)
+    (_, blocks, words), codes = w.words.shape, 32 // w.bits
+    parts = in_groups(in_groups(widened(x), blocks, w.block), words, codes)
     # Without the barrier, what computes `x` would be repeated for each column.
-    parts = lax.optimization_barrier(parts.transpose(2, 0, 1))
+    parts = lax.optimization_barrier(jnp.moveaxis(parts, -1, 0))
 
     def spread(by_block: Array) -> Array:
-        return jnp.repeat(by_block, words, 1)[:, None].astype(parts.dtype)
+        return by_block[:, None, :, None].astype(parts.dtype)
 
     def term(index: int) -> Array:
-        code = _code(w, w.words.reshape(columns, 1, -1), index)
+        code = _code(w, w.words[:, None], index)
         return parts[index, None] * (code if w.zeros is None else code - spread(w.zeros))
 
-    return (reduce(lax.add, map(term, range(codes))) * spread(w.scales)).sum(-1).T
+    return (reduce(lax.add, map(term, range(codes))) * spread(w.scales)).sum((2, 3)).T
 
 
 def _code(w: Packed, words: Array, index: int) -> Array:
