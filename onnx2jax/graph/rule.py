@@ -112,6 +112,11 @@ class Rule:
     def may_narrow(self) -> bool:
         return self.product and not self.exact
 
+    @property
+    def looks_up(self) -> bool:
+        """Whether the function takes indices, and so may read only a few entries of a table."""
+        return not {"indices", "ids"}.isdisjoint([*self.checks, *self.maybe_static])
+
     def on_host(self, node: Any) -> bool:
         return self.host(node) if callable(self.host) else self.host
 

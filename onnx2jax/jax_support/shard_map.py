@@ -1,9 +1,12 @@
 """Gives arrays the types that `jax.shard_map` and meshes with explicit axes ask for."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import take_current_trace
 
 
 def vary_together(carry: Any, *others: Any) -> Any:
@@ -19,6 +22,19 @@ def vary_together(carry: Any, *others: Any) -> Any:
 
 def _varying(x: Any) -> frozenset[Any]:
     return jax.typeof(x).manual_axis_type.varying
+
+
+@contextmanager
+def outside_traces() -> Iterator[None]:
+    """Leaves the caller's jit and mesh, to make arrays that are kept."""
+    without_mesh: Any
+    try:
+        with take_current_trace():
+            without_mesh = jax.set_mesh(None)
+    except ValueError:  # Inside `shard_map`, jax 0.10 lets only the abstract mesh change.
+        without_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with without_mesh, jax.core.eval_context():
+        yield
 
 
 def replicated(x: Any) -> Any:

@@ -14,6 +14,7 @@ from onnx2jax.jax_support.faults import Fault, collected
 from onnx2jax.model import arguments
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.options import as_names
+from onnx2jax.model.released import all_at_hand
 from onnx2jax.model.taps import probe_of
 from onnx2jax.runtime.context import values_of
 from onnx2jax.runtime.fault_policy import settled
@@ -69,7 +70,7 @@ class Executable:
     @cached_property
     def weights(self) -> Any:
         """The weights that `program` takes."""
-        return self.stored if self.prepared is None else self.prepared
+        return all_at_hand(self.stored or {}) if self.prepared is None else self.prepared
 
     def __call__(self, feeds: Mapping[str, Any], rng: Any) -> Sequence[Value]:
         if len(feeds) == len(self.blueprint.graph.inputs):
@@ -77,7 +78,7 @@ class Executable:
         if self.stored is None:
             name = list(feeds)[-1]
             raise InputError(f"a frozen model cannot replace its weight '{name}'; call the model")
-        return call(self.blueprint.program, self.stored, feeds, rng)
+        return call(self.blueprint.program, all_at_hand(self.stored), feeds, rng)
 
     def run(self, inputs: Mapping[str, Any], rng: Any, taps: Any, patches: Any) -> dict[str, Any]:
         """The outputs and the taps, by name."""

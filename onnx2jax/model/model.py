@@ -24,6 +24,7 @@ from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.executable import Executable, call, unwrapped
 from onnx2jax.model.frozen import Frozen
 from onnx2jax.model.options import as_names
+from onnx2jax.model.released import all_at_hand, at_hand
 from onnx2jax.passes.float_types import check_x64
 from onnx2jax.runtime.fault_policy import announced, spoilt
 
@@ -40,7 +41,7 @@ class Model:
     def __init__(
         self, blueprint: Blueprint, weights: dict[str, Any], stacks: Mapping[str, Any] | None = None
     ) -> None:
-        self._blueprint, self._weights = blueprint, weights
+        self._blueprint, self._weights = blueprint, weights  # Some may be `Released`.
         self._stacks = stacks  # The leaves that hold several weights, once they are known.
         # For JAX's settings, the prepared weights: as a call runs them, and as `frozen` gives them.
         self._kept: dict[Any, tuple[Executable, Frozen]] = {}
@@ -85,12 +86,12 @@ class Model:
     @property
     def params(self) -> dict[str, Array]:
         """The trainable weights, under the source's names and in its layouts."""
-        return {name: self._weights[name] for name in self._blueprint.params}
+        return {name: at_hand(self._weights[name]) for name in self._blueprint.params}
 
     @property
     def buffers(self) -> dict[str, Array]:
         """The other weights: running statistics, quantised tensors and their scales, tables."""
-        return {name: self._weights[name] for name in self._blueprint.buffers}
+        return {name: at_hand(self._weights[name]) for name in self._blueprint.buffers}
 
     def frozen(self) -> Frozen:
         """A pytree of prepared weights that is called like the model, and has no `params`.
@@ -116,14 +117,15 @@ class Model:
         """Runs the model with other `params`. This is the function to differentiate in training."""
         model, found = watched(self.with_params)(params)
         feeds = arguments.by_name(self._blueprint.graph, args, kwargs)
-        return unwrapped(call(self._blueprint.program, model._weights, feeds, rng, found))
+        weights = all_at_hand(model._weights)
+        return unwrapped(call(self._blueprint.program, weights, feeds, rng, found))
 
     def step(self, /, *args: Any, rng: Array | None = None, **kwargs: Any) -> tuple[Any, Model]:
         """Runs a graph that assigns its variables. Returns the outputs and the updated model."""
         if not (graph := self._blueprint.graph).updates:
             return self(*args, rng=rng, **kwargs), self
         feeds = arguments.by_name(graph, args, kwargs)
-        results = call(self._blueprint.updating, self._weights, feeds, rng)
+        results = call(self._blueprint.updating, all_at_hand(self._weights), feeds, rng)
         updates = dict(zip(graph.updates, results[len(graph.outputs) :], strict=True))
         model = Model(self._blueprint, self._weights | updates)
         return unwrapped(results[: len(graph.outputs)]), model
@@ -199,7 +201,7 @@ class Model:
         return list(zip(keys, leaves, strict=True)), blueprint
 
     def tree_flatten(self) -> tuple[list[Any], Blueprint]:
-        blueprint, leaves = self._blueprint, self._weights
+        blueprint, leaves = self._blueprint, all_at_hand(self._weights)
         if blueprint.history.merged:
             if (stacks := self._stacks) is None:
                 stacks = blueprint.history.stacked(leaves, jnp)
@@ -233,7 +235,7 @@ class Model:
 
 
 def parts_of(model: Model) -> tuple[Blueprint, dict[str, Any]]:
-    """A model's blueprint and weights, for the package's own code."""
+    """A model's blueprint and weights, for the package's own code. Some may be `Released`."""
     return model._blueprint, model._weights
 
 

@@ -1,25 +1,29 @@
 """`Preparer`: does the work on a model's weights alone, on the devices that hold them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import take_current_trace
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.graph.static import Env, is_traced, to_device
 from onnx2jax.jax_support.faults import watched
-from onnx2jax.numerics.preparation import for_platform
+from onnx2jax.jax_support.shard_map import outside_traces
+from onnx2jax.model.released import Released, at_hand, may_release
+from onnx2jax.numerics.preparation import HALVES, Prepared, for_platform
 from onnx2jax.runtime import edges
 from onnx2jax.runtime.context import Context, Setup, values_of
 from onnx2jax.runtime.fault_policy import announced, spoilt
 from onnx2jax.runtime.interpreter import evaluate, interpret
 from onnx2jax.runtime.status_line import StatusLine
-from onnx2jax.transforms.jaxprs import trace
+from onnx2jax.transforms.inverses import Inverse, inverses
+from onnx2jax.transforms.jaxprs import Closure, Code, trace
+from onnx2jax.transforms.parts import part_of, separate_parts, signature
 from onnx2jax.transforms.x64 import with_own_types
 
 Weights = Mapping[str, Any]
@@ -27,71 +31,116 @@ Weights = Mapping[str, Any]
 MAX_COPIED = 2**28
 """With more bytes of weights, a model's memory matters more than the layout of its matrices."""
 
+PARTS_PER_PROGRAM, MIN_SAVED = 8, 64
+"""A further program takes as long to compile as this many parts of one. A small model is prepared
+by a single program, unless compiling equal parts once saves the time of `MIN_SAVED` of them."""
+
 
 class Preparer:
     """From a model's weights to the outputs of `early`, the part of its graph that they decide."""
 
     def __init__(self, early: Graph, setup: Setup) -> None:
-        self._derive = jax.jit(partial(_derive, early, setup), static_argnums=1)
+        # This is only ever traced. JAX then keeps a plan for each type of weights and its settings.
+        self._plan = jax.jit(partial(_plan, early, setup), static_argnums=1).eval_shape
 
-    def __call__(self, weights: Weights) -> dict[str, Any]:
+    def __call__(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """The prepared weights. Those of `weights` that they hold in full become `Released`."""
+        weights.update({name: at_hand(x) for name, x in weights.items()})
         if is_traced(weights):
-            return self._prepare(weights, None)
-        # The result is kept, so it is computed outside the caller's jit and mesh.
-        with _without_mesh(), jax.core.eval_context(), StatusLine("preparing weights").start():
-            weights = {name: jnp.asarray(x) for name, x in weights.items()}
-            platform = next((d.platform for x in weights.values() for d in x.devices()), None)
-            return self._prepare(weights, platform)
+            return self._prepare(dict(weights), None, {})
+        with outside_traces(), StatusLine("preparing weights").start():
+            arrays = {name: jnp.asarray(x) for name, x in weights.items()}
+            platform = next((d.platform for x in arrays.values() for d in x.devices()), None)
+            return self._prepare(arrays, platform, weights)
 
-    def _prepare(self, weights: Weights, platform: str | None) -> dict[str, Any]:
+    def _prepare(self, arrays: dict[str, Any], platform: str | None, held: dict[str, Any]) -> Any:
+        """Empties `arrays` step by step, so that a weight and its new form meet only briefly."""
         # No rule states how it shards its result, so XLA chooses that.
-        mesh = _explicit_mesh(weights) if platform else None
+        mesh = _explicit_mesh(arrays) if platform else None
         automatic = mesh and mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-        (places, new), found = self._derive(_moved(weights, automatic), platform)
-        arrays = [*jax.tree.leaves(weights), *spoilt(_moved(new, mesh), announced(found))]
-        return jax.tree.unflatten(places.structure, [arrays[i] for i in places.indices])
+        plan = self._plan(_moved(arrays, automatic), platform)
+        made: dict[int, Any] = {}
+        for program, names, keys in plan.steps:
+            results = _moved(program.run(*_moved([arrays[n] for n in names], automatic)), mesh)
+            made.update(zip(keys, results, strict=True))
+            for index, name in enumerate(names):
+                if name in plan.outputs or not may_release(held.get(name)):
+                    continue
+                if inverse := program.inverses[index]:
+                    del arrays[name]
+                    held[name] = Released(
+                        held[name], partial(inverse, jax.block_until_ready(results))
+                    )
+
+        def assembled(made: dict[int, Any]) -> Any:
+            return jax.tree.unflatten(plan.structure, map((arrays | made).get, plan.outputs))
+
+        return assembled(spoilt(made, announced(assembled(made)[1])))[0]
 
 
-def _derive(early: Graph, setup: Setup, weights: Weights, platform: str | None) -> Any:
-    """Computes `early`. Gives the place of each result, the newly made arrays, and the faults."""
+class _Program:
+    """Computes a part of the prepared weights, and all parts that are like it."""
 
-    @watched
-    def run() -> tuple[_Places, list[jax.Array]]:
-        env: Env = {**early.weights, **edges.widened(early, weights)}  # type: ignore[dict-item]
-        for node in early.nodes:
-            evaluate(Context(node, env, setup, interpret))
-        given = {id(x): x for x in jax.tree.leaves(weights)}
-        may_copy = sum(x.nbytes for x in given.values()) <= MAX_COPIED
-        results = {
-            key: for_platform(to_device(x), platform, may_copy)
-            for key, x in values_of(early.outputs, env).items()
-        }
-        leaves, structure = jax.tree.flatten(results)
-        distinct = given | {id(x): x for x in leaves}
-        places = {key: place for place, key in enumerate(distinct)}
-        new = list(distinct.values())[len(given) :]
-        return _Places(structure, tuple(places[id(x)] for x in leaves)), new
+    def __init__(self, setup: Setup, code: Code) -> None:
+        self._code, closed = code, replace(code, captured=code.inputs, inputs=[])
+        self.run: Callable[..., list[jax.Array]] = jax.jit(partial(_derive, setup, closed))
 
-    with jax.enable_x64(True):
-        function = trace(run)
-    return with_own_types(setup.finish, function)
+    @cached_property
+    def inverses(self) -> list[Inverse | None]:
+        with jax.enable_x64(True):
+            return inverses(Closure([], self._code))
+
+
+def _derive(setup: Setup, code: Code, *weights: jax.Array) -> list[jax.Array]:
+    return with_own_types(setup.finish, Closure(list(weights), code))
 
 
 @jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Places:
-    """Where each result is among the weights and the new arrays. `jax.jit` would copy them all."""
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    """How the prepared weights and their faults are made. `jax.jit` would copy unchanged ones."""
 
+    steps: Sequence[tuple[_Program, Sequence[str], Sequence[int]]]  # From weights to new arrays.
     structure: Any
-    indices: tuple[int, ...]
+    outputs: Sequence[str | int]  # For each leaf, a weight's name or a new array's key.
 
 
-def _without_mesh() -> Any:
-    try:
-        with take_current_trace():
-            return jax.set_mesh(None)
-    except ValueError:  # Inside `shard_map`, jax 0.10 lets only the abstract mesh change.
-        return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+def _plan(early: Graph, setup: Setup, weights: Weights, platform: str | None) -> _Plan:
+    may_copy = sum(x.nbytes for x in weights.values()) <= MAX_COPIED
+    with jax.enable_x64(True):
+        run = partial(_results, early, setup, platform, may_copy)
+        code = trace(watched(run), weights).code.pruned()
+    names = {id(var): name for var, name in zip(code.inputs, sorted(weights), strict=True)}
+    new = {id(atom): atom for atom in code.outputs if id(atom) not in names}
+    whole = part_of(code, code.eqns, list(new.values()))
+    parts = [(signature(part), part) for part in (separate_parts(whole) if platform else [whole])]
+    if may_copy and len(parts) - PARTS_PER_PROGRAM * len(dict(parts)) < MIN_SAVED:
+        parts = [(None, whole)]
+    programs = {key: _Program(setup, part) for key, part in dict(parts).items()}
+    steps = [
+        (programs[key], [names[id(var)] for var in part.inputs], list(map(id, part.outputs)))
+        for key, part in parts
+        if part.outputs
+    ]
+    return _Plan(steps, code.structure, [names.get(id(atom), id(atom)) for atom in code.outputs])
+
+
+def _results(
+    early: Graph, setup: Setup, platform: str | None, may_copy: bool, weights: Weights
+) -> Env:
+    env: Env = {**early.weights, **edges.widened(early, weights)}  # type: ignore[dict-item]
+    origins: Env = {name: x.dtype for name, x in weights.items() if x.dtype in HALVES}
+    for node in early.nodes:
+        evaluate(Context(node, env, setup, interpret))
+        rule, name = rule_of(node), node.writes[0]
+        widens = rule.casts_to and rule.casts_to(node.attributes) == jnp.float32
+        moves = rule.kind in ("identity", "transpose") or isinstance(env[name], Prepared)
+        if (widens or moves) and node.inputs[0] in origins:
+            origins[name] = origins[node.inputs[0]]
+    return {
+        key: for_platform(to_device(x), platform, may_copy, origins.get(key))
+        for key, x in values_of(early.outputs, env).items()
+    }
 
 
 def _explicit_mesh(weights: Weights) -> Any:

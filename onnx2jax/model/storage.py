@@ -16,6 +16,7 @@ from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.static import describe, is_traced
 from onnx2jax.model import lora
 from onnx2jax.model.blueprint import Blueprint
+from onnx2jax.model.released import Released
 
 
 def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
@@ -78,7 +79,9 @@ def stored_narrower(blueprint: Blueprint) -> dict[str, jax.ShapeDtypeStruct]:
 def on_host(weights: Mapping[str, Any]) -> dict[str, Any]:
     if is_traced(weights):
         raise InputError("a model cannot be stored while a JAX transformation traces it")
-    return jax.device_get(dict(weights))
+    return jax.device_get(
+        {n: x.on_host() if type(x) is Released else x for n, x in weights.items()}
+    )
 
 
 def _as_stored(name: str, leaf: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:

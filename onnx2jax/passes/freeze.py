@@ -3,26 +3,36 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
+from onnx2jax.graph.dtypes import Types, is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.order import prune
 from onnx2jax.graph.registry import alias
-from onnx2jax.graph.rewriter import rewrite, rule_of
-from onnx2jax.graph.rule import Rule
+from onnx2jax.graph.rewriter import internal, rewrite, rule_of
+from onnx2jax.graph.rule import FactTable, Rule
 from onnx2jax.graph.static import is_host_only
-from onnx2jax.numerics.preparation import prepared
+from onnx2jax.numerics.dense import Matrix, matrix
+from onnx2jax.numerics.narrow_products import MAX_WIDENED
+from onnx2jax.numerics.preparation import HALVES, MIN_LATE, prepared
 from onnx2jax.runtime.context import Setup
 
+Views = Mapping[str, Node]
+"""By their results, the nodes that only widen or transpose a weight."""
 
-def split(graph: Graph, weights: Collection[str], setup: Setup) -> tuple[Graph, Graph]:
+ONLY_PREPARED: FactTable[Collection[str]] = {}
+"""The further inputs of a rule's only preparation that the rule itself does not read."""
+
+
+def split(graph: Graph, weights: Types, setup: Setup) -> tuple[Graph, Graph]:
     """The part that `weights` and constants decide, and the rest, which captures its outputs."""
     constant = {name for name, x in graph.weights.items() if not is_host_only(x)}
     derived = set(weights)
     early: list[Node] = []
     first_of: dict[Hashable, Node] = {}
     same_as: dict[str, str] = {}
+    views: dict[str, Node] = {}
 
     def is_early(*names: str) -> bool:
         return all(not name or name in constant or name in derived for name in names)
@@ -48,32 +58,80 @@ def split(graph: Graph, weights: Collection[str], setup: Setup) -> tuple[Graph, 
                 return [node]
             if derived.isdisjoint(sizes):
                 do_early(node)
+                if _is_view(node, weights):
+                    views[node.writes[0]] = node
                 return []
-        inputs = list(node.inputs)
-        for index, step in _preparations(node, setup):
+        inputs, before = list(node.inputs), []
+        # A lookup reads few entries of a table, so it needs no transposed or widened copy of it.
+        for index, name in enumerate(inputs if rule.looks_up else ()):
+            if name in views:
+                inputs[index] = internal(name, f"input {index} of {node.writes[0]}")
+                before.append(dataclasses.replace(views[name], outputs=(inputs[index],)))
+        steps = [*_preparations(node, setup, views), *_conversions(node, setup, weights, views)]
+        for index, step in steps:
             if is_early(*step.inputs) and step.inputs[0] in derived:
                 do_early(step)
+                spent = ONLY_PREPARED.get(rule.key, ())
+                inputs = ["" if rule.slot(i) in spent else x for i, x in enumerate(inputs)]
                 inputs[index] = step.outputs[0]
-        return [dataclasses.replace(node, inputs=tuple(inputs))]
+        return [*before, dataclasses.replace(node, inputs=tuple(inputs))]
 
     rest = prune(rewrite(graph, change))
     handed_over = tuple(name for name in rest.captures if name in derived)
     return prune(Graph(tuple(early), (), handed_over, graph.weights, narrowed=graph.narrowed)), rest
 
 
-def _preparations(node: Node, setup: Setup) -> Iterator[tuple[int, Node]]:
+def _is_view(node: Node, weights: Types) -> bool:
+    """Whether a node only widens a weight, or transposes a matrix, that is not small."""
+    rule, like = rule_of(node), weights.get(node.inputs[0])
+    if like is None or like.size < MIN_LATE:
+        return False
+    if rule.casts_to:
+        return like.dtype in HALVES and rule.casts_to(node.attributes) == "float32"
+    swaps = not node.inputs[1:] and tuple(node.attributes.get("perm", (1, 0))) == (1, 0)  # type: ignore[arg-type]
+    return rule.kind == "transpose" and swaps and like.ndim == 2 and like.size > MAX_WIDENED
+
+
+def _preparations(node: Node, setup: Setup, views: Views) -> Iterator[tuple[int, Node]]:
     """For each input that the node's rule prepares: its position, and a node that prepares it."""
     rule = rule_of(node)
     named = {rule.slot(index): (index, name) for index, name in enumerate(node.inputs) if name}
     for slot in filter(named.__contains__, rule.prepare):
-        index, name = named[slot]
-        step = _preparing(rule.prepare[slot], setup.dtype if rule.may_narrow else None)
-        _, *others = inspect.signature(rule.prepare[slot]).parameters.values()
+        (index, name), function = named[slot], rule.prepare[slot]
+        if function is matrix and name in views and rule_of(views[name]).kind == "transpose":
+            name, function = views[name].inputs[0], _transposed_matrix
+        step = _preparing(function, setup.dtype if rule.may_narrow else None)
+        _, *others = inspect.signature(function).parameters.values()
         inputs = [named.get(p.name, (0, ""))[1] for p in others if p.kind is not p.KEYWORD_ONLY]
         attributes = {p.name: node.attributes[p.name] for p in others if p.name in node.attributes}
-        output = f"{name} (prepared as {slot} of {node.writes[0]})"
-        label, op = node.name or node.writes[0], f"{node.op}'s weights"
-        yield index, Node(label, op, (name, *inputs), (output,), attributes, step)
+        yield index, _step(node, index, (name, *inputs), attributes, step)
+
+
+def _conversions(
+    node: Node, setup: Setup, weights: Types, views: Views
+) -> Iterator[tuple[int, Node]]:
+    """The same for the weights of a product that has no preparation, if it converts them."""
+    rule, narrows = rule_of(node), setup.dtype in HALVES
+    if not rule.product or rule.prepare or rule.typed:
+        return
+    for index, name in enumerate(node.inputs):
+        like = weights.get(views[name].inputs[0] if name in views else name)
+        is_converted = like and is_float(like) and (narrows or like.dtype in HALVES)
+        if like and is_converted and like.size >= MIN_LATE and rule.slot(index) not in rule.buffers:
+            yield index, _step(node, index, (name,), {}, _LATE)
+
+
+def _step(node: Node, index: int, inputs: tuple[str, ...], attributes: Any, rule: Rule) -> Node:
+    output = f"{inputs[0]} (prepared as input {index} of {node.writes[0]})"
+    label, op = node.name or node.writes[0], f"{node.op}'s weights"
+    return Node(label, op, inputs, (output,), attributes, rule)
+
+
+def _transposed_matrix(w: Any) -> Matrix:
+    return Matrix(w, True)
+
+
+_LATE = Rule(lambda w: dataclasses.replace(prepared(w, w, None), is_late=True), typed=True)
 
 
 @functools.cache

@@ -3,9 +3,10 @@
 float16 and bfloat16, the "halves", are storage types. A node computes in float32, and beside each
 half result it leaves the unrounded one for the next node. Only the factors of products are
 narrowed, as `dtype=` also does. Each half is widened once, so its gradient is summed in float32.
+On a CPU, a frozen model's weights are widened only when their node's turn has come.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,12 +20,15 @@ from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.graph.static import Value
 from onnx2jax.jax_support.faults import reported, watched
+from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.jax_support.settings import setting
+from onnx2jax.numerics.narrow_products import MAX_WIDENED
+from onnx2jax.numerics.preparation import Prepared, as_it_is
 from onnx2jax.numerics.quantized.linear import straight_through
 from onnx2jax.runtime.context import Context, collector, unrounded
 from onnx2jax.transforms.division import ALWAYS_EXACT
 from onnx2jax.transforms.jaxprs import Rules, trace
-from onnx2jax.transforms.low_precision import narrowed
+from onnx2jax.transforms.low_precision import Stored, moving_first, narrowed
 
 _QUICK_PLATFORMS = {
     np.dtype(np.float16): ("cuda", "rocm"),
@@ -37,29 +41,27 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
     """`call(args)` for a node on the device, in the types that the node computes in."""
     node, rule, dtype = ctx.node, rule_of(ctx.node), ctx.setup.dtype
     halves = [x.dtype for x in jax.tree.leaves(args) if _is_half(x)]
-    rules: Rules = {}
+    keeps_types = rule.typed or rule.foreign or rule.sized or node.subgraphs
+    if rule.product and not rule.prepare:
+        call = partial(_with_arrays, call)
     if rule.exact:
         call = jax.default_matmul_precision("highest")(call)
-    if rule.may_narrow and dtype is not None:
-        rules = narrowed(dtype)
-    elif rule.may_narrow and halves:
-        rules = narrowed(halves[0], _QUICK_PLATFORMS[halves[0]])
-    elif setting("jax_disable_jit") and not (rule.foreign or rule.takes_context):
-        rules = ALWAYS_EXACT  # No stage is traced, so nothing else makes divisions true.
 
-    def replayed(args: Sequence[Value]) -> Any:
-        return reported(trace(partial(watched(call), args))(rules=rules)) if rules else call(args)
+    def replayed(given: Sequence[Value]) -> Any:
+        rules = _rules(ctx, args, given)
+        return reported(trace(partial(watched(call), given))(rules=rules)) if rules else call(given)
 
     _collect_gradients_of_captures(ctx)
     if dtype == np.float32 and rule.casts_to and rule.casts_to(node.attributes) in _QUICK_PLATFORMS:
         wide = _unrounded(ctx, node.inputs[0], args[0]).astype(np.float32)
-    elif halves and not (rule.typed or rule.foreign or rule.sized or node.subgraphs):
-        named = zip(node.inputs, args, strict=True)
-        wide = replayed([_unrounded(ctx, name, x) for name, x in named])
+    elif halves and not keeps_types:
+        wide = replayed(_in_turn([*map(partial(_unrounded, ctx), node.inputs, args)], args))
     else:
-        return replayed(args)
+        return replayed(args if keeps_types else _in_turn(args, args))
 
     stored = jax.tree.map(_rounded_like, wide, jax.eval_shape(partial(watched(call), args))[0])
+    if rule.casts_to and _is_exact_half(ctx, node.inputs[0], args[0]) and stored.dtype == "float32":
+        ctx.env[_before_cast(node.outputs[0])] = args[0]
     if rule.passes_codes == slice(1) and unrounded(node.inputs[0]) not in ctx.env:
         return stored  # The node only moves values that were rounded already.
     pairs = zip(wide, stored, strict=True) if isinstance(wide, tuple) else [(wide, stored)]
@@ -67,6 +69,80 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
         if _is_half(x) and not _is_half(exact):
             ctx.env[unrounded(name)] = exact
     return stored
+
+
+def _with_arrays(call: Callable[[Sequence[Value]], Any], args: Sequence[Value]) -> Any:
+    """`call(args)`, for a rule that does not expect a weight to be `Prepared`."""
+    return call(list(map(as_it_is, args)))
+
+
+def _rules(ctx: Context, args: Sequence[Value], given: Sequence[Value]) -> Rules:
+    """The rules to replay a node with, whose inputs `args` have become `given`."""
+    rule, dtype = rule_of(ctx.node), ctx.setup.dtype
+    if rule.may_narrow and dtype is not None and dtype in _QUICK_PLATFORMS:
+        return narrowed(dtype)
+    if rule.may_narrow:
+        # A float32 weight that is only kept in 16 bits makes no product narrow.
+        own = [x for x in args if not (isinstance(x, Prepared) and x.types)]
+        half = next((x.dtype for x in jax.tree.leaves(own) if _is_half(x)), None)
+        late = [i for i, x in enumerate(args) if _is_late(x)]
+        stored = _large(*(jax.tree.leaves([xs[i] for i in late]) for xs in (given, args)))
+        if dtype is not None:
+            return narrowed(dtype, None, stored)
+        if half is not None:
+            return narrowed(half, _QUICK_PLATFORMS[half], stored)
+        if stored:
+            return narrowed(np.dtype(np.float32), None, stored)
+    if setting("jax_disable_jit") and not (rule.foreign or rule.takes_context):
+        return ALWAYS_EXACT  # No stage is traced, so nothing else makes divisions true.
+    if rule.looks_up or rule.kind == "transpose":
+        sources = (
+            x if _is_exact_half(ctx, name, x) else ctx.env.get(_before_cast(name))
+            for name, x in zip(ctx.node.inputs, args, strict=True)
+        )
+        return moving_first(tables) if (tables := _large(given, sources)) else {}
+    return {}
+
+
+def _large(widened: Iterable[Value], sources: Iterable[Value]) -> Stored:
+    """From float32 arrays and their sources, the halves that are too large to widen whole."""
+    pairs = zip(widened, sources, strict=True)
+    halves = {id(wide): x for wide, x in pairs if _is_half(x) and not _is_half(wide)}
+    return {key: x for key, x in halves.items() if isinstance(x.size, int) and x.size > MAX_WIDENED}
+
+
+def _in_turn(given: Sequence[Value], args: Sequence[Value]) -> Sequence[Value]:
+    """`given`, with the late weights among `args` converted only once the node's data is there.
+
+    XLA would otherwise start a call by converting the weights of all its nodes.
+    """
+    data = (i for i, x in enumerate(given) if isinstance(x, jax.core.Tracer) and is_float(x))
+    late = {i: x for i, x in enumerate(args) if _is_late(x)}
+    if not late or (first := next(data, None)) is None:
+        return given
+    leaves, structure = jax.tree.flatten(late)
+    floats = {i: leaf for i, leaf in enumerate(leaves) if is_float(leaf)}
+    x, floats = materialized((given[first], floats), firmly=True)
+    late = jax.tree.unflatten(structure, [floats.get(i, leaf) for i, leaf in enumerate(leaves)])
+    tied = {first: x, **_widened(late)}
+    return [tied.get(i, x) for i, x in enumerate(given)]
+
+
+def _is_late(x: Value) -> bool:
+    return isinstance(x, Prepared) and x.is_late
+
+
+def _before_cast(name: str) -> str:
+    """The key of the half from which a float32 tensor was cast."""
+    return f"{name} (before its cast)"
+
+
+def _is_exact_half(ctx: Context, name: str, x: Value) -> bool:
+    return _is_half(x) and unrounded(name) not in ctx.env
+
+
+def _widened(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if _is_half(leaf) else leaf, tree)
 
 
 def _is_half(x: Any) -> bool:
@@ -78,7 +154,7 @@ def _unrounded(ctx: Context, name: str, x: Value) -> Value:
     if isinstance(x, jax.Array) and unrounded(name) in ctx.env:
         return ctx.env[unrounded(name)]
     if not (isinstance(x, jax.core.Tracer) and _is_half(x)):
-        return jax.tree.map(lambda leaf: leaf.astype(jnp.float32) if _is_half(leaf) else leaf, x)
+        return _widened(x)
     if (key := f"{name} (widened)") not in ctx.env:
         wide, outer = x.astype(jnp.float32), ctx.env.get(collector(name))
         ctx.env[key] = wide if outer is None else straight_through(wide, outer)
@@ -89,7 +165,7 @@ def _collect_gradients_of_captures(ctx: Context) -> None:
     """Has the gradients of the halves that the node's subgraphs capture summed in float32."""
     for name in (name for graph in ctx.node.subgraphs for name in graph.captures):
         x = ctx.env[name]
-        if isinstance(x, jax.core.Tracer) and _is_half(x) and unrounded(name) not in ctx.env:
+        if isinstance(x, jax.core.Tracer) and _is_exact_half(ctx, name, x):
             ctx.env[collector(name)] = _unrounded(ctx, name, x)
 
 

@@ -14,6 +14,7 @@ from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.graph.static import SMALL, Env, Value, is_host_only
 from onnx2jax.model.model import Model, parts_of
+from onnx2jax.model.storage import on_host
 from onnx2jax.runtime.context import Setup
 from onnx2jax.runtime.program import Program
 from onnx2jax.sizes.advice import Advice
@@ -32,7 +33,7 @@ class IsolatedNodes:
     def __init__(self, model: Model, feeds: Mapping[str, Any], draws: Mapping[str, Any]) -> None:
         blueprint, leaves = parts_of(model)
         self._graph, self._setup = blueprint.graph, blueprint.program.setup
-        self.weights = {**self._graph.weights, **jax.device_get(leaves)}
+        self.weights = {**self._graph.weights, **on_host(leaves)}
         self._given = dict.fromkeys(self._graph.inputs) | self.weights | {**feeds, **draws}
         self._nodes = [node for node in self._graph.nodes if node.writes[0] not in draws]
         self._fixed = analysis.fixed_tensors(self._graph, [*self.weights, *blueprint.by_value])

@@ -289,3 +289,15 @@ def test_a_sharding_that_does_not_fit_names_its_weight():
         onnx2jax.convert(small_network(), shardings=lambda name, shape: rows)
     with pytest.raises(onnx2jax.Onnx2JaxError, match="closest weights"):
         onnx2jax.convert(small_network(), shardings={"w3*": rows})
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [P("d"), P(None, "d")])
+def test_a_large_half_matrix_in_shards_comes_back_in_them(kind, spec):
+    w, x = (normal(4200, 512) / 20).astype("f2"), normal(4, 512).astype("f2")
+    proto = parse("g (float16[n, 512] x) => (y) { y = Gemm<transB = 1>(x, w) }", w=w)
+    sharding = NamedSharding(jax.make_mesh((4,), ("d",), (kind,)), spec)
+    model = onnx2jax.convert(proto, shardings={"w": sharding})
+    assert_close(model(x), (f32(x) @ f32(w).T).astype("f2"), 1e-2)
+    assert model.params["w"].sharding == sharding
+    np.testing.assert_array_equal(model.params["w"], w)

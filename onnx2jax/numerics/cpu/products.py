@@ -1,16 +1,21 @@
-"""Matrix products on a CPU: with large, widening or packed weights, and in attention."""
+"""Matrix products on a CPU: with large, widening, 16-bit or packed weights, and in attention."""
 
 import math
-from functools import reduce
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_checkpoint
+from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.numerics.dense import TRANSPOSED_PRODUCT, WIDENING_PRODUCT, Matrix, has_at_most
 from onnx2jax.numerics.elementwise import widened
-from onnx2jax.numerics.preparation import ADAPTERS
+from onnx2jax.numerics.narrow_products import MAX_WIDENED, STORED_PRODUCT
+from onnx2jax.numerics.preparation import ADAPTERS, WIDENING_PLATFORMS
 from onnx2jax.numerics.quantized.bits import in_groups
 from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT, Packed
 from onnx2jax.numerics.sequences.attention import MIXING
@@ -24,6 +29,9 @@ DECODED_PER_ROW = 4
 
 UNROLLED = 32
 """The most terms in one elementwise sum."""
+
+TILE, STRIP = 2**19, 128
+"""The entries of a tile that is multiplied while it is in the cache, and the unit of its width."""
 
 
 def transposed_product(x: Array, w: Array, **_: Any) -> Array:
@@ -52,7 +60,38 @@ def _packed_product(x: Array, w: Packed) -> Array:
 
 
 def _by_decoding(x: Array, w: Packed) -> Array:
-    return PACKED_PRODUCT.plain(x, w.turned())
+    if math.prod(w.shape) <= MAX_WIDENED:
+        return PACKED_PRODUCT.plain(x, w.turned())
+
+    def tile(x: Array, w: Packed, start: Array, width: int) -> Array:
+        cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=width)
+        part = jax.tree.map(partial(cut, axis=-w.is_turned), replace(w, groups=None)).turned()
+        return PACKED_PRODUCT.plain(x, replace(part, groups=w.groups, shape=(w.shape[0], width)))
+
+    return _by_tiles(tile, x, w, w.shape[1])
+
+
+def _stored_product(x: Array, w: Array, *, dimension_numbers: Any, **_: Any) -> Array:
+    (_, (summed,)), _ = dimension_numbers
+
+    def tile(x: Array, w: Array, start: Array, width: int) -> Array:
+        part = lax.dynamic_slice_in_dim(w, start, width, 1 - summed).astype(x.dtype)
+        return transposed_product(x, part) if summed else x @ part
+
+    return firm_checkpoint(partial(_by_tiles, tile, columns=w.shape[1 - summed]), x, w)
+
+
+def _by_tiles(tile: Callable[..., Array], x: Array, w: Any, columns: int) -> Array:
+    """`x @ w`, where `tile(x, w, start, width)` gives some of its columns. The last may overlap."""
+    count = -(-x.shape[-1] * columns // TILE)
+    width = min(STRIP * -(-columns // (count * STRIP)), columns)
+
+    def step(y: Array, start: Array) -> tuple[Array, None]:
+        return lax.dynamic_update_slice_in_dim(y, tile(x, w, start, width), start, -1), None
+
+    y = jnp.zeros((*x.shape[:-1], columns), jnp.promote_types(x.dtype, jnp.float32))
+    starts = jnp.arange(0, columns, width, dtype=jnp.int32)
+    return lax.scan(step, vary_together(y, x, w), starts)[0]
 
 
 def _by_parts(x: Array, w: Packed) -> Array:
@@ -76,6 +115,8 @@ def _by_parts(x: Array, w: Packed) -> Array:
 TRANSPOSED_PRODUCT.register("cpu", transposed_product, transformable=TRANSPOSED_PRODUCT.plain)
 WIDENING_PRODUCT.register("cpu", WIDENING_PRODUCT.plain, transformable=_widening_product)
 PACKED_PRODUCT.register("cpu", _packed_product, transformable=_by_decoding)
+STORED_PRODUCT.register("cpu", _stored_product)
 MIXING.register("cpu", lax.dot_general)
 ADAPTERS["cpu", Matrix] = _transposed
 ADAPTERS["cpu", Packed] = lambda w, _: w.turned()
+WIDENING_PLATFORMS.add("cpu")

@@ -35,13 +35,15 @@ from onnx2jax.numerics.spatial.windows import MAX_TAPS, Padding, Window
 
 
 def _made_ready(filter: Filter, may_copy: bool) -> Filter:
-    make = _ready_transposed if filter.transposed else partial(_ready_weights, may_copy=may_copy)
+    if not may_copy:
+        return filter
+    make = _ready_transposed if filter.transposed else partial(_ready_weights, as_rows=True)
     window = filter.window([(0, 0)] * len(filter.strides))
     return dataclasses.replace(filter, ready=make(filter.weights, window, filter.groups))
 
 
-def _ready_weights(w: Array, window: Window, groups: int, may_copy: bool = False) -> Ready:
-    return methods.ready_weights(w, window, groups, may_copy) if _takes(w) else {}
+def _ready_weights(w: Array, window: Window, groups: int, as_rows: bool = False) -> Ready:
+    return methods.ready_weights(w, window, groups, as_rows) if _takes(w) else {}
 
 
 def _ready_transposed(w: Array, window: Window, groups: int) -> Ready:

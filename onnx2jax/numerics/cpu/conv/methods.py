@@ -36,17 +36,20 @@ Ready = dict[tuple[Any, ...], Any]
 _BUNDLED, _TRANSPOSED = (), ((),)  # Keys must sort beside Winograd's.
 
 
-def ready_weights(w: Array, window: Window, groups: int, may_copy: bool) -> Ready:
-    """All that `conv` may need of the weights, whatever the size of its input."""
+def ready_weights(w: Array, window: Window, groups: int, as_rows: bool) -> Ready:
+    """All that `conv` may need of the weights, whatever the size of its input.
+
+    With `as_rows`, that includes large ones as a transposed matrix.
+    """
     if _is_depthwise(w, groups) or _piece(w, window, groups):
         return {}
     if _has_long_phases(w, window, groups):
-        return ready_weights(*unfolding.unstrided_weights(w, window), groups, may_copy)
+        return ready_weights(*unfolding.unstrided_weights(w, window), groups, as_rows)
     if len(window.shape) > 2:
-        return ready_weights(*unfolding.planar_weights(w, window), groups, may_copy)
+        return ready_weights(*unfolding.planar_weights(w, window), groups, as_rows)
     whole, count = bundled(w, groups)
     made: Ready = winograd.ready_weights(whole, winograd.choices(w, window, groups))
-    if may_copy and groups == 1 and is_large(w):
+    if as_rows and groups == 1 and is_large(w):
         made[_TRANSPOSED] = lax.collapse(w, 0, w.ndim - 1).T
     return made if count == groups else {_BUNDLED: whole, **made}
 
