@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnx2jax.errors import ModelError
+from onnx2jax.frontends.buffers import aligned_buffer
 
 LFS_MARK = b"version https://git-lfs"
 LFS_POINTER = "a Git LFS pointer; fetch the real file with `git lfs pull`"
@@ -38,7 +39,7 @@ class Folder:
             self._bytes_read[file] += size
             if self._bytes_read[file] > 2 * available:
                 raise ModelError(f"{subject} has fewer bytes than the tensors that overlap in it")
-            data = _aligned_buffer(size)
+            data = aligned_buffer(size)
             stream.seek(offset)
             stream.readinto(data.data)
         return data
@@ -56,10 +57,3 @@ class Folder:
 def _resolved(path: Path) -> Path:
     """The path without links. `Path.resolve` would raise on a loop of links."""
     return Path(os.path.realpath(path))
-
-
-def _aligned_buffer(size: int) -> np.ndarray:
-    """Uninitialised bytes, aligned so that XLA's CPU client uses them without a copy."""
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size]

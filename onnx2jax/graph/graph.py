@@ -119,6 +119,8 @@ class Graph:
     origins: Mapping[str, str] = field(default_factory=dict)
     # The source's 64-bit values of the weights that the model holds in 32 bits.
     narrowed: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # The float32 weights that the source stores in float16.
+    halves: frozenset[str] = frozenset()
     # For each of several weights that the source stores as one tensor, that tensor's name.
     merged: Mapping[str, str] = field(default_factory=dict)
     # For a tensor, the tokens of the assertions that it waits for (see `assertion_tokens.py`).

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from onnx2jax.errors import InputError
 from onnx2jax.frontends import formats
+from onnx2jax.frontends.buffers import return_freed_memory
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph import analysis, positions
 from onnx2jax.graph.dtypes import Types, is_integer, narrow
@@ -21,9 +22,10 @@ from onnx2jax.graph.roles.weights import Role
 from onnx2jax.graph.validation import validate
 from onnx2jax.model import graph_options, migrations
 from onnx2jax.model.blueprint import Blueprint
-from onnx2jax.model.model import Model
+from onnx2jax.model.model import Model, parts_of
 from onnx2jax.model.options import Options, Trainable
 from onnx2jax.model.placement import Shardings, placed
+from onnx2jax.model.preparer import is_large
 from onnx2jax.passes.assertions import without_assertions
 from onnx2jax.passes.float_types import in_float32, in_float64
 from onnx2jax.runtime import precision
@@ -84,7 +86,10 @@ def convert(
     given = locals()
     options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
     with formats.naming(source), StatusLine("converting").start():
-        return assemble(formats.read(source, training), options, shardings=shardings)
+        model = assemble(formats.read(source, training), options, shardings=shardings)
+    if is_large(parts_of(model)[1]):
+        return_freed_memory()
+    return model
 
 
 def edited_graph(

@@ -1,21 +1,23 @@
 """`Preparer`: does the work on a model's weights alone, on the devices that hold them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
+from onnx2jax.frontends.buffers import return_freed_memory
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.graph.static import Env, is_traced, to_device
 from onnx2jax.jax_support.faults import watched
 from onnx2jax.jax_support.shard_map import outside_traces
 from onnx2jax.model.released import Released, at_hand, may_release
-from onnx2jax.numerics.preparation import HALVES, Prepared, for_platform
+from onnx2jax.numerics.preparation import HALVES, WIDENING_PLATFORMS, Prepared, for_platform
 from onnx2jax.runtime import edges
 from onnx2jax.runtime.context import Context, Setup, values_of
 from onnx2jax.runtime.fault_policy import announced, spoilt
@@ -41,7 +43,8 @@ class Preparer:
 
     def __init__(self, early: Graph, setup: Setup) -> None:
         # This is only ever traced. JAX then keeps a plan for each type of weights and its settings.
-        self._plan = jax.jit(partial(_plan, early, setup), static_argnums=1).eval_shape
+        self._plan = jax.jit(partial(_plan, early, setup), static_argnums=(1, 2)).eval_shape
+        self._halves = early.halves
 
     def __call__(self, weights: dict[str, Any]) -> dict[str, Any]:
         """The prepared weights. Those of `weights` that they hold in full become `Released`."""
@@ -58,7 +61,9 @@ class Preparer:
         # No rule states how it shards its result, so XLA chooses that.
         mesh = _explicit_mesh(arrays) if platform else None
         automatic = mesh and mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-        plan = self._plan(_moved(arrays, automatic), platform)
+        is_frugal = platform in WIDENING_PLATFORMS and is_large(arrays)
+        halves = frozenset(n for n in self._halves & {*arrays} if is_frugal and _is_half(arrays[n]))
+        plan = self._plan(_moved(arrays, automatic), platform, halves)
         made: dict[int, Any] = {}
         for program, names, keys in plan.steps:
             results = _moved(program.run(*_moved([arrays[n] for n in names], automatic)), mesh)
@@ -71,6 +76,8 @@ class Preparer:
                     held[name] = Released(
                         held[name], partial(inverse, jax.block_until_ready(results))
                     )
+            if is_frugal:
+                return_freed_memory()
 
         def assembled(made: dict[int, Any]) -> Any:
             return jax.tree.unflatten(plan.structure, map((arrays | made).get, plan.outputs))
@@ -81,14 +88,15 @@ class Preparer:
 class _Program:
     """Computes a part of the prepared weights, and all parts that are like it."""
 
-    def __init__(self, setup: Setup, code: Code) -> None:
+    def __init__(self, setup: Setup, code: Code, types: Sequence[np.dtype]) -> None:
+        self._types = types  # For each input, a type that holds all its entries.
         self._code, closed = code, replace(code, captured=code.inputs, inputs=[])
         self.run: Callable[..., list[jax.Array]] = jax.jit(partial(_derive, setup, closed))
 
     @cached_property
     def inverses(self) -> list[Inverse | None]:
         with jax.enable_x64(True):
-            return inverses(Closure([], self._code))
+            return inverses(Closure([], self._code), self._types)
 
 
 def _derive(setup: Setup, code: Code, *weights: jax.Array) -> list[jax.Array]:
@@ -105,18 +113,40 @@ class _Plan:
     outputs: Sequence[str | int]  # For each leaf, a weight's name or a new array's key.
 
 
-def _plan(early: Graph, setup: Setup, weights: Weights, platform: str | None) -> _Plan:
-    may_copy = sum(x.nbytes for x in weights.values()) <= MAX_COPIED
+def is_large(weights: Weights) -> bool:
+    return sum(x.nbytes for x in weights.values()) > MAX_COPIED
+
+
+def _is_half(x: jax.Array) -> bool:
+    """Whether float16 holds all the entries of a float32 array."""
+    if x.dtype != np.float32 or not x.is_fully_addressable:
+        return False
+    with np.errstate(over="ignore"):
+        pieces = np.array_split(np.asarray(x).ravel(), 1 + x.size // 2**16)
+        return all((piece.astype(np.float16) == piece).all() for piece in pieces)
+
+
+def _plan(
+    early: Graph, setup: Setup, weights: Weights, platform: str | None, halves: Collection[str]
+) -> _Plan:
+    """The plan for a platform. float16 holds the entries of the float32 weights among `halves`."""
+    may_copy = not is_large(weights)
+    origins = {n: np.dtype(np.float16) if n in halves else x.dtype for n, x in weights.items()}
     with jax.enable_x64(True):
-        run = partial(_results, early, setup, platform, may_copy)
+        run = partial(_results, early, setup, platform, may_copy, origins)
         code = trace(watched(run), weights).code.pruned()
     names = {id(var): name for var, name in zip(code.inputs, sorted(weights), strict=True)}
     new = {id(atom): atom for atom in code.outputs if id(atom) not in names}
     whole = part_of(code, code.eqns, list(new.values()))
-    parts = [(signature(part), part) for part in (separate_parts(whole) if platform else [whole])]
+
+    def types_of(part: Code) -> tuple[np.dtype, ...]:
+        return tuple(origins[names[id(var)]] for var in part.inputs)
+
+    separate = separate_parts(whole) if platform else [whole]
+    parts: list[tuple[Any, Code]] = [((signature(x), types_of(x)), x) for x in separate]
     if may_copy and len(parts) - PARTS_PER_PROGRAM * len(dict(parts)) < MIN_SAVED:
         parts = [(None, whole)]
-    programs = {key: _Program(setup, part) for key, part in dict(parts).items()}
+    programs = {key: _Program(setup, part, types_of(part)) for key, part in dict(parts).items()}
     steps = [
         (programs[key], [names[id(var)] for var in part.inputs], list(map(id, part.outputs)))
         for key, part in parts
@@ -126,10 +156,15 @@ def _plan(early: Graph, setup: Setup, weights: Weights, platform: str | None) ->
 
 
 def _results(
-    early: Graph, setup: Setup, platform: str | None, may_copy: bool, weights: Weights
+    early: Graph,
+    setup: Setup,
+    platform: str | None,
+    may_copy: bool,
+    types: Mapping[str, Any],
+    weights: Weights,
 ) -> Env:
     env: Env = {**early.weights, **edges.widened(early, weights)}  # type: ignore[dict-item]
-    origins: Env = {name: x.dtype for name, x in weights.items() if x.dtype in HALVES}
+    origins: Env = {name: dtype for name, dtype in types.items() if dtype in HALVES}
     for node in early.nodes:
         evaluate(Context(node, env, setup, interpret))
         rule, name = rule_of(node), node.writes[0]

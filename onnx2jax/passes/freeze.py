@@ -15,7 +15,7 @@ from onnx2jax.graph.rule import FactTable, Rule
 from onnx2jax.graph.static import is_host_only
 from onnx2jax.numerics.dense import Matrix, matrix
 from onnx2jax.numerics.narrow_products import MAX_WIDENED
-from onnx2jax.numerics.preparation import HALVES, MIN_LATE, prepared
+from onnx2jax.numerics.preparation import HALVES, MIN_LATE, Prepared, prepared
 from onnx2jax.runtime.context import Setup
 
 Views = Mapping[str, Node]
@@ -67,7 +67,10 @@ def split(graph: Graph, weights: Types, setup: Setup) -> tuple[Graph, Graph]:
             if name in views:
                 inputs[index] = internal(name, f"input {index} of {node.writes[0]}")
                 before.append(dataclasses.replace(views[name], outputs=(inputs[index],)))
-        steps = [*_preparations(node, setup, views), *_conversions(node, setup, weights, views)]
+        steps = [
+            *_preparations(node, setup, views),
+            *_conversions(node, setup, weights, views, graph.halves),
+        ]
         for index, step in steps:
             if is_early(*step.inputs) and step.inputs[0] in derived:
                 do_early(step)
@@ -78,7 +81,16 @@ def split(graph: Graph, weights: Types, setup: Setup) -> tuple[Graph, Graph]:
 
     rest = prune(rewrite(graph, change))
     handed_over = tuple(name for name in rest.captures if name in derived)
-    return prune(Graph(tuple(early), (), handed_over, graph.weights, narrowed=graph.narrowed)), rest
+    return prune(
+        Graph(
+            tuple(early),
+            (),
+            handed_over,
+            graph.weights,
+            narrowed=graph.narrowed,
+            halves=graph.halves,
+        )
+    ), rest
 
 
 def _is_view(node: Node, weights: Types) -> bool:
@@ -108,17 +120,19 @@ def _preparations(node: Node, setup: Setup, views: Views) -> Iterator[tuple[int,
 
 
 def _conversions(
-    node: Node, setup: Setup, weights: Types, views: Views
+    node: Node, setup: Setup, weights: Types, views: Views, halves: Collection[str]
 ) -> Iterator[tuple[int, Node]]:
-    """The same for the weights of a product that has no preparation, if it converts them."""
-    rule, narrows = rule_of(node), setup.dtype in HALVES
-    if not rule.product or rule.prepare or rule.typed:
-        return
-    for index, name in enumerate(node.inputs):
+    """The same for the weights of a rule that has no preparation, if each call converts them."""
+    rule = rule_of(node)
+    for index, name in enumerate(() if rule.prepare or rule.typed else node.inputs):
         like = weights.get(views[name].inputs[0] if name in views else name)
-        is_converted = like and is_float(like) and (narrows or like.dtype in HALVES)
-        if like and is_converted and like.size >= MIN_LATE and rule.slot(index) not in rule.buffers:
-            yield index, _step(node, index, (name,), {}, _LATE)
+        if like is None or like.size < MIN_LATE or rule.slot(index) in rule.buffers:
+            continue
+        is_narrowed = bool(rule.product and is_float(like) and setup.dtype in HALVES)
+        is_half = like.dtype in HALVES or name in halves
+        is_table = rule.looks_up and name in halves and like.size > MAX_WIDENED
+        if is_narrowed or (rule.product and is_half) or is_table:
+            yield index, _step(node, index, (name,), {"is_narrowed": is_narrowed}, _UNCHANGED)
 
 
 def _step(node: Node, index: int, inputs: tuple[str, ...], attributes: Any, rule: Rule) -> Node:
@@ -131,7 +145,11 @@ def _transposed_matrix(w: Any) -> Matrix:
     return Matrix(w, True)
 
 
-_LATE = Rule(lambda w: dataclasses.replace(prepared(w, w, None), is_late=True), typed=True)
+def _unchanged(w: Any, *, is_narrowed: bool) -> Prepared:
+    return dataclasses.replace(prepared(w, w, None), is_late=is_narrowed)
+
+
+_UNCHANGED = Rule(_unchanged, typed=True)
 
 
 @functools.cache

@@ -42,7 +42,7 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
     node, rule, dtype = ctx.node, rule_of(ctx.node), ctx.setup.dtype
     halves = [x.dtype for x in jax.tree.leaves(args) if _is_half(x)]
     keeps_types = rule.typed or rule.foreign or rule.sized or node.subgraphs
-    if rule.product and not rule.prepare:
+    if (rule.product or rule.looks_up) and not rule.prepare:
         call = partial(_with_arrays, call)
     if rule.exact:
         call = jax.default_matmul_precision("highest")(call)
@@ -81,12 +81,12 @@ def _rules(ctx: Context, args: Sequence[Value], given: Sequence[Value]) -> Rules
     rule, dtype = rule_of(ctx.node), ctx.setup.dtype
     if rule.may_narrow and dtype is not None and dtype in _QUICK_PLATFORMS:
         return narrowed(dtype)
+    late = [i for i, x in enumerate(args) if _is_late(x)]
+    stored = _large(*(jax.tree.leaves([xs[i] for i in late]) for xs in (given, args)))
     if rule.may_narrow:
         # A float32 weight that is only kept in 16 bits makes no product narrow.
         own = [x for x in args if not (isinstance(x, Prepared) and x.types)]
         half = next((x.dtype for x in jax.tree.leaves(own) if _is_half(x)), None)
-        late = [i for i, x in enumerate(args) if _is_late(x)]
-        stored = _large(*(jax.tree.leaves([xs[i] for i in late]) for xs in (given, args)))
         if dtype is not None:
             return narrowed(dtype, None, stored)
         if half is not None:
@@ -100,7 +100,7 @@ def _rules(ctx: Context, args: Sequence[Value], given: Sequence[Value]) -> Rules
             x if _is_exact_half(ctx, name, x) else ctx.env.get(_before_cast(name))
             for name, x in zip(ctx.node.inputs, args, strict=True)
         )
-        return moving_first(tables) if (tables := _large(given, sources)) else {}
+        return moving_first(tables) if (tables := {**stored, **_large(given, sources)}) else {}
     return {}
 
 

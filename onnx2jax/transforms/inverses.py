@@ -16,8 +16,11 @@ Inverse = Callable[[Sequence[Any]], np.ndarray]
 """Computes one input with NumPy, from all the results."""
 
 
-def inverses(function: Closure) -> list[Inverse | None]:
-    """For each input of a function, its inverse if one is known."""
+def inverses(function: Closure, types: Sequence[np.dtype]) -> list[Inverse | None]:
+    """For each input of a function, its inverse if one is known.
+
+    `types` hold all the entries of the inputs, and may be narrower than theirs.
+    """
 
     def inlined(function: Closure, *args: Any) -> Any:
         return function(*args, rules=dict.fromkeys(CALLS, partial(bind_through, inlined)))
@@ -49,7 +52,7 @@ def inverses(function: Closure) -> list[Inverse | None]:
             return partial(_joined, [rows[span] for span in sorted(rows)])
         return None
 
-    return [inverse(var, var.aval.dtype) for var in code.inputs]  # type: ignore[attr-defined]
+    return list(map(inverse, code.inputs, types))
 
 
 def _undoing(eqn: JaxprEqn, var: Any, dtype: np.dtype) -> Callable[[Any], np.ndarray] | None:

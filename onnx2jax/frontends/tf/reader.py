@@ -31,22 +31,23 @@ def saved_model_file(folder: Path) -> Path:
 
 def read_bytes(content: memoryview, path: Path | None) -> Source | None:
     """A Keras file, a binary GraphDef or a binary SavedModel."""
-    if (network := keras_files.load(data := bytes_of(content))) is not None:
+    if (network := keras_files.load(bytes_of(content))) is not None:
         if loaded := read_live(network):
             return loaded
         raise ModelError(f"this Keras file holds a {type(network).__name__}, which is no model")
     for kind in ("GraphDef", "SavedModel"):
         try:
-            message = protos.parse(kind, data)
+            message = protos.parse(kind, bytes_of(content))
         except DecodeError:
             continue
-        if loaded := _from_file(message, path, assets.BINARY_GRAPH, data):
+        if loaded := _from_file(message, path, assets.BINARY_GRAPH, content):
             return loaded
+        del message  # It holds a copy of the file.
     return None
 
 
 def read_text(text: str, path: Path | None) -> Source | None:
-    return _from_file(protos.parse_text(text), path, assets.TEXT_GRAPH, text.encode())
+    return _from_file(protos.parse_text(text), path, assets.TEXT_GRAPH, memoryview(text.encode()))
 
 
 def read_live(source: Any) -> Source | None:
@@ -69,14 +70,17 @@ def read_for_training(source: Any, path: Path | None = None) -> Source:
     )
 
 
-def _from_file(message: Message, path: Path | None, name: str, data: bytes) -> Source | None:
+def _from_file(message: Message, path: Path | None, name: str, data: memoryview) -> Source | None:
     """A parsed file as a source, or `None` if it has no nodes. `data` is saved back as `name`."""
     if message.DESCRIPTOR.name == "GraphDef":
-        return _from_graph(message) if any(node.op for node in message.node) else None
+        if not any(node.op for node in message.node):
+            return None
+        data.release()  # Otherwise the file, the message and the arrays would all be held at once.
+        return _from_graph(message)
     if not any(meta.graph_def.node for meta in message.meta_graphs):
         return None
     meta, values = saved_model.serving_graph(message, path)
-    values[assets.FILE + name] = np.frombuffer(data, np.uint8)
+    values[assets.FILE + name] = np.frombuffer(bytes_of(data), np.uint8)
     return _source("saved_model", meta, values)
 
 

@@ -1,14 +1,18 @@
 """Decodes and encodes TensorFlow's types, shapes and tensors."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.buffers import aligned_copy
 from onnx2jax.frontends.tf.protos import REFERENCE, TYPE_NAMES, Message, new
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.limits import check_expansion, check_node_count, element_count
+
+Content = Callable[[np.ndarray], bytes]
+"""Gives the bytes of an array, or a key that is replaced by them later."""
 
 _RENAMED = {"FLOAT": "float32", "DOUBLE": "float64", "HALF": "float16"}
 _OPAQUE = ("INVALID", "RESOURCE", "VARIANT", "INT4", "UINT4", "INT2", "UINT2", "FLOAT4_E2M1FN")
@@ -65,7 +69,7 @@ def decode(tensor: Message) -> np.ndarray | None:
         return None
     if dtype != STRING and (content := tensor.tensor_content):
         array = np.frombuffer(content, np.uint8 if dtype.kind == "b" else dtype)
-        return array.astype(dtype, copy=False).reshape(shape)
+        return aligned_copy(array, dtype).reshape(shape)
     try:
         values = _listed_values(tensor, dtype)
     except UnicodeDecodeError:
@@ -91,7 +95,7 @@ def _listed_values(tensor: Message, dtype: np.dtype) -> np.ndarray:
     return np.array(values).astype(dtype) if dtype.itemsize < 4 else np.array(values, dtype)
 
 
-def encode(x: np.ndarray, code: int = 0) -> Message:
+def encode(x: np.ndarray, code: int = 0, content: Content = np.ndarray.tobytes) -> Message:
     """An array as a TensorProto. `code` is needed for a quantised type, held as integers."""
     tensor = new("TensorProto", dtype=code or code_of(x), tensor_shape=shape_message(x.shape))
     if x.dtype == STRING:
@@ -99,13 +103,13 @@ def encode(x: np.ndarray, code: int = 0) -> Message:
     elif x.size > 1 and x.dtype.name in _VALUE_FIELDS and x.dtype.kind != "c" and _is_filled(x):
         getattr(tensor, _VALUE_FIELDS[x.dtype.name]).append(x.flat[0].item())
     else:
-        tensor.tensor_content = x.tobytes()
+        tensor.tensor_content = content(x)
     return tensor
 
 
 def _is_filled(x: np.ndarray) -> bool:
     bits = x.view(f"u{x.itemsize}")
-    return bool((bits == bits.flat[0]).all())
+    return bool(bits.flat[0] == bits.flat[-1] and bits.min() == bits.max())
 
 
 def constant_key(function: str, node: str) -> str:
@@ -160,11 +164,15 @@ def take_constants(graph: Message) -> dict[str, np.ndarray]:
     return arrays
 
 
-def put_constants(graph: Message, arrays: Mapping[str, np.ndarray]) -> None:
+def put_constants(
+    graph: Message, arrays: Mapping[str, np.ndarray], content: Content = np.ndarray.tobytes
+) -> None:
     """Gives Const nodes the values that `arrays` has for them."""
     for key, node in constants(graph):
         if key in arrays:
-            node.attr["value"].tensor.CopyFrom(encode(arrays[key], node.attr["dtype"].type))
+            node.attr["value"].tensor.CopyFrom(
+                encode(arrays[key], node.attr["dtype"].type, content)
+            )
 
 
 def _filled_size(tensor: Message) -> int:

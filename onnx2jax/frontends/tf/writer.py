@@ -1,7 +1,9 @@
 """Writes a source back: a GraphDef as a file, and any other as the folder of a SavedModel."""
 
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google.protobuf import text_format
@@ -15,8 +17,10 @@ from onnx2jax.frontends.tf.checkpoints.checkpoint import INDEX, SHARDS, Checkpoi
 from onnx2jax.frontends.tf.loading import assets, loading_nodes, saved_model
 from onnx2jax.frontends.tf.marks import STARTED, UNSET, WRITABLE
 from onnx2jax.frontends.tf.protos import Message
+from onnx2jax.frontends.wire import spliced
 
 _MAX_BYTES = 2**31 - 1
+_TOO_LARGE = "the graph and its constants exceed the 2 GiB that TensorFlow can read"
 _FILE_SUFFIXES = (".pb", ".pbtxt", ".onnx", ".keras", ".h5", ".tflite")
 # Files of a replaced model that would misdescribe the new one if they stayed.
 _REPLACED = (*assets.GRAPH_FILES, assets.KERAS_METADATA, "fingerprint.pb", INDEX, SHARDS)
@@ -59,15 +63,27 @@ def _as_declared(graph: Message, arrays: Mapping[str, np.ndarray]) -> dict[str, 
 
 
 def _write_graph(graph: Message, arrays: Mapping[str, np.ndarray], path: Path) -> None:
-    tensors.put_constants(graph, arrays)
+    is_text, mark = path.suffix.lower() == ".pbtxt", secrets.token_bytes(16)
+    contents: dict[bytes, Any] = {}
+
+    def key_for(x: np.ndarray) -> bytes:
+        if is_text or not x.size:
+            return x.tobytes()
+        key = b"%s%d" % (mark, len(contents))
+        contents[key] = np.ascontiguousarray(x).reshape(-1).view(np.uint8).data
+        return key
+
+    tensors.put_constants(graph, arrays, key_for)
     loading_nodes.put_defaults(graph, arrays)
     for node in graph.node:
         node.attr.pop(STARTED, None)
         node.attr.pop(UNSET, None)
-    is_text = path.suffix.lower() == ".pbtxt"
-    data = text_format.MessageToString(graph).encode() if is_text else _serialised(graph)
+    if is_text:
+        pieces = [text_format.MessageToString(graph).encode()]
+    elif sum(map(len, pieces := spliced(_serialised(graph), mark, contents))) > _MAX_BYTES:
+        raise ModelError(_TOO_LARGE)
     with replacing(path) as stream:
-        stream.write(data)
+        stream.writelines(pieces)
 
 
 def _checkpoint(arrays: Mapping[str, np.ndarray]) -> Checkpoint:
@@ -136,4 +152,4 @@ def _serialised(message: Message) -> bytes:
             return data
     except (EncodeError, ValueError):
         pass
-    raise ModelError("the graph and its constants exceed the 2 GiB that TensorFlow can read")
+    raise ModelError(_TOO_LARGE)

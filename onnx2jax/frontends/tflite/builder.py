@@ -70,6 +70,7 @@ def built(source: Source, signature: str | None, replaced: Collection = ()) -> B
         trainable=dict.fromkeys(ends, False),
         updates={name: end for name, end in ends.items() if end != name},
         origins=store.origins,
+        halves=frozenset(store.halves),
         merged=store.merged(reader.copied_fills(source)),
     )
     present = {*fed, *graph.producers, *graph.weights}

@@ -29,7 +29,7 @@ _BUFFER_OFFSET = 1
 
 
 class Editor:
-    """Collects changes to a file, and overwrites parts of `data`. `finished` gives the new file."""
+    """Collects changes to a file, and overwrites parts of `data`. `head` gives the rest."""
 
     def __init__(self, data: bytearray) -> None:
         self._data = data
@@ -75,34 +75,35 @@ class Editor:
         """Adds a copy of a builtin operator after it, from the tensor `source` to `result`."""
         self._new_operators[self._operators[subgraph][operator]].append((source, result))
 
-    def finished(self) -> bytearray:
+    def head(self) -> bytes:
+        """The bytes that go before `data` in the new file."""
         import flatbuffers
 
-        builder = self._builder = flatbuffers.Builder(len(self._data) + 2**16)
+        builder = self._builder = flatbuffers.Builder()
+        builder.Prep(_ALIGNMENT, 0)  # The old bytes keep their alignment.
         try:
-            self._start = self._aligned(self._data) - 4
             buffers = [*map(self._old, self._buffers), *map(self._buffer, self._contents)]
             subgraphs = list(map(self._subgraph, range(len(self._subgraphs))))
             fields = {_BUFFERS: self._vector(buffers), _SUBGRAPHS: self._vector(subgraphs)}
             builder.Finish(self._copy(self._root, _MODEL, fields), schema.IDENTIFIER)
+            fits = builder.Offset() + len(self._data) <= builder.MAX_BUFFER_SIZE
         except flatbuffers.builder.BuilderSizeError:
-            raise ModelError("with these weights the file would be over 2 GiB") from None
+            fits = False
+        if not fits:
+            raise ModelError("with these weights the file would be over 2 GiB")
 
-        result = builder.Output()
-        shift = len(result) - self._start
         # Large contents lie after the tables, at a distance from the file's start, which moved.
         outside = [offsets.field(self._data, table, _BUFFER_OFFSET) for table in self._buffers]
         for operators in self._operators:
             outside += [offsets.field(self._data, x, _OPTIONS_OFFSET) for x in operators]
-        for place in filter(None, outside):
+        for place in set(filter(None, outside)):
             (distance,) = struct.unpack_from("<Q", self._data, place)
-            struct.pack_into("<Q", result, shift + place, distance + shift * (distance > 1))
-        del result[shift + len(self._data) :]
-        return result
+            struct.pack_into("<Q", self._data, place, distance + builder.Offset() * (distance > 1))
+        return builder.Output()
 
     def _old(self, place: int) -> int:
-        """A place in the old bytes as the builder counts, which is from the end."""
-        return self._start - place
+        """A place in the old bytes as the builder counts, which is back from their start."""
+        return -place
 
     def _subgraph(self, number: int) -> int:
         builder, table = self._builder, self._subgraphs[number]

@@ -38,14 +38,14 @@ def is_fill(x: np.ndarray) -> bool:
 
 def unmerged(
     data: bytearray, file: File, stored: Mapping[str, np.ndarray]
-) -> tuple[bytearray, dict[str, str]]:
-    """The file with a blank buffer for each added copy, and the key of each copy's fill."""
+) -> tuple[bytes, dict[str, str]]:
+    """Edits a file to add blank copies. Gives its new head, and the key of each copy's fill."""
     uses = _numbered_uses(file, stored)
     if not any(use.copy for use in uses):
-        return data, {}
+        return b"", {}
     copies = {(tensors.key_of(x := _tensor(file, use)), use.copy): x for use in uses if use.copy}
     check_expansion(sum(stored[key].size for key, _ in copies))
-    editor, buffers, originals = Editor(bytearray(data)), {}, {}
+    editor, buffers, originals = Editor(data), {}, {}
     for (key, copy), tensor in copies.items():
         buffers[key, copy] = editor.add_buffer(bytes(file.buffers[tensor.buffer].size))
         originals[tensors.key_of(dataclasses.replace(tensor, buffer=buffers[key, copy]))] = key
@@ -69,7 +69,7 @@ def unmerged(
             result = added[number, read, copy] = editor.copy_tensor(number, read, name)
             editor.copy_operator(number, unpacker, added[number, index, copy], result)
         editor.set_input(number, reader, position, added[number, read, copy])
-    return editor.finished(), originals
+    return editor.head(), originals
 
 
 def _tensor(file: File, use: _Use) -> Tensor:

@@ -156,6 +156,7 @@ class Scope:
         weight = store.weight(name, key)
         if tensor.type == "FLOAT16":
             self.widened.add(index)
+            store.halves.add(weight)
         if not tensor.sparsity:
             return weight
         places = store.places(tensor, store.weights[weight].size)

@@ -17,6 +17,7 @@ class Store:
         self.file, self.stored, self.replaced = file, stored, replaced
         self.weights: dict[str, np.ndarray] = {}
         self.origins: dict[str, str] = {}
+        self.halves: set[str] = set()
         self.taken: set[str] = set()
         self._names_by_key: dict[str, str] = {}
         self._repeats: Counter[str] = Counter()

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from onnx2jax.errors import ModelError
+from onnx2jax.frontends.buffers import aligned_copy
 from onnx2jax.frontends.tflite.schema import File, Tensor
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.graph import TensorSpec
@@ -47,7 +48,7 @@ def constants(file: File) -> Iterator[tuple[tuple[int, int], Tensor]]:
 
 
 def decode(tensor: Tensor, data: np.ndarray) -> np.ndarray:
-    """A constant as an array, in float32 for float16. A sparse one gives only its stored values."""
+    """A constant as an array. A sparse one gives only its stored values."""
     try:
         count = element_count(tensor.shape)
         if tensor.type == "STRING":
@@ -57,7 +58,7 @@ def decode(tensor: Tensor, data: np.ndarray) -> np.ndarray:
             values = nibbles.ravel()[: None if data.size > (count + 1) // 2 else count]
         else:
             values = data.view(np.uint8 if tensor.type == "BOOL" else dtype_of(tensor))
-        values = values.astype(np.float32 if tensor.type == "FLOAT16" else dtype_of(tensor))
+        values = values if tensor.type == "STRING" else aligned_copy(values, dtype_of(tensor))
         return values if tensor.sparsity else values.reshape(tensor.shape)
     except ValueError:
         raise ModelError(

@@ -1,7 +1,8 @@
 """Writes a TFLite file back. Everything but the constants stays as it was, metadata included."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tflite import reader, schema, state, tensors
 from onnx2jax.frontends.tflite.editor import Editor
 from onnx2jax.frontends.tflite.merged_fills import is_fill
-from onnx2jax.frontends.tflite.schema import Subgraph
+from onnx2jax.frontends.tflite.schema import File, Subgraph
 
 
 def write(source: Source, path: Path) -> None:
@@ -20,14 +21,14 @@ def write(source: Source, path: Path) -> None:
             f"a TFLite file cannot hold the state {changed}, which step has changed. Save the "
             f"model as it was before, with these params. Nothing was written"
         )
-    data = _filled(reader.merged_file(source), source) if _may_merge(source) else file_bytes(source)
+    blank = reader.merged_file(source) if _may_merge(source) else reader.blanked_file(source)
     with files.replacing(path) as stream:
-        stream.write(data)
+        stream.writelines(_filled(blank, source))
 
 
 def file_bytes(source: Source) -> bytes:
     """The file with the current weights, and with each copy of a fill as a tensor of its own."""
-    return _filled(reader.blanked_file(source), source)
+    return b"".join(_filled(reader.blanked_file(source), source))
 
 
 def _may_merge(source: Source) -> bool:
@@ -36,23 +37,40 @@ def _may_merge(source: Source) -> bool:
     return bool(pairs) and all(is_fill(fill) and np.array_equal(copy, fill) for copy, fill in pairs)
 
 
-def _filled(data: bytearray, source: Source) -> bytes:
+def _filled(data: Any, source: Source) -> Iterator[Any]:
+    """The pieces of a blanked file with its constants, each encoded only when it is due."""
     file = schema.parse(data)
     keys = {place: tensors.key_of(tensor) for place, tensor in tensors.constants(file)}
     distinct = {keys[place]: tensor for place, tensor in tensors.constants(file)}
     narrow = (key for key, tensor in distinct.items() if tensor.type == "FLOAT16")
     wide = {key for key in narrow if not _fits_float16(source.tensors[key])}
-    filled: dict[int, bytes] = {}
+
+    def contents(key: str) -> bytes:
+        x = source.tensors[key]
+        return x.astype(np.float32).tobytes() if key in wide else tensors.encode(distinct[key], x)
+
+    owners: dict[int, str] = {}
     moved: dict[str, bytes] = {}
     for key, tensor in distinct.items():
-        x, buffer = source.tensors[key], file.buffers[tensor.buffer]
-        contents = x.astype(np.float32).tobytes() if key in wide else tensors.encode(tensor, x)
-        if len(contents) == buffer.size and filled.setdefault(tensor.buffer, contents) == contents:
-            buffer[:] = np.frombuffer(contents, np.uint8)
+        own, owner = contents(key), owners.get(tensor.buffer)
+        if len(own) == file.buffers[tensor.buffer].size and (not owner or contents(owner) == own):
+            owners.setdefault(tensor.buffer, key)
         else:  # The tensor has grown, or shared a buffer with one that it no longer equals.
-            moved[key] = contents
-    if not moved:
-        return bytes(data)
+            moved[key] = own
+    if moved:
+        yield _head(data, file, keys, moved, wide)
+    origin, end = np.frombuffer(data, np.uint8).ctypes.data, 0
+    for start, key in sorted((file.buffers[i].ctypes.data - origin, x) for i, x in owners.items()):
+        own = contents(key)
+        yield from (data[end:start], memoryview(own)[max(end - start, 0) :])  # Buffers may overlap.
+        end = max(end, start + len(own))
+    yield data[end:]
+
+
+def _head(
+    data: Any, file: File, keys: dict[tuple[int, int], str], moved: dict[str, bytes], wide: set[str]
+) -> bytes:
+    """Points the `moved` constants at new buffers, and gives what then goes before `data`."""
     with schema.checking():
         editor = Editor(data)
         buffers = {key: editor.add_buffer(contents) for key, contents in moved.items()}
@@ -61,7 +79,7 @@ def _filled(data: bytearray, source: Source) -> bytes:
                 editor.set_buffer(*place, buffers[key])
         for number, subgraph in enumerate(file.subgraphs):
             _widen(editor, number, subgraph, wide)
-        return bytes(editor.finished())
+        return editor.head()
 
 
 def _fits_float16(x: np.ndarray) -> bool:
