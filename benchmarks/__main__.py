@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 SECTIONS = ["calls", "gradients", "keras", "litert", "loops", "scale", "streams"]
-OPTIONAL = ["converters", "generation", "gpu_programs", "operators", "tuning"]
+OPTIONAL = ["converters", "generation", "gpu_programs", "large_model", "operators", "tuning"]
 
 
 def main():
