@@ -73,9 +73,8 @@ class Preparer:
                     continue
                 if inverse := program.inverses[index]:
                     del arrays[name]
-                    held[name] = Released(
-                        held[name], partial(inverse, jax.block_until_ready(results))
-                    )
+                    compute = partial(inverse, jax.block_until_ready(results))
+                    held[name] = Released(held[name], compute)
             if is_frugal:
                 return_freed_memory()
 
@@ -114,6 +113,7 @@ class _Plan:
 
 
 def is_large(weights: Weights) -> bool:
+    """Whether a model has too many bytes of weights for further copies of them."""
     return sum(x.nbytes for x in weights.values()) > MAX_COPIED
 
 
@@ -163,6 +163,7 @@ def _results(
     types: Mapping[str, Any],
     weights: Weights,
 ) -> Env:
+    """The outputs of `early` in the platform's forms. `types` hold all of the weights' entries."""
     env: Env = {**early.weights, **edges.widened(early, weights)}  # type: ignore[dict-item]
     origins: Env = {name: dtype for name, dtype in types.items() if dtype in HALVES}
     for node in early.nodes:

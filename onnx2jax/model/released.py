@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -30,11 +31,12 @@ class Released:
             sharding, device = self._sharding, next(iter(self._sharding.device_set))
             with outside_traces(), jax.enable_x64(True), jax.default_device(device):
                 x = jax.device_put(self.on_host(), sharding if self._is_committed else None)
-        self._find = lambda: x
+        self._find, self._compute = (lambda: x), partial(np.asarray, x)
         return x
 
 
 def may_release(x: Any) -> bool:
+    """Whether a weight is large enough to let go, and can be made again just as it was."""
     is_plain = isinstance(x, jax.Array) and x.is_fully_addressable and not x.weak_type
     return is_plain and x.nbytes >= MIN_RELEASED
 

@@ -81,16 +81,8 @@ def split(graph: Graph, weights: Types, setup: Setup) -> tuple[Graph, Graph]:
 
     rest = prune(rewrite(graph, change))
     handed_over = tuple(name for name in rest.captures if name in derived)
-    return prune(
-        Graph(
-            tuple(early),
-            (),
-            handed_over,
-            graph.weights,
-            narrowed=graph.narrowed,
-            halves=graph.halves,
-        )
-    ), rest
+    first = Graph(tuple(early), (), handed_over, graph.weights, narrowed=graph.narrowed)
+    return prune(first.replace(halves=graph.halves)), rest
 
 
 def _is_view(node: Node, weights: Types) -> bool:
