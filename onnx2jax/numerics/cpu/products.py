@@ -101,13 +101,12 @@ def _by_parts(x: Array, w: Packed) -> Array:
     step = math.gcd(words, UNROLLED // codes)
     padded = in_groups(in_groups(widened(x), blocks, w.block), words // step, step * codes)
     parts, sums, w = lax.optimization_barrier((padded, padded.sum(-1, keepdims=True), w))
-    columns = w.words.reshape(blocks, words // step, -1)
-    terms = [
-        parts[..., i * codes + j, None] * w.code(part, j)
-        for i, part in enumerate(jnp.split(columns, step, -1))
-        for j in range(codes)
-    ]
-    y = reduce(lax.add, (reduce(lax.add, terms[i::4]) for i in range(4)))
+    columns = w.words.reshape(blocks, words // step, step, -1)
+    parts = parts.reshape(*parts.shape[:-1], step, codes)
+    terms = [parts[..., j, None] * w.code(columns, j) for j in range(codes)]
+    y = reduce(lax.add, terms[::2]) + reduce(lax.add, terms[1::2])
+    # XLA would store all the terms of a plain sum, to hand them to a library.
+    y = lax.reduce(y, y.dtype.type(0), lambda a, b: a - (-b), [y.ndim - 2])
     y = y if w.zeros is None else y - sums * w.zeros[:, None]
     return lax.optimization_barrier(y * w.scales[:, None]).sum((-3, -2))
 
