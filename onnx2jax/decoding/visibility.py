@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, primitives
 
 from onnx2jax.decoding.network import Arrays, Network, Row, exact_row
-from onnx2jax.jax_support.equations import ELEMENTWISE, bind, is_call, result_type
+from onnx2jax.jax_support.equations import ELEMENTWISE, bind, is_call, repeat_p, result_type
 from onnx2jax.jax_support.faults import watched
 from onnx2jax.transforms.jaxprs import Closure, body_of, trace
 
@@ -69,6 +69,8 @@ class _Search:
             return unknown
         if eqn.primitive is primitives.cond_p and args[0] is not None:
             return self.run(Closure.of(eqn.params["branches"][int(args[0])]), args[1:])
+        if eqn.primitive is repeat_p:
+            return eqn.params["trips"].unrolled(lambda *xs: self.run(body_of(eqn), xs), *args)
         if is_call(eqn):
             return self.run(body_of(eqn), args)
         if eqn.effects or any(getattr(x.aval, "size", 0) > LARGEST for x in eqn.outvars):

@@ -4,14 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, primitives
 
 from onnx2jax.jax_support.compat import opened, params_of
 
 CALLS = (primitives.jit_p, primitives.closed_call_p)
 """The primitives that mean no more than their body, which may take their place."""
 
-CONTROL = (primitives.cond_p, primitives.scan_p, primitives.while_p)
+repeat_p = Primitive("repeat")
+"""Applies its body once for each of some equal blocks. `transforms/repetition.py` has its rules."""
+
+CONTROL = (primitives.cond_p, primitives.scan_p, primitives.while_p, repeat_p)
 
 _ELEMENTWISE = """
     abs absorbing_divide absorbing_multiply acos acosh acospi add add_any and asin asinh asinpi atan

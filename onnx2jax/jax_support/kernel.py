@@ -121,6 +121,10 @@ _BARRIER.register("cpu", lax.optimization_barrier)
 _FIRM_BARRIER.register("cpu", compat.firm_barrier)
 
 
+def is_barrier(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is kernel_p and eqn.params["call"].kernel in (_BARRIER, _FIRM_BARRIER)
+
+
 def materialized(x: Any, firmly: bool = False) -> Any:
     """Has a CPU compute `x` once. XLA would copy elementwise work into each loop that reads `x`.
 

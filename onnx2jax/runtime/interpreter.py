@@ -142,10 +142,11 @@ def _folded(ctx: Context, rule: Rule, args: list[Value]) -> tuple[Value, ...] | 
 
 def _on_device(rule: Rule, args: list[Value]) -> list[Value]:
     """The inputs as JAX arrays, except for those that the rule takes as NumPy values."""
-    return [x if _stays_static(rule, i, x) else to_device(x) for i, x in enumerate(args)]
+    return [x if stays_static(rule, i, x) else to_device(x) for i, x in enumerate(args)]
 
 
-def _stays_static(rule: Rule, index: int, x: Value) -> bool:
+def stays_static(rule: Rule, index: int, x: Value) -> bool:
+    """Whether a rule gets that input as NumPy, if it is known."""
     slot = rule.slot(index)
     if slot in rule.checks and is_static(x) and x.dtype.kind in "iu":
         return True

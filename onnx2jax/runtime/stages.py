@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from onnx2jax.jax_support.faults import Fault, watched
 from onnx2jax.jax_support.settings import setting
 from onnx2jax.runtime import edges
 from onnx2jax.runtime.attempts import attempt, attempt_counting, attempt_guessing, is_countable
+from onnx2jax.runtime.blocks import single_nodes
 from onnx2jax.runtime.context import Ambient, Context, Pause, Setup, unrounded
 from onnx2jax.runtime.interpreter import halted, interpret
 from onnx2jax.runtime.state import Known, Task, as_known, from_known
@@ -81,6 +83,7 @@ def run_stage(
     )
 
     countable: list[Node] = []
+    due = set(graph.nodes if task.waiting is None else compress(graph.nodes, task.waiting))
 
     def stage(
         sizes: Sizes | None, arrays: list[Value], ambient: Ambient, counts: bool = False
@@ -91,13 +94,15 @@ def run_stage(
         known = edges.widened(graph, from_known(task.known, sizes.given if sizes else None))
         try_node = partial(attempt_guessing, sizes) if sizes and sizes.may_guess else attempt
         env, later, pauses = given | known, [], {}
-        for index, node in enumerate(graph.nodes):
-            if task.waiting is not None and not task.waiting[index]:
-                continue
+
+        def context(node: Node) -> Context:
+            return Context(node, env, own, interpret, halted(graph, node, ambient))
+
+        for node in single_nodes(graph, env, own, context, due.__contains__):
             if not all(name in env for name in node.reads):
                 later.append(node)
                 continue
-            ctx = Context(node, env, own, interpret, halted(graph, node, ambient))
+            ctx = context(node)
             if (pause := try_node(ctx)) and sizes and is_countable(sizes, ctx):
                 countable.append(node)
                 pause = attempt_counting(sizes, ctx, pause) if counts else pause

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 from jax.interpreters import ad, mlir
 
-from onnx2jax.jax_support.equations import bind, is_call, result_type
+from onnx2jax.jax_support.equations import bind, is_call, repeat_p, result_type
 from onnx2jax.jax_support.expansion import binary_primitive, jvp_of_some
 from onnx2jax.jax_support.settings import promotion
 from onnx2jax.jax_support.shard_map import vary_together
@@ -112,6 +112,10 @@ def _spread_needs(code: Code, of_outputs: Sequence[int], needs: dict[Var, int]) 
             body = body_of(eqn).code
             _spread_needs(body, results, needs)
             add(eqn.invars, (needs.get(var, _LOST) for var in body.inputs))
+        elif eqn.primitive is repeat_p:
+            body = body_of(eqn).code
+            _spread_needs(body, [_EXACT] * len(body.outputs), needs)
+            add(eqn.invars, repeat(_EXACT))
         elif eqn.primitive in _APPROXIMATE:
             add(eqn.invars, [_LOST if need in (_LOST, _SUMMED) else _BLURRED])
         elif eqn.primitive is primitives.dot_general_p:

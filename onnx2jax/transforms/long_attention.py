@@ -17,9 +17,17 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from onnx2jax.jax_support.compat import KEEPS_BARRIERS
-from onnx2jax.jax_support.equations import CALLS, CONTROL, all_eqns, bind, result_type, variables
+from onnx2jax.jax_support.equations import (
+    CALLS,
+    CONTROL,
+    all_eqns,
+    bind,
+    repeat_p,
+    result_type,
+    variables,
+)
 from onnx2jax.jax_support.kernel import Kernel, dimension_numbers, kernel_p
-from onnx2jax.transforms.jaxprs import Closure, Code, Replay, Rules, bind_through, trace
+from onnx2jax.transforms.jaxprs import Closure, Code, Replay, Rules, bind_through, body_of, trace
 from onnx2jax.transforms.rowwise import bind_rows, operand_axes
 
 LONG, LARGE = 2**19, 2**24
@@ -100,6 +108,9 @@ def with_attention_kernels(function: Closure, finish: Replay) -> Closure:
         # A custom derivative would still compute all the scores at once.
         **dict.fromkeys([primitives.custom_jvp_call_p, primitives.custom_vjp_call_p], bind),
         lax.iota_p: _spread_iota,
+        repeat_p: lambda eqn, *xs: eqn.params["trips"].unrolled(
+            partial(inlined, body_of(eqn)), *xs
+        ),
     }
     flat = trace(partial(inlined, function), *(var.aval for var in function.code.inputs))
     code = flat.code.pruned()

@@ -6,18 +6,42 @@ from typing import Any
 from jax import lax
 
 from onnx2jax.jax_support.kernel import kernel_p, plainly
+from onnx2jax.transforms import rolling  # noqa: F401  It registers a lowering.
 from onnx2jax.transforms.division import exact_division
-from onnx2jax.transforms.jaxprs import Closure, Rules, bind_through
+from onnx2jax.transforms.jaxprs import Closure, Code, Rules, bind_through
 from onnx2jax.transforms.long_attention import with_attention_kernels
 from onnx2jax.transforms.remat import rematerialised
+from onnx2jax.transforms.repetition import (
+    derived_expanded,
+    has_repetitions,
+    inlined,
+    scanned_if_small,
+)
 from onnx2jax.transforms.safe_gradients import guarded
 
 
 def finished(function: Closure, *args: Any, optimise: bool, remat: bool) -> Any:
     """Calls the function with the chosen kernels, true divisions and guarded derivatives."""
-    rules: Rules = {} if optimise else {kernel_p: plainly}
     function = with_attention_kernels(function, _of_block) if optimise else function
-    rules = {**exact_division(function.code), **rules}
+    if not has_repetitions(function.code):
+        return _guarded(function, *args, optimise=optimise, remat=remat)
+
+    def as_repetitions(function: Closure, *args: Any) -> Any:
+        return function(*args, rules=_rules(function.code, optimise))
+
+    # A checkpoint around a scan would compute each block a third time.
+    derived = partial(_guarded, optimise=optimise, remat=remat)
+    return derived_expanded(
+        as_repetitions, derived, inlined if remat else scanned_if_small, function, *args
+    )
+
+
+def _rules(code: Code, optimise: bool) -> Rules:
+    return {**exact_division(code), **({} if optimise else {kernel_p: plainly})}
+
+
+def _guarded(function: Closure, *args: Any, optimise: bool, remat: bool) -> Any:
+    rules = _rules(function.code, optimise)
     if not remat:
         return guarded(function, rules, *args)
 

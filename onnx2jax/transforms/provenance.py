@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
 from jax.extend.core import Literal
 
-from onnx2jax.jax_support.equations import inner_jaxprs, is_call, operands_of
-from onnx2jax.transforms.jaxprs import Closure, Code
+from onnx2jax.jax_support.equations import inner_jaxprs, is_call, operands_of, repeat_p
+from onnx2jax.transforms.jaxprs import Closure, Code, body_of
 
 Source = Enum("Source", ["SMALL", "LARGE", "UNKNOWN"])
 """Where a value came from: one that fits 32 bits, a constant that does not, or anything else."""
@@ -63,11 +64,20 @@ def _follow(code: Code, found: dict[Any, Sources], compared: set[Hashable]) -> l
         elif name in _MOVE_FIRST or name in _MOVE_ALL:
             moved = eqn.invars[:1] if name in _MOVE_FIRST else eqn.invars
             found.update(dict.fromkeys(eqn.outvars, frozenset().union(*map(sources, moved))))
+        if eqn.primitive is repeat_p:
+            trip = partial(_of_call, body_of(eqn).code, compared)
+            results = eqn.params["trips"].unrolled(trip, *map(sources, eqn.invars))
+            found.update(zip(eqn.outvars, results, strict=True))
+            continue
         for jaxpr in inner_jaxprs(eqn):
             given = {var: sources(atom) for var, atom in operands_of(eqn, jaxpr).items()}
             results = _follow(Closure.of(jaxpr).code, given, compared)
             found.update(zip(eqn.outvars, results, strict=True) if is_call(eqn) else ())
     return list(map(sources, code.outputs))
+
+
+def _of_call(code: Code, compared: set[Hashable], *args: Sources) -> list[Sources]:
+    return _follow(code, dict(zip(code.inputs, args, strict=True)), compared)
 
 
 def _of_constant(x: np.ndarray) -> Sources:

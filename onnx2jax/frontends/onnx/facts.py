@@ -9,6 +9,7 @@ from onnx2jax.graph.caches import EXTENDS, WINDOW
 from onnx2jax.graph.dense_sites import DENSE, Dense
 from onnx2jax.graph.roles.weights import FILLED
 from onnx2jax.graph.rule import Rule
+from onnx2jax.graph.runs import ANONYMOUS
 from onnx2jax.passes.freeze import ONLY_PREPARED
 from onnx2jax.passes.packed_factors import AS_FACTOR
 from onnx2jax.runtime.interpreter import MAY_BE_TRACED, TAKES_SIZES
@@ -43,6 +44,7 @@ op.add_to(FILLED, "Where", ["x", "y"])
 op.add_facts("BitCast CastLike DynamicScale RandomUniformLike", typed=True)
 microsoft.add_facts("GroupQueryAttention MultiHeadAttention", product=True)
 
+op.add_to(ANONYMOUS, "BatchNormalization Dropout LinearAttention MaxPool Split", True)
 op.add_to(TAKES_SIZES, "Range", ["start", "limit"])
 microsoft.add_to(MAY_BE_TRACED, "GroupQueryAttention SparseAttention", ["total_length"])
 microsoft.add_to(ONLY_PREPARED, "MatMulNBits MatMulBnb4", ["scales", "zero_points", "absmax"])

@@ -4,6 +4,7 @@ from onnx2jax.frontends.tf import ops  # noqa: F401  Importing the rules registe
 from onnx2jax.frontends.tf.registry import op
 from onnx2jax.graph.dense_sites import DENSE, Dense
 from onnx2jax.graph.roles.weights import FILLED
+from onnx2jax.graph.runs import ANONYMOUS
 from onnx2jax.runtime.interpreter import TAKES_SIZES
 
 op.add_facts("AddN", kind="add")
@@ -27,6 +28,7 @@ op.add_to(
 )
 op.add_to(FILLED, "Select SelectV2", ["x", "y"])
 op.add_to(FILLED, "StatelessWhile While", ["inputs"])
+op.add_to(ANONYMOUS, "ConcatV2 Pack Slice StridedSlice", True)
 op.add_to(TAKES_SIZES, "Range", ["start", "limit"])
 
 op.add_facts(

@@ -4,6 +4,7 @@ from onnx2jax.frontends.tflite import ops  # noqa: F401  Importing the rules reg
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.graph.dense_sites import DENSE, Dense
 from onnx2jax.graph.roles.weights import FILLED
+from onnx2jax.graph.runs import ANONYMOUS
 from onnx2jax.runtime.interpreter import TAKES_SIZES
 
 op.add_facts("ADD_N", kind="add")
@@ -18,6 +19,7 @@ op.add_to(DENSE, "FULLY_CONNECTED", lambda a, _: Dense(True, flattens=not a.get(
 op.add_to(FILLED, "DYNAMIC_UPDATE_SLICE SET_ROW", ["x"])
 op.add_to(FILLED, "SELECT SELECT_V2", ["x", "y"])
 op.add_to(FILLED, "WHILE", ["inputs"])
+op.add_to(ANONYMOUS, "PACK SLICE STRIDED_SLICE", True)
 op.add_to(TAKES_SIZES, "RANGE", ["start", "limit"])
 
 op.add_facts("DYNAMIC_ROUNDING FAKE_QUANT", own_gradient=True)

@@ -1,5 +1,6 @@
 """Rules for calls, branches, loops, and functions with derivatives of their own."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,12 +11,13 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, primitives
 from jax.tree_util import Partial
 
-from onnx2jax.jax_support.equations import CALLS, bind, inner_jaxprs, shapes_of
+from onnx2jax.jax_support.equations import CALLS, bind, inner_jaxprs, repeat_p, shapes_of
 from onnx2jax.jax_support.linear_map import linear_map
 from onnx2jax.numerics.loops import is_open_loop, while_loop
 from onnx2jax.sizes.padder import Padder, rule
 from onnx2jax.sizes.symbols import is_bounded
 from onnx2jax.transforms.jaxprs import Closure, bind_through, body_of, through_custom_vjp, trace
+from onnx2jax.transforms.repetition import repeated
 
 
 @rule(" ".join(primitive.name for primitive in CALLS))
@@ -68,6 +70,14 @@ def _cond(padder: Padder, eqn: JaxprEqn, index: Array, *args: Array) -> list[Arr
     # Unlike `lax.switch`, this keeps the parameter by which JAX knows a choice among platforms.
     branches = tuple(map(retraced, eqn.params["branches"]))
     return bind(eqn, index, *jax.tree.leaves(padder), *args, branches=branches)
+
+
+@rule(repeat_p.name)
+def _repeat(padder: Padder, eqn: JaxprEqn, *args: Array) -> list[Array]:
+    shared, carry, rows = eqn.params["trips"].split(args)
+    body = trace(partial(padder.replay, body_of(eqn), *shared), *carry, *rows[0])
+    carry, results = repeated(body, carry, rows)
+    return [*carry, *itertools.chain(*results)]
 
 
 @rule("while")
