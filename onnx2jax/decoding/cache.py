@@ -45,7 +45,7 @@ def changed(pair: Pair, present: Array, start: Array, row: Row, capacity: int) -
     if not pair.is_appended:
         return cut_or_padded(present, pair.shape_for(capacity))
     room = len(row.ids)
-    if row.past is None:
+    if row.past is None or pair.layers:
         return cut_or_padded(present, pair.shape_for(room))
     if row.filled is not None:
         present = cut_or_padded(present, pair.shape_for(present.shape[pair.axis] + room))

@@ -1,5 +1,6 @@
 """`Decoder`: a language model with a cache of fixed capacity, and generation from it."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -140,7 +141,7 @@ class Decoder:
         def run(network: Network, counts: tuple[int, ...]) -> Any:
             if names := sorted(network.wiring.per_token):
                 raise InputError(f"generate has no {names} for new tokens; feed them in steps")
-            network = network.probed((), patches)
+            network = network.probed((), patches).stacked()
             plan = Plan((min(room[1], self.max_length),), "empty", counts)
             state, verdict = generation.start(network, *prompt, others, choice, plan=plan)
             verdicts = [verdict]
@@ -164,8 +165,9 @@ class Decoder:
     ) -> Any:
         """`run(network, counts)`, in the most general way that the model can be traced for.
 
-        It tries the sizes that the model declares, then the limits that its traces show, then each
-        number of tokens apart. What worked is remembered, since JAX remembers no failed trace.
+        It tries the sizes that the model declares, then the limits that its traces show, then no
+        stacked caches, then each number of tokens apart. What worked is remembered, since JAX
+        remembers no failed trace.
         """
         can_count = valid is not None and not is_traced(valid)
         key = ids.shape, can_count, *((name, x.shape) for name, x in others.items())
@@ -177,6 +179,8 @@ class Decoder:
                 result = run(network, tuple(counts))
             except (DynamicShapeError, OperatorError):
                 limited = probes.with_limits(network, others, ids.shape, self.max_length)
+                if limited == wiring and network.stacked().wiring.pairs != wiring.pairs:
+                    limited = dataclasses.replace(wiring, may_stack=False)
                 if limited == wiring and (is_exact or not can_count):
                     raise
                 wiring, is_exact = limited, limited == wiring

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.decoding.stacks import stacked_names, stacked_pairs, with_stacks
 from onnx2jax.decoding.wiring import SUPPLIED, Pair, Wiring, least_shape
 from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.graph.dtypes import canonical
@@ -22,6 +23,7 @@ from onnx2jax.model import arguments
 from onnx2jax.model.executable import Executable
 from onnx2jax.model.options import as_mapping
 from onnx2jax.runtime import edges
+from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.status_line import StatusLine
 from onnx2jax.sizes.extents import Extents, Sized
 from onnx2jax.sizes.padded import Padded, cut_or_padded
@@ -78,6 +80,21 @@ class Network:
     def rewired(self, **changes: Any) -> "Network":
         return dataclasses.replace(self, wiring=dataclasses.replace(self.wiring, **changes))
 
+    def stacked(self) -> "Network":
+        """The network with stacks as its cache. It takes only a first call, or one token."""
+        return self.rewired(pairs=stacked_pairs(self.wiring)) if self.wiring.may_stack else self
+
+    def _program(self) -> tuple[Program, Sequence[str]]:
+        """The program for the wiring's cache, and the names of its results."""
+        program, kept = self.model.program, self.model.blueprint.compiled
+        outputs, taps = self.names or (program.graph.outputs, ())
+        if not (stacks := tuple(pair for pair in self.wiring.pairs if pair.layers)):
+            return program, [*outputs, *taps]
+        if (key := (program, stacks)) not in kept:
+            graph = with_stacks(program.graph, stacks, self.wiring.ids)
+            kept[key] = Program(graph, program.setup, program.by_value, program.advice)
+        return kept[key], stacked_names([*outputs, *taps], stacks, "present")
+
     @property
     def ids_type(self) -> np.dtype:
         return canonical(self.model.graph.spec(self.wiring.ids).dtype or np.int64)
@@ -94,7 +111,7 @@ class Network:
 
     def __call__(self, row: Row, capacity: int) -> tuple[Shown, Arrays]:
         """The logits and the new cache. With its past, the row has at most `capacity` tokens."""
-        wiring, program = self.wiring, self.model.program
+        wiring, (program, names) = self.wiring, self._program()
         sizes = _sizes_of(row, capacity, wiring)
         values, known = _inputs(wiring, row, sizes)
         # The model would refuse our own 32-bit inputs, as if the caller's jit had narrowed them.
@@ -103,11 +120,11 @@ class Network:
         values |= in_x64(partial(edges.widened, self.model.graph), narrow)
         extents = sizes.extents if sizes.extents.bounds else None
         results = program(self.model.weights, values, known, extents=extents)
-        outputs, taps = self.names or (program.graph.outputs, ())
-        named = dict(zip([*outputs, *taps], results, strict=True))
+        named, taps = dict(zip(names, results, strict=True)), self.names[1] if self.names else ()
         pairs = [pair for pair in wiring.pairs if row.past is None or not pair.is_cross]
         presents = {pair.past: _present(pair, named[pair.present], sizes) for pair in pairs}
-        _require_all_tokens([_true_size(named[p.present], p.axis) for p in wiring.growing], sizes)
+        whole = (pair for pair in wiring.growing if not pair.layers)
+        _require_all_tokens([_true_size(named[pair.present], pair.axis) for pair in whole], sizes)
         tapped = {name: _array(named[name]) for name in taps}
         tapped = {name: x[0] if x.shape[:1] == (1,) else x for name, x in tapped.items()}
         return Shown(_logits(wiring, named[wiring.logits], sizes), tapped), presents
@@ -249,7 +266,7 @@ def _true_size(x: Any, axis: int) -> Any:
 def _present(pair: Pair, x: Any, sizes: _Sizes) -> Array:
     """The output for a cached tensor, which must hold the old tokens and the new."""
     array = _array(x)
-    if pair.is_cross:
+    if pair.is_cross or pair.layers:
         return array
     if not pair.grows and array.shape != pair.shape:
         raise InputError(

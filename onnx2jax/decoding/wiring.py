@@ -39,6 +39,8 @@ class Pair:
     axis: int  # The axis of the tokens, or `FIXED`.
     is_cross: bool  # The tensor holds an encoder's tokens, and is computed once.
     is_appended: bool  # The present begins with the past as it was.
+    # For a stack, what is joined along its first axis. Its present has only the new tokens.
+    layers: tuple["Pair", ...] = ()
 
     @property
     def grows(self) -> bool:
@@ -64,9 +66,10 @@ class Wiring:
     # Two sets of calls, in which True stands for the first call and False for the later ones.
     stepwise: frozenset[bool]  # The calls that take one token at a time.
     traced_on_one: frozenset[bool]  # The calls for which the exporter may have seen only one token.
-    # `probes.with_limits` fills in the last two.
+    # `probes.with_limits` fills in the next two.
     per_token: frozenset[str] = frozenset()  # The others that have an entry for each id.
     most_tokens: int | None = None
+    may_stack: bool = True  # False once the model could not be traced with stacked caches.
 
     @property
     def growing(self) -> list[Pair]:

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+from onnx.numpy_helper import from_array
 
 from tests.helpers.onnx_models import normal, onnxruntime_session, parse
 
@@ -187,3 +188,31 @@ def generate_in_onnxruntime(model, prompt, count, head_size=16, **others):
         tokens.append(ids.item())
         logits.append(results["logits"][0])
     return tokens, np.concatenate(logits)
+
+
+def deep(kind, depth=8):
+    """Equal layers, whose caches grow by "concat" or belong to a "grouped" node."""
+
+    def layer(i):
+        x, keys, values = f"x{i or ''}", f"present.l{i}.key", f"present.l{i}.value"
+        attention = _grouped(f"l{i}", f"n{i}")
+        if kind != "grouped":
+            attention = f"""{_heads(f"q{i}", f"n{i}", "wq")}  {_heads(f"k{i}", f"n{i}", "wk")}
+                {_heads(f"v{i}", f"n{i}", "wv")}
+                {keys} = Concat<axis = 2>(past.l{i}.key, k{i})
+                {values} = Concat<axis = 2>(past.l{i}.value, v{i})
+                {_attend(f"l{i}", f"q{i}", keys, values, "causal")}"""
+        return f"""n{i} = LpNormalization({x})  {attention}  o{i} = MatMul(l{i}, wo{i})
+            x{i + 1} = Add({x}, o{i})  """
+
+    causal = """ranks = CumSum(attention_mask, step)  keys = Unsqueeze(ranks, middle)
+        fresh = Shape<start = 1>(input_ids)  back = Neg(fresh)
+        ends = Slice(ranks, back, all, one)  queries = Unsqueeze(ends, odd)
+        causal = LessOrEqual(keys, queries)  """
+    layers = causal + "".join(map(layer, range(depth))) + f"h = Identity(x{depth})"
+    sizes = "1, past, 16" if kind == "grouped" else "2, past, 8"
+    caches = {f"l{i}.{part}": sizes for i in range(depth) for part in ("key", "value")}
+    model = _with_states(caches, layers, **{f"wo{i}": (16, 16) for i in range(depth)})
+    constants = {"all": [2**62], "odd": [1, 3]}
+    model.graph.initializer.extend(from_array(np.int64(x), n) for n, x in constants.items())
+    return model

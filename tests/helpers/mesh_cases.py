@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import onnx2jax
-from tests.helpers import language_models
+from tests.helpers import deep_models, language_models
 from tests.helpers.onnx_models import assert_close, normal, parse, run_onnxruntime, small_network
 
 f32 = np.float32
@@ -281,6 +281,31 @@ def test_weights_go_straight_to_their_shards_and_generate_there(kind):
     assert np.asarray(logits)[0, -1].argmax() == want[0]
     adapted = model.with_lora(["wq", "head"])
     assert onnx2jax.Decoder(adapted, 32).generate([[3, 1, 4]], 9).tolist() == [want]
+
+
+@AXES
+@pytest.mark.parametrize("width", [8, 128])
+def test_repeated_blocks(axes, width):
+    proto, x = deep_models.transformer(width=width), normal(4, 3, width)
+    model, mesh = onnx2jax.convert(proto), jax.make_mesh((2, 2), ("data", "model"), (axes, axes))
+    want, gradient = run_onnxruntime(proto, {"h0": x}), jax.jit(jax.grad(loss))
+    slopes = gradient(model.params, model, x)
+    specs = {name: P(None, "model") if name[0] == "w" else P() for name in model.params}
+    with jax.set_mesh(mesh):
+        sharded = model.with_params(jax.device_put(model.params, specs))
+        batch = jax.device_put(x, P("data"))
+        assert_close(sharded(batch), want, 1e-4)
+        assert_close(gradient(sharded.params, sharded, batch), slopes, 1e-3)
+        each = jax.shard_map(lambda m, x: m(x), in_specs=(P(), P("data")), out_specs=P("data"))
+        assert_close(jax.jit(each)(jax.device_put(model, P()), batch), want, 1e-4)
+
+
+@AXES
+def test_stacked_caches(axes):
+    mesh, proto = jax.make_mesh((2,), ("model",), (axes,)), language_models.deep("concat")
+    model = onnx2jax.convert(proto, shardings={"w?": NamedSharding(mesh, P(None, "model"))})
+    want, _ = language_models.generate_in_onnxruntime(proto, [3, 1, 4], 9)
+    assert onnx2jax.Decoder(model, 32).generate([[3, 1, 4]], 9).tolist() == [want]
 
 
 def test_a_sharding_that_does_not_fit_names_its_weight():
