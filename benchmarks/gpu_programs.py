@@ -52,22 +52,22 @@ def size_of(arrays):
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
-def beside_the_least(name, program, least, trips=1):
-    moved, kernels = traffic(program, trips)
+def beside_the_least(name, moved, kernels, least):
     report.row(name, f"{moved / 1e6:,.0f}", f"{least / 1e6:,.0f}", f"{moved / least:.2f}", kernels)
 
 
 def llama_tokens(shape):
-    """A step must read the cache, and all weights but the tables of words and of positions."""
+    """A step of `generate` must read the cache, and all weights but the tables of words and of positions."""
     with tempfile.TemporaryDirectory() as folder:
         model = onnx2jax.convert(llama.write(folder, shape, "float16"))
     weights = size_of([x for name, x in model.buffers.items() if "MatMul" in name])
     for length in (128, 8192):
         lm = jax.eval_shape(partial(onnx2jax.Decoder, max_length=length), model)
         cache = jax.eval_shape(onnx2jax.Decoder.cache, lm)
-        ids = np.zeros((1, 1), np.int32)
-        program = h100.compiled(onnx2jax.Decoder.__call__, lm, cache, ids, donate_argnums=1)
-        beside_the_least(f"Llama 8B, int4, {length} cached", program, weights + size_of(cache))
+        prompt = np.zeros((1, length - 9), np.int32)
+        program = h100.compiled(lambda lm, prompt: lm.generate(prompt, 9), lm, prompt)
+        step = np.subtract(traffic(program, trips=1), traffic(program, trips=0)).astype(int)
+        beside_the_least(f"Llama 8B, int4, {length} cached", *step, weights + size_of(cache))
 
 
 def token_of_experts():
@@ -86,7 +86,7 @@ def token_of_experts():
     model = onnx2jax.convert(helper.make_model(graph, opset_imports=opsets))
     program = h100.compiled(lambda f, x: f(x), jax.eval_shape(onnx2jax.Model.frozen, model), feeds)
     least = size_of(weights) * CHOSEN / EXPERTS
-    beside_the_least(f"{CHOSEN} of {EXPERTS} experts, int4", program, least, trips=CHOSEN)
+    beside_the_least(f"{CHOSEN} of {EXPERTS} experts, int4", *traffic(program, CHOSEN), least)
 
 
 def gradient(function, weights, x):
