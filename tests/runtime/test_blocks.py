@@ -50,6 +50,23 @@ def test_a_loop_copies_no_large_weight():
     assert compiled.memory_analysis().temp_size_in_bytes < model.params["wq0"].nbytes
 
 
+@pytest.mark.parametrize("width, rows", [(256, 1), (1536, 1), (1536, 20)])
+def test_packed_weights(width, rows):
+    rng, blocks, weights, text = np.random.default_rng(0), width // 32, {}, ""
+    for i in range(8):
+        weights[f"w{i}"] = rng.integers(0, 256, (width, blocks, 16), np.uint8)
+        weights[f"s{i}"] = rng.random(width * blocks, np.float32) / width**0.5 / 4
+        text += f"""a{i} = com.microsoft.MatMulNBits<K = {width}, N = {width}, block_size = 32>
+            (h{i}, w{i}, s{i})  h{i + 1} = Tanh(a{i})  """
+    proto = parse(f"g (float[rows, {width}] h0) => (h8) {{ {text} }}", **weights)
+    frozen, x = onnx2jax.convert(proto).frozen(), normal(rows, width)
+    compiled = jax.jit(lambda frozen, x: frozen(x)).lower(frozen, x).compile()
+    assert_close(compiled(frozen, x), run_onnxruntime(proto, {"h0": x}), 1e-4)
+    assert compiled.as_text().count(" tanh(") == 1
+    if (width, rows) == (1536, 1):
+        assert compiled.memory_analysis().temp_size_in_bytes < weights["w0"].nbytes
+
+
 def test_blocks_with_large_results_are_not_copied_through_a_loop():
     model, x = onnx2jax.convert(transformer()), normal(1, 256, 8)
     taps = [f"p{i}" for i in range(9)]
