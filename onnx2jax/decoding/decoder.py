@@ -143,11 +143,14 @@ class Decoder:
                 raise InputError(f"generate has no {names} for new tokens; feed them in steps")
             network = network.probed((), patches).stacked()
             plan = Plan((min(room[1], self.max_length),), "empty", counts)
-            state, verdict = generation.start(network, *prompt, others, choice, plan=plan)
+            state, verdict = generation.start(
+                network, *prompt, others, choice, plan=plan, capacity=capacities[0]
+            )
             verdicts = [verdict]
             tokens = np.zeros((batch, self.max_length), np.int32)
             for capacity in capacities:
-                state = generation.with_larger_cache(network, state, capacity=capacity)
+                if capacity > capacities[0]:
+                    state = generation.with_larger_cache(network, state, capacity=capacity)
                 state, tokens, verdict = generation.proceed(
                     network, state, tokens, others, choice, count, capacity=capacity
                 )

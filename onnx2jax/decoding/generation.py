@@ -62,12 +62,19 @@ def _in_model_types(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-@compiled(static_argnames="plan")
+@compiled(static_argnames=("plan", "capacity"))
 @_in_model_types
 def start(
-    network: Network, ids: Array, valid: Array, others: Arrays, choice: Choice, *, plan: Plan
+    network: Network,
+    ids: Array,
+    valid: Array,
+    others: Arrays,
+    choice: Choice,
+    *,
+    plan: Plan,
+    capacity: int,
 ) -> tuple[Generation, Verdict]:
-    """Feeds the prompts to an empty cache, and chooses each row's first token."""
+    """Feeds the prompts to an empty cache of that `capacity`, and chooses each first token."""
     network, others = lax.stop_gradient((network, others))
     feeder, chunk = Feeder(network, plan, Ledger()), compacted(network.wiring, ids, valid, others)
     outcome = feeder.feed(empty_cache(network, len(ids), plan.capacities[-1]), chunk)
@@ -75,7 +82,7 @@ def start(
     state = Generation(
         outcome.cache, token, jnp.int32(1), choice.is_stop(token) | has_failed(entries)
     )
-    return state, feeder.ledger.verdict(entries)
+    return _grown(network, state, capacity=capacity), feeder.ledger.verdict(entries)
 
 
 def _next_tokens(
@@ -92,14 +99,15 @@ def _next_tokens(
     return spoilt_rows(choice.token(logits, number), has_failed(entries)), entries
 
 
-@compiled(static_argnames="capacity")
-@_in_model_types
-def with_larger_cache(network: Network, state: Generation, *, capacity: int) -> Generation:
+def _grown(network: Network, state: Generation, *, capacity: int) -> Generation:
     def grown(x: Array, axis: int) -> Array:
         return jnp.pad(x, [(0, (capacity - n) * (a == axis)) for a, n in enumerate(x.shape)])
 
     past = {p.past: grown(state.cache.past[p.past], 1 + p.axis) for p in network.wiring.growing}
     return state._replace(cache=state.cache._replace(past=state.cache.past | past))
+
+
+with_larger_cache = compiled(static_argnames="capacity")(_in_model_types(_grown))
 
 
 @compiled(donate_argnames="state", static_argnames="capacity")

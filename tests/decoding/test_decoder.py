@@ -200,8 +200,8 @@ def test_an_input_with_no_batch_axis_is_shared_even_if_its_size_is_the_batchs():
 
 def test_a_decoder_frees_its_patches_and_its_compiled_code():
     model = onnx2jax.convert(language_models.with_concat(), trainable=[])  # No other test has it.
-    lm, shift = onnx2jax.Decoder(model, 16), np.ones(1, np.float32)
-    lm.generate([[1, 2]], 2)
+    lm, shift = onnx2jax.Decoder(model, 130), np.ones(1, np.float32)
+    lm.generate([[1, 2]], 128)
     lm(lm.cache(), [[1, 2]], patches={"logits": lambda x, shift=shift: x + shift})
     held, client = weakref.ref(shift), jax.devices()[0].client
     del shift
