@@ -47,4 +47,4 @@ def _with_stored(a: Array, b: Array, **how: Any) -> Array:
 NARROWED_PRODUCT = Kernel("narrowed_product", _product, is_bilinear=True)
 
 STORED_PRODUCT = Kernel("stored_product", _with_stored, is_bilinear=True)
-"""The same, of float32 rows and a 16-bit matrix of over `MAX_WIDENED` entries."""
+"""The same, of float32 rows and a stored matrix of over `MAX_WIDENED` entries."""

@@ -79,9 +79,8 @@ def _with_arrays(call: Callable[[Sequence[Value]], Any], args: Sequence[Value]) 
 def _rules(ctx: Context, args: Sequence[Value], given: Sequence[Value]) -> Rules:
     """The rules to replay a node with, whose inputs `args` have become `given`."""
     rule, dtype = rule_of(ctx.node), ctx.setup.dtype
-    if rule.may_narrow and dtype is not None and dtype in _QUICK_PLATFORMS:
-        return narrowed(dtype)
-    late = [i for i, x in enumerate(args) if _is_late(x)]
+    # A weight that is kept in the type of `dtype=` is multiplied as it is.
+    late = [i for i, x in enumerate(args) if _is_late(x) and not (x.types and x.factor_type)]
     stored = _large(*(jax.tree.leaves([xs[i] for i in late]) for xs in (given, args)))
     if rule.may_narrow:
         # A float32 weight that is only kept in 16 bits makes no product narrow.
@@ -105,10 +104,10 @@ def _rules(ctx: Context, args: Sequence[Value], given: Sequence[Value]) -> Rules
 
 
 def _large(widened: Iterable[Value], sources: Iterable[Value]) -> Stored:
-    """From float32 arrays and their sources, the halves that are too large to widen whole."""
+    """From float32 arrays and their sources, the sources that are too large to convert whole."""
     pairs = zip(widened, sources, strict=True)
-    halves = {id(wide): x for wide, x in pairs if _is_half(x) and not _is_half(wide)}
-    return {key: x for key, x in halves.items() if isinstance(x.size, int) and x.size > MAX_WIDENED}
+    floats = {id(w): x for w, x in pairs if x is not None and getattr(w, "dtype", "") == "float32"}
+    return {key: x for key, x in floats.items() if isinstance(x.size, int) and x.size > MAX_WIDENED}
 
 
 def _in_turn(given: Sequence[Value], args: Sequence[Value]) -> Sequence[Value]:

@@ -21,13 +21,13 @@ from onnx2jax.numerics.quantized.linear import straight_through
 from onnx2jax.transforms.jaxprs import Rules
 
 Stored = Mapping[int, Array]
-"""By the `id` of a float32 array, the 16-bit array that it was widened from."""
+"""By the `id` of a float32 array, the weight or table that it stands for, in its stored type."""
 
 
 def narrowed(dtype: np.dtype, platforms: Platforms = None, stored: Stored | None = None) -> Rules:
     """The rules that cast factors to `dtype`: on those `platforms`, or by default on all.
 
-    A right factor that is among `stored` reaches its product in 16 bits.
+    A right factor that is among `stored` reaches its product in its stored type.
     """
 
     def dot(eqn: JaxprEqn, a: Array, b: Array) -> Any:

@@ -125,6 +125,21 @@ def test_a_large_table_is_never_widened_whole(dtype, head):
         assert scratch(model, ids) < w.nbytes
 
 
+@pytest.mark.parametrize("node", ["MatMul(x, w)", "Gemm<transB = 1>(x, w)"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_large_matrix_is_narrowed_in_tiles(node, dtype, as_if_large):
+    w, x = normal(2100, 2100) / 40, normal(3, 2100)
+    model = onnx2jax.convert(
+        parse(f"g (float[n, 2100] x) => (y) {{ y = {node} }}", w=w), dtype=dtype
+    )
+    a, b = (np.float32(factor.astype(dtype)) for factor in (x, w.T if "Gemm" in node else w))
+    for y in (model(x), jax.jit(model)(x), jax.vmap(model)(x[:, None])[:, 0]):
+        assert_close(y, a @ b, 1e-4)
+    assert scratch(model, x) < w.nbytes / 3
+    slopes = jax.grad(lambda x: model(x).sum())(x)
+    np.testing.assert_allclose(slopes, np.tile(b.sum(1), (3, 1)), atol=0.05)
+
+
 def test_a_lookup_in_a_loop_widens_only_its_rows():
     w = normal(9001, 256).astype("f2")
     text = "g (int32[n] ids) => (y) { t = Cast<to = 1>(w)  y = Gather(t, ids) }"

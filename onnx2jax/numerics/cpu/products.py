@@ -71,11 +71,14 @@ def _by_decoding(x: Array, w: Packed) -> Array:
     return _by_tiles(tile, x, w, w.shape[1])
 
 
-def _stored_product(x: Array, w: Array, *, dimension_numbers: Any, **_: Any) -> Array:
-    (_, (summed,)), _ = dimension_numbers
+def _stored_product(x: Array, w: Array, **how: Any) -> Array:
+    (_, (summed,)), _ = how["dimension_numbers"]
+    is_narrowed = how["platforms"] is None and how["dtype"].itemsize < x.dtype.itemsize
 
     def tile(x: Array, w: Array, start: Array, width: int) -> Array:
         part = lax.dynamic_slice_in_dim(w, start, width, 1 - summed).astype(x.dtype)
+        if is_narrowed:
+            return STORED_PRODUCT.plain(x, part, **how)
         return transposed_product(x, part) if summed else x @ part
 
     return firm_checkpoint(partial(_by_tiles, tile, columns=w.shape[1 - summed]), x, w)
