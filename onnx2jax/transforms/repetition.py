@@ -86,7 +86,7 @@ def repeated(
     results = code.outputs[trips.carried :]
     varies = [isinstance(atom, Var) and atom in varying for atom in results]
     fixed = [atom for atom, flag in zip(results, varies, strict=True) if not flag]
-    constant = piece(code, code.inputs[: trips.shared], fixed)(*shared)
+    constant = list(map(jnp.asarray, piece(code, code.inputs[: trips.shared], fixed)(*shared)))
     outputs = [*code.outputs[: trips.carried], *itertools.compress(results, varies)]
     types = [var.aval for var in code.inputs]
     jaxpr = jax.make_jaxpr(piece(code, code.inputs, outputs))(*types)

@@ -91,6 +91,15 @@ def test_one_block_differs(old, new):
     assert sum(repetitions(model, X)) >= 17
 
 
+def test_results_that_depend_on_no_input():
+    more = "z{i} = Shape(n{i})  o{i} = ConstantOfShape(z{i})  d{i} = Dropout(g0)  "
+    layer = more + LAYER.replace("Add(h{i}, e{i})", "Sum(h{i}, e{i}, o{i}, d{i})")
+    model, taps = onnx2jax.convert(transformer(10, layer=layer)), ["z4", "o5", "d6"]
+    results = model.run({"h0": X}, taps=taps)
+    assert_close([results[name] for name in taps], [np.int64(X.shape), X * 0, model.params["g0"]])
+    assert repetitions(lambda: model.run({"h0": X}, taps=taps))
+
+
 def test_constants_that_decide_sizes_are_compared_by_value():
     layer = LAYER.replace("e{i} = Tanh(u{i})", "t{i} = Softmax(u{i})  e{i} = ReduceSum(t{i}, x{i})")
     axes = {f"x{i}": np.int64([1 if i < 8 else 0]) for i in range(17)}
