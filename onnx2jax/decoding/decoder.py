@@ -147,6 +147,8 @@ class Decoder:
                 network, *prompt, others, choice, plan=plan, capacity=capacities[0]
             )
             verdicts = [verdict]
+            if count <= 1:
+                return state.token[:, None], verdicts
             tokens = np.zeros((batch, self.max_length), np.int32)
             for capacity in capacities:
                 if capacity > capacities[0]:

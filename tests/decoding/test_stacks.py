@@ -24,6 +24,7 @@ def test_rows_get_their_own_tokens_while_the_cache_grows(kind):
     lm = Decoder(onnx2jax.convert(proto), 140)
     want = [generate_in_onnxruntime(proto, prompt, 130)[0] for prompt in PROMPTS]
     assert lm.generate(IDS, 130, attention_mask=MASK).tolist() == want
+    assert lm.generate(IDS, 1, attention_mask=MASK).tolist() == [row[:1] for row in want]
     assert set(repetitions(lambda: lm.generate(IDS, 3))) == {8}
 
 
