@@ -57,7 +57,7 @@ def beside_the_least(name, moved, kernels, least):
 
 
 def llama_tokens(shape):
-    """A step of `generate` must read the cache, and all weights but the tables of words and of positions."""
+    """A step of `generate` must read the cache, and all weights that are no tables."""
     with tempfile.TemporaryDirectory() as folder:
         model = onnx2jax.convert(llama.write(folder, shape, "float16"))
     weights = size_of([x for name, x in model.buffers.items() if "MatMul" in name])

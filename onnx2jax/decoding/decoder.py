@@ -49,7 +49,7 @@ class Decoder:
             raise InputError(f"Decoder takes a converted model, not a {type(model).__name__}")
         frozen = executable_of(model.frozen() if isinstance(model, Model) else model)
         self.max_length = _count("max_length", max_length, least=1)
-        self._network = Network(frozen, wiring_of(frozen))
+        self._network = Network(frozen, wiring_of(frozen)).rewired(may_stack=_is_on_cpu(frozen))
         self._found: dict[Hashable, tuple[Wiring, bool]] = {}
 
     def cache(self, batch: int = 1, **other_inputs: Any) -> Cache:
@@ -225,6 +225,11 @@ class Decoder:
     def __repr__(self) -> str:
         count = len(self._network.wiring.pairs)
         return f"Decoder({count} cached tensors, max_length={self.max_length})"
+
+
+def _is_on_cpu(weights: Any) -> bool:
+    arrays = (x for x in jax.tree.leaves(weights) if isinstance(x, jax.Array))
+    return not is_traced(weights) and all(d.platform == "cpu" for x in arrays for d in x.devices())
 
 
 def _count(name: str, value: Any, least: int) -> int:

@@ -69,7 +69,8 @@ class Wiring:
     # `probes.with_limits` fills in the next two.
     per_token: frozenset[str] = frozenset()  # The others that have an entry for each id.
     most_tokens: int | None = None
-    may_stack: bool = True  # False once the model could not be traced with stacked caches.
+    # Only a CPU gains by stacked caches, and not every model can be traced with them.
+    may_stack: bool = False
 
     @property
     def growing(self) -> list[Pair]:

@@ -15,6 +15,9 @@ from jax.interpreters import batching
 KEEPS_BARRIERS = jax.__version_info__ >= (0, 11)
 """Before jax 0.11, XLA drops optimisation barriers early on a CPU, and gradients keep more."""
 
+SCAN_KEEPS_DERIVATIVES = jax.__version_info__ >= (0, 12, 2)
+"""In earlier releases, a scan that has been linearised may have lost its custom derivatives."""
+
 _HIJAX_CALL = "call_hi_primitive"
 _REPLACED = {
     "CustomJVPTraced": primitives.custom_jvp_call_p,

@@ -105,7 +105,7 @@ class Executable:
         return Executable(variant, stored)
 
     def __reduce__(self) -> NoReturn:
-        raise InputError("a frozen model cannot be stored; store the model, and freeze it again")
+        raise InputError("a frozen model or a Decoder cannot be stored; store the model instead")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Executable":
         return self

@@ -18,9 +18,11 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from onnx2jax.jax_support.absorbing import absorbing_divide, absorbing_multiply
+from onnx2jax.jax_support.compat import SCAN_KEEPS_DERIVATIVES
 from onnx2jax.jax_support.equations import bind, result_type
 from onnx2jax.jax_support.expansion import jvp_of_some
 from onnx2jax.jax_support.kernel import dimension_numbers, kernel_p
+from onnx2jax.jax_support.lasting import lasting
 from onnx2jax.jax_support.linear_choice import linear_choice
 from onnx2jax.jax_support.settings import Settings
 from onnx2jax.transforms.division import true_divide_p
@@ -119,7 +121,7 @@ def _careful_rules(code: Code, rules: Rules) -> Rules:
         return bind(eqn, *args)
 
     products = primitives.dot_general_p, primitives.conv_general_dilated_p, kernel_p
-    return {
+    careful: Rules = {
         **rules,
         **dict.fromkeys(products, product),
         primitives.pow_p: _power,
@@ -130,6 +132,14 @@ def _careful_rules(code: Code, rules: Rules) -> Rules:
             through_custom_vjp, with_rules(rules), backward=with_rules(_ABSORBING)
         ),
     }
+    if SCAN_KEEPS_DERIVATIVES:
+        return careful
+
+    def custom(eqn: JaxprEqn, *args: Array) -> list[Array]:
+        return lasting(partial(bind_inner, rules, eqn), *args)
+
+    in_scan = {**careful, primitives.custom_jvp_call_p: custom}
+    return {**careful, primitives.scan_p: partial(bind_inner, in_scan)}
 
 
 @dataclass(frozen=True)

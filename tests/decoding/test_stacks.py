@@ -54,6 +54,15 @@ def test_the_stacked_cache_is_updated_in_place():
     assert not re.search(r"8,2,256,8\]\S* copy\(", text)
 
 
+def test_weights_that_may_be_on_another_platform_get_no_stacks():
+    proto = deep("grouped")
+    model = onnx2jax.convert(proto)
+    tokens = jax.jit(lambda model: Decoder(model, 16).generate(IDS[:1], 3))(model)
+    assert tokens.tolist() == [generate_in_onnxruntime(proto, PROMPTS[0], 3)[0]]
+    decoders = Decoder(model, 16), jax.eval_shape(lambda model: Decoder(model, 16), model)
+    assert [len(lm._network.stacked().wiring.pairs) for lm in decoders] == [2, 16]
+
+
 def test_a_patch_of_one_layer():
     proto = deep("grouped", 9)
     lm = Decoder(onnx2jax.convert(proto), 16)

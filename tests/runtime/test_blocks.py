@@ -346,3 +346,28 @@ def test_other_formats(kind):
             loss = tf.math.reduce_variance(network(x))
         tf_programs.assert_close(got, [loss, tape.gradient(loss, x)], 1e-3)
     assert repetitions(model, X)[0] >= 8
+
+
+@pytest.mark.parametrize("is_loop", [False, True])
+def test_higher_derivatives_keep_the_slopes_of_rounding(is_loop):
+    layer = """m{i} = MatMul(h{i}, w)  q{i} = QuantizeLinear(m{i}, step, zero)
+        a{i} = DequantizeLinear(q{i}, step, zero)  h{j} = Add(h{i}, a{i})  """
+    text = "".join(layer.format(i=i, j=i + 1) for i in range(9))
+    if is_loop:
+        text = f"""h9 = Loop(nine, "", h0) <body = b (int64 i, bool c, float[5, 8] h1) => (c, h2)
+            {{ {layer.format(i=1, j=2)} }}>"""
+    w, x = normal(8, 8) / 8, normal(5, 8)
+    constants = {"step": np.float32(1 / 8), "zero": np.uint8(128), "nine": np.int64(9)}
+    model = onnx2jax.convert(parse(f"g (float[5, 8] h0) => (h9) {{ {text} }}", w=w, **constants))
+
+    def rounded_by_hand(h):
+        for _ in range(9):
+            h += (m := h @ w) + jax.lax.stop_gradient(jnp.round(m * 8) / 8 - m)
+        return h
+
+    def derivatives(function):
+        first = jax.grad(lambda x: jnp.sin(function(x)).sum())
+        second = jax.grad(lambda v: jnp.vdot(first(v), x))
+        return jax.jvp(second, [x], [x]), jax.grad(lambda v: jax.vjp(function, v)[0].sum())(x)
+
+    assert_close(derivatives(model), derivatives(rounded_by_hand), 1e-4)
