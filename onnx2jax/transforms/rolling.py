@@ -32,7 +32,7 @@ FREE, SHARE = 2**17, 1 / 50
 TERMS_PER_BYTE = 4
 """A product adds about so many terms in the time that a byte is copied in."""
 
-CACHED, DECODED_SHARE = 2**20, 1 / 5
+CACHED, DECODED_SHARE = 2**18, 1 / 5
 """The code that decodes packed weights is too long to have in each branch. So they are copied, if
 the copy stays in a core's cache or is at most this share of what its product is worth."""
 
