@@ -94,7 +94,9 @@ def gradient(function, weights, x):
 
 
 def lora_gradient(model, x):
-    adapted = model.with_lora("*_proj*", rank=handwritten.RANK, rng=jax.random.key(0))
+    adapted = model.with_lora(
+        model.find("*_proj/MatMul*").weights, rank=handwritten.RANK, rng=jax.random.key(0)
+    )
     return lambda model, x: gradient(model.apply, model.params, x), adapted, x
 
 
