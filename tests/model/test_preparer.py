@@ -21,9 +21,9 @@ LAYERS = {  # The nodes from x to y, the shape of x, and those of the weights.
     "Einsum": ('y = Einsum<equation = "ab,cb->ac">(x, w)', (2, 256), {"w": (256, 256)}),
     "Conv": ("y = Conv<pads = [1, 1, 1, 1]>(x, w)", (1, 96, 3, 3), {"w": (96, 96, 3, 3)}),
     "GRU": (
-        'h = GRU<hidden_size = 96, direction = "bidirectional">(x, w, r)  y = Reshape(h, shape)',
-        (3, 1, 192),
-        {"w": (2, 288, 192), "r": (2, 288, 96)},
+        'h = GRU<hidden_size = 128, direction = "bidirectional">(x, w, r)  y = Reshape(h, shape)',
+        (3, 1, 256),
+        {"w": (2, 384, 256), "r": (2, 384, 128)},  # Too large for a loop over layers to copy.
     ),
 }
 
