@@ -62,7 +62,9 @@ class Preparer:
         mesh = _explicit_mesh(arrays) if platform else None
         automatic = mesh and mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         is_frugal = platform in WIDENING_PLATFORMS and is_large(arrays)
-        halves = frozenset(n for n in self._halves & {*arrays} if is_frugal and _is_half(arrays[n]))
+        halves = frozenset(
+            n for n in self._halves & {*arrays} if is_frugal and _is_exact_in_float16(arrays[n])
+        )
         plan = self._plan(_moved(arrays, automatic), platform, halves)
         made: dict[int, Any] = {}
         for program, names, keys in plan.steps:
@@ -117,7 +119,7 @@ def is_large(weights: Weights) -> bool:
     return sum(x.nbytes for x in weights.values()) > MAX_COPIED
 
 
-def _is_half(x: jax.Array) -> bool:
+def _is_exact_in_float16(x: jax.Array) -> bool:
     """Whether float16 holds all the entries of a float32 array."""
     if x.dtype != np.float32 or not x.is_fully_addressable:
         return False

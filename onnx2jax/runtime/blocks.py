@@ -21,6 +21,7 @@ from onnx2jax.graph.rule import Rule
 from onnx2jax.graph.runs import LEAST_BLOCKS, Run, contents, with_runs
 from onnx2jax.graph.static import Env, Value, is_host_only, is_static, is_symbolic, to_device
 from onnx2jax.jax_support.faults import Fault, report, watched
+from onnx2jax.numerics.preparation import HALVES
 from onnx2jax.runtime.attempts import attempt
 from onnx2jax.runtime.context import Context, Pause, Setup, collector, unrounded
 from onnx2jax.runtime.interpreter import stays_static
@@ -166,8 +167,7 @@ def _repeat(run: Run, ctx: Context, labels: Sequence[Hashable]) -> None:
 def _collect_gradient(env: Env, name: str) -> None:
     """Has the blocks that share a 16-bit tensor sum their gradients for it in float32."""
     x = env[name]
-    is_half = isinstance(x, jax.core.Tracer) and x.dtype.name in ("float16", "bfloat16")
-    if is_half and unrounded(name) not in env:
+    if isinstance(x, jax.core.Tracer) and x.dtype in HALVES and unrounded(name) not in env:
         env.setdefault(collector(name), x.astype(np.float32))
 
 

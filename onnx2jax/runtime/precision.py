@@ -23,7 +23,7 @@ from onnx2jax.jax_support.faults import reported, watched
 from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.jax_support.settings import setting
 from onnx2jax.numerics.narrow_products import MAX_WIDENED
-from onnx2jax.numerics.preparation import Prepared, as_it_is
+from onnx2jax.numerics.preparation import HALVES, Prepared, as_it_is
 from onnx2jax.numerics.quantized.linear import straight_through
 from onnx2jax.runtime.context import Context, collector, unrounded
 from onnx2jax.transforms.division import ALWAYS_EXACT
@@ -52,7 +52,7 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
         return reported(trace(partial(watched(call), given))(rules=rules)) if rules else call(given)
 
     _collect_gradients_of_captures(ctx)
-    if dtype == np.float32 and rule.casts_to and rule.casts_to(node.attributes) in _QUICK_PLATFORMS:
+    if dtype == np.float32 and rule.casts_to and rule.casts_to(node.attributes) in HALVES:
         wide = _unrounded(ctx, node.inputs[0], args[0]).astype(np.float32)
     elif halves and not keeps_types:
         wide = replayed(_in_turn([*map(partial(_unrounded, ctx), node.inputs, args)], args))
@@ -145,7 +145,7 @@ def _widened(tree: Any) -> Any:
 
 
 def _is_half(x: Any) -> bool:
-    return getattr(x, "dtype", None) in _QUICK_PLATFORMS
+    return getattr(x, "dtype", None) in HALVES
 
 
 def _unrounded(ctx: Context, name: str, x: Value) -> Value:

@@ -12,7 +12,7 @@ from onnx2jax.numerics.quantized.bits import in_groups
 from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT, Packed
 
 FEW_ROWS = 8
-"""With more rows, it is quicker to write the weights out as floats for the tensor cores."""
+"""Each row decodes the weights anew, so for more they are written out once, as floats."""
 
 _WHOLE = np.float32(2**23)
 """From this float on, the lowest bits count in ones."""
