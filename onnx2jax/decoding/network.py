@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.decoding.stacks import stacked_names, stacked_pairs, with_stacks
-from onnx2jax.decoding.wiring import SUPPLIED, Pair, Wiring, least_shape
+from onnx2jax.decoding.wiring import SOURCE_LENGTH, SUPPLIED, Pair, Wiring, least_shape
 from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.graph.dtypes import canonical
 from onnx2jax.graph.static import Env
@@ -118,8 +118,9 @@ class Network:
         made = [wiring.ids, *(s.name for s in (*wiring.supplied, *(m.spec for m in wiring.masks)))]
         narrow = {name: values[name] for name in made if name in values}
         values |= in_x64(partial(edges.widened, self.model.graph), narrow)
-        extents = sizes.extents if sizes.extents.bounds else None
-        results = program(self.model.weights, values, known, extents=extents)
+        values, extents = _with_true_source(wiring, row, values, sizes.extents)
+        weights = self.model.weights
+        results = program(weights, values, known, extents=extents if extents.bounds else None)
         named, taps = dict(zip(names, results, strict=True)), self.names[1] if self.names else ()
         pairs = [pair for pair in wiring.pairs if row.past is None or not pair.is_cross]
         presents = {pair.past: _present(pair, named[pair.present], sizes) for pair in pairs}
@@ -247,6 +248,25 @@ def _inputs(wiring: Wiring, row: Row, sizes: _Sizes) -> tuple[Env, Env]:
             case "branch":
                 known[spec.name] = np.full((1,) * len(spec.shape or ()), row.past is not None)
     return values, known
+
+
+def _with_true_source(
+    wiring: Wiring, row: Row, values: Env, extents: Extents
+) -> tuple[Env, Extents]:
+    """The inputs with their true size along the encoder's tokens, and the extents with it."""
+    if not wiring.padded:
+        return values, extents
+    values, axes = dict(values), dict(wiring.padded)
+    room = next(row.others[name].shape[axis] for name, axis in wiring.padded)
+    extents, dim = extents.adding(Bound(1, room, room), jnp.squeeze(values.pop(SOURCE_LENGTH)))
+    if row.past is not None:
+        axes |= {pair.past: pair.axis for pair in wiring.pairs if pair.is_cross}
+    for name, axis in axes.items():
+        x: Any = values[name]
+        if x.shape[axis] != room:
+            raise OperatorError(f"'{name}' must have an entry for each of the encoder's tokens")
+        values[name] = Sized(x, (*x.shape[:axis], dim, *x.shape[axis + 1 :]))
+    return values, extents
 
 
 def _sized(x: Array, shape: Sequence[Any]) -> Any:

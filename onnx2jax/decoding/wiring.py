@@ -12,6 +12,7 @@ from onnx2jax.decoding.masks import Mask
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.graph import caches
 from onnx2jax.graph.graph import TensorSpec
+from onnx2jax.graph.rewriter import internal
 from onnx2jax.jax_support.faults import watched
 from onnx2jax.model.executable import Executable
 
@@ -23,6 +24,9 @@ SUPPLIED = {
     "use_cache_branch": "branch",
 }
 
+
+SOURCE_LENGTH = internal("source", "length")
+"""Among the other inputs, the true size of those that are `padded`. The model does not take it."""
 
 FIXED = -1
 """The `axis` of a cached tensor that keeps its size, such as a recurrent state or a window."""
@@ -71,6 +75,8 @@ class Wiring:
     most_tokens: int | None = None
     # Only a CPU gains by stacked caches, and not every model can be traced with them.
     may_stack: bool = False
+    # The others that hold an encoder's tokens and then padding, each with its axis for them.
+    padded: tuple[tuple[str, int], ...] = ()
 
     @property
     def growing(self) -> list[Pair]:
