@@ -29,14 +29,13 @@ TOP_LEVEL = ["__init__", "__main__", "backend", "conversion", "errors"]
 FORMATS = ["frontends.onnx", "frontends.tf", "frontends.tflite"]
 # The only modules that may name a package that is not required, or an oracle.
 OPTIONAL = {
-    "ai_edge_litert": ["tools.litert"],
+    "ai_edge_litert": ["tools.litert", "frontends.tflite.schema"],
     "onnxruntime": ["tools.oracles"],
     "tensorflow": ["tools.oracles", "frontends.tf.live"],
     "cramjam": ["frontends.tf.checkpoints.sorted_table"],
     "google_crc32c": ["frontends.tf.checkpoints.checksum"],
     "farmhash": ["frontends.tf.ops.strings"],
     "siphashc": ["frontends.tf.ops.strings"],
-    "tflite": ["frontends.tflite.schema"],
     "flatbuffers": ["frontends.tflite.editor"],
     "h5py": ["frontends.tf.keras_files"],
     "keras": ["frontends.tf.keras_files"],

@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 # The width in bytes of each field of a table, where 0 stands for an offset.
 _MODEL = (4, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 _SUBGRAPH = (0, 0, 0, 0, 0, 4)
-_TENSOR = (0, 1, 4, 0, 0, 1, 0, 0, 1, 0)
+_TENSOR = (0, 1, 4, 0, 0, 1, 0, 0, 1, 0, 4)
 _OPERATOR = (4, 0, 0, 1, 0)
 # The numbers of fields in their tables.
 _SUBGRAPHS, _BUFFERS = 2, 4

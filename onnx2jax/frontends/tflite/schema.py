@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2jax.errors import ModelError, needing_extra, summary
-from onnx2jax.frontends.tflite import offsets
 from onnx2jax.graph.limits import check_node_count
 
 IDENTIFIER = b"TFL3"
@@ -21,8 +20,6 @@ VERSION = 3
 
 _REREADS = 4
 """How many times its size may be read from a file, whose tables can share what they point to."""
-
-_OPERATOR_CODES, _BUILTIN_CODE = 1, 3  # The numbers of two fields in their tables.
 
 _ENUMS = {
     "fused_activation_function": "ActivationFunctionType",
@@ -102,8 +99,8 @@ class File:
 
 def package() -> ModuleType:
     with needing_extra("tflite", "a TFLite file"):
-        import tflite
-    return tflite
+        import ai_edge_litert.schema_py_generated as generated
+    return generated
 
 
 def parse(data: bytes | bytearray) -> File:
@@ -139,9 +136,7 @@ class _Parser:
         if model.Version() != VERSION:
             raise _Fault(f"its version is {model.Version()}, not {VERSION}")
         self._buffers = tuple(map(self._buffer, self._tables(model, "Buffers")))
-        codes = list(self._tables(model, "OperatorCodes"))
-        places = offsets.tables(self._data, offsets.target(self._data, 0), _OPERATOR_CODES)
-        self._codes = list(map(self._code, codes, places))
+        self._codes = list(map(self._code, self._tables(model, "OperatorCodes")))
         subgraphs = tuple(map(self._subgraph, self._tables(model, "Subgraphs")))
         if not subgraphs:
             raise _Fault("it has no graph")
@@ -184,12 +179,9 @@ class _Parser:
             return self._outside(table.Offset(), table.Size())
         return self._array(table, "Data")
 
-    def _code(self, table: Any, place: int) -> tuple[str, bool]:
+    def _code(self, table: Any) -> tuple[str, bool]:
         """An operator's name, and whether it is custom."""
-        # The larger of two fields counts. The package's accessor ignores the newer one below 127.
-        field = offsets.field(self._data, place, _BUILTIN_CODE)
-        newer = struct.unpack_from("<i", self._data, field)[0] if field else 0
-        name = _enum("BuiltinOperator", max(newer, table.DeprecatedBuiltinCode()))
+        name = _enum("BuiltinOperator", max(table.BuiltinCode(), table.DeprecatedBuiltinCode()))
         return (self._text(table.CustomCode()), True) if name == "CUSTOM" else (name, False)
 
     def _subgraph(self, table: Any) -> Subgraph:
@@ -257,6 +249,8 @@ class _Parser:
         table, options = next(filter(None, tables), None), dict[str, Any]()
         for name, field, is_vector in _fields(table.__class__) if table else ():
             x: Any = self._ints(table, field) if is_vector else getattr(table, field)()
+            if name == "quant_spec" and not x:  # Users' rules that predate it do not take it.
+                continue
             x = self._text(x) if isinstance(x, bytes | None) else x
             options[name] = _enum(_ENUMS[name], x) if name in _ENUMS else x
         return options

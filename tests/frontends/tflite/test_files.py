@@ -64,7 +64,7 @@ def test_the_commands_take_it(tmp_path, capsys):
 
 
 def test_the_error_says_which_extra_is_missing(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tflite", None)
+    monkeypatch.setitem(sys.modules, "ai_edge_litert.schema_py_generated", None)
     with pytest.raises(Onnx2JaxError, match=r"pip install 'onnx2jax\[tflite\]'"):
         onnx2jax.convert(packed(dense()))
 

@@ -26,7 +26,10 @@ def fully_connected(
     *,
     keep_num_dims: bool = False,
     weights_format: str = "DEFAULT",
+    quant_spec: tuple[int, ...] = (),
 ) -> Array:
+    if quant_spec:
+        raise ValueError("a quant_spec, which asks for 4-bit activations, is not supported")
     if weights_format != "DEFAULT":
         raise ValueError(f"the weights' format {weights_format} is not supported")
     w = _columns(w)
