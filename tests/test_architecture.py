@@ -39,6 +39,7 @@ OPTIONAL = {
     "flatbuffers": ["frontends.tflite.editor"],
     "h5py": ["frontends.tf.keras_files"],
     "keras": ["frontends.tf.keras_files"],
+    "huggingface_hub": ["frontends.hub"],
     "PIL": ["frontends.onnx.ops.image_decoding"],
 }
 REQUIRED = {"jax", "numpy", "onnx", "google", "ml_dtypes", "re2", "onnx2jax"}

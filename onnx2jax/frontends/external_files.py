@@ -1,6 +1,8 @@
 """Reads the files that a model refers to: ONNX's external data, and TensorFlow's checkpoints."""
 
+import mmap
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -18,6 +20,7 @@ class Folder:
 
     def __init__(self, model: Path) -> None:
         self._roots = [_resolved(model.parent), _resolved(model).parent]
+        self._roots += _hub_stores(self._roots[0])
         self._files: dict[str, Path] = {}
         self._bytes_read: Counter[Path] = Counter()
 
@@ -52,6 +55,28 @@ class Folder:
             if os.path.isfile(file):
                 return file
         raise ModelError(f"{subject} is missing. Put it in the model's folder")
+
+
+def data_files_of(model: Path) -> set[str]:
+    """The names of the files that an ONNX file has external data in, found without parsing it."""
+    if not model.stat().st_size:
+        return set()
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        # An entry with the key "location", and the length of its value in one or two bytes.
+        entries = re.finditer(rb"\n\x08location\x12([\x80-\xff]?)([\x00-\x7f])", data)
+        sizes = {x.end(): ord(x[2]) * 128 + ord(x[1]) - 128 if x[1] else ord(x[2]) for x in entries}
+        return {data[at : at + size].decode(errors="replace") for at, size in sizes.items()}
+
+
+def _hub_stores(folder: Path) -> list[Path]:
+    """For a folder of huggingface_hub's cache, the folders that its links may lead into."""
+    repositories = (x.parent for x in folder.parents if x.name == "snapshots")
+    return [
+        store
+        for repository in repositories
+        if (repository.parent / "blobs" / ".huggingface-shared-blobs").exists()
+        for store in (repository / "blobs", repository.parent / "blobs")
+    ]
 
 
 def _resolved(path: Path) -> Path:

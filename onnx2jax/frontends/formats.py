@@ -10,10 +10,10 @@ from typing import Any
 
 from onnx2jax.errors import InputError, ModelError, printable
 from onnx2jax.frontends.external_files import LFS_MARK, LFS_POINTER
+from onnx2jax.frontends.locations import model_file
 from onnx2jax.frontends.onnx.frontend import ONNX
 from onnx2jax.frontends.source import Frontend, Source, bytes_of
 from onnx2jax.frontends.tf.frontend import KERAS_IN_TRAINING, TENSORFLOW
-from onnx2jax.frontends.tf.reader import saved_model_file
 from onnx2jax.frontends.tflite.frontend import TFLITE
 
 FRONTENDS = (TFLITE, ONNX, TENSORFLOW)  # TFLite is first, as only its files carry a mark.
@@ -56,7 +56,7 @@ def read(source: Any, training: bool = False) -> Source:
                 raise InputError("the file is open as text; open it with mode 'rb'")
             return _read_bytes(memoryview(source.read()), path, frontends)
         if path is not None:
-            return _read_file(saved_model_file(path) if path.is_dir() else path, frontends)
+            return _read_file(model_file(source), frontends)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or 'it'}: {error.strerror}") from error
     for frontend in frontends:
@@ -79,7 +79,8 @@ def naming(source: Any) -> Iterator[None]:
     try:
         yield
     except ModelError as error:
-        if (path := path_of(source)) and not str(error).startswith(printable(path)):
+        path = source if isinstance(source, str) else path_of(source)
+        if path and not str(error).startswith(printable(path)):
             raise type(error)(f"{path}: {error}") from error.__cause__
         raise
 

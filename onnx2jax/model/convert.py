@@ -60,7 +60,8 @@ def convert(
 
     Args:
         source: A path, bytes, an open binary file, an `onnx.ModelProto`, or a TensorFlow GraphDef,
-            function or Keras model. It is left unchanged.
+            function or Keras model. It is left unchanged. A path names a file, or a folder with one
+            model, on disk or as `hf://owner/name[@revision]/path` on the Hugging Face Hub.
         outputs: Tensors to return in place of the model's. What they do not need is dropped.
         inputs: Tensors to take in place of the model's inputs.
         constants: Fixed values for some inputs.

@@ -153,7 +153,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             function.__name__[1:], help=function.__doc__, description=function.__doc__
         )
         sub.set_defaults(command=function)
-        sub.add_argument("model", help="an ONNX or TFLite file, a GraphDef or a SavedModel folder")
+        sub.add_argument("model", help="a model's file or folder, or hf://OWNER/NAME/FILE")
         if function in (_check, _run, _bench):
             files = "inputs: an .npz file of named arrays, NAME=FILE.npy, or .npy files in order"
             sub.add_argument("files", nargs="*", default=[], metavar="INPUT", help=files)

@@ -13,6 +13,7 @@ from google.protobuf import message, text_format
 
 from onnx2jax.errors import InputError, ModelError, summary
 from onnx2jax.frontends import formats
+from onnx2jax.frontends.locations import model_file
 from onnx2jax.frontends.onnx import writer
 from onnx2jax.frontends.onnx.functions import subgraphs_of
 from onnx2jax.frontends.source import Source
@@ -131,6 +132,7 @@ def _tensorflow(
 ) -> _Runner:
     if (path := formats.path_of(origin)) is None:
         raise ValueError("it needs a file; write a SavedModel, and pass its folder")
+    path = model_file(path)
     if source.format == "graph_def":
         return _frozen_graph(package, path, outputs)
     if source.format == "function":
@@ -169,7 +171,7 @@ def _frozen_graph(tf: Any, path: Path, outputs: Sequence[str]) -> _Runner:
 
 
 def _saved_model(tf: Any, path: Path, signature: str | None, outputs: Sequence[str]) -> _Runner:
-    loaded = tf.saved_model.load(str(path if path.is_dir() else path.parent))
+    loaded = tf.saved_model.load(str(path.parent))
     default = "serving_default" if "serving_default" in loaded.signatures else None
     key = signature or default or next(iter(loaded.signatures))
     if hidden := [n for n in outputs if n not in loaded.signatures[key].structured_outputs]:

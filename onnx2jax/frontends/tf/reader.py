@@ -20,15 +20,6 @@ from onnx2jax.frontends.tf.marks import WRITABLE
 from onnx2jax.frontends.tf.protos import Message
 
 
-def saved_model_file(folder: Path) -> Path:
-    for name in assets.GRAPH_FILES:
-        if (folder / name).is_file():
-            return folder / name
-    raise ModelError(
-        "this folder has no saved_model.pb. Pass a model's file, or the folder of a SavedModel"
-    )
-
-
 def read_bytes(content: memoryview, path: Path | None) -> Source | None:
     """A Keras file, a binary GraphDef or a binary SavedModel."""
     if (network := keras_files.load(bytes_of(content))) is not None:
