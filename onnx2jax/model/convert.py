@@ -17,16 +17,15 @@ from onnx2jax.frontends.source import Source
 from onnx2jax.graph import analysis, positions
 from onnx2jax.graph.dtypes import Types, is_integer, narrow
 from onnx2jax.graph.graph import Graph
-from onnx2jax.graph.roles import weights
-from onnx2jax.graph.roles.weights import Role
+from onnx2jax.graph.ties import Ties
 from onnx2jax.graph.validation import validate
-from onnx2jax.model import graph_options, migrations
+from onnx2jax.model import migrations
 from onnx2jax.model.blueprint import Blueprint
+from onnx2jax.model.edited_graph import edited_graph
 from onnx2jax.model.model import Model, parts_of
 from onnx2jax.model.options import Options, Trainable
 from onnx2jax.model.placement import Shardings, placed
 from onnx2jax.model.preparer import is_large
-from onnx2jax.passes.assertions import without_assertions
 from onnx2jax.passes.float_types import in_float32, in_float64
 from onnx2jax.runtime import precision
 from onnx2jax.runtime.status_line import StatusLine
@@ -54,6 +53,7 @@ def convert(
     remat: bool = False,
     shardings: Shardings | None = None,
     training: bool = False,
+    tie: bool = False,
     **unknown: Any,
 ) -> Model:
     """Turns an ONNX, TensorFlow or TFLite model into a JAX function.
@@ -81,6 +81,7 @@ def convert(
             patterns of names. Each gives a `jax.sharding.Sharding`.
         training: Calls a Keras model as in training. Dropout then draws from `rng=`, and `step`
             updates the batch statistics.
+        tie: Equal or transposed copies of a matrix are one param: the first.
     """
     if unknown:
         raise InputError(f"convert has no option {', '.join(unknown)}; see help(onnx2jax.convert)")
@@ -93,34 +94,6 @@ def convert(
     return model
 
 
-def edited_graph(
-    source: Source, options: Options, loose: Mapping[str, np.ndarray] | None = None
-) -> tuple[Graph, dict[str, Role]]:
-    """The part of the source's graph that the options ask for, and the roles of its weights.
-
-    Some nodes may have no rule.
-    """
-    is_cut = options.outputs is not None or options.inputs is not None
-    whole = formats.frontend_of(source).build(source, options.signature, options.rules, is_cut)
-    graph = graph_options.with_rules(whole, options.rules)
-    graph = graph_options.cut(graph, options.inputs, options.outputs, options.constants)
-    graph = graph_options.with_input_shapes(graph, options.input_shapes)
-    graph = graph_options.with_max_dims(graph, options.max_dims)
-    graph = graph.replace(weights={**graph.weights, **(loose or {})})
-
-    fixed = [graph.aliases.get(name, name) for name in options.constants]
-    bare = without_assertions(graph)  # What only an assertion needs is a constant.
-    roles: dict[str, Role] = dict.fromkeys(graph.weights, "constant")
-    roles |= weights.roles(bare, {*analysis.shape_arithmetic(bare), *fixed})
-    if options.trainable is not None:
-        roles = graph_options.with_trainable(graph, roles, options.trainable)
-    # The weights of a dead branch stay, since stored params and checkpoints hold them.
-    constants = {name: x for name, x in graph.weights.items() if roles[name] == "constant"}
-    graph = graph_options.without_dead_branches(graph, constants).replace(weights=graph.weights)
-    graph_options.check_complete(graph, whole.inputs)
-    return graph, roles
-
-
 def assemble(
     source: Source,
     options: Options,
@@ -128,7 +101,7 @@ def assemble(
     shardings: Shardings | None = None,
 ) -> Model:
     """The model for a source that was read. `loose` are values for weights that it lacks."""
-    graph, roles = edited_graph(source, options, loose)
+    graph, roles, ties = edited_graph(source, options, loose)
     validate(graph)
     graph = in_float64(graph) if options.dtype == "float64" else graph
     graph = in_float32(graph) if options.dtype == "float32" else graph
@@ -137,9 +110,9 @@ def assemble(
 
     types = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in leaves.items()}
     params = {name: x for name, x in types.items() if roles[name] == "param"}
-    source = _without_leaves(source, graph, leaves)
+    source = _without_leaves(source, graph, types, ties)
     constants = {name: np.array(x) for name, x in options.constants.items()}
-    options = dataclasses.replace(options, trainable=list(params), constants=constants)
+    options = dataclasses.replace(options, trainable=list(params), constants=constants, tie=ties)
     history = migrations.history_of(graph, roles, source.format)
     stacks = {key: narrow(x) for key, x in history.stacked(graph.weights, np).items()}
     learnt = frozenset(name for name in types if roles[name] in ("param", "fixed"))
@@ -185,8 +158,9 @@ def _with_bounds(graph: Graph, options: Options) -> Graph:
     return set_bounds(graph, fixed, sizes, options.max_loop_iterations)
 
 
-def _without_leaves(source: Source, graph: Graph, leaves: Mapping[str, jax.Array]) -> Source:
+def _without_leaves(source: Source, graph: Graph, types: Types, ties: Ties) -> Source:
     """The source less the tensors that the model's weights hold in full."""
+    leaves = {**types, **{name: types[first] for name, (first, _) in ties.items()}}
     held = {
         key
         for name, key in graph.origins.items()

@@ -34,6 +34,7 @@ class Options:
     optimise: bool = True
     max_dims: Any = None
     remat: bool = False
+    tie: Any = False  # A model keeps the `Ties` that it found, since tuning may make others.
 
     def __post_init__(self) -> None:
         self.outputs, self.inputs = (
@@ -51,6 +52,7 @@ class Options:
         dims = as_mapping("max_dims", self.max_dims)
         self.max_dims = {key: _count("max_dims", size) for key, size in dims.items()}
         self.rules = dict(map(_rule, as_mapping("rules", self.rules).items()))
+        self.tie = self.tie if isinstance(self.tie, dict) else bool(self.tie)
         self.dtype = None if self.dtype is None else _float_name(self.dtype)
 
 

@@ -1,7 +1,6 @@
 """Puts a model's weights back into its source, to save or to pickle it."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from onnx2jax.frontends.formats import frontend_of
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.static import describe, is_traced
+from onnx2jax.graph.ties import copies_of, tied
 from onnx2jax.model import lora
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.released import Released
@@ -37,9 +37,12 @@ def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
                 f"are quantised, or too narrow to hold the change. Nothing was written; pickle "
                 f"the model, or store its params"
             )
-        tuned = (blueprint.base or blueprint).graph
-        additions = partial(lora.additions, adapters, stored, tuned)
-        source = frontend.with_additions(source, blueprint.options.rules, additions)
+        tuned, options = (blueprint.base or blueprint).graph, blueprint.options
+        source = frontend.with_additions(
+            source,
+            options.rules,
+            lambda whole: lora.additions(adapters, stored, tuned, tied(whole, options.tie)),
+        )
     frontend.write(source, path)
 
 
@@ -53,6 +56,7 @@ def with_weights(
 ) -> tuple[Source, dict[str, np.ndarray]]:
     """The source with the weights in it, and those weights that it has no place for."""
     source, origins, arrays = blueprint.source, blueprint.graph.origins, on_host(weights)
+    arrays |= copies_of(blueprint.options.tie, arrays)
     tensors = dict(source.tensors)
     for name in arrays.keys() & origins.keys():
         # The source keeps a weight that was narrowed. An unchanged entry keeps all its bits.

@@ -12,7 +12,9 @@ from onnx2jax.graph import validation
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.rewriter import is_internal
 from onnx2jax.graph.roles.weights import Role
-from onnx2jax.model.convert import convert, edited_graph
+from onnx2jax.graph.ties import find_copies
+from onnx2jax.model.convert import convert
+from onnx2jax.model.edited_graph import edited_graph
 from onnx2jax.model.model import Model, parts_of
 from onnx2jax.model.names import users_of
 from onnx2jax.model.options import Options
@@ -22,7 +24,7 @@ from onnx2jax.tools import samples
 def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) -> dict[str, Any]:
     with formats.naming(path):
         source = formats.read(path)
-        graph, roles = edited_graph(source, Options(**options))
+        graph, roles, ties = edited_graph(source, Options(**options))
         unsupported = validation.unsupported_operators(graph)
         model = None if unsupported else convert(source, **options)
 
@@ -45,11 +47,13 @@ def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) ->
     # Nodes that only pass an assertion on are not the model's own.
     own = (node for node in graph.walk() if node.domain or not all(map(is_internal, node.writes)))
     each = {"params": _each_weight(graph, roles)} if each_weight else {}
+    ties = ties or find_copies({n: x for n, x in graph.weights.items() if roles[n] == "param"})
     return each | {
         "format": source.format,
         "inputs": specs(graph.inputs),
         "outputs": specs(graph.outputs),
         "weights": {role: totals(weights) for role, weights in groups.items()},
+        "copies": [{"name": n, "of": first, "transposed": t} for n, (first, t) in ties.items()],
         "operators": dict(Counter(node.operator for node in own).most_common()),
         "unsupported": dict(sorted(unsupported.items())),
         "jit": _fits_in_jit(model) if model else {"fits": None, "why": "operators are unsupported"},
@@ -100,6 +104,10 @@ def as_text(facts: Mapping[str, Any]) -> str:
         *(
             (role, f"{t['elements']:,} values in {t['arrays']} arrays, {t['bytes'] / 1e6:,.2f} MB")
             for role, t in facts["weights"].items()
+        ),
+        *(
+            ("copy", f"{x['name']} is {x['of']}{' transposed' * x['transposed']}; see tie=True")
+            for x in facts["copies"]
         ),
         ("operators", counted(facts["operators"])),
         ("unsupported", counted(facts["unsupported"])),
