@@ -19,9 +19,10 @@ from onnx2jax.errors import InputError, Onnx2JaxError, printable
 from onnx2jax.frontends import formats
 from onnx2jax.frontends.files import replacing
 from onnx2jax.graph.static import describe
+from onnx2jax.model import samples
 from onnx2jax.model.convert import convert
 from onnx2jax.model.model import Model, parts_of
-from onnx2jax.tools import arrays, comparison, export, inspection, oracles, samples, timing
+from onnx2jax.tools import arrays, comparison, export, inspection, oracles, timing
 
 OK, FOUND_A_PROBLEM, FAILED = 0, 1, 2
 

@@ -12,11 +12,11 @@ from onnx2jax.frontends import formats
 from onnx2jax.graph.graph import Node, TensorSpec
 from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.graph.static import describe
-from onnx2jax.model import graph_options
+from onnx2jax.model import graph_options, samples
 from onnx2jax.model.arguments import as_declared
 from onnx2jax.model.convert import convert
 from onnx2jax.model.model import parts_of
-from onnx2jax.tools import oracles, samples, slopes
+from onnx2jax.tools import oracles, slopes
 from onnx2jax.tools.distance import relative_error
 from onnx2jax.tools.isolated_nodes import MARGIN, Errors, IsolatedNodes
 

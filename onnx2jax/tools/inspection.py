@@ -13,12 +13,12 @@ from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.rewriter import is_internal
 from onnx2jax.graph.roles.weights import Role
 from onnx2jax.graph.ties import find_copies
+from onnx2jax.model import samples
 from onnx2jax.model.convert import convert
 from onnx2jax.model.edited_graph import edited_graph
 from onnx2jax.model.model import Model, parts_of
 from onnx2jax.model.names import users_of
 from onnx2jax.model.options import Options
-from onnx2jax.tools import samples
 
 
 def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import pytest
 
 import onnx2jax
 from onnx2jax import Onnx2JaxError
+from onnx2jax.model import samples
 from onnx2jax.passes import batch_norm
-from onnx2jax.tools import samples
 from onnx2jax.tools.distance import relative_error
 from tests.helpers.extras import import_or_skip
 from tests.helpers.onnx_models import normal, parse, single_node, small_network
@@ -85,7 +85,7 @@ def test_made_up_inputs_suit_a_language_model():
     )
     report = onnx2jax.check(proto)
     assert report and report.inputs["past_key"] == "float32[1, 2, 5, 80]"
-    feeds = next(samples._candidates(onnx2jax.convert(proto).inputs, {}))
+    feeds = next(samples.candidates(onnx2jax.convert(proto).inputs, {}))
     assert feeds["position_ids"].tolist() == [list(range(5, 37))]
     assert feeds["attention_mask"].tolist() == [[1] * 37]
 

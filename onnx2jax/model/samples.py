@@ -29,7 +29,7 @@ def first_accepted(
 ) -> tuple[dict[str, Any], Result]:
     """The first inputs that `run` takes, and its result. Inputs not `given` are made up."""
     failure: Exception | None = None
-    for feeds in _candidates(specs, given):
+    for feeds in candidates(specs, given):
         try:
             return feeds, run(feeds)
         except DynamicShapeError:
@@ -42,7 +42,8 @@ def first_accepted(
     raise InputError(f"the model did not run: {summary(failure)}{advice}") from failure
 
 
-def _candidates(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def candidates(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Inputs of several sizes, the likeliest first."""
     missing = [spec for spec in specs if spec.name not in given and not spec.optional]
     for spec in missing:
         if spec.dtype is None or spec.kind == "map":
