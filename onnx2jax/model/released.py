@@ -11,7 +11,7 @@ import numpy as np
 from onnx2jax.jax_support.shard_map import outside_traces
 
 MIN_RELEASED = 2**16
-"""A weight of fewer bytes is not worth making again."""
+"""A weight of fewer bytes is not worth making again, unless it has under 8 bits for an entry."""
 
 
 class Released:
@@ -38,7 +38,7 @@ class Released:
 def may_release(x: Any) -> bool:
     """Whether a weight is large enough to let go, and can be made again just as it was."""
     is_plain = isinstance(x, jax.Array) and x.is_fully_addressable and not x.weak_type
-    return is_plain and x.nbytes >= MIN_RELEASED
+    return is_plain and (x.nbytes >= MIN_RELEASED or jax.dtypes.itemsize_bits(x.dtype) < 8)
 
 
 def at_hand(x: Any) -> Any:

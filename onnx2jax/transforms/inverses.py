@@ -15,6 +15,8 @@ from onnx2jax.transforms.jaxprs import Closure, bind_through, trace
 Inverse = Callable[[Sequence[Any]], np.ndarray]
 """Computes one input with NumPy, from all the results."""
 
+_BITS = {np.dtype(x): jnp.iinfo(x).bits for x in (jnp.int2, jnp.int4, jnp.uint2, jnp.uint4)}
+
 
 def inverses(function: Closure, types: Sequence[np.dtype]) -> list[Inverse | None]:
     """For each input of a function, its inverse if one is known.
@@ -69,6 +71,9 @@ def _undoing(eqn: JaxprEqn, var: Any, dtype: np.dtype) -> Callable[[Any], np.nda
             return lambda y: y ^ np.asarray(other.val, like.dtype)
         case "bitcast_convert_type" if like.dtype.kind in "iu" and params["new_dtype"].kind in "iu":
             return lambda y: np.ascontiguousarray(y).view(like.dtype).reshape(like.shape)
+        case "bitcast_convert_type" if like.dtype in _BITS and params["new_dtype"] == np.uint8:
+            shifts = np.arange(0, 8, _BITS[like.dtype], dtype=np.uint8)
+            return lambda y: (y[..., None] >> shifts & 2 ** _BITS[like.dtype] - 1).view(like.dtype)
         case "convert_element_type" if jnp.issubdtype(dtype, jnp.floating):
             is_exact = params["new_dtype"] in (dtype, np.promote_types(dtype, np.float32))
             return (lambda y: y.astype(like.dtype)) if is_exact else None
