@@ -15,6 +15,7 @@ from onnx2jax.frontends.onnx.frontend import ONNX
 from onnx2jax.frontends.source import Frontend, Source, bytes_of
 from onnx2jax.frontends.tf.frontend import KERAS_IN_TRAINING, TENSORFLOW
 from onnx2jax.frontends.tflite.frontend import TFLITE
+from onnx2jax.frontends.tflite.schema import IDENTIFIER
 
 FRONTENDS = (TFLITE, ONNX, TENSORFLOW)  # TFLite is first, as only its files carry a mark.
 
@@ -96,7 +97,9 @@ def _read_file(path: Path, frontends: Sequence[Frontend]) -> Source:
     with path.open("rb") as stream:
         if path.stat().st_size < _MAX_MESSAGE_BYTES:
             return _read_bytes(memoryview(stream.read()), path, frontends)
-        _refuse_other_files(stream.read(_HEAD_BYTES))
+        if (head := stream.read(_HEAD_BYTES)).startswith(IDENTIFIER, 4):  # TFLite has no limit.
+            return _read_bytes(memoryview(path.read_bytes()), path, frontends)
+        _refuse_other_files(head)
     raise ModelError("a model's own file is under 2 GiB. If this is its data, pass the model")
 
 

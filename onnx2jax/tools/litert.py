@@ -5,8 +5,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tflite import builder, reader, schema, writer
+from onnx2jax.frontends.tflite import builder, reader, schema, tensors, writer
+from onnx2jax.frontends.tflite.editor import Editor
+
+_ONLY_IN_XNNPACK = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
 
 
 def load(
@@ -14,9 +19,9 @@ def load(
 ) -> Callable[[Mapping[str, Any]], list[Any]]:
     """A function from the model's inputs to `outputs`."""
     litert = importlib.import_module("ai_edge_litert.interpreter")
-    data, built = writer.file_bytes(source), builder.built(source, signature)
+    data, built = _with_8_bit_filters(writer.file_bytes(source)), builder.built(source, signature)
     # Only XNNPACK runs MediaPipe's operators, and it keeps no inner tensors.
-    is_fast = tuned or _has_custom_operators(source)
+    is_fast = tuned or _needs_xnnpack(source)
     visible = built.graph.outputs if is_fast else built.indices
     if hidden := [name for name in outputs if name not in visible]:
         raise ValueError(f"it does not keep the tensors {hidden}")
@@ -46,7 +51,7 @@ def load(
 def visible_tensors(source: Source, signature: str | None) -> set[str]:
     """The outputs, and the inner tensors that LiteRT keeps. It may free any that no node reads."""
     built = builder.built(source, signature)
-    nodes = () if _has_custom_operators(source) else built.graph.nodes
+    nodes = () if _needs_xnnpack(source) else built.graph.nodes
     return {*built.graph.outputs, *(n for node in nodes for n in node.reads if n in built.indices)}
 
 
@@ -59,6 +64,26 @@ def _invoke(interpreter: Any, feeds: Mapping[int, Any]) -> None:
     interpreter.invoke()
 
 
-def _has_custom_operators(source: Source) -> bool:
+def _with_8_bit_filters(data: bytes) -> bytes:
+    """The file with the codes of its 2-bit filters as int8. LiteRT would read them as floats."""
+    file = schema.parse(data)
+    filters = {
+        (number, index): graph.tensors[index]
+        for number, graph in enumerate(file.subgraphs)
+        for operator in graph.operators
+        for index in operator.inputs[1:2]
+        if "CONV" in operator.op and graph.tensors[index].type == "INT2"
+    }
+    if not filters:
+        return data
+    editor = Editor(edited := bytearray(data))
+    for place, tensor in filters.items():
+        codes = tensors.decode(tensor, file.buffers[tensor.buffer]).astype(np.int8)
+        editor.set_buffer(*place, editor.add_buffer(codes.tobytes()))
+        editor.set_type(*place, "INT8")
+    return b"".join([editor.head(), edited])
+
+
+def _needs_xnnpack(source: Source) -> bool:
     subgraphs = schema.parse(reader.blanked_file(source)).subgraphs
-    return any(operator.is_custom for graph in subgraphs for operator in graph.operators)
+    return any(o.op in _ONLY_IN_XNNPACK for graph in subgraphs for o in graph.operators)

@@ -66,8 +66,25 @@ class Scaled(NamedTuple):
     axis: int = 0
 
 
+class Blocked(NamedTuple):
+    """A constant with float16 scales for blocks: of a size along the last axis, or of a shape."""
+
+    codes: np.ndarray
+    scales: np.ndarray
+    block: Any
+    zero_points: Any = None
+
+
+def stored_bytes(x):
+    """Integers of under 8 bits share bytes, lowest bits first."""
+    if x.dtype.name not in ("int2", "int4", "uint4"):
+        return np.frombuffer(x.tobytes(), np.uint8)
+    bits = x.astype(np.int8).reshape(-1, 1) >> np.arange(int(x.dtype.name[-1])) & 1
+    return np.packbits(bits, bitorder="little")
+
+
 def tensor_of(name, x):
-    codes = x.codes if isinstance(x, Scaled) else x
+    codes = x.codes if isinstance(x, Scaled | Blocked) else x
     kind = "STRING" if codes.dtype.kind in "SU" else codes.dtype.name.upper()
     tensor = schema.TensorT(list(codes.shape), getattr(schema.TensorType, kind), 0, name)
     if isinstance(x, Scaled):
@@ -90,20 +107,46 @@ def one_operator(op, inputs, outputs, options=None, custom_options=None):
             args.append(codes)
         elif not tensor.isVariable and name[0] == "x":
             tensor.buffer = len(buffers)
-            buffers.append(schema.BufferT(np.frombuffer(codes.tobytes(), np.uint8)))
+            buffers.append(schema.BufferT(stored_bytes(codes)))
+        if isinstance(x, Blocked):
+            zeros = -1 if x.zero_points is None else add(x.zero_points, f"{name} zero points")
+            block = (x.block, None) if isinstance(x.block, int) else (0, x.block)
+            details = schema.BlockwiseQuantizationT(add(x.scales, f"{name} scales"), zeros, *block)
+            tensor.quantization = schema.QuantizationParametersT(detailsType=2, details=details)
         graph.tensors.append(tensor)
         return len(graph.tensors) - 1
 
     read = [-1 if x is None else add(x, f"x{i}") for i, x in enumerate(inputs)]
     graph.outputs = [add(y, f"y{i}") for i, y in enumerate(outputs)]
     operator = schema.OperatorT(0, read, graph.outputs, customOptions=custom_options)
-    if options:
+    if type(options).__name__.startswith("Stable"):
+        operator.builtinOptions2Type = getattr(schema.BuiltinOptions2, type(options).__name__[:-1])
+        operator.builtinOptions2 = options
+    elif options:
         operator.builtinOptionsType = getattr(schema.BuiltinOptions, type(options).__name__[:-1])
         operator.builtinOptions = options
     graph.operators = [operator]
     number = getattr(schema.BuiltinOperator, op, schema.BuiltinOperator.CUSTOM)
     code = schema.OperatorCodeT(min(number, 127), op if op != op.upper() else None, 1, number)
     return schema.ModelT(3, [code], [graph], None, buffers), args
+
+
+def followed_by(file, op, inputs, output, options=None):
+    """Appends an operator, whose result replaces the file's. `inputs` are indices or constants."""
+    constants = [x for x in inputs if not isinstance(x, int)]
+    more, graph = one_operator(op, constants, [output], options)[0], file.subgraphs[0]
+    first, (operator,) = len(graph.tensors), more.subgraphs[0].operators
+    for tensor in more.subgraphs[0].tensors:
+        tensor.name, tensor.buffer = f"t{len(graph.tensors)}", tensor.buffer and len(file.buffers)
+        file.buffers += [more.buffers.pop(1)] if tensor.buffer else []
+        graph.tensors.append(tensor)
+    added = iter(range(first, len(graph.tensors)))
+    operator.inputs = [x if isinstance(x, int) else next(added) for x in inputs]
+    operator.outputs = graph.outputs = list(added)
+    operator.opcodeIndex = len(file.operatorCodes)
+    file.operatorCodes += more.operatorCodes
+    graph.operators.append(operator)
+    return file
 
 
 def assert_close(got, want, tolerance=1e-5):

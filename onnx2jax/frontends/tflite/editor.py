@@ -54,9 +54,10 @@ class Editor:
         place: Any = offsets.field(self._data, self._tensors[subgraph][tensor], _TENSOR_BUFFER)
         struct.pack_into("<I", self._data, place, buffer)
 
-    def set_float32(self, subgraph: int, tensor: int) -> None:
+    def set_type(self, subgraph: int, tensor: int, type: str) -> None:
+        """Changes the type of a tensor that is not FLOAT32."""
         if place := offsets.field(self._data, self._tensors[subgraph][tensor], _TENSOR_TYPE):
-            self._data[place] = schema.package().TensorType.FLOAT32
+            self._data[place] = getattr(schema.package().TensorType, type)
 
     def drop_operator(self, subgraph: int, operator: int) -> None:
         self._dropped.add(self._operators[subgraph][operator])
@@ -79,6 +80,14 @@ class Editor:
         """The bytes that go before `data` in the new file."""
         import flatbuffers
 
+        # Large contents lie after the tables, at a distance from the file's start, which will move.
+        places = [offsets.field(self._data, table, _BUFFER_OFFSET) for table in self._buffers]
+        for operators in self._operators:
+            places += [offsets.field(self._data, x, _OPTIONS_OFFSET) for x in operators]
+        distances = {at: struct.unpack_from("<Q", self._data, at)[0] for at in places if at}
+        outside = {at: distance for at, distance in distances.items() if distance > 1}
+        end_of_tables = min([len(self._data), *outside.values()])
+
         builder = self._builder = flatbuffers.Builder()
         builder.Prep(_ALIGNMENT, 0)  # The old bytes keep their alignment.
         try:
@@ -86,19 +95,13 @@ class Editor:
             subgraphs = list(map(self._subgraph, range(len(self._subgraphs))))
             fields = {_BUFFERS: self._vector(buffers), _SUBGRAPHS: self._vector(subgraphs)}
             builder.Finish(self._copy(self._root, _MODEL, fields), schema.IDENTIFIER)
-            fits = builder.Offset() + len(self._data) <= builder.MAX_BUFFER_SIZE
+            fits = builder.Offset() + end_of_tables <= builder.MAX_BUFFER_SIZE
         except flatbuffers.builder.BuilderSizeError:
             fits = False
         if not fits:
-            raise ModelError("with these weights the file would be over 2 GiB")
-
-        # Large contents lie after the tables, at a distance from the file's start, which moved.
-        outside = [offsets.field(self._data, table, _BUFFER_OFFSET) for table in self._buffers]
-        for operators in self._operators:
-            outside += [offsets.field(self._data, x, _OPTIONS_OFFSET) for x in operators]
-        for place in set(filter(None, outside)):
-            (distance,) = struct.unpack_from("<Q", self._data, place)
-            struct.pack_into("<Q", self._data, place, distance + builder.Offset() * (distance > 1))
+            raise ModelError("with these weights the file's tables would be over 2 GiB")
+        for place, distance in outside.items():
+            struct.pack_into("<Q", self._data, place, distance + builder.Offset())
         return builder.Output()
 
     def _old(self, place: int) -> int:

@@ -1,10 +1,13 @@
 """States the facts by which rewrites and analyses know TFLite's operators."""
 
 from onnx2jax.frontends.tflite import ops  # noqa: F401  Importing the rules registers them.
+from onnx2jax.frontends.tflite.ops import packed_weights
 from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.graph.dense_sites import DENSE, Dense
 from onnx2jax.graph.roles.weights import FILLED
 from onnx2jax.graph.runs import ANONYMOUS
+from onnx2jax.passes.freeze import ONLY_PREPARED
+from onnx2jax.passes.packed_factors import AS_FACTOR, TAKES_PACKED
 from onnx2jax.runtime.interpreter import TAKES_SIZES
 
 op.add_facts("ADD_N", kind="add")
@@ -15,6 +18,11 @@ op.add_facts("DEQUANTIZE", kind="dequantize")
 
 op.add_to(DENSE, "BATCH_MATMUL", lambda a, _: Dense(bool(a.get("adj_y")), bool(a.get("adj_x"))))
 op.add_to(DENSE, "FULLY_CONNECTED", lambda a, _: Dense(True, flattens=not a.get("keep_num_dims")))
+
+AS_FACTOR[packed_weights.DECODED.key] = packed_weights.FACTOR
+ONLY_PREPARED[packed_weights.DECODED.key] = ["scales", "zero_points"]
+ANONYMOUS[packed_weights.DECODED.key] = True
+op.add_to(TAKES_PACKED, "BATCH_MATMUL EMBEDDING_LOOKUP FULLY_CONNECTED", packed_weights.suits)
 
 op.add_to(FILLED, "DYNAMIC_UPDATE_SLICE SET_ROW", ["x"])
 op.add_to(FILLED, "SELECT SELECT_V2", ["x", "y"])

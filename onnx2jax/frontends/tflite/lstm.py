@@ -11,7 +11,7 @@ from onnx2jax.frontends.tflite.scope import Scope
 # Positions among the operator's inputs. The first three have one entry for each gate.
 _WEIGHTS, _BIASES, _NORMS = 1, 12, 20
 _PROJECTION, _PROJECTION_BIAS, _STATE = 16, 17, 18
-_NORMALISED = Quantization(np.array([2**-10], np.float32), np.zeros(1, np.int64), 0, False)
+_NORMALISED = Quantization(np.array([2**-10], np.float32), np.zeros(1, np.int64), 0)
 
 
 def biases(scope: Scope, operator: Operator) -> dict[int, Quantization]:

@@ -91,7 +91,7 @@ def _reals(scope: Scope, operator: Operator) -> list[str]:
     of_x, of_weights = (scope.quantization(indices.get(i, -1)) for i in (x, weights))  # type: ignore[arg-type]
 
     biases = lstm.biases(scope, operator) if operator.op in quantized.LSTMS else {}
-    if bias is not None and of_x and of_weights:
+    if bias is not None and of_x and of_weights and not of_weights.blocks:
         biases[bias] = quantized.of_bias(of_x, of_weights)
     has_floats = "FLOAT" in scope.tensors[operator.outputs[0]].type and not of_x
     is_hybrid = has_floats and operator.op in quantized.HYBRIDS
@@ -99,10 +99,7 @@ def _reals(scope: Scope, operator: Operator) -> list[str]:
     def real(position: int, index: int) -> str:
         if index != -1 and position in biases:
             return scope.dequantized(scope.read(index), biases[position])
-        if is_hybrid and (found := scope.quantization(index)):
-            name, how = scope.read(index), quantized.of_hybrid(found, scope.tensors[index])
-            return scope.derived(name, "real", "DEQUANTIZE", name, **how)
-        name = scope.real(index)
+        name = scope.real(index, is_hybrid)
         if position == x and of_weights and not of_x:
             how = quantized.input_rounding(operator, scope.tensors)
             return scope.derived(name, "rounded", "DYNAMIC_ROUNDING", name, **how)

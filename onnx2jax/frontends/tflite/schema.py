@@ -30,6 +30,14 @@ _ENUMS = {
 }
 
 
+class Blocks(NamedTuple):
+    """The tensors with a scale and a zero point for each block of codes, and a block's shape."""
+
+    scales: int
+    zero_points: int  # -1 for zeros.
+    shape: tuple[int, ...]  # It may leave out leading ones.
+
+
 @dataclass(frozen=True, eq=False)
 class Quantization:
     """A code `q` stands for `scale * (q - zero_point)`. Both are scalar, or vary along `axis`."""
@@ -37,7 +45,8 @@ class Quantization:
     scale: np.ndarray
     zero_point: np.ndarray
     axis: int
-    has_details: bool  # Such as scales for blocks, which this schema does not describe.
+    blocks: Blocks | None = None  # If given, they replace the fields above.
+    unsupported: str = ""  # The name of a scheme that is neither of the two.
 
 
 class Level(NamedTuple):
@@ -64,6 +73,7 @@ class Tensor:
     is_variable: bool
     quantization: Quantization | None
     sparsity: Sparsity | None
+    is_external: bool  # Its contents are in another file.
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +203,9 @@ class _Parser:
         inputs, outputs = self._ints(table, "Inputs"), self._ints(table, "Outputs")
         used = (i for o in operators for i in (*o.inputs, *o.outputs) if i != -1)
         inner = (i for o in operators for i in o.intermediates)
-        for index in (*inputs, *outputs, *used, *inner):
+        blocks = [x.quantization.blocks for x in tensors if x.quantization]
+        grids = (i for x in blocks if x for i in {x.scales} | {x.zero_points} - {-1})
+        for index in (*inputs, *outputs, *used, *inner, *grids):
             _check_index(index, tensors, "tensor")
         return Subgraph(tensors, inputs, outputs, operators)
 
@@ -211,15 +223,21 @@ class _Parser:
             table.IsVariable(),
             quantization and self._quantization(quantization),
             sparsity and self._sparsity(sparsity),
+            bool(table.ExternalBuffer()),
         )
 
     def _quantization(self, table: Any) -> Quantization | None:
         scale, zero_point = (self._array(table, name).copy() for name in ("Scale", "ZeroPoint"))
-        if not (scale.any() or table.DetailsType()):
-            return None
-        return Quantization(
-            scale, zero_point, table.QuantizedDimension(), bool(table.DetailsType())
-        )
+        if not table.DetailsType():
+            axis = table.QuantizedDimension()
+            return Quantization(scale, zero_point, axis) if scale.any() else None
+        kind = _enum("QuantizationDetails", table.DetailsType())
+        if kind != "BlockwiseQuantization":
+            return Quantization(scale, zero_point, 0, unsupported=kind)
+        if (x := _union(table, "Details", "QuantizationDetails")) is None:
+            raise _Fault("a tensor's blocks are not described")
+        shape = self._ints(x, "BlockShape") or (x.BlockSize(),)
+        return Quantization(scale, zero_point, 0, Blocks(x.Scales(), x.ZeroPoints(), shape))
 
     def _sparsity(self, table: Any) -> Sparsity:
         def indices(level: Any, field: str) -> np.ndarray | None:
@@ -252,7 +270,7 @@ class _Parser:
             if name == "quant_spec" and not x:  # Users' rules that predate it do not take it.
                 continue
             x = self._text(x) if isinstance(x, bytes | None) else x
-            options[name] = _enum(_ENUMS[name], x) if name in _ENUMS else x
+            options[name] = _enum(_ENUMS[name], x) if name in _ENUMS and not is_vector else x
         return options
 
     def _signature(self, table: Any, subgraphs: tuple[Subgraph, ...]) -> Signature:

@@ -4,13 +4,15 @@ An operator on quantised tensors becomes the float operator between DEQUANTIZE a
 The tensors themselves keep their names and types.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import quantized, state, tensors
+from onnx2jax.frontends.tflite.ops import packed_weights
 from onnx2jax.frontends.tflite.registry import DOMAIN, op
 from onnx2jax.frontends.tflite.schema import Quantization
 from onnx2jax.frontends.tflite.state import Handle
@@ -35,6 +37,7 @@ class Scope:
         # Constants that are declared as float16, and held as float32.
         self.widened: set[int] = set()
         self._reals: dict[int, str] = {}
+        self._decoded: dict[Hashable, str] = {}  # By the inputs and settings of a DEQUANTIZE.
 
     def inner(self, index: int) -> "Scope":
         scope = Scope(self.store, index, is_main=False)
@@ -96,12 +99,29 @@ class Scope:
         found, dtype = self.quantization(index), tensors.dtype_of(self.tensors[index])
         return quantized.attributes(found) | {"dtype": dtype} if found else None
 
-    def real(self, index: int) -> str:
+    def real(self, index: int, is_hybrid: bool = False) -> str:
         """The name of the real numbers that the tensor stands for."""
-        if index not in self._reals:
-            name, parameters = self.read(index), self.quantization(index)
-            self._reals[index] = self.dequantized(name, parameters) if parameters else name
-        return self._reals[index]
+        if not self.quantization(index):
+            if index not in self._reals:
+                self._reals[index] = self.read(index)
+            return self._reals[index]
+        node = self.decoder(index, is_hybrid)
+        if (key := (node.inputs, node.settings)) not in self._decoded:
+            self._decoded[key] = self.store.claim(internal(node.name, "real"))
+            self.nodes.append(dataclasses.replace(node, outputs=(self._decoded[key],)))
+        return self._decoded[key]
+
+    def decoder(self, index: int, is_hybrid: bool = False) -> Node:
+        """The DEQUANTIZE of a quantised tensor, still without an output."""
+        name, tensor, found = self.read(index), self.tensors[index], self.quantization(index)
+        assert found
+        grids = [self.held(i) for i in found.blocks[:2] if i != -1] if found.blocks else []  # type: ignore[arg-type]
+        self.store.halves.difference_update(grids)  # Scales never make a product narrow.
+        how, rule = quantized.of_codes(found, tensor, is_hybrid), op.find("DEQUANTIZE")
+        may_pack = name in self.store.origins and (DOMAIN, "DEQUANTIZE") not in self.store.replaced
+        if may_pack and (packing := quantized.packing(tensor, how)):
+            how, rule = how | packing, packed_weights.DECODED
+        return Node(name, "DEQUANTIZE", (name, *grids), (), how, rule, DOMAIN)
 
     def dequantized(self, name: str, parameters: Quantization) -> str:
         return self.derived(name, "real", "DEQUANTIZE", name, **quantized.attributes(parameters))
@@ -148,6 +168,11 @@ class Scope:
             zeros = store.zeros(tensor)
             key = state.key_of(name, int(zeros.flat[0]) if zeros.size else 0)
             return self.starts.setdefault(index, store.weight(name, key, zeros))
+        if tensor.is_external:
+            raise ModelError(
+                f"the tensor '{name}' is stored in another file, which is not supported. Export "
+                f"the model with its weights inside"
+            )
         if key not in store.stored:
             tensors.dtype_of(tensor)
             if 0 in tensor.shape:

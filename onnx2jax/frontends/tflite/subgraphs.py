@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.tflite import quantized, state
+from onnx2jax.frontends.tflite import state
 from onnx2jax.frontends.tflite.operators import add_operator
 from onnx2jax.frontends.tflite.row_updates import with_row_updates
 from onnx2jax.frontends.tflite.schema import Operator
@@ -160,9 +160,9 @@ def _dequantize(scope: Scope, operator: Operator) -> None:
     (x,) = _tensors([scope.held(source)])
     if source in scope.widened:
         scope.bind(index, x)
-    elif parameters := scope.quantization(source):
-        name = scope.define(index)
-        scope.add(name, "DEQUANTIZE", [x], [name], **quantized.attributes(parameters))
+    elif scope.quantization(source):
+        node, name = scope.decoder(source), scope.define(index)
+        scope.nodes.append(dataclasses.replace(node, name=name, outputs=(name,)))
     elif "FLOAT" in scope.tensors[source].type:
         add_operator(scope, dataclasses.replace(operator, op="CAST"))
     else:

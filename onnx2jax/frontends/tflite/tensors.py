@@ -15,11 +15,14 @@ from onnx2jax.graph.limits import element_count
 
 _PLAIN = """bool complex64 complex128 float16 float32 float64 int8 int16 int32 int64 uint8 uint16
 uint32 uint64"""
-DTYPES: dict[str, np.dtype] = {name.upper(): np.dtype(name) for name in _PLAIN.split()} | {
-    "BFLOAT16": np.dtype(ml_dtypes.bfloat16),
-    "INT4": np.dtype(ml_dtypes.int4),
+_NARROW = "bfloat16 float8_e4m3fn float8_e5m2 int2 int4 uint4"
+DTYPES: dict[str, np.dtype] = {
+    **{name.upper(): np.dtype(name) for name in _PLAIN.split()},
+    **{name.upper(): np.dtype(getattr(ml_dtypes, name)) for name in _NARROW.split()},
     "STRING": STRING,
 }
+BITS = {"INT2": 2, "INT4": 4, "UINT4": 4}
+"""The types of which a byte holds several, the first in its lowest bits."""
 
 
 def dtype_of(tensor: Tensor) -> np.dtype:
@@ -53,9 +56,10 @@ def decode(tensor: Tensor, data: np.ndarray) -> np.ndarray:
         count = element_count(tensor.shape)
         if tensor.type == "STRING":
             values = _strings(data)
-        elif tensor.type == "INT4":
-            nibbles = np.stack([data << 4, data], 1).view(np.int8) >> 4
-            values = nibbles.ravel()[: None if data.size > (count + 1) // 2 else count]
+        elif bits := BITS.get(tensor.type):
+            fields = np.stack([data >> shift & 2**bits - 1 for shift in range(0, 8, bits)], 1)
+            is_too_long = data.size > -(-count * bits // 8)
+            values = fields.ravel()[: None if is_too_long else count].view(dtype_of(tensor))
         else:
             values = data.view(np.uint8 if tensor.type == "BOOL" else dtype_of(tensor))
         values = values if tensor.type == "STRING" else aligned_copy(values, dtype_of(tensor))
@@ -72,9 +76,10 @@ def encode(tensor: Tensor, x: np.ndarray) -> bytes:
         texts = [text.encode() for text in x.ravel().tolist()]
         ends = itertools.accumulate(map(len, texts), initial=4 * (len(texts) + 2))
         return np.array([len(texts), *ends], np.int32).tobytes() + b"".join(texts)
-    if tensor.type == "INT4":
-        nibbles = np.pad(x.ravel().astype(np.int8).view(np.uint8) & 15, (0, x.size % 2))
-        return (nibbles[::2] | nibbles[1::2] << 4).tobytes()
+    if bits := BITS.get(tensor.type):
+        count = 8 // bits
+        fields = np.pad(x.ravel().astype(np.int8).view(np.uint8), (0, -x.size % count))
+        return sum((fields[i::count] & 2**bits - 1) << i * bits for i in range(count)).tobytes()  # type: ignore[union-attr]
     return x.astype(dtype_of(tensor), copy=False).tobytes()
 
 

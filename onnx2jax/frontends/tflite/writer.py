@@ -102,11 +102,14 @@ def _widen(editor: Editor, number: int, subgraph: Subgraph, keys: Collection[str
                 editor.drop_operator(number, at)
             elif index in wide:
                 raise _refusal(subgraph, wide[index], f"{operator.op} reads")
+    for blocks in (x.quantization.blocks for x in subgraph.tensors if x.quantization):
+        if blocks and blocks.scales in wide:
+            raise _refusal(subgraph, blocks.scales, "a quantised tensor reads")
     for index in subgraph.outputs:
         if (source := dropped.get(index, index)) in wide:
             raise _refusal(subgraph, wide[source], "the file returns")
     for index in wide:
-        editor.set_float32(number, index)
+        editor.set_type(number, index, "FLOAT32")
 
 
 def _refusal(subgraph: Subgraph, index: int, use: str) -> ModelError:

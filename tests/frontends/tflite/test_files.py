@@ -111,7 +111,8 @@ def tensor(index, **fields):
     return lambda file: vars(file.subgraphs[0].tensors[index]).update(fields)
 
 
-BLOCKS = schema.QuantizationParametersT(detailsType=2, details=schema.BlockwiseQuantizationT())
+AXES = schema.QuantizationParametersT(detailsType=3, details=schema.MultiAxisQuantizationT())
+BLOCKS = schema.QuantizationParametersT(detailsType=2, details=schema.BlockwiseQuantizationT(9))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,9 @@ BLOCKS = schema.QuantizationParametersT(detailsType=2, details=schema.BlockwiseQ
         (tensor(1, buffer=9), "refers to buffer 9 of 3"),
         (tensor(1, buffer=0), "needs the tensor 'x1'"),
         (tensor(1, type=99), "'x1' has the unsupported type"),
-        (tensor(1, type=schema.TensorType.INT32, quantization=BLOCKS), "quantised in blocks"),
+        (tensor(1, type=schema.TensorType.INT32, quantization=AXES), "'x1' has MultiAxis"),
+        (tensor(1, quantization=BLOCKS), "refers to tensor 9 of 4"),
+        (tensor(1, buffer=0, externalBuffer=2**31), "'x1' is stored in another file"),
         (tensor(1, isVariable=True, buffer=0, shape=[2**30, 2**30]), "expand to over"),
         (calls_itself, "nested over 32 deep"),
         (doubles_at_each_level, "over 1,000,000 nodes"),
@@ -173,6 +176,21 @@ def test_weights_that_shared_a_buffer_are_saved_apart(outside, tmp_path):
     assert unpacked(path.read_bytes()).description == b"kept"
     with zipfile.ZipFile(path) as archive:
         assert archive.read("labels.txt") == b"cat"
+
+
+@pytest.mark.slow
+def test_a_file_of_over_2_gib_is_read_and_saved(tmp_path):
+    ones, path = np.ones((4, 1), np.float32), tmp_path / "large.tflite"
+    file, (x,) = one_operator("FULLY_CONNECTED", [Fed(normal(2, 1)), ones, ones[:, 0]], [X])
+    file.subgraphs[0].tensors[2].buffer, file.buffers[1] = 1, schema.BufferT(None, 2**31, 16)
+    with path.open("wb") as stream:
+        stream.write(packed(file))
+        stream.seek(2**31)
+        stream.write(ones.tobytes())
+    model = onnx2jax.convert(path)
+    assert_close(model(x), [x @ ones.T + 1])
+    model.with_params({"x1": 2 * ones, "x2": normal(4)}).save(path)
+    assert_close(onnx2jax.convert(path)(x), [2 * x @ ones.T + normal(4)])
 
 
 def test_a_float16_file_keeps_every_digit_of_a_tuned_weight(tmp_path):

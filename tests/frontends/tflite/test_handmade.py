@@ -306,8 +306,6 @@ def test_four_bit_weights(shape, tmp_path):
     matrix = Scaled(values.astype(ml_dtypes.int4), np.linspace(0.1, 0.2, shape[0]))
     options = schema.FullyConnectedOptionsT(asymmetricQuantizeInputs=True)
     file, _ = one_operator("FULLY_CONNECTED", [Fed(x), matrix, normal(shape[0])], [FLOATS], options)
-    nibbles = values.ravel().view(np.uint8) & 15
-    file.buffers[1].data = nibbles[::2] + 16 * nibbles[1::2]
     assert_matches(packed(file), x).save(tmp_path / "saved.tflite")
     assert (tmp_path / "saved.tflite").read_bytes() == packed(file)
 

@@ -1,7 +1,10 @@
 """Slices, and reading and writing at indices."""
 
+import dataclasses
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,10 +16,22 @@ from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.jax_support import faults
 from onnx2jax.numerics.indices import indexing
+from onnx2jax.numerics.quantized.packed_matrix import Packed
 from onnx2jax.runtime.context import Context
 
-op("EMBEDDING_LOOKUP", checks=["ids"])(lambda ids, table: shared.gather(table, ids))
 op("SPARSE_TO_DENSE", static=["shape"], checks=["indices"])(shared.sparse_to_dense)
+
+
+@op("EMBEDDING_LOOKUP", checks=["ids"])
+def embedding_lookup(ids: Tensor, table: Array | Packed) -> Array:
+    """The rows of a table. Of a packed one, only those are decoded."""
+    if not isinstance(table, Packed):
+        return shared.gather(table, ids)
+    width, count = table.shape
+    indexing.require_indices(ids, count, from_end=False)
+    take = partial(jnp.take, indices=ids.ravel(), axis=-table.is_turned, mode="clip")
+    rows = dataclasses.replace(jax.tree.map(take, table), shape=(width, ids.size))
+    return rows.decoded().T.reshape(*ids.shape, width)
 
 
 @op("STRIDED_SLICE", static=["strides"], maybe_static=["begin", "end"], folds=True)

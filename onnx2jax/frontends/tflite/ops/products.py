@@ -11,11 +11,12 @@ from onnx2jax.frontends.tflite.registry import op
 from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.preparation import preparation
+from onnx2jax.numerics.quantized.packed_matrix import Packed, product
 
 
 @preparation
 def _columns(w: Array) -> Any:
-    return as_factor(w, transposed=True)
+    return w if isinstance(w, Packed) else as_factor(w, transposed=True)
 
 
 @op("FULLY_CONNECTED", product=True, prepare={"w": _columns})
@@ -33,7 +34,8 @@ def fully_connected(
     if weights_format != "DEFAULT":
         raise ValueError(f"the weights' format {weights_format} is not supported")
     w = _columns(w)
-    y = (x if keep_num_dims else x.reshape(math.prod(x.shape) // w.shape[0], w.shape[0])) @ w
+    rows = x if keep_num_dims else x.reshape(math.prod(x.shape) // w.shape[0], w.shape[0])
+    y = product(rows, w)
     return y if bias is None else y + bias
 
 
@@ -47,6 +49,8 @@ def batch_matmul(
     a: Array, b: Array, *, adj_x: bool = False, adj_y: bool = False, dtype: np.dtype
 ) -> Array:
     """The batched product. Integers without scales are summed in the result's type."""
+    if isinstance(b, Packed):
+        return product(a.mT if adj_x else a, b)
     wide = dtype if is_integer(a) else None
     return jnp.matmul(
         a.mT if adj_x else a, _right_factor(b, adj_y=adj_y), preferred_element_type=wide

@@ -1,8 +1,10 @@
 """Conversions between the stored forms of tensors and their real numbers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -33,11 +35,36 @@ def quantize(
     return linear.quantize(x.astype(np.float32), scale, zero_point, dtype)
 
 
-@op("DEQUANTIZE", codes=["x"], buffers=["x"])
+def by_block(values: Array, shape: Sequence[int], block_shape: Sequence[int]) -> Array:
+    """Scales or zero points in the shape of the grid of blocks."""
+    grid = [-(-n // max(block, 1)) for n, block in zip(shape, block_shape, strict=False)]
+    if len(shape) != len(block_shape) or min(block_shape) < 1 or values.size != math.prod(grid):
+        raise ValueError(f"its {values.size} scales do not fit blocks of {list(block_shape)}")
+    return values.reshape(grid)
+
+
+@op("DEQUANTIZE", codes=["x"], buffers=["x", "scales", "zero_points"])
 def dequantize(
-    x: Quantized, *, scale: Any, zero_point: Any, quantized_dimension: int, signed: bool = False
+    x: Quantized,
+    scales: Array | None = None,
+    zero_points: Array | None = None,
+    *,
+    scale: Any = 1.0,
+    zero_point: Any = 0,
+    quantized_dimension: int = 0,
+    signed: bool = False,
+    block_shape: Sequence[int] = (),
 ) -> Array:
     """The numbers that codes stand for. With `signed`, uint8 codes are read as int8."""
+
+    def spread(values: Array) -> Array:
+        values = by_block(values, exact(x).shape, block_shape)
+        for axis, (block, n) in enumerate(zip(block_shape, exact(x).shape, strict=True)):
+            values = linear.repeat_blocks(values, block, axis, n)
+        return values
+
+    if scales is not None:
+        return linear.dequantize(x, *jax.tree.map(spread, (scales, zero_points)))
     x = lax.bitcast_convert_type(exact(x), np.int8) if signed else x
     scale, zero_point = (_along(p, exact(x), quantized_dimension) for p in (scale, zero_point))
     return linear.dequantize(x, scale, zero_point)
