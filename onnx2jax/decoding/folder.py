@@ -145,7 +145,8 @@ def _tokens(configs: Mapping[str, Config], has_encoder: bool) -> dict[str, Any]:
     layers = whole, whole.get("text_config") or whole.get("decoder") or {}
     model = {key: x for layer in layers for key, x in layer.items() if x is not None}
     # As in transformers, a generation_config.json takes the place of the model's own settings.
-    settings = genai | (configs["generation_config.json"] or model)
+    # The bos_token_id of onnxruntime-genai is not where its Whisper starts.
+    settings = genai | {"bos_token_id": None} | (configs["generation_config.json"] or model)
     lengths = [(model | genai).get(key) for key in _LENGTHS] + [settings.get("max_length")]
     banned = [word[0] for word in settings.get("bad_words_ids") or () if len(word) == 1]
     stop = _ids(settings.get("eos_token_id", model.get("eos_token_id")))
