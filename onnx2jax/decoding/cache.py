@@ -6,12 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from onnx2jax.decoding.chunks import map_rows, where_rows
+from onnx2jax.decoding.chunks import Chunk, map_rows, where_rows
 from onnx2jax.decoding.network import Arrays, Network, Row
 from onnx2jax.decoding.wiring import Pair, Wiring
 from onnx2jax.errors import InputError
 from onnx2jax.graph.dtypes import canonical
+from onnx2jax.graph.rewriter import internal
 from onnx2jax.sizes.padded import cut_or_padded
+
+TOKENS = internal("tokens", "before the switch")
+"""For a model with a `Switch`, the entry of `past` with the tokens to feed again at its limit."""
 
 
 class Cache(NamedTuple):
@@ -25,13 +29,29 @@ class Cache(NamedTuple):
 def empty_cache(network: Network, batch: int, capacity: int) -> Cache:
     pairs = [pair for pair in network.wiring.pairs if not pair.is_cross]
     past = {p.past: jnp.zeros((batch, *p.shape_for(capacity)), canonical(p.dtype)) for p in pairs}
+    if switch := network.wiring.switch:
+        shape = batch, switch.limit, *network.wiring.token_shape
+        past[TOKENS] = jnp.zeros(shape, network.token_type)
     return Cache(
         jnp.zeros(batch, jnp.int32), past, {} if len(pairs) == len(network.wiring.pairs) else None
     )
 
 
+def with_tokens(cache: Cache, chunk: Chunk) -> Cache:
+    """The cache with the chunk among its `TOKENS`, as far as they have room."""
+
+    def write(old: Array, new: Array, start: Array, count: Array) -> Array:
+        places = jnp.where(jnp.arange(len(new)) < count, start + jnp.arange(len(new)), len(old))
+        return old.at[places].set(new.astype(old.dtype), mode="drop")
+
+    tokens = map_rows(write, cache.past[TOKENS], chunk.ids, cache.length, chunk.added)
+    return cache._replace(past=cache.past | {TOKENS: tokens})
+
+
 def check_cache(cache: Any, wiring: Wiring, batch: int, capacity: int) -> None:
     shapes = {p.past: (batch, *p.shape_for(capacity)) for p in wiring.pairs if not p.is_cross}
+    if wiring.switch:
+        shapes[TOKENS] = batch, wiring.switch.limit, *wiring.token_shape
     is_cache = isinstance(cache, Cache) and cache.length.shape == (batch,)
     if not is_cache or {name: x.shape for name, x in cache.past.items()} != shapes:
         raise InputError(

@@ -16,7 +16,7 @@ from onnx2jax.sizes.padded import cut_or_padded
 class Chunk(NamedTuple):
     """A batch of tokens, with each row's padding last."""
 
-    ids: Array
+    ids: Array  # Or their embeddings.
     others: Arrays
     filled: Array | None = None  # How many tokens each row has, if there is padding.
     active: Array | None = None  # The rows that take part, if not all do.
@@ -61,7 +61,11 @@ def compacted(wiring: Wiring, ids: Array, valid: Array | None, others: Arrays) -
     if valid is None:
         return Chunk(ids, others)
     order = jnp.argsort(~valid, 1, stable=True)
-    chunk = Chunk(jnp.where(valid, ids, 0), others, valid.sum(1, jnp.int32))
+    chunk = Chunk(
+        jnp.where(valid if ids.ndim == 2 else valid[..., None], ids, 0),
+        others,
+        valid.sum(1, jnp.int32),
+    )
     return chunk.mapped(wiring, lambda x: jax.vmap(partial(jnp.take, axis=0))(x, order))
 
 

@@ -18,6 +18,7 @@ class Mask(NamedTuple):
     shown: float = 1
     hidden: float = 0
     first: int = 0  # The tokens before this one are hidden too.
+    room: int | None = None  # For a cache of fixed length, the mask has an entry for each place.
 
     @classmethod
     def of(cls, spec: TensorSpec, new_tokens: Any) -> "Mask":
@@ -26,6 +27,12 @@ class Mask(NamedTuple):
         if len(shape) > 2:
             return cls(spec, shape[-2] != 1)
         return cls(spec, isinstance(new_tokens, str) and shape[:-1] == (new_tokens,))
+
+    def over(self, places: int) -> "Mask":
+        """The mask for a cache of fixed length. A tokenizer's may still end with its last token."""
+        keys = (self.spec.shape or (None,))[-1]
+        free = None if self.is_conventional else places
+        return self._replace(room=keys if isinstance(keys, int) else free)
 
     @property
     def dtype(self) -> Any:
@@ -46,9 +53,11 @@ class Mask(NamedTuple):
         front = (self.spec.shape or (1, 1))[: -len(last)]
         return *(n if axis and isinstance(n, int) else 1 for axis, n in enumerate(front)), *last
 
-    def causal(self, positions: Array, keys: int) -> Array:
+    def causal(self, positions: Array, keys: int, total: Any) -> Array:
         """The mask with which a token at each of the `positions` sees those up to itself."""
         is_seen = jnp.arange(keys) >= self.first
+        if self.room:
+            is_seen = is_seen & (jnp.arange(keys) < total)
         if self.has_queries:
             is_seen = is_seen & (jnp.arange(keys) <= positions[:, None])
         shown, hidden = (jnp.array(x, self.dtype) for x in (self.shown, self.hidden))

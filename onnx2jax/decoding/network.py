@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.decoding.embedding import Embedding
 from onnx2jax.decoding.stacks import stacked_names, stacked_pairs, with_stacks
 from onnx2jax.decoding.wiring import SOURCE_LENGTH, SUPPLIED, Pair, Wiring, least_shape
 from onnx2jax.errors import InputError, OperatorError
@@ -44,7 +45,7 @@ class Shown(NamedTuple):
 
 
 class Row(NamedTuple):
-    """What one call takes. The `ids` have no axis for the batch; the other arrays have."""
+    """What one call takes. The `ids`, or their embeddings, alone have no axis for the batch."""
 
     ids: Array
     others: Arrays
@@ -64,6 +65,7 @@ class Network:
     names: tuple[tuple[str, ...], tuple[str, ...]] | None = field(
         default=None, metadata={"static": True}
     )
+    embedding: Embedding | None = None
 
     def probed(self, taps: Sequence[str], patches: Any) -> "Network":
         if not taps and patches is None:
@@ -75,7 +77,7 @@ class Network:
                 f"patch the new keys or values, before they join it"
             )
         model = self.model.probed(taps, patches, can_pause=False)
-        return Network(model, self.wiring, (self.model.graph.outputs, tuple(taps)))
+        return dataclasses.replace(self, model=model, names=(self.model.graph.outputs, tuple(taps)))
 
     def rewired(self, **changes: Any) -> "Network":
         return dataclasses.replace(self, wiring=dataclasses.replace(self.wiring, **changes))
@@ -84,20 +86,28 @@ class Network:
         """The network with stacks as its cache. It takes only a first call, or one token."""
         return self.rewired(pairs=stacked_pairs(self.wiring)) if self.wiring.may_stack else self
 
-    def _program(self) -> tuple[Program, Sequence[str]]:
-        """The program for the wiring's cache, and the names of its results."""
-        program, kept = self.model.program, self.model.blueprint.compiled
+    def _program(self, capacity: int) -> tuple[Program, Sequence[str]]:
+        """The program for the wiring's cache and tables, and the names of its results."""
+        program, kept, wiring = self.model.program, self.model.blueprint.compiled, self.wiring
         outputs, taps = self.names or (program.graph.outputs, ())
-        if not (stacks := tuple(pair for pair in self.wiring.pairs if pair.layers)):
+        stacks, switch = tuple(pair for pair in wiring.pairs if pair.layers), wiring.switch
+        if not (stacks or switch):
             return program, [*outputs, *taps]
-        if (key := (program, stacks)) not in kept:
-            graph = with_stacks(program.graph, stacks, self.wiring.ids)
+        is_long = switch and capacity > switch.limit if wiring.is_long is None else wiring.is_long
+        if (key := (program, stacks, is_long)) not in kept:
+            graph = switch.taken(program.graph, bool(is_long)) if switch else program.graph
+            graph = with_stacks(graph, stacks, wiring.ids) if stacks else graph
             kept[key] = Program(graph, program.setup, program.by_value, program.advice)
         return kept[key], stacked_names([*outputs, *taps], stacks, "present")
 
     @property
-    def ids_type(self) -> np.dtype:
+    def token_type(self) -> np.dtype:
+        """The type of what the model itself takes for a token: its id or its embedding."""
         return canonical(self.model.graph.spec(self.wiring.ids).dtype or np.int64)
+
+    @property
+    def ids_type(self) -> np.dtype:
+        return self.embedding.ids_type if self.embedding else self.token_type
 
     @property
     def is_wide(self) -> bool:
@@ -111,7 +121,7 @@ class Network:
 
     def __call__(self, row: Row, capacity: int) -> tuple[Shown, Arrays]:
         """The logits and the new cache. With its past, the row has at most `capacity` tokens."""
-        wiring, (program, names) = self.wiring, self._program()
+        wiring, (program, names) = self.wiring, self._program(capacity)
         sizes = _sizes_of(row, capacity, wiring)
         values, known = _inputs(wiring, row, sizes)
         # The model would refuse our own 32-bit inputs, as if the caller's jit had narrowed them.
@@ -163,7 +173,7 @@ def exact_row(network: Network, others: Arrays, count: int, held: int | None) ->
     types = {name: like(x.shape, x.dtype) for name, x in others.items()}
     for name in wiring.per_token:
         types[name] = like((1, count, *others[name].shape[2:]), others[name].dtype)
-    row = Row(like((count,), network.ids_type), types)  # type: ignore[arg-type]
+    row = Row(like((count, *wiring.token_shape), network.token_type), types)  # type: ignore[arg-type]
     if held is None:
         return row
     past: Any = {p.past: like(p.shape_for(held), canonical(p.dtype)) for p in wiring.pairs}
@@ -227,22 +237,27 @@ def _inputs(wiring: Wiring, row: Row, sizes: _Sizes) -> tuple[Env, Env]:
             values[pair.past] = _sized(past, pair.shape_for(held.dim))
         else:
             values[pair.past] = row.past[pair.past]
-    values[wiring.ids] = _sized(row.ids[None], (1, new.dim))
+    values[wiring.ids] = _sized(row.ids[None], (1, new.dim, *wiring.token_shape))
     for name in wiring.per_token:
         values[name] = _sized(row.others[name], (1, new.dim, *row.others[name].shape[2:]))
     positions = held.true + jnp.arange(new.room)
     keys = held.room if is_bounded(held.dim) else held.room + new.room
+    total = held.true + new.true
     for mask in wiring.masks:
-        causal = mask.causal(positions, keys)
-        values[mask.spec.name] = _sized(causal, mask.shape_for(new.dim, sizes.total))
+        causal = mask.causal(positions, mask.room or keys, total)
+        values[mask.spec.name] = _sized(causal, mask.shape_for(new.dim, mask.room or sizes.total))
     for spec in wiring.supplied:
         front, dtype = least_shape(spec)[:-1], canonical(spec.dtype or np.int64)
         match SUPPLIED[spec.name]:
             case "positions":
                 spread = jnp.broadcast_to(positions.astype(dtype), (*front, new.room))
                 values[spec.name] = _sized(spread, (*front, new.dim))
-            case "last":
-                values[spec.name] = jnp.full((*front, 1), held.true + new.true - 1, dtype)
+            case "held" | "last" | "count" as kind:
+                number = {"held": held.true, "last": total - 1, "count": total}[kind]
+                values[spec.name] = jnp.full((*front, 1), number, dtype)
+            case "kept":
+                rows = new.dim if wiring.needs_all_logits else 1
+                known[spec.name] = np.full(least_shape(spec), rows)
             case "total":
                 known[spec.name] = np.full((), sizes.total)
             case "branch":
@@ -289,7 +304,7 @@ def _present(pair: Pair, x: Any, sizes: _Sizes) -> Array:
     if pair.is_cross or pair.layers:
         return array
     if not pair.grows and array.shape != pair.shape:
-        raise InputError(
+        raise OperatorError(
             f"the cache '{pair.past}' grows, but has no free axis; input_shapes= can free one"
         )
     if pair.grows:

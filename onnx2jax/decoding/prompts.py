@@ -33,7 +33,7 @@ def valid_ids(ids: Any, mask: Any, held: Any = None) -> Any:
 
 def narrow_ids(ids: Any, valid: Any, dtype: np.dtype) -> Any:
     """The ids in the type that JAX holds them in. Only padding may lose bits on the way."""
-    if ids.dtype == dtype:
+    if ids.dtype == dtype or ids.ndim > 2:  # Embeddings have their input's type already.
         return ids
     ids = ids if is_traced(ids) else np.asarray(ids)
     fits = ids.astype(dtype) == ids

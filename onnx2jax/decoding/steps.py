@@ -4,7 +4,7 @@ Each row is a call of its own under `jax.vmap`, with its true numbers of old and
 model sees padding or another row, whatever it computes over its positions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.decoding import probes
-from onnx2jax.decoding.cache import Cache, changed, written
+from onnx2jax.decoding.cache import TOKENS, Cache, changed, with_tokens, written
 from onnx2jax.decoding.chunks import (
     Chunk,
     Fed,
@@ -94,25 +94,90 @@ class Feeder:
 
     def feed(self, cache: Cache, chunk: Chunk) -> Step:
         """Runs each row in the way that suits it, and puts their results together."""
-        batch, length = len(chunk.ids), cache.length
         check = self.ledger.watched(self._require_room)
-        entries = jax.vmap(check)(length, chunk.added)[1]
-        cut = chunk.mapped(self.network.wiring, lambda x: x[:, : self._most])
-        feeder = replace(self, network=probes.resolved(self.network, cut.others, batch))
-        wiring, results = feeder.network.wiring, []
-        if self.plan.cache_is or cache.cross is None or not wiring.has_branch:
-            ways = [(cut, self.plan.cache_is == "empty" or cache.cross is None)]
-        else:
-            ways = [(cut.among(length > 0), False), (cut.among(length == 0), True)]
-        others = probes.first_row(wiring, cut.others, batch)
-        for rows, is_first in ways:
-            is_stepwise = rows.room > 1 and probes.is_stepwise(feeder.network, others, is_first)
-            run = feeder._one_by_one if is_stepwise else feeder._at_once
+        entries = jax.vmap(check)(cache.length, chunk.added)[1]
+        feeder, chunk, more = self._embedded(chunk)
+        cut, entries = feeder._cut(chunk), earlier(entries, more)
+        feeder = replace(feeder, network=probes.resolved(feeder.network, cut.others, len(entries)))
+        if feeder.network.wiring.switch:
+            cache, more = feeder._renewed(with_tokens(cache, cut), cut)
+            entries = earlier(entries, more)
+        results = []
+        for way, rows, is_first in feeder._ways(cache, cut):
+            wiring = way.network.wiring
+            is_stepwise = way._is_stepwise(rows, is_first)
+            run = way._one_by_one if is_stepwise else way._at_once
             for part in by_count(wiring, rows, () if is_stepwise else self.plan.counts):
                 shown, cache, more = run(cache, part, is_first)
                 results.append(Fed(shown, part.active, part.room))
                 entries = earlier(entries, more)
         return Step(merged(results, chunk), cache, entries)
+
+    def _cut(self, chunk: Chunk) -> Chunk:
+        return chunk.mapped(self.network.wiring, lambda x: x[:, : self._most])
+
+    def _rewired(self, **changes: Any) -> "Feeder":
+        return replace(self, network=self.network.rewired(**changes))
+
+    def _embedded(self, chunk: Chunk) -> tuple["Feeder", Chunk, Array]:
+        """The chunk with what an embedding model makes of its ids, and each row's fault."""
+        wiring, embedding = self.network.wiring, self.network.embedding
+        if embedding is None or chunk.ids.ndim > 2:
+            return self, chunk, no_entries(len(chunk.ids))
+        results, entries = map_rows(self.ledger.watched(embedding), chunk.ids)
+        ids = results.pop(wiring.ids, chunk.ids)
+        more = {name: x for name, x in results.items() if name in self.network.model.graph.inputs}
+        feeder = self._rewired(per_token=wiring.per_token.union(more))
+        return feeder, chunk._replace(ids=ids, others=chunk.others | more), entries
+
+    def _ways(self, cache: Cache, chunk: Chunk) -> Iterator[tuple["Feeder", Chunk, bool]]:
+        """The rows that go one way through the model, with a feeder and whether they are new."""
+        wiring, length, sides = self.network.wiring, cache.length, [(self, chunk)]
+        if wiring.switch and self._most > (limit := wiring.switch.limit):
+            short, is_long = (
+                self._rewired(is_long=False, most_tokens=limit),
+                length + chunk.added > limit,
+            )
+            sides = [
+                (short, short._cut(chunk).among(~is_long)),
+                (self._long(), chunk.among(is_long)),
+            ]
+        for feeder, rows in sides:
+            if self.plan.cache_is or cache.cross is None or not wiring.has_branch:
+                yield feeder, rows, self.plan.cache_is == "empty" or cache.cross is None
+            else:
+                yield feeder, rows.among(length > 0), False
+                yield feeder, rows.among(length == 0), True
+
+    def _long(self) -> "Feeder":
+        """The feeder for texts beyond the model's switch."""
+        limit = self.network.wiring.switch.limit  # type: ignore[union-attr]
+        plan = self.plan._replace(capacities=tuple(n for n in self.plan.capacities if n > limit))
+        return replace(self._rewired(is_long=True), plan=plan)
+
+    def _renewed(self, cache: Cache, chunk: Chunk) -> tuple[Cache, Array]:
+        """The cache with new keys for the rows that the chunk takes past the model's switch."""
+        tokens, length, fine = cache.past[TOKENS], cache.length, no_entries(len(chunk.ids))
+        limit = tokens.shape[1]
+        if self._most <= limit or self.plan.cache_is == "empty" or cache.cross is None:
+            return cache, fine
+        if names := sorted(self.network.wiring.per_token):
+            raise InputError(
+                f"after {limit} tokens the model needs them all again, but {names} are not kept; "
+                f"set max_length to at most that"
+            )
+        passes = (length > 0) & (length <= limit) & (length + chunk.added > limit)
+        feeder, old = self._long(), Chunk(tokens, chunk.others, length, passes)
+        run = feeder._one_by_one if feeder._is_stepwise(old, True) else feeder._at_once
+
+        def renewed() -> tuple[Cache, Array]:
+            return run(cache._replace(length=jnp.where(passes, 0, length)), old, True)[1:]
+
+        return lax.cond(passes.any(), renewed, lambda: (cache, fine))
+
+    def _is_stepwise(self, chunk: Chunk, is_first: bool) -> bool:
+        others = probes.first_row(self.network.wiring, chunk.others, len(chunk.ids))
+        return chunk.room > 1 and probes.is_stepwise(self.network, others, is_first)
 
     def _require_room(self, length: Array, more: Array) -> None:
         require(length >= 0, "an earlier step on this cache had a fault", error=InputError)
@@ -177,7 +242,7 @@ class Feeder:
         }
         cross = cache.cross or {p.past: new[p.past] for p in wiring.pairs if p.is_cross}
         entries = where_rows(chunk.active, entries, jnp.zeros_like(entries))
-        return Step(shown, Cache(ends, past, cross), entries)
+        return Step(shown, Cache(ends, cache.past | past, cross), entries)
 
 
 def _by_row(function: Callable[..., Any], wiring: Wiring, rows: Row, starts: Array) -> Any:

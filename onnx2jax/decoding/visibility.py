@@ -33,7 +33,7 @@ def seen_tokens(network: Network, others: Arrays, count: int) -> np.ndarray | No
     wiring, weights = network.wiring, network.model.weights
     taken = {n for x in jax.tree.leaves((weights, others)) for n in x.shape}
     taken.update(n for pair in wiring.pairs for n in pair.shape)
-    total = next(n for n in itertools.count(count + 1) if n not in taken)
+    total = wiring.places or next(n for n in itertools.count(count + 1) if n not in taken)
     leaves, structure = jax.tree.flatten(network)
     scalars = [x if x.size == 1 and not isinstance(x, jax.core.Tracer) else None for x in leaves]
 

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from onnx2jax.decoding.embedding import EMBEDDINGS
 from onnx2jax.decoding.masks import Mask
+from onnx2jax.decoding.switches import Switch, switch_of
 from onnx2jax.errors import InputError, Onnx2JaxError
 from onnx2jax.graph import caches
 from onnx2jax.graph.graph import TensorSpec
@@ -21,15 +24,18 @@ SUPPLIED = {
     "cache_position": "positions",
     "seqlens_k": "last",
     "total_sequence_length": "total",
-    "use_cache_branch": "branch",
+    caches.BRANCH: "branch",
+    "write_indices": "held",
+    "nonpad_kv_seqlen": "count",
+    "num_logits_to_keep": "kept",
+    "logits_to_keep": "kept",
 }
-
 
 SOURCE_LENGTH = internal("source", "length")
 """Among the other inputs, the true size of those that are `padded`. The model does not take it."""
 
 FIXED = -1
-"""The `axis` of a cached tensor that keeps its size, such as a recurrent state or a window."""
+"""The `axis` of a cached tensor that keeps its size, such as a state, a window or a buffer."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,8 @@ class Pair:
 class Wiring:
     """The part that each of a language model's inputs and outputs plays."""
 
-    ids: str
+    ids: str  # The input for the tokens. It may take their embeddings.
+    token_shape: tuple[int, ...]  # The shape of one token in that input.
     logits: str
     pairs: tuple[Pair, ...]
     masks: tuple[Mask, ...]
@@ -70,6 +77,8 @@ class Wiring:
     # Two sets of calls, in which True stands for the first call and False for the later ones.
     stepwise: frozenset[bool]  # The calls that take one token at a time.
     traced_on_one: frozenset[bool]  # The calls for which the exporter may have seen only one token.
+    places: int | None  # How many tokens the keys have room for, if that is fixed.
+    switch: Switch | None
     # `probes.with_limits` fills in the next two.
     per_token: frozenset[str] = frozenset()  # The others that have an entry for each id.
     most_tokens: int | None = None
@@ -77,6 +86,8 @@ class Wiring:
     may_stack: bool = False
     # The others that hold an encoder's tokens and then padding, each with its axis for them.
     padded: tuple[tuple[str, int], ...] = ()
+    is_long: bool | None = None  # The side of the switch. By default a call's capacity decides.
+    needs_all_logits: bool = True
 
     @property
     def growing(self) -> list[Pair]:
@@ -92,28 +103,33 @@ class Wiring:
         return [n for n, x in others.items() if x.shape[:1] == (batch,) and n not in self.shared]
 
 
-def wiring_of(model: Executable) -> Wiring:
+def wiring_of(model: Executable, embedded: Sequence[str] = ()) -> Wiring:
+    """The wiring of a model. The `embedded` inputs come from an embedding model."""
     inputs = {spec.name: spec for spec in model.blueprint.inputs}
     names = ["decoder_input_ids", "input_ids", *(n for n in inputs if n.endswith("input_ids"))]
-    ids = next((name for name in names if name in inputs), None)
+    ids = next((name for name in (*names, EMBEDDINGS) if name in inputs), None)
     if ids is None or not any(name.startswith("past") for name in inputs):
         raise InputError(
-            f"Decoder needs the inputs input_ids and past_*, but the model has {list(inputs)[:8]}. "
-            f"Export it with its cache, as optimum's task text-generation-with-past does"
+            f"Decoder needs the inputs input_ids or {EMBEDDINGS}, and past_*, but the model has "
+            f"{list(inputs)[:8]}. Export it with its cache, as optimum's task "
+            f"text-generation-with-past does"
         )
-    batch, length = inputs[ids].shape if len(inputs[ids].shape or ()) == 2 else (None, None)  # type: ignore[misc]
+    token_shape = _token_shape(inputs[ids])
+    shape = inputs[ids].shape or ()
+    batch, length = shape[:2] if len(shape) == 2 + len(token_shape) else (None, None)
     pairs = _pairs(model, batch)
-    # Several positions for each token, as in [batch, 2, tokens], follow a scheme of the model's.
-    plain = (spec for spec in model.blueprint.inputs if set(least_shape(spec)[1:-1]) <= {1})
-    supplied = tuple(spec for spec in plain if spec.name in SUPPLIED)
-    taken = {ids, *(pair.past for pair in pairs), *(spec.name for spec in supplied)}
+    supplied = tuple(filter(_is_supplied, model.blueprint.inputs))
+    taken = {ids, *embedded, *(pair.past for pair in pairs), *(spec.name for spec in supplied)}
     masks = _masks([spec for name, spec in inputs.items() if name not in taken], length)
+    if places := _places(model, pairs):
+        masks = tuple(mask.over(places) for mask in masks)
+    room = next((mask.room for mask in masks), None)
     others = [
         s for s in model.blueprint.inputs if s.name not in {*taken, *(m.spec.name for m in masks)}
     ]
     firsts = {spec.name: spec.shape[0] if spec.shape else None for spec in others}
     positions = [spec for spec in supplied if SUPPLIED[spec.name] == "positions"]
-    takes_one = any((spec.shape or ())[-1:] == (1,) for spec in (inputs[ids], *positions))
+    takes_one = length == 1 or any((spec.shape or ())[-1:] == (1,) for spec in positions)
     sums = [
         dim
         for spec in (*model.blueprint.inputs, *model.blueprint.outputs)
@@ -122,6 +138,7 @@ def wiring_of(model: Executable) -> Wiring:
     adds_one = any(re.search(r"\+ *1$", str(dim)) for dim in sums)
     return Wiring(
         ids=ids,
+        token_shape=token_shape,
         logits=_logits(model),
         pairs=pairs,
         masks=masks,
@@ -131,10 +148,42 @@ def wiring_of(model: Executable) -> Wiring:
         doubtful=frozenset(n for n, dim in firsts.items() if _is_batch(dim, batch) is None),
         named_like_ids=frozenset(s.name for s in others if (s.shape or ())[1:2] == (length,)),
         stepwise=frozenset([True, False] * takes_one),
-        traced_on_one=frozenset(
-            [False] if "use_cache_branch" in inputs else [True, False] * adds_one
-        ),
+        traced_on_one=frozenset([False] if caches.BRANCH in inputs else [True, False] * adds_one),
+        places=room or places,
+        switch=switch_of(model.graph, partial(_lengths, masks, supplied)),
+        most_tokens=room,
     )
+
+
+def _token_shape(ids: TensorSpec) -> tuple[Any, ...]:
+    width = (ids.shape or (None,))[-1]
+    if ids.name == EMBEDDINGS and not isinstance(width, int):
+        raise InputError(f"cannot tell the width of {ids}; state it with input_shapes=")
+    return (width,) if ids.name == EMBEDDINGS else ()
+
+
+def _is_supplied(spec: TensorSpec) -> bool:
+    if spec.name == "logits_to_keep":  # With an axis, it lists positions.
+        return spec.shape == ()
+    # Several positions for each token, as in [batch, 2, tokens], follow a scheme of the model's.
+    return spec.name in SUPPLIED and set(least_shape(spec)[1:-1]) <= {1}
+
+
+def _lengths(masks: Sequence[Mask], supplied: Sequence[TensorSpec], total: int) -> dict[str, Any]:
+    """The inputs that tell a model that its one new token is the last of so many."""
+    numbers = {"positions": total - 1, "last": total - 1, "total": total, "count": total}
+    told = (spec for spec in supplied if SUPPLIED[spec.name] in numbers)
+    feeds = {s.name: np.full(least_shape(s), numbers[SUPPLIED[s.name]], s.dtype) for s in told}
+    plain = (mask.spec for mask in masks if mask.is_conventional and not mask.room)
+    return feeds | {spec.name: np.ones((1, total), spec.dtype) for spec in plain}
+
+
+def _places(model: Executable, pairs: Sequence[Pair]) -> int | None:
+    """How many tokens the longest keys have room for, if none grow and they are no windows."""
+    windows = caches.windows(model.graph)
+    keys = (p for p in pairs if _holds_tokens(p.past) and not (p.is_cross or p.past in windows))
+    places = [pair.shape[-2] for pair in keys if len(pair.shape) > 1]
+    return None if any(pair.grows for pair in pairs) else max(places, default=None)
 
 
 def _logits(model: Executable) -> str:
@@ -167,10 +216,12 @@ def _pairs(model: Executable, batch: Any) -> tuple[Pair, ...]:
     presents = {
         _layer(s.name): s.name for s in model.blueprint.outputs if s.name.startswith("present")
     }
+    # An encoder may have made the keys for cross-attention, which are then among the other inputs.
+    pasts = [spec for spec in pasts if _layer(spec.name) in presents or not _is_cross(spec.name)]
     if lonely := [spec.name for spec in pasts if _layer(spec.name) not in presents]:
         raise InputError(
             f"cannot pair the cache's input '{lonely[0]}' with an output; those named present* are "
-            f"{list(presents.values())[:4]}. Of an encoder-decoder, convert the merged decoder"
+            f"{list(presents.values())[:4]}"
         )
     windows = caches.windows(model.graph)
     pasts = [
@@ -183,7 +234,13 @@ def _pairs(model: Executable, batch: Any) -> tuple[Pair, ...]:
 
     def pair(spec: TensorSpec) -> Pair:
         name, present = spec.name, presents[_layer(spec.name)]
-        is_cross = bool(re.search("encoder|cross", name))
+        is_cross = _is_cross(name)
+        is_fixed = axes[name] == FIXED and _holds_tokens(name) and not (is_cross or name in windows)
+        if is_fixed and not caches.is_overwritten(model.graph, name, present):
+            raise InputError(
+                f"the cache {spec} has no free axis for tokens, and the model does not write them "
+                f"into it in place. If it appends them, input_shapes= can free an axis"
+            )
         is_appended = caches.start_of(model.graph, present) == name
         dtype = spec.dtype or np.dtype(np.float32)
         return Pair(name, present, shapes[name], dtype, axes[name], is_cross, is_appended)
@@ -193,6 +250,14 @@ def _pairs(model: Executable, batch: Any) -> tuple[Pair, ...]:
 
 def _layer(name: str) -> str:
     return re.sub(r"^(past|present)(_key_values)?[._]?", "", name)
+
+
+def _is_cross(name: str) -> bool:
+    return bool(re.search("encoder|cross", name))
+
+
+def _holds_tokens(name: str) -> bool:
+    return bool(re.search("key|value", _layer(name)))
 
 
 def least_shape(spec: TensorSpec) -> tuple[int, ...]:
@@ -216,13 +281,9 @@ def _token_axis(spec: TensorSpec, batch: Any) -> int:
     free = [a for a, dim in enumerate(spec.shape or ()) if a and not isinstance(dim, int)]
     free = [a for a in free if batch is None or spec.shape[a] != batch]  # type: ignore[index]
     named = [a for a in free if re.search("past|seq|len", str(spec.shape[a]))]  # type: ignore[index]
-    if not free and spec.shape and not re.search("key|value", _layer(spec.name)):
-        return FIXED
-    if not free:
-        raise InputError(
-            f"the cache {spec} has no free axis for tokens; input_shapes= can free one"
-        )
-    return (named or free)[0]
+    if not spec.shape:
+        raise InputError(f"the cache {spec} has no axis for tokens; input_shapes= can give it one")
+    return (named or free or [FIXED])[0]
 
 
 def _empty_shape(spec: TensorSpec, axis: int, batch: Any) -> tuple[Any, ...]:

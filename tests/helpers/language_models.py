@@ -1,8 +1,10 @@
 """Tiny language models with each kind of cache, and generation from them in onnxruntime."""
 
+import copy
 import re
 
 import numpy as np
+from onnx import helper
 from onnx.numpy_helper import from_array
 
 from tests.helpers.onnx_models import normal, onnxruntime_session, parse
@@ -148,7 +150,7 @@ def merged():
     text = f"""g (int64[batch, new] input_ids, float[batch, frames, 16] encoder_hidden_states,
         {", ".join(caches)}, bool[1] use_cache_branch) => (logits, {presents}) {CONSTANTS} {{
         old = Shape<start = 2, end = 3>({past[0]})  fresh = Shape<start = 1>(input_ids)
-        end = Add(old, fresh)  p = Slice(places, old, end, axis)  axis = Sub(one, one)
+        end = Add(old, fresh)  axis = Sub(one, one)  p = Slice(places, old, end, axis)
         w = Gather(words, input_ids)  x = Add(w, p)  n = Squeeze(fresh)
         columns = Range(first, n, step)  rows = Unsqueeze(columns, one)
         causal = LessOrEqual(columns, rows)
@@ -156,6 +158,81 @@ def merged():
         logits, {presents} = If(use_cache_branch)
             <then_branch = later {later}, else_branch = start {start}> }}"""
     return parse(_quoted(text), **_weights())
+
+
+def separate():
+    """The two branches of `merged` as a first and a later decoder, each with its weights."""
+    whole, models = merged(), []
+    *common, choice = whole.graph.node
+    for side in ("else_branch", "then_branch"):
+        (branch,) = (a.g for a in choice.attribute if a.name == side)
+        model, is_first = copy.deepcopy(whole), side == "else_branch"
+        graph, names = model.graph, zip(branch.output, choice.output, strict=True)
+        outputs = [helper.make_node("Identity", [x.name], [name]) for x, name in names]
+        graph.ClearField("node")
+        graph.node.extend([*common, *branch.node, *outputs])
+        if is_first:
+            graph.node[0].CopyFrom(helper.make_node("Sub", ["one", "one"], ["old"]))
+        else:
+            del graph.output[3:], graph.node[-2:]
+            # An exporter numbers the weights of each trace afresh.
+            swapped = {"wq": "wk", "wk": "wq", "head": "other_head"}
+            for tensor in graph.initializer:
+                tensor.name = swapped.get(tensor.name, tensor.name)
+            for node in graph.node:
+                node.input[:] = [swapped.get(name, name) for name in node.input]
+        kept = "input_ids", "encoder_hidden_states" if is_first else "past"
+        inputs = [x for x in whole.graph.input if x.name.startswith(kept)]
+        graph.ClearField("input")
+        graph.input.extend(inputs)
+        models.append(model)
+    return models
+
+
+def one_layer(
+    inputs, embed, cache="", sees="", head="logits = MatMul(h, head)", past="past", **more
+):
+    """Causal attention. `embed` gives `x`, `cache` the presents, and `sees` the boolean `seen`."""
+    cache = (
+        cache
+        or """present.key = Concat<axis = 2>(past.key, k)
+        present.value = Concat<axis = 2>(past.value, v)"""
+    )
+    sees = (
+        sees
+        or """shape_of_keys = Shape(present.key)  size = Gather(shape_of_keys, axis)
+        columns = Range(first, size, step)  rows = Unsqueeze(position_ids, odd)
+        seen = LessOrEqual(columns, rows)"""
+    )
+    pasts = f"float[batch, 2, {past}, 8] past.key, float[batch, 2, {past}, 8] past.value"
+    text = f"""g ({inputs}, {pasts})
+        => (logits, present.key, present.value) {CONSTANTS} {{ {embed}
+        {_heads("q", "x", "wq")}  {_heads("k", "x", "wk")}  {_heads("v", "x", "wv")}
+        {cache}  {sees}  {_attend("mixed", "q", "present.key", "present.value", "seen")}
+        h = Add(x, mixed)  {head} }}"""
+    return parse(_quoted(text), **_weights(), axis=np.int64(2), odd=np.int64([1, 3]), **more)
+
+
+IDS = "int64[batch, new] input_ids, int64[batch, new] position_ids"
+PLACED = "p = Gather(places, position_ids)  x = Add(w, p)"
+EMBEDDED = f"w = Gather(words, input_ids)  {PLACED}"
+
+
+def whole_logits(model, ids, places=0, **others):
+    """The logits of one row from onnxruntime, in one call with an empty cache of so many places."""
+    session, ids = onnxruntime_session(model), np.int64([ids])
+    positions, empty = np.arange(ids.size), np.zeros((1, 2, places, 8), np.float32)
+    feeds = {"input_ids": ids, "position_ids": positions[None], "cache_position": positions}
+    feeds |= {"attention_mask": np.ones_like(ids), "past.key": empty, "past.value": empty} | others
+    return session.run(["logits"], {x.name: feeds[x.name] for x in session.get_inputs()})[0][0]
+
+
+def greedy(model, prompt, count):
+    """The likeliest tokens, each from a call on the whole text so far."""
+    text = list(prompt)
+    for _ in range(count):
+        text.append(whole_logits(model, text)[-1].argmax().item())
+    return text[len(prompt) :]
 
 
 def generate_in_onnxruntime(model, prompt, count, head_size=16, **others):

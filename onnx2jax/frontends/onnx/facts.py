@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx2jax.frontends.onnx.domains import microsoft, op
 from onnx2jax.frontends.onnx.ops.quantization import as_factor  # The import registers all rules.
-from onnx2jax.graph.caches import EXTENDS, WINDOW
+from onnx2jax.graph.caches import EXTENDS, OVERWRITES, WINDOW
 from onnx2jax.graph.dense_sites import DENSE, Dense
 from onnx2jax.graph.roles.weights import FILLED
 from onnx2jax.graph.rule import Rule
@@ -60,6 +60,8 @@ op.add_to(EXTENDS, "Attention", {1: 4, 2: 5})
 microsoft.add_to(EXTENDS, "Attention", {1: 4})
 microsoft.add_to(EXTENDS, "GroupQueryAttention", {1: 3, 2: 4})
 microsoft.add_to(EXTENDS, "MultiHeadAttention", {1: 6, 2: 7})
+op.add_to(OVERWRITES, "ScatterElements ScatterND TensorScatter", True)
+microsoft.add_to(OVERWRITES, "GroupQueryAttention", True)
 
 op.add_facts(
     """DepthToSpace Expand Flatten Gather GatherElements GatherND Identity MaxPool ReduceMax
