@@ -44,6 +44,8 @@ class Frontend:
     with_additions: (
         Callable[[Source, Any, Callable[[Graph], Iterable[Addition | Repetition]]], Source] | None
     ) = None
+    # Gives one source for a language model's first and later decoders.
+    merged: Callable[[Source, Source], Source] | None = None
 
 
 def bytes_of(content: memoryview) -> bytes:

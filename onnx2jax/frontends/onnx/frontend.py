@@ -1,6 +1,6 @@
 """ONNX models, as the rest of the package sees them."""
 
-from onnx2jax.frontends.onnx import adapter_nodes, builder, reader, writer
+from onnx2jax.frontends.onnx import adapter_nodes, builder, merging, reader, writer
 from onnx2jax.frontends.source import Frontend
 
 ONNX = Frontend(
@@ -12,4 +12,5 @@ ONNX = Frontend(
     build=builder.build,
     write=writer.write,
     with_additions=adapter_nodes.with_additions,
+    merged=merging.merged,
 )
