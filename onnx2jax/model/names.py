@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from onnx2jax.errors import InputError
+from onnx2jax.graph.branches import inner_tensors
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.rewriter import is_internal
 from onnx2jax.model.graph_options import resolve, tensors_of
@@ -28,12 +29,14 @@ def find(graph: Graph, weights: Collection[str], glob: str) -> Found:
 
     users = users_of(graph, weights)
     owners = dict.fromkeys(graph.inputs, "") | {n: x.name for n, x in graph.producers.items()}
+    nodes = {name: node.name for node in graph.walk() for name in node.writes}
+    owners |= {name: nodes[x.names[0]] for name, x in inner_tensors(graph).items()}
     found = Found(
         [name for name, nodes in users.items() if matches(name, *(node.name for node in nodes))],
         [name for name, node in owners.items() if matches(name, node) and not is_internal(name)],
     )
     if not any(found) and not set("*?[") & set(glob):
-        names = [*weights, *tensors_of(graph), *(node.name for node in graph.walk())]
+        names = [*weights, *tensors_of(graph), *owners, *(node.name for node in graph.walk())]
         resolve(graph, "find", glob, dict.fromkeys(names))
     return found
 

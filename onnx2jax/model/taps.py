@@ -1,7 +1,8 @@
-"""Taps, which read a tensor of the main graph, and patches, which replace one."""
+"""Taps, which read a tensor of the main graph or of a branch, and patches, which replace one."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from onnx2jax.errors import InputError
+from onnx2jax.graph.branches import Inner, inner_tensors
 from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.order import prune
@@ -45,8 +47,11 @@ def probe_of(
     JAX cannot see what a plain function closes over, and that may have changed since the last
     call. So such a patch runs between stages if the call `can_pause`, and else is built in.
     """
-    among, patches = tensors_of(graph, weights), as_mapping("patches", patches)
-    tapped = resolve(graph, "taps", as_names("taps", taps) or (), among)
+    patches, taps = as_mapping("patches", patches), as_names("taps", taps) or ()
+    among = tensors_of(graph, weights)
+    if not all(graph.aliases.get(name, name) in among for name in (*taps, *patches)):
+        among = ChainMap(among, inner_tensors(graph))  # type: ignore[arg-type]
+    tapped = resolve(graph, "taps", taps, among)
     names = resolve(graph, "patches", patches, among)
 
     def as_pytree(patch: Any) -> Any:
@@ -72,20 +77,53 @@ def probe_of(
 
 def probed(graph: Graph, probe: Probe) -> Graph:
     """The graph with the patches, and the taps as last outputs. A tap sees a patch's result."""
-    codes = probe.functions & twinned(graph) if probe.functions else frozenset()
-    renamed = {name: internal(name, "patched") for name in sorted(probe.patched)}
-    graph = redirected(graph.replace(outputs=(*graph.outputs, *probe.taps)), renamed)
-    patches, built_in = [], dict(probe.built_in)
-    for name, new in renamed.items():
-        result = internal(name, "patched codes") if name in codes else new
-        inputs, own = (name, _key(name)), {}
+    inner, codes = inner_tensors(graph), twinned(graph) if probe.functions else frozenset()
+    tapped = {name: inner[name] for name in probe.taps if name in inner}
+
+    def opened(node: Node) -> Node:
+        node = _with_taps(node, {name: x for name, x in tapped.items() if x.choice is node})
+        return node.with_subgraphs(patched_branch) if inner else node
+
+    def patched_branch(branch: Graph) -> Graph:
+        owns = ((inner[name].name_in(branch), name) for name in probe.patched if name in inner)
+        return _patched(branch, {own: name for own, name in owns if own}, probe, codes)
+
+    graph = graph.replace(
+        nodes=tuple(map(opened, graph.nodes)), outputs=(*graph.outputs, *probe.taps)
+    )
+    graph = _patched(graph, {name: name for name in probe.patched - inner.keys()}, probe, codes)
+    return prune(graph.replace(max_dims={} if probe.between_stages else graph.max_dims))
+
+
+def _with_taps(choice: Node, taps: Mapping[str, Inner]) -> Node:
+    """The choice with tensors of its branches as further outputs."""
+    if names := [name for name, x in taps.items() if len(x.names) < len(choice.subgraphs)]:
+        raise InputError(f"taps cannot name '{names[0]}', since only one branch of {choice} has it")
+
+    def giving(branch: Graph) -> Graph:
+        own = branch.outputs[: len(choice.outputs)]
+        return branch.replace(outputs=(*own, *(x.name_in(branch) for x in taps.values())))
+
+    return (
+        replace(choice.with_subgraphs(giving), outputs=(*choice.outputs, *taps)) if taps else choice
+    )
+
+
+def _patched(graph: Graph, names: Mapping[str, str], probe: Probe, codes: Collection[str]) -> Graph:
+    """The graph with a patch after each key of `names`. A value is the user's name for it."""
+    renamed = {own: internal(own, "patched") for own in sorted(names)}
+    graph, patches, built_in = redirected(graph, renamed), [], dict(probe.built_in)
+    for own, new in renamed.items():
+        name = names[own]
+        is_codes = name in probe.functions and own in codes
+        result = internal(own, "patched codes") if is_codes else new
+        inputs, attributes = (own, _key(name)), {}
         if name in built_in:
-            inputs, own = (name, ""), {"built_in": built_in[name]}
-        patches.append(Node(name, "Patch", inputs, (result,), own, _PATCH))
-        if name in codes:
-            patches.append(Node(name, "Patch", (name, result), (new,), {"name": name}, _NO_SLOPE))
-    max_dims = {} if probe.between_stages else graph.max_dims
-    return prune(graph.replace(nodes=(*graph.nodes, *patches), max_dims=max_dims))
+            inputs, attributes = (own, ""), {"built_in": built_in[name]}
+        patches.append(Node(name, "Patch", inputs, (result,), attributes, _PATCH))
+        if is_codes:
+            patches.append(Node(name, "Patch", (own, result), (new,), {"name": name}, _NO_SLOPE))
+    return graph.replace(nodes=(*graph.nodes, *patches))
 
 
 def _key(name: str) -> str:

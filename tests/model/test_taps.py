@@ -123,6 +123,37 @@ def test_a_subgraph_sees_the_patch():
     assert_close(result["y"], -X[0])
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize("chosen", [True, False])
+def test_one_name_reaches_a_tensor_in_each_branch(wrap, chosen):
+    model = onnx2jax.convert(
+        parse("""g (float[3] x, bool c) => (float[3] y) {
+        y = If(c) <then_branch = a () => (float[3] t) { h = Exp(x)  own = Neg(h)  t = Tanh(own) },
+                   else_branch = b () => (float[3] e) { h = Sin(x)  e = Abs(h) }> }""")
+    )
+    patches = {"h": lambda h: h + 1, "own": lambda x: x / 4}
+    run = wrap(lambda c: model.run({"x": X[0], "c": c}, taps=["h"], patches=patches))
+    h = 1 + (np.exp if chosen else np.sin)(X[0])
+    assert_close(run(np.array(chosen)), {"y": np.tanh(-h / 4) if chosen else abs(h), "h": h})
+    assert model.find("h").tensors == ["h"]
+    with pytest.raises(Onnx2JaxError, match="only one branch"):
+        model.run({"x": X[0], "c": True}, taps=["own"])
+
+
+def test_a_decoder_reaches_the_layers_of_both_branches():
+    proto, given = language_models.merged(), {"encoder_hidden_states": normal(1, 7, 16)}
+    model, patches = onnx2jax.convert(proto), {"h": Partial(jnp.negative)}
+    for branch in (attribute.g for attribute in proto.graph.node[-1].attribute):
+        branch.node[-1].input[0] = "negated"
+        branch.node.insert(len(branch.node) - 1, onnx.helper.make_node("Neg", ["h"], ["negated"]))
+    tokens, want = language_models.generate_in_onnxruntime(proto, [3, 1], 4, **given)
+    lm = Decoder(model, 8)
+    assert lm.generate([[3, 1]], 4, patches=patches, **given).tolist() == [tokens]
+    _, cache, first = lm(lm.cache(), [[3, 1]], taps=["h"], patches=patches, **given)
+    *_, later = lm(cache, [tokens[:1]], taps=["h"], patches=patches, **given)
+    assert_close(np.hstack([first["h"], later["h"]])[0] @ model.params["head"], want[:3], 1e-4)
+
+
 @pytest.mark.parametrize("options", [{}, {"max_dims": {"batch": 8}}])
 def test_a_patch_never_sees_padding(options):
     model = onnx2jax.convert(small_network(), **options)
