@@ -1,25 +1,30 @@
 """`Decoder`: a language model with a cache of fixed capacity, and generation from it."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from onnx2jax.decoding import generation, probes, steps
+from onnx2jax.decoding import bundle, generation, scores, steps
+from onnx2jax.decoding.attempts import Attempts
+from onnx2jax.decoding.bundle import Bundle
 from onnx2jax.decoding.cache import Cache, check_cache, empty_cache
+from onnx2jax.decoding.choice import Choice, choice_of, only
+from onnx2jax.decoding.encoder import Encoder
+from onnx2jax.decoding.folder import Folder
+from onnx2jax.decoding.inputs import Prompts, after_start, check_names, mask_name, prompts_of, typed
 from onnx2jax.decoding.ledger import settled_by_row
-from onnx2jax.decoding.network import Arrays, Network
+from onnx2jax.decoding.network import Network
 from onnx2jax.decoding.prompts import check, check_room, narrow_ids, token_counts, valid_ids
 from onnx2jax.decoding.steps import Plan
-from onnx2jax.decoding.wiring import Wiring, wiring_of
-from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
-from onnx2jax.graph.static import describe, is_traced, is_unreadable, namespace
+from onnx2jax.decoding.wiring import wiring_of
+from onnx2jax.errors import InputError
+from onnx2jax.graph.static import is_traced, is_unreadable, namespace
 from onnx2jax.jax_support.faults import collected
-from onnx2jax.model.arguments import check_key
 from onnx2jax.model.frozen import Frozen, executable_of
 from onnx2jax.model.model import Model
 from onnx2jax.model.options import as_names
@@ -28,10 +33,8 @@ from onnx2jax.sizes.padded import cut_or_padded
 LEAST_CAPACITY = 128
 """Below this many tokens, a step's time goes into the weights and not into the cache."""
 
-LEAST_PROMPT = 16
-
-MANY_STOPS = 32
-"""All lists of fewer stop tokens share one compiled program."""
+_CHOICES = "temperature", "rng", "top_k", "top_p", "repetition_penalty", "process"
+_PREFIX = "decoder_input_ids", "decoder_attention_mask"
 
 
 @jax.tree_util.register_pytree_node_class
@@ -42,15 +45,64 @@ class Decoder:
     `use_cache_branch`. It is a pytree of the frozen model's weights.
     """
 
-    __slots__ = ("__weakref__", "_found", "_network", "max_length")
+    __slots__ = (
+        "__weakref__",
+        "_attempts",
+        "_bundle",
+        "_encoder",
+        "_folder",
+        "_network",
+        "max_length",
+    )
 
-    def __init__(self, model: Model | Frozen, max_length: int) -> None:
-        if not isinstance(model, Model | Frozen):
-            raise InputError(f"Decoder takes a converted model, not a {type(model).__name__}")
-        frozen = executable_of(model.frozen() if isinstance(model, Model) else model)
+    def __init__(self, model: Model | Frozen | Bundle, max_length: int | None = None) -> None:
+        if not isinstance(model, Model | Frozen | Bundle):
+            advice = "; Decoder.load takes a path" * isinstance(model, str | os.PathLike)
+            raise InputError(
+                f"Decoder takes a converted model, not a {type(model).__name__}{advice}"
+            )
+        self._bundle = model if isinstance(model, Bundle) else None
+        self._folder: Folder | None = model.folder if isinstance(model, Bundle) else None
+        if max_length is None and not (self._folder and (max_length := self._folder.max_length)):
+            raise InputError("give max_length, since no configuration says how long a text may be")
         self.max_length = _count("max_length", max_length, least=1)
-        self._network = Network(frozen, wiring_of(frozen)).rewired(may_stack=_is_on_cpu(frozen))
-        self._found: dict[Hashable, tuple[Wiring, bool]] = {}
+        models = model.models() if isinstance(model, Bundle) else {"": model}
+        parts = {
+            at: executable_of(x.frozen() if isinstance(x, Model) else x) for at, x in models.items()
+        }
+        self._network = Network(parts[""], wiring_of(parts[""])).rewired(
+            may_stack=_is_on_cpu(parts)
+        )
+        self._encoder = Encoder(parts["encoder/"]) if "encoder/" in parts else None
+        self._attempts = Attempts(self.max_length)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], max_length: int | None = None, **options: Any
+    ) -> "Decoder":
+        """The language model in a folder, which may be on the Hub as `hf://owner/name`.
+
+        Its configuration gives the start and stop tokens, and `max_length`. To choose one of
+        several precisions, give the path of its decoder. The `options` are those of `convert`.
+        """
+        return cls(bundle.load(path, options), max_length)
+
+    @property
+    def model(self) -> Bundle:
+        """What `load` read, with `params`, `with_params`, `find`, `with_lora` and `save`."""
+        if self._bundle is None:
+            raise InputError(
+                "only a Decoder from Decoder.load keeps its model, and not as an argument of "
+                "jax.jit. Pass lm.model there, and make a Decoder of it"
+            )
+        return self._bundle
+
+    def encode(self, source: Any, /, attention_mask: Any = None, **further: Any) -> dict[str, Any]:
+        """The inputs that the encoder gives to each step, as in `lm(cache, ids, **encoded)`."""
+        if self._encoder is None:
+            raise InputError("this Decoder has no encoder; Decoder.load finds one in a folder")
+        check_names(further, self._encoder.inputs[1:], ["attention_mask"])
+        return self._encoder(source, attention_mask, further, self._network.wiring.others)
 
     def cache(self, batch: int = 1, **other_inputs: Any) -> Cache:
         """An empty cache. `cache.length` counts each row's tokens.
@@ -80,11 +132,14 @@ class Decoder:
         An `attention_mask` marks the ids that are only padding. Their logits are zeros.
         `taps` and `patches` are as for `Model.run`. With `taps`, their values are a third result.
         """
+        wiring = self._network.wiring
+        check_names(other_inputs, wiring.others, ["taps", "patches", mask_name(wiring)])
         with collected() as found:
-            ids, mask, others = self._inputs(ids, other_inputs)
-            check_cache(cache, self._network.wiring, len(ids), self.max_length)
+            mask = other_inputs.pop(mask_name(wiring), None)
+            network, ids, others = typed(self._network, ids, other_inputs)
+            check_cache(cache, wiring, len(ids), self.max_length)
             valid = valid_ids(ids, mask, cache.length)
-            ids = narrow_ids(ids, valid, self._network.ids_type)
+            ids = narrow_ids(ids, valid, network.ids_type)
         check_room(cache.length, token_counts(ids, valid), self.max_length)
         capacities, names = self._capacities(ids.shape[1], growth=4), as_names("taps", taps) or []
         if (
@@ -96,13 +151,13 @@ class Decoder:
         # A tap's shape may depend on the capacity, which must then not depend on a traced value.
         capacities = capacities[-1:] if names else capacities
 
-        def run(network: Network, counts: tuple[int, ...]) -> Any:
-            plan = Plan(capacities, None, counts)
-            return steps.advance(
-                network.probed(names, patches), cache, ids, valid, others, plan=plan
-            )
+        def run(prompts: Prompts, counts: tuple[int, ...]) -> Iterator[Any]:
+            plan, network = Plan(capacities, None, counts), prompts.network.probed(names, patches)
+            yield steps.advance(network, cache, ids, valid, others, plan=plan)
 
-        shown, cache, verdict = self._within_limits(run, ids, valid, others)
+        ((shown, cache, verdict),) = self._attempts.results(
+            run, Prompts(network, ids, valid, others)
+        )
         (logits, tapped), length = settled_by_row((shown, cache.length), found, [verdict])
         cache = cache._replace(length=length)
         return (logits, cache) if taps is None else (logits, cache, tapped)
@@ -114,96 +169,167 @@ class Decoder:
         /,
         *,
         stop: int | Sequence[int] | None = None,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         rng: Array | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        beams: int = 1,
+        process: Callable[[Array, Array, Array], Array] | None = None,
         patches: Mapping[str, Any] | None = None,
         **other_inputs: Any,
     ) -> Array:
         """The `count` tokens that follow each row of `ids`, as `[batch, count]`.
 
-        A row ends with its first `stop` token, and is filled with that. At a temperature of 0 the
-        likeliest token is taken; otherwise they are drawn from `rng`. An `attention_mask` marks
-        the padding in prompts of different lengths. `patches` act on each row's prompt, and then
-        on each of its tokens.
+        Args:
+            ids: The prompts, `[batch, tokens]`. With an encoder, its input.
+            count: The most tokens to make.
+            stop: A row ends with the first of these, and is filled with it. By default, those of
+                the configuration that `load` read.
+            temperature: At 0 the likeliest token is taken, and otherwise one is drawn from `rng`.
+                By default it is 0, or 1 with `top_k` or `top_p`.
+            rng: A JAX random key.
+            top_k: Draws only from so many of the likeliest tokens.
+            top_p: Draws only from the fewest tokens that have this probability in all.
+            repetition_penalty: Above 1, makes the tokens that a row has already less likely.
+            beams: Keeps so many texts for each prompt, and gives the likeliest.
+            process: Gives other logits for `logits[rows, vocabulary]`, where each row of `tokens`
+                begins with its `length` tokens so far.
+            patches: They act on each row's prompt, and then on each of its tokens.
+            other_inputs: `attention_mask` marks the padding in `ids`. With an encoder,
+                `decoder_input_ids` is a prefix for the answers.
         """
+        given = locals()
+        options = {name: given[name] for name in ("stop", *_CHOICES, "beams", "patches")}
+        *_, tokens = self._generation(ids, count, count, **options, **other_inputs)
+        return jax.device_put(tokens)
+
+    def stream(self, ids: Any, count: int, /, **options: Any) -> Iterator[Array]:
+        """Yields each step's tokens, `[batch]`, as they are made, until all rows have stopped.
+
+        It takes the options of `generate`, but for `beams`, and gives the same tokens.
+        """
+        if options.get("beams", 1) != 1:
+            raise InputError("beams know their best text only at the end; use generate")
+        so_far = itertools.islice(self._generation(ids, count, 1, **options), count)
+        return (jax.device_put(tokens[:, n]) for n, tokens in enumerate(so_far))
+
+    def score(
+        self,
+        ids: Any,
+        /,
+        *,
+        labels: Any = None,
+        patches: Mapping[str, Any] | None = None,
+        **other_inputs: Any,
+    ) -> Array:
+        """The log-probability of each token after those before it, as `[batch, tokens - 1]`.
+
+        With an encoder, `ids` is its input, and there is an entry for each of the `labels`.
+        Padding, and a label of -100, give 0. The result is differentiable.
+        """
+        has_prefix = other_inputs.get(_PREFIX[0]) is not None
+        mask = other_inputs.pop(_PREFIX[1], None) if self._encoder and not has_prefix else None
         with collected() as found:
-            ids, mask, others = self._inputs(ids, other_inputs)
-            valid = np.ones(ids.shape, bool) if mask is None else valid_ids(ids, mask)
-            ids = narrow_ids(ids, valid, self._network.ids_type)
-            check(valid.any(1), "each row needs a token that attention_mask does not hide")
-            choice = generation.Choice(_stops(stop), *_sampling(temperature, rng))
-        count, (batch, length) = _count("count", count, least=0), ids.shape
-        check_room(token_counts(ids, valid), count, self.max_length)
-        room = batch, max(1 << (length - 1).bit_length(), LEAST_PROMPT)
-        prompt = cut_or_padded(ids, room), cut_or_padded(valid, room)
-        capacities = self._capacities(room[1], growth=2)
-
-        def run(network: Network, counts: tuple[int, ...]) -> Any:
-            if names := sorted(network.wiring.per_token):
-                raise InputError(f"generate has no {names} for new tokens; feed them in steps")
-            network = network.probed((), patches).stacked()
-            plan = Plan((min(room[1], self.max_length),), "empty", counts)
-            state, verdict = generation.start(
-                network, *prompt, others, choice, plan=plan, capacity=capacities[0]
+            text = self._prompts(ids, other_inputs, ["labels", "patches"], forces=False)
+            text, wanted, counts = (
+                scores.answers(text, labels, mask)
+                if self._encoder
+                else scores.own_tokens(text, labels)
             )
-            verdicts = [verdict]
-            if count <= 1:
-                return state.token[:, None], verdicts
-            tokens = np.zeros((batch, self.max_length), np.int32)
-            for capacity in capacities:
-                if capacity > capacities[0]:
-                    state = generation.with_larger_cache(network, state, capacity=capacity)
-                state, tokens, verdict = generation.proceed(
-                    network, state, tokens, others, choice, count, capacity=capacity
-                )
-                verdicts.append(verdict)
-                is_over = capacity >= length + count
-                if is_over or (not is_unreadable(state) and state.is_over(count)):
-                    break
-            return tokens, verdicts
+        check_room(0, token_counts(text.ids, text.valid), self.max_length)
 
-        tokens, verdicts = self._within_limits(run, ids, valid, others)
-        return settled_by_row(cut_or_padded(tokens, (batch, count)), found, verdicts)
+        def run(text: Prompts, lengths: tuple[int, ...]) -> Iterator[Any]:
+            # The caller's jit compiles for each shape anyway.
+            network, ids, valid, others = (
+                text if is_unreadable(text) else text.in_bucket(not lengths)
+            )
+            plan = Plan((min(ids.shape[1], self.max_length),), "empty", lengths)
+            targets = (cut_or_padded(x, valid.shape) for x in (wanted, counts))
+            valid = valid if is_traced(valid) or not valid.all() else None
+            network = network.probed((), patches)
+            yield scores.log_probabilities(network, ids, valid, others, *targets, plan=plan)
 
-    def _within_limits(
-        self, run: Callable[[Network, tuple[int, ...]], Any], ids: Any, valid: Any, others: Arrays
-    ) -> Any:
-        """`run(network, counts)`, in the most general way that the model can be traced for.
+        ((result, verdict),) = self._attempts.results(run, text)
+        result = cut_or_padded(settled_by_row(result, found, [verdict]), wanted.shape)
+        return result[:, -np.shape(labels)[1] :] if self._encoder and has_prefix else result
 
-        It tries the sizes that the model declares, then the limits that its traces show, then no
-        stacked caches, then each number of tokens apart. What worked is remembered, since JAX
-        remembers no failed trace.
-        """
-        can_count = valid is not None and not is_traced(valid)
-        key = ids.shape, can_count, *((name, x.shape) for name, x in others.items())
-        wiring, is_exact = self._found.get(key, (self._network.wiring, False))
-        while True:
-            network = Network(self._network.model, wiring)
-            counts = np.unique(token_counts(ids, valid).clip(1)).tolist() if is_exact else ()
-            try:
-                result = run(network, tuple(counts))
-            except (DynamicShapeError, OperatorError):
-                limited = probes.with_limits(network, others, ids.shape, self.max_length)
-                if limited == wiring and network.stacked().wiring.pairs != wiring.pairs:
-                    limited = dataclasses.replace(wiring, may_stack=False)
-                if limited == wiring and (is_exact or not can_count):
-                    raise
-                wiring, is_exact = limited, limited == wiring
-            else:
-                if is_exact or wiring is not self._network.wiring:
-                    self._found[key] = wiring, is_exact
-                return result
+    def _prompts(
+        self, first: Any, given: Mapping[str, Any], options: Sequence[str], forces: bool = True
+    ) -> Prompts:
+        """What the decoder begins with. Unless it `forces` a whole start, that has one token."""
+        wiring, encoder, given = self._network.wiring, self._encoder, dict(given)
+        if encoder is None or self._folder is None:
+            check_names(given, wiring.others, [*options, mask_name(wiring)])
+            return prompts_of(self._network, first, given.pop(mask_name(wiring), None), given)
+        unfed = [name for name in wiring.others if name not in encoder.feeding(wiring.others)]
+        check_names(given, [*encoder.inputs[1:], *unfed], [*options, "attention_mask", *_PREFIX])
+        prefix, mask = (given.pop(name, None) for name in _PREFIX)
+        others = {name: given.pop(name) for name in unfed} | self.encode(first, **given)
+        start = self._folder.start if forces and prefix is None else self._folder.start[:1]
+        ids, mask = after_start(start, prefix, mask, len(first))
+        if len(start) > 1 and self._folder.languages:
+            choice = choice_of(1, process=only(self._folder.languages))
+            (language,) = self._run(prompts_of(self._network, ids[:, :1], None, others), choice)
+            ids = namespace(language).where(np.arange(len(start)) == 1, language, ids)
+        return prompts_of(self._network, ids, mask, others)
 
-    def _inputs(self, ids: Any, given: Mapping[str, Any]) -> tuple[Any, Any, Arrays]:
-        """The ids, their mask, and the inputs that only the user can give."""
-        network, given, names = self._network, dict(given), self._network.wiring.others
-        ids = network.as_input(network.wiring.ids, ids)
-        mask = given.pop("decoder_" * ("attention_mask" in names) + "attention_mask", None)
-        if ids.ndim != 2 or ids.size == 0:
-            raise InputError(f"ids must be [batch, tokens] and not empty, but are {describe(ids)}")
-        if given.keys() != set(names):
-            raise InputError(f"the model's other inputs are {list(names)}, but got {list(given)}")
-        return ids, mask, {name: network.as_input(name, x) for name, x in given.items()}
+    def _generation(
+        self,
+        first: Any,
+        count: int,
+        stride: int,
+        /,
+        *,
+        stop: Any = None,
+        beams: int = 1,
+        patches: Any = None,
+        **given: Any,
+    ) -> Iterator[Any]:
+        """Checks the arguments of `generate`, and gives the iterator that `_run` does."""
+        count, beams = _count("count", count, least=0), _count("beams", beams, least=1)
+        options, folder = {name: given.pop(name, None) for name in _CHOICES}, self._folder
+        stop = (folder.stop if folder else ()) if stop is None else stop
+        suppressed = (folder.suppressed, folder.suppressed_first) if folder else ((), ())
+        with collected() as found:
+            choice = choice_of(count, stop, suppressed, **options)
+            check(
+                beams == 1 or choice.temperature == 0,
+                "beams draw no tokens, so they take no temperature, top_k or top_p",
+            )
+            prompts = self._prompts(first, given, ["stop", *_CHOICES, "beams", "patches"])
+        check_room(token_counts(prompts.ids, prompts.valid), count, self.max_length)
+        return self._run(prompts, choice, beams, patches, stride, found)
+
+    def _run(
+        self,
+        prompts: Prompts,
+        choice: Choice,
+        beams: int = 1,
+        patches: Any = None,
+        stride: int = 1,
+        found: Any = (),
+    ) -> Iterator[Any]:
+        """Generates, and yields all the tokens so far, at most `stride` new ones apart."""
+
+        def run(prompts: Prompts, counts: tuple[int, ...]) -> Iterator[Any]:
+            if names := sorted(prompts.network.wiring.per_token):
+                raise InputError(f"generate has no {names} for new tokens; feed them in steps")
+            network = prompts.network.probed((), patches).stacked()
+            prompts = prompts._replace(network=network).in_bucket(obeys_max_dims=not counts)
+            room = prompts.ids.shape[1]
+            plan, capacities = (
+                Plan((min(room, self.max_length),), "empty", counts),
+                self._capacities(room, growth=2),
+            )
+            return generation.searches(prompts, choice, beams, plan, capacities, stride)
+
+        latest = 0
+        for made, tokens, verdicts in self._attempts.results(run, prompts):
+            tokens = settled_by_row(tokens, found, verdicts)
+            if made > latest:  # An attempt that begins again repeats its first tokens.
+                latest = made
+                yield tokens
 
     def _capacities(self, least: int, growth: int) -> tuple[int, ...]:
         """The lengths of cache that steps are compiled for."""
@@ -213,13 +339,14 @@ class Decoder:
         smaller = itertools.takewhile(lambda size: size < self.max_length, sizes)
         return *(size for size in smaller if size >= least), self.max_length
 
-    def tree_flatten(self) -> tuple[list[Network], int]:
-        return [self._network], self.max_length
+    def tree_flatten(self) -> tuple[list[Any], tuple[int, Folder | None]]:
+        return [self._network, self._encoder], (self.max_length, self._folder)
 
     @classmethod
-    def tree_unflatten(cls, max_length: int, children: Sequence[Network]) -> "Decoder":
+    def tree_unflatten(cls, static: tuple[int, Folder | None], parts: Sequence[Any]) -> "Decoder":
         decoder = object.__new__(cls)
-        (decoder._network,), decoder.max_length, decoder._found = children, max_length, {}
+        (decoder._network, decoder._encoder), (decoder.max_length, decoder._folder) = parts, static
+        decoder._bundle, decoder._attempts = None, Attempts(decoder.max_length)
         return decoder
 
     def __repr__(self) -> str:
@@ -236,22 +363,3 @@ def _count(name: str, value: Any, least: int) -> int:
     if not isinstance(value, int | np.integer) or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
-
-
-def _stops(stop: Any) -> Any:
-    stops = stop if is_traced(stop) else np.asarray([] if stop is None else stop)
-    if stops.size and stops.dtype.kind not in "iu":
-        raise InputError(f"stop must be a token's id or a list of them, not {stop!r}")
-    check(stops.astype(np.int32) == stops, "stop must be a token's id, which fits in 32 bits")
-    room = MANY_STOPS * (stops.size // MANY_STOPS + 1)
-    return namespace(stops).append(stops.astype(np.int32), np.full(room - stops.size, -1, np.int32))
-
-
-def _sampling(temperature: Any, rng: Any) -> tuple[Any, Any]:
-    """The temperature and a typed key. A temperature that is known to be 0 needs no `rng`."""
-    check((temperature >= 0) & (temperature < np.inf), "temperature must be finite and at least 0")
-    if not is_traced(temperature) and temperature == 0:
-        return np.float32(0), jax.random.key(0)
-    check_key(rng)
-    key = jax.random.wrap_key_data(rng) if rng.dtype == np.uint32 else rng
-    return temperature if is_traced(temperature) else np.float32(temperature), key

@@ -1,6 +1,6 @@
 """The compiled loop that chooses tokens and feeds them back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
@@ -9,45 +9,64 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.decoding import probes
 from onnx2jax.decoding.cache import Cache, empty_cache
+from onnx2jax.decoding.choice import Choice, traced_process
 from onnx2jax.decoding.chunks import Chunk, compacted, last_logits, where_rows
-from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_entries, spoilt_rows
+from onnx2jax.decoding.inputs import Prompts
+from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_entries
 from onnx2jax.decoding.network import Arrays, Network, compiled
-from onnx2jax.decoding.steps import Feeder, Plan, Step, require_numbers
-from onnx2jax.errors import OperatorError
+from onnx2jax.decoding.search import Search, Texts
+from onnx2jax.decoding.steps import Feeder, Plan, require_numbers
+from onnx2jax.errors import InputError, OperatorError
+from onnx2jax.graph.static import is_traced, is_unreadable
 from onnx2jax.jax_support.faults import require
 from onnx2jax.jax_support.settings import promotion
 from onnx2jax.transforms.x64 import in_x64
 
 
-class Choice(NamedTuple):
-    """How tokens are chosen. All choices have the same types, so that they share compiled code."""
-
-    stops: Array  # Padded with -1.
-    temperature: Array  # At 0 the likeliest token is taken.
-    rng: Array
-
-    def token(self, logits: Array, number: Any) -> Array:
-        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-
-        def noisy() -> Array:
-            key = jax.random.fold_in(self.rng, number)
-            return logits + self.temperature * jax.random.gumbel(key, logits.shape, jnp.float32)
-
-        return lax.cond(self.temperature > 0, noisy, lambda: logits).argmax(-1).astype(jnp.int32)
-
-    def is_stop(self, token: Array) -> Array:
-        return (token[:, None] == self.stops).any(1)
-
-
 class Generation(NamedTuple):
-    cache: Cache
-    token: Array  # Each row's last token, which the cache does not hold yet.
-    made: Array  # How many tokens each row has got.
-    has_stopped: Array  # A row with a fault stops too, and its token is the least integer.
+    cache: Cache  # It does not hold each text's last token yet.
+    search: Search
 
-    def is_over(self, count: int) -> bool:
-        return bool(np.asarray(self.made) >= count or np.asarray(self.has_stopped).all())
+
+def searches(
+    prompts: Prompts, choice: Choice, beams: int, plan: Plan, capacities: Sequence[int], stride: int
+) -> Iterator[tuple[int, Any, list[Verdict]]]:
+    """Yields how many tokens were made, all tokens, and the latest faults.
+
+    It does so after the first token, and then at most `stride` apart. The `plan` is for the
+    prompts, and the cache takes each of the `capacities` in turn.
+    """
+    (network, ids, valid, others), process = prompts, choice.process
+    count, room = int(choice.most_tokens), capacities[-1] + 1
+    longest = ids.shape[1] if is_traced(valid) else int(valid.sum(1).max())
+    first, verdict = _start(
+        network, ids, valid, others, plan=plan, capacity=capacities[0], room=room
+    )
+    if process is not None:
+        rows, words = beams * len(ids), first.logits.shape[-1]
+        choice = choice._replace(process=traced_process(process, rows, words, room))
+    search, later = _begin(network, first._replace(cache=None), choice, beams=beams)
+    yield 1, search.result(count), [verdict, later]
+    state = Generation(first.cache, search)
+    if beams > 1:
+        state = state._replace(cache=_repeated(network, state.cache, times=beams))
+    made = 1
+    for capacity in capacities:
+        end = count if capacity == capacities[-1] else min(count, capacity + 1 - longest)
+        while made < end:
+            if not is_unreadable(state) and np.asarray(state.search.is_done).all():
+                return
+            if _capacity_of(network, state.cache, capacity) < capacity:
+                state = state._replace(cache=_grow(network, state.cache, capacity=capacity))
+            made = min(made + stride, end)
+            state, verdict = proceed(network, state, others, choice, made, capacity=capacity)
+            yield made, state.search.result(count), [verdict]
+
+
+def _capacity_of(network: Network, cache: Cache, default: int) -> int:
+    return next((cache.past[p.past].shape[1 + p.axis] for p in network.wiring.growing), default)
 
 
 def _in_model_types(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,52 +81,83 @@ def _in_model_types(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-@compiled(static_argnames=("plan", "capacity"))
+class _Started(NamedTuple):
+    """The prompts, after the model has seen them."""
+
+    texts: Texts
+    cache: Any
+    logits: Array
+    has_failed: Array
+
+
+@compiled(static_argnames=("plan", "capacity", "room"))
 @_in_model_types
-def start(
+def _start(
     network: Network,
     ids: Array,
     valid: Array,
     others: Arrays,
-    choice: Choice,
     *,
     plan: Plan,
     capacity: int,
-) -> tuple[Generation, Verdict]:
-    """Feeds the prompts to an empty cache of that `capacity`, and chooses each first token."""
+    room: int,
+) -> tuple[_Started, Verdict]:
+    """Feeds the prompts to an empty cache of that `capacity`. The texts have `room` for so many."""
     network, others = lax.stop_gradient((network, others))
     feeder, chunk = Feeder(network, plan, Ledger()), compacted(network.wiring, ids, valid, others)
-    outcome = feeder.feed(empty_cache(network, len(ids), plan.capacities[-1]), chunk)
-    token, entries = _next_tokens(feeder.ledger, outcome, chunk, choice, 0)
-    state = Generation(
-        outcome.cache, token, jnp.int32(1), choice.is_stop(token) | has_failed(entries)
-    )
-    return _grown(network, state, capacity=capacity), feeder.ledger.verdict(entries)
+    shown, cache, entries = feeder.feed(empty_cache(network, len(ids), plan.capacities[-1]), chunk)
+    texts, logits = Texts.of(chunk.ids, chunk.added, room), last_logits(shown.logits, chunk)
+    cache = _grown(network, cache, capacity=capacity)
+    return _Started(texts, cache, logits, has_failed(entries)), feeder.ledger.verdict(entries)
 
 
-def _next_tokens(
-    ledger: Ledger, outcome: Step, chunk: Chunk, choice: Choice, number: Any
-) -> tuple[Array, Array]:
-    """Each row's token, and the entry for its fault."""
+@compiled(static_argnames="beams")
+@_in_model_types
+def _begin(
+    network: Network, started: _Started, choice: Choice, *, beams: int
+) -> tuple[Search, Verdict]:
+    """Chooses each first token. Prompts of all lengths share this program."""
+    search = Search.after(started.texts, started.has_failed, beams)
+    ledger, logits = Ledger(), started.logits.repeat(beams, 0)
+    search, _, entries = _extended(ledger, search, logits, choice, no_entries(len(logits)), None)
+    return search, ledger.verdict(entries)
 
-    def check(logits: Array) -> None:
+
+@compiled(static_argnames="times")
+@_in_model_types
+def _repeated(_: Network, cache: Cache, *, times: int) -> Cache:
+    return jax.tree.map(lambda x: x.repeat(times, 0), cache)
+
+
+def _extended(
+    ledger: Ledger, search: Search, logits: Array, choice: Choice, entries: Array, most: int | None
+) -> tuple[Search, Array | None, Array]:
+    """`Search.extended`, and each text's fault. `entries` are those of the step with the logits."""
+
+    def check(logits: Array, scores: Array, has_way: Array) -> None:
         require_numbers(logits)
         require(logits.max() > -jnp.inf, "all of the model's logits are -inf", error=OperatorError)
+        if choice.process is not None:
+            require(~jnp.isnan(scores), "process gave NaN", error=InputError)
+            require(has_way, "process left no token to choose", error=InputError)
 
-    logits = last_logits(outcome.shown.logits, chunk)
-    entries = earlier(outcome.entries, jax.vmap(ledger.watched(check))(logits)[1])
-    return spoilt_rows(choice.token(logits, number), has_failed(entries)), entries
+    scores = search.scores(logits, choice, most)
+    found = jax.vmap(ledger.watched(check))(logits, scores, search.has_way(scores))[1]
+    # Texts that are done run on, since that is quickest, but their results are dropped.
+    is_done = search.is_done.repeat(len(logits) // len(search.is_done))
+    entries = where_rows(is_done, jnp.zeros_like(entries), earlier(entries, found))
+    return *search.extended(scores, choice, has_failed(entries)), entries
 
 
-def _grown(network: Network, state: Generation, *, capacity: int) -> Generation:
+def _grown(network: Network, cache: Cache, *, capacity: int) -> Cache:
     def grown(x: Array, axis: int) -> Array:
         return jnp.pad(x, [(0, (capacity - n) * (a == axis)) for a, n in enumerate(x.shape)])
 
-    past = {p.past: grown(state.cache.past[p.past], 1 + p.axis) for p in network.wiring.growing}
-    return state._replace(cache=state.cache._replace(past=state.cache.past | past))
+    past = {p.past: grown(cache.past[p.past], 1 + p.axis) for p in network.wiring.growing}
+    return cache._replace(past=cache.past | past)
 
 
-with_larger_cache = compiled(static_argnames="capacity")(_in_model_types(_grown))
+_grow = compiled(static_argnames="capacity")(_in_model_types(_grown))
 
 
 @compiled(donate_argnames="state", static_argnames="capacity")
@@ -115,40 +165,36 @@ with_larger_cache = compiled(static_argnames="capacity")(_in_model_types(_grown)
 def proceed(
     network: Network,
     state: Generation,
-    tokens: Array,
     others: Arrays,
     choice: Choice,
-    count: Array,
+    until: Array,
     *,
     capacity: int,
-) -> tuple[Generation, Array, Verdict]:
-    """Goes on until there are `count` tokens, all rows have stopped, or the cache is full."""
+) -> tuple[Generation, Verdict]:
+    """Goes on until the texts have so many new tokens, or are all done."""
     network, others = lax.stop_gradient((network, others))
+    batch, rows = len(state.search.is_done), len(state.cache.length)
+    if 1 < batch < rows:  # The beams of a single prompt share its inputs.
+        network = probes.resolved(network, others, batch)
+        own = network.wiring.own_inputs(others, batch)
+        network = network.rewired(shared=frozenset(others).difference(own))
+        others = others | {name: others[name].repeat(rows // batch, 0) for name in own}
     feeder = Feeder(network, Plan((capacity,), "started"), Ledger())
 
-    def filled(state: Generation, tokens: Array) -> Array:
-        """The tokens, with each row's last one repeated to the row's end."""
-        is_due = jnp.arange(tokens.shape[1]) >= state.made - 1
-        return jnp.where(is_due | (state.token[:, None] < 0), state.token[:, None], tokens)
+    def goes_on(carry: tuple[Generation, Array]) -> Array:
+        return (carry[0].search.made < until) & ~carry[0].search.is_done.all()
 
-    def goes_on(carry: tuple[Generation, Array, Array]) -> Array:
-        state = carry[0]
-        has_room = (state.cache.length < capacity) | state.has_stopped | is_last
-        return (state.made < count) & ~state.has_stopped.all() & has_room.all()
+    def step(carry: tuple[Generation, Array]) -> tuple[Generation, Array]:
+        (cache, search), before = carry
+        chunk = Chunk(search.texts.last[:, None].astype(network.ids_type), others)
+        shown, cache, entries = feeder.feed(cache, chunk)
+        logits = last_logits(shown.logits, chunk)
+        search, parents, entries = _extended(
+            feeder.ledger, search, logits, choice, entries, capacity + 1
+        )
+        if parents is not None:
+            cache = cache._replace(past={name: x[parents] for name, x in cache.past.items()})
+        return Generation(cache, search), earlier(before, entries)
 
-    def step(carry: tuple[Generation, Array, Array]) -> tuple[Generation, Array, Array]:
-        # Rows that have stopped run on, since that is quickest, but their results are dropped.
-        state, tokens, before = carry
-        chunk = Chunk(state.token[:, None].astype(network.ids_type), others)
-        outcome = feeder.feed(state.cache, chunk)
-        token, entries = _next_tokens(feeder.ledger, outcome, chunk, choice, state.made)
-        token = jnp.where(state.has_stopped, state.token, token)
-        entries = where_rows(state.has_stopped, before, entries)
-        has_stopped = choice.is_stop(token) | state.has_stopped | has_failed(entries)
-        state = Generation(outcome.cache, token, state.made + 1, has_stopped)
-        return state, filled(state, tokens), entries
-
-    is_last = capacity == tokens.shape[1]
-    carry = state, filled(state, tokens), no_entries(len(tokens))
-    state, tokens, entries = lax.while_loop(goes_on, step, carry)
-    return state, tokens, feeder.ledger.verdict(entries)
+    state, entries = lax.while_loop(goes_on, step, (state, no_entries(rows)))
+    return state, feeder.ledger.verdict(entries)

@@ -16,6 +16,7 @@ from onnx2jax.decoding.stacks import stacked_names, stacked_pairs, with_stacks
 from onnx2jax.decoding.wiring import SOURCE_LENGTH, SUPPLIED, Pair, Wiring, least_shape
 from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.graph.dtypes import canonical
+from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import Env
 from onnx2jax.jax_support.faults import require, watched
 from onnx2jax.jax_support.settings import is_wide
@@ -114,11 +115,6 @@ class Network:
         """Whether the cache or the logits have 64 bits."""
         return any(map(is_wide, (*self.wiring.pairs, self.model.graph.spec(self.wiring.logits))))
 
-    def as_input(self, name: str, x: Any) -> Any:
-        graph = self.model.graph
-        spec = dataclasses.replace(graph.spec(name), shape=None)
-        return put(arguments.as_values(graph.replace(specs={name: spec}), (), {name: x})[0][name])
-
     def __call__(self, row: Row, capacity: int) -> tuple[Shown, Arrays]:
         """The logits and the new cache. With its past, the row has at most `capacity` tokens."""
         wiring, (program, names) = self.wiring, self._program(capacity)
@@ -141,6 +137,12 @@ class Network:
         return Shown(_logits(wiring, named[wiring.logits], sizes), tapped), presents
 
 
+def as_input(graph: Graph, name: str, x: Any) -> Any:
+    """The value in its input's type. It is for a batch, so its shape is not checked."""
+    spec = dataclasses.replace(graph.spec(name), shape=None)
+    return put(arguments.as_values(graph.replace(specs={name: spec}), (), {name: x})[0][name])
+
+
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """`jax.jit` for `function(network, ...)`, whose compiled code is freed with the model's.
 
@@ -155,7 +157,7 @@ def compiled(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
             return function(jax.tree.unflatten(structure, leaves), *args, **static)
 
         @wraps(function)
-        def call(network: Network, *args: Any, **static: Any) -> Any:
+        def call(network: Any, *args: Any, **static: Any) -> Any:
             (leaves, structure), kept = jax.tree.flatten(network), network.model.blueprint.compiled
             if (key := (function, structure)) not in kept:
                 kept[key] = jax.jit(wraps(function)(partial(of_leaves, structure)), **options)

@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from onnx2jax.jax_support.equations import variables
-from onnx2jax.transforms.jaxprs import Code
+from onnx2jax.transforms.jaxprs import Closure, Code
 
 _MAX_COMPARED = 1024  # Larger constants are alike only if they are one object.
 
@@ -60,5 +60,14 @@ def signature(code: Code) -> Hashable:
         x = code.known[atom] if isinstance(atom, Var) else atom.val
         return np.asarray(x).tobytes() if np.size(x) <= _MAX_COMPARED else id(x), atom.aval
 
-    steps = ((eqn.primitive, *eqn.params.items(), *map(name, eqn.invars)) for eqn in code.eqns)
-    return tuple(steps), tuple(map(name, code.outputs))
+    def step(eqn: JaxprEqn) -> Hashable:
+        return eqn.primitive, *map(_by_value, eqn.params.items()), *map(name, eqn.invars)
+
+    return tuple(map(step, code.eqns)), tuple(map(name, code.outputs))
+
+
+def _by_value(param: Any) -> Hashable:
+    """An equation's parameter, with the signature in place of each jaxpr."""
+    if type(param) is tuple:
+        return tuple(map(_by_value, param))
+    return signature(Closure.of(param).code) if isinstance(param, Jaxpr | ClosedJaxpr) else param

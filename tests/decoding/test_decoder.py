@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
 
 import onnx2jax
 from benchmarks import published
@@ -17,7 +16,7 @@ from benchmarks.compiling import compilations
 from onnx2jax import Decoder, Onnx2JaxError
 from tests.helpers import language_models
 from tests.helpers.language_models import generate_in_onnxruntime
-from tests.helpers.onnx_models import assert_close, normal, parse, small_network
+from tests.helpers.onnx_models import assert_close, normal, small_network
 
 KINDS = ["with_concat", "with_group_query_attention", "merged"]
 PROMPTS = [[3, 1, 4, 1, 5], [9, 2]]
@@ -145,12 +144,7 @@ def test_padding_enters_no_state(kind):
 
 @pytest.mark.long
 def test_a_model_with_logits_for_its_last_token_alone():
-    proto = language_models.with_group_query_attention()
-    proto.graph.node[-1].output[0] = "all"
-    last = parse("g () => (float[batch, 1, 23] logits) { logits = Gather<axis = 1>(all, end) }")
-    proto.graph.node.extend(last.graph.node)
-    proto.graph.initializer.append(numpy_helper.from_array(np.array([-1]), "end"))
-    proto.graph.output[0].CopyFrom(last.graph.output[0])
+    proto = language_models.with_last_logits()
     got = Decoder(onnx2jax.convert(proto), 32).generate([PROMPTS[0]], 8)
     assert got.tolist() == [wanted("with_group_query_attention", 8)[0]]
 

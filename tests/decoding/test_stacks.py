@@ -10,6 +10,8 @@ from onnx import helper
 import onnx2jax
 from onnx2jax import Decoder
 from onnx2jax.decoding import generation
+from onnx2jax.decoding.choice import choice_of
+from onnx2jax.decoding.search import Search, Texts
 from tests.helpers.deep_models import repetitions
 from tests.helpers.language_models import deep, generate_in_onnxruntime
 from tests.helpers.onnx_models import assert_close
@@ -41,14 +43,14 @@ def test_steps_keep_a_cache_for_each_layer(kind):
 
 def test_the_stacked_cache_is_updated_in_place():
     network = Decoder(onnx2jax.convert(deep("concat")), 256)._network.stacked()
-    cache, token = generation.empty_cache(network, 1, 256), np.zeros(1, np.int32)
-    state = generation.Generation(cache, token, np.int32(1), np.zeros(1, bool))
-    choice = generation.Choice(token, np.float32(0), jax.random.key(0))
+    texts = Texts.of(np.ones((1, 1), np.int32), np.ones(1, np.int32), 257)
+    search = Search.after(texts, np.zeros(1, bool), beams=1)
+    state = generation.Generation(generation.empty_cache(network, 1, 256), search)
 
-    def proceed(state, tokens):
-        return generation.proceed(network, state, tokens, {}, choice, 9, capacity=256)
+    def proceed(state):
+        return generation.proceed(network, state, {}, choice_of(9), 9, capacity=256)
 
-    lowered = jax.jit(proceed, donate_argnums=0).lower(state, np.zeros((1, 256), np.int32))
+    lowered = jax.jit(proceed, donate_argnums=0).lower(state)
     text = lowered.compile().as_text()
     assert "8,2,256,8]" in text
     assert not re.search(r"8,2,256,8\]\S* copy\(", text)

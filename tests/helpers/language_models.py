@@ -41,7 +41,7 @@ def _quoted(text):
     return re.sub(r"\b((?:past_key_values|past|present)\.[\w.]+)", r'"\1"', text)
 
 
-def with_concat():
+def with_concat(sharpness=1):
     """As optimum exports it."""
     text = f"""g (int64[batch, new] input_ids, int64[batch, total] attention_mask,
         int64[batch, new] position_ids, float[batch, 2, past, 8] past_key_values.0.key,
@@ -56,7 +56,8 @@ def with_concat():
         wide = Unsqueeze(rows, one)  ends = Add(queries, step)  causal = LessOrEqual(keys, ends)
         {_attend("mixed", "q", "present.0.key", "present.0.value", "causal")}
         h = Add(x, mixed)  logits = MatMul(h, head) }}"""
-    return parse(_quoted(text), **_weights())
+    weights = _weights()
+    return parse(_quoted(text), **weights | {"head": sharpness * weights["head"]})
 
 
 def with_group_query_attention():
@@ -74,6 +75,17 @@ def with_group_query_attention():
     angles = np.arange(400)[:, None] * 100 ** -(np.arange(8) / 8)
     tables = {"cos": np.float32(np.cos(angles)), "sin": np.float32(np.sin(angles))}
     return parse(_quoted(text), **tables, **_weights(wide=(16, 32), narrow=(32, 16)))
+
+
+def with_last_logits():
+    """`with_group_query_attention`, with the logits of the last token alone."""
+    proto = with_group_query_attention()
+    proto.graph.node[-1].output[0] = "all"
+    last = parse("g () => (float[batch, 1, 23] logits) { logits = Gather<axis = 1>(all, end) }")
+    proto.graph.node.extend(last.graph.node)
+    proto.graph.initializer.append(from_array(np.array([-1]), "end"))
+    proto.graph.output[0].CopyFrom(last.graph.output[0])
+    return proto
 
 
 def _with_states(caches, layers, **weights):

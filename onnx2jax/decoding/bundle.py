@@ -1,0 +1,180 @@
+"""`Bundle`: the models of a language model's folder, which are tuned and saved as one."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jax
+from jax import Array
+
+from onnx2jax.decoding.folder import Folder, read_folder
+from onnx2jax.errors import InputError
+from onnx2jax.graph.ties import find_copies
+from onnx2jax.model.convert import convert
+from onnx2jax.model.model import Model, parts_of
+from onnx2jax.model.names import Found
+from onnx2jax.model.options import as_names
+from onnx2jax.model.released import at_hand
+
+PARTS = {"": "decoder", "encoder/": "encoder"}
+"""The prefix of each model's names, and its field in a `Folder`."""
+
+_NAMING = "outputs", "inputs", "constants", "input_shapes", "weights", "max_sizes", "max_dims"
+_DESCRIPTIONS = "*.json", "*.txt", "*.jinja", "*.model", "*.spm"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Bundle:
+    """A decoder and its encoder, whose members mean what those of `Model` do.
+
+    The encoder's names begin with `encoder/`. `Decoder.load(...).model` gives one.
+    """
+
+    _models: dict[str, Model]  # By prefix. A tied copy is `None`, so that it is no leaf.
+    folder: Folder = field(metadata={"static": True})
+    # Each copy of another model's matrix, that matrix, and whether the copy is transposed.
+    _ties: tuple[tuple[str, str, bool], ...] = field(default=(), metadata={"static": True})
+
+    @property
+    def params(self) -> dict[str, Array]:
+        return self._weights(lambda model: model.params)
+
+    @property
+    def buffers(self) -> dict[str, Array]:
+        return self._weights(lambda model: model.buffers)
+
+    def with_params(self, params: Mapping[str, Any]) -> "Bundle":
+        if not isinstance(params, Mapping):
+            raise InputError(
+                f"params must be a dict like model.params, not {type(params).__name__}"
+            )
+        params = {
+            **params,
+            **{x: _copy(params[of], flips) for x, of, flips in self._ties if of in params},
+        }
+        models = {at: x.with_params(_own(at, params)) for at, x in self._models.items()}
+        return self._holding(models)
+
+    def find(self, glob: str) -> Found:
+        found, copies = Found([], []), {copy: of for copy, of, _ in self._ties}
+        for at, model in self._models.items():
+            is_pattern = not isinstance(glob, str) or set("*?[") & set(glob)
+            if _prefix(glob) == at or (is_pattern and not _prefix(glob)):
+                weights, tensors = model.find(glob.removeprefix(at) if at else glob)
+                found.weights.extend(copies.get(at + name, at + name) for name in weights)
+                found.tensors.extend(at + name for name in tensors)
+        return Found(list(dict.fromkeys(found.weights)), found.tensors)
+
+    def with_lora(
+        self,
+        weights: Sequence[str],
+        rank: int = 8,
+        rng: Array | None = None,
+        alpha: float | None = None,
+    ) -> "Bundle":
+        names = as_names("weights", weights) or []
+        if tied := [name for tie in self._ties for name in tie[:2] if name in names]:
+            raise InputError(f"an adapter would untie '{tied[0]}'; leave it out, or drop tie=True")
+        keys, models = jax.random.split(jax.random.key(0) if rng is None else rng, len(PARTS)), {}
+        for (at, model), key in zip(self.models().items(), keys, strict=False):
+            own = _own(at, names)
+            models[at] = (
+                model.with_lora(own, rank, key, alpha) if own or not names else _fixed(model)
+            )
+        return self._holding(models)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the models to a folder, with the configuration and the tokenizer's files."""
+        root, target = self.folder.root, Path(path)
+        for at, model in self.models().items():
+            file = target / getattr(self.folder, PARTS[at]).relative_to(root)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            model.save(file)
+        if target.resolve() != root.resolve():
+            for file in (x for pattern in _DESCRIPTIONS for x in root.glob(pattern)):
+                shutil.copyfile(file, target / file.name)
+
+    def models(self) -> dict[str, Model]:
+        """Each model by its prefix, with its copies of the tied matrices."""
+
+        def weight(name: str) -> Array:
+            return at_hand(
+                parts_of(self._models[_prefix(name)])[1][name.removeprefix(_prefix(name))]
+            )
+
+        copies = {copy: _copy(weight(of), flips) for copy, of, flips in self._ties}
+        return {at: _with_leaves(x, _own(at, copies)) for at, x in self._models.items()}
+
+    def _holding(self, models: Mapping[str, Model]) -> "Bundle":
+        blanks = dict.fromkeys(copy for copy, _, _ in self._ties)
+        return replace(
+            self, _models={at: _with_leaves(x, _own(at, blanks)) for at, x in models.items()}
+        )
+
+    def _weights(self, of: Callable[[Model], Mapping[str, Any]]) -> dict[str, Array]:
+        items = (
+            (at + name, x) for at, model in self._models.items() for name, x in of(model).items()
+        )
+        return {name: x for name, x in items if x is not None}
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("the models of a folder cannot be pickled; save them, or store params")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Bundle":
+        return self
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{PARTS[at]}: {model!r}" for at, model in self._models.items())
+
+
+def load(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Bundle:
+    """The models of a folder. Of an option that lists names, each gets its own."""
+    folder, models = read_folder(path), {}
+    for at, part in PARTS.items():
+        if file := getattr(folder, part):
+            own = {key: _own(at, x) or None for key, x in options.items() if key in _NAMING and x}
+            if (trainable := options.get("trainable")) is not None:
+                is_test = callable(trainable)
+                own["trainable"] = (
+                    (lambda n, at=at, test=trainable: test(at + n))
+                    if is_test
+                    else _own(at, trainable)
+                )
+            models[at] = convert(file, **{**options, **own})
+    bundle = Bundle(models, folder)
+    if not options.get("tie") or len(models) == 1:
+        return bundle
+    ties = tuple((copy, *tie) for copy, tie in find_copies(bundle.params).items())
+    return replace(bundle, _ties=ties)._holding(models)
+
+
+def _prefix(name: Any) -> str:
+    return max((at for at in PARTS if str(name).startswith(at)), key=len)
+
+
+def _own(prefix: str, names: Iterable[Any]) -> Any:
+    """The names, or the entries of a mapping, that are one model's, as that model calls them."""
+    listed = [names] if isinstance(names, str) else names
+    own = {x: x.removeprefix(prefix) if prefix else x for x in listed if _prefix(x) == prefix}
+    return (
+        {new: names[x] for x, new in own.items()} if isinstance(names, Mapping) else [*own.values()]
+    )
+
+
+def _copy(x: Any, is_transposed: bool) -> Any:
+    return x.T if is_transposed else x
+
+
+def _with_leaves(model: Model, leaves: Mapping[str, Any]) -> Model:
+    blueprint, weights = parts_of(model)
+    return Model(blueprint, {**weights, **leaves}) if leaves else model
+
+
+def _fixed(model: Model) -> Model:
+    """The model with no params but its adapters."""
+    blueprint, weights = parts_of(model)
+    return model if blueprint.adapters else Model(blueprint.adapted(()), dict(weights))

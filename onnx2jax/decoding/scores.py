@@ -1,0 +1,85 @@
+"""The log-probability that a language model gives to each token of a text."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from onnx2jax.decoding.cache import empty_cache
+from onnx2jax.decoding.chunks import compacted
+from onnx2jax.decoding.inputs import Prompts, as_tokens
+from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, spoilt_rows
+from onnx2jax.decoding.network import Arrays, Network, compiled
+from onnx2jax.decoding.prompts import valid_ids
+from onnx2jax.decoding.steps import Feeder, Plan, require_numbers
+from onnx2jax.errors import InputError
+from onnx2jax.graph.static import describe, namespace
+from onnx2jax.jax_support.faults import require
+from onnx2jax.jax_support.settings import promotion
+
+IGNORED = -100
+"""The label that transformers gives to padding."""
+
+
+def own_tokens(text: Prompts, labels: Any) -> tuple[Prompts, Any, Any]:
+    """What a text's score needs: what to feed, the token wanted after each id, and which count."""
+    wanted = text.ids if labels is None else as_tokens("labels", labels)
+    if wanted.shape != text.ids.shape:
+        raise InputError(f"labels are {describe(wanted)}, but ids are {describe(text.ids)}")
+    counts = text.valid[:, 1:] & (text.valid[:, :-1].cumsum(1) > 0)
+    return text, wanted[:, 1:], counts if labels is None else counts & (wanted[:, 1:] != IGNORED)
+
+
+def answers(prefix: Prompts, labels: Any, mask: Any) -> tuple[Prompts, Any, Any]:
+    """As `own_tokens`, for the labels that follow the prefix of an encoder-decoder."""
+    if labels is None:
+        raise InputError("with an encoder, score needs labels=, the tokens of the answers")
+    labels = as_tokens("labels", labels)
+    if len(labels) != len(prefix.ids):
+        raise InputError(f"labels are {describe(labels)}, but there are {len(prefix.ids)} sources")
+    counts = (labels != IGNORED) & (True if mask is None else valid_ids(labels, mask))
+    xp = namespace(prefix.ids, prefix.valid, labels, counts)
+    is_fed = counts & (counts.cumsum(1) < counts.sum(1, keepdims=True))  # Nothing follows the last.
+    ids = xp.concatenate([prefix.ids, labels[:, :-1].astype(prefix.ids.dtype)], 1)
+    valid = xp.concatenate([prefix.valid, is_fed[:, :-1]], 1)
+    before = [(0, 0), (prefix.ids.shape[1] - 1, 0)]
+    return prefix._replace(ids=ids, valid=valid), xp.pad(labels, before), xp.pad(counts, before)
+
+
+@compiled(static_argnames="plan")
+@promotion()
+def log_probabilities(
+    network: Network,
+    ids: Array,
+    valid: Any,
+    others: Arrays,
+    wanted: Array,
+    counts: Array,
+    *,
+    plan: Plan,
+) -> tuple[Array, Verdict]:
+    """Where it `counts`, that of the `wanted` token after the valid ids up to that place."""
+    ledger, chunk = Ledger(), compacted(network.wiring, ids, valid, others)
+    cache = empty_cache(network, len(ids), plan.capacities[-1])
+    (logits, _), _, entries = Feeder(network, plan, ledger).feed(cache, chunk)
+    if logits.shape[1] < chunk.room:  # The model gives only its last token's logits.
+        stepwise = network.rewired(stepwise=frozenset([True, False]))
+        (logits, _), _, entries = Feeder(stepwise, plan, ledger).feed(cache, chunk)
+    logits, words = logits.astype(jnp.promote_types(logits.dtype, jnp.float32)), logits.shape[-1]
+
+    def of_row(logits: Array, places: Array, wanted: Array, counts: Array) -> Array:
+        is_known = ~counts | ((wanted >= 0) & (wanted < words))
+        message = f"the token {{}} is not in the vocabulary of {words}"
+        require(is_known, message, wanted[is_known.argmin()], error=InputError)
+        chosen = logits[places, wanted.clip(0, words - 1)]
+        scores = jnp.where(counts, chosen - jax.nn.logsumexp(logits, -1)[places], 0)
+        require_numbers(scores)
+        return scores
+
+    seen = np.ones(ids.shape, bool) if valid is None else valid
+    places = (jnp.cumsum(seen, 1) - 1).clip(0)
+    scores, later = jax.vmap(ledger.watched(of_row))(logits, places, wanted, counts)
+    entries = earlier(entries, later)
+    return spoilt_rows(scores, has_failed(entries)), ledger.verdict(entries)

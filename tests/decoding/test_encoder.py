@@ -1,0 +1,141 @@
+import json
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+
+from benchmarks.compiling import compilations
+from onnx2jax import Decoder, Onnx2JaxError, Padded, convert
+from tests.helpers import language_models
+from tests.helpers.language_models import VOCABULARY, generate_in_onnxruntime
+from tests.helpers.onnx_models import assert_close, normal, parse, run_onnxruntime
+
+START, SOURCES = 7, [[3, 1, 4, 1, 5], [9, 2]]
+IDS, MASK = np.array([SOURCES[0], [99, *SOURCES[1], 99, 99]]), np.array([[1] * 5, [0, 1, 1, 0, 0]])
+ANSWERS = [[4, 8, 15], [16]]
+LABELS = np.array([ANSWERS[0], [16, -100, -100]])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Neither model reads a mask, and each mixes all of the source's positions."""
+    root, decoder = tmp_path_factory.mktemp("translator"), language_models.merged()
+    words = next(x for x in decoder.graph.initializer if x.name == "words")
+    text = """g (int64[batch, length] input_ids, int64[batch, length] attention_mask)
+        => (float[batch, length, 16] last_hidden_state) <int64[1] one = {1}> {
+        x = Gather(table, input_ids)  mean = ReduceMean(x, one)  y = Add(x, mean)
+        last_hidden_state = MatMul(y, mixing) }"""
+    weights = {"table": onnx.numpy_helper.to_array(words), "mixing": np.tri(16, dtype="f") / 4}
+    onnx.save(parse(text, **weights), root / "encoder_model.onnx")
+    onnx.save(decoder, root / "decoder_model_merged.onnx")
+    config = {"decoder_start_token_id": START, "n_positions": 24, "eos_token_id": VOCABULARY}
+    (root / "config.json").write_text(json.dumps(config))
+    return root
+
+
+def in_onnxruntime(folder, source, prefix, count):
+    feeds = {"input_ids": np.int64([source]), "attention_mask": np.ones((1, len(source)), int)}
+    (encoded,) = run_onnxruntime(onnx.load(folder / "encoder_model.onnx"), feeds)
+    decoder = onnx.load(folder / "decoder_model_merged.onnx")
+    return generate_in_onnxruntime(decoder, prefix, count, encoder_hidden_states=encoded)
+
+
+def scores_in_onnxruntime(folder):
+    want = np.zeros(LABELS.shape, "f")
+    for row, source, answer in zip(want, SOURCES, ANSWERS, strict=True):
+        logits = in_onnxruntime(folder, source, [START, *answer[:-1]], 1)[1]
+        row[: len(answer)] = jax.nn.log_softmax(logits)[np.arange(len(answer)), answer]
+    return want
+
+
+def test_sources_of_any_length_share_programs_and_their_padding_has_no_effect(folder):
+    lm = Decoder.load(folder)
+    want = [in_onnxruntime(folder, source, [START], 6)[0] for source in SOURCES]
+    assert lm.generate(IDS, 6, attention_mask=MASK).tolist() == want
+    longer = [[*range(length // 2 + 1)] * 2 for length in range(1, 31, 7)]
+    with compilations() as seen:
+        got = [lm.generate([source] * 2, 4).tolist()[0] for source in longer]
+        prefixed = lm.generate(IDS, 3, attention_mask=MASK, decoder_input_ids=[[2, 3], [START, 2]])
+    assert seen == []
+    assert got == [in_onnxruntime(folder, source, [START], 4)[0] for source in longer]
+    prefixes = zip(SOURCES, ([START, 2, 3], [START, 2]), strict=True)
+    assert prefixed.tolist() == [in_onnxruntime(folder, *pair, 3)[0] for pair in prefixes]
+    with pytest.raises(Onnx2JaxError, match="99"):
+        lm.generate(IDS, 6)
+
+
+@pytest.mark.long
+def test_steps_beams_and_jit_with_an_encoder(folder):
+    lm = Decoder.load(folder)
+    tokens, logits = zip(*(in_onnxruntime(folder, x, [START], 4) for x in SOURCES), strict=True)
+    encoded = lm.encode(IDS, MASK)
+    cache = lm(lm.cache(2, **encoded), [[START]] * 2, **encoded)[1]
+    assert_close(lm(cache, np.array(tokens)[:, :1], **encoded)[0], np.array(logits)[:, 1:2], 1e-4)
+
+    alone = [lm.generate([source], 5, beams=3)[0].tolist() for source in SOURCES]
+    traced = jax.jit(lambda lm, ids, mask: lm.generate(ids, 5, attention_mask=mask, beams=3))
+    assert traced(lm, IDS, MASK).tolist() == alone
+    assert traced(lm, IDS, MASK | 1).tolist() == [alone[0], [np.iinfo(np.int32).min] * 5]
+
+
+def test_scores_of_labels(folder):
+    lm, want = Decoder.load(folder), scores_in_onnxruntime(folder)
+    assert_close(lm.score(IDS, attention_mask=MASK, labels=LABELS), want, 1e-4)
+    masked = {"labels": LABELS.clip(0), "decoder_attention_mask": LABELS > 0}
+    assert_close(lm.score(IDS, attention_mask=MASK, **masked), want, 1e-4)
+    later = lm.score(IDS[:1], decoder_input_ids=LABELS[:1, :1], labels=LABELS[:1, 1:])
+    assert_close(later, want[:1, 1:], 1e-4)
+    with pytest.raises(Onnx2JaxError, match="needs labels="):
+        lm.score(IDS[:1])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_a_tied_pair_is_tuned_and_saved_as_one_model(folder, tmp_path, is_adapted):
+    model, apart = Decoder.load(folder, tie=True).model, Decoder.load(folder).model
+    assert apart.params.keys() - model.params.keys() == {"encoder/table"}
+    assert len(jax.tree.leaves(apart)) - len(jax.tree.leaves(model)) == 1
+
+    def scores(params, model):
+        return Decoder(model.with_params(params)).score(IDS, attention_mask=MASK, labels=LABELS)
+
+    gradient = jax.jit(jax.grad(lambda *args: scores(*args).sum()))
+    if is_adapted:
+        model = model.with_lora(model.find("*mixing").weights, 2)
+        assert list(model.params) == ["encoder/mixing.lora_A", "encoder/mixing.lora_B"]
+    else:
+        parts = gradient(apart.params, apart)
+        both = parts["words"] + parts["encoder/table"]
+        assert_close(gradient(model.params, model)["words"], both, 1e-4)
+    params = jax.tree.map(lambda x, dx: x + dx / 999, model.params, gradient(model.params, model))
+    model.with_params(params).save(tmp_path / "tuned")
+    want = scores_in_onnxruntime(tmp_path / "tuned")
+    assert_close(scores(params, model), want, 1e-3)
+    assert not jnp.allclose(want, scores_in_onnxruntime(folder), atol=1e-2)
+    assert "encoder/table" not in Decoder.load(tmp_path / "tuned", tie=True).model.params
+
+
+def test_states_of_your_own_encoder_may_be_bounded_or_padded():
+    proto, states = language_models.merged(), normal(1, 24, 16)
+    lm = Decoder(convert(proto, max_dims={"frames": 64}), 8)
+    lm.generate([[1]], 4, encoder_hidden_states=states[:, :18])
+    want = generate_in_onnxruntime(proto, [1], 4, encoder_hidden_states=states[:, :19])[0]
+    states[:, 19:] = np.nan
+    with compilations() as seen:
+        for given in (states[:, :19], Padded(states, {1: 19})):
+            assert lm.generate([[1]], 4, encoder_hidden_states=given).tolist() == [want]
+    assert seen == []
+    with pytest.raises(Onnx2JaxError, match="max_dims"):
+        lm.generate([[1]], 4, encoder_hidden_states=normal(1, 65, 16))
+
+
+def test_options_that_name_weights_reach_their_own_model(folder):
+    model = Decoder.load(folder, trainable=["head", "encoder/mixing"]).model
+    assert list(model.params) == ["head", "encoder/mixing"]
+    chosen = Decoder.load(folder, trainable=lambda name: name.startswith("encoder/")).model
+    assert list(chosen.params) == ["encoder/table", "encoder/mixing"]
+    with pytest.raises(Onnx2JaxError, match="cannot be pickled"):
+        pickle.dumps(model)
