@@ -122,13 +122,13 @@ def _with_sizes(network: Network, given: Mapping[str, Any]) -> tuple[Network, Ar
     others = {**given, **{name: x.array for name, x in padded.items()}}
     if not padded:
         return network, others
-    sizes = [size for x in padded.values() for size in x.sizes.values()]
+    sizes = [
+        n if is_traced(n) else np.asarray(n) for x in padded.values() for n in x.sizes.values()
+    ]
     for size in sizes:
-        is_same = all(len(x.sizes) == 1 for x in padded.values()) and (
-            size is sizes[0] or size == sizes[0]
-        )
+        is_same = all(len(x.sizes) == 1 for x in padded.values()) and size == sizes[0]
         check(is_same, "a Decoder's Padded inputs must each have one size, and all the same")
-    others[SOURCE_LENGTH] = namespace(sizes[0]).reshape(sizes[0], -1).astype(np.int32)
+    others[SOURCE_LENGTH] = sizes[0].reshape(-1).astype(np.int32)
     return network.rewired(padded=tuple((n, *x.sizes) for n, x in padded.items())), others
 
 
