@@ -112,7 +112,8 @@ class Search(NamedTuple):
         firsts = width * jnp.arange(batch, dtype=jnp.int32)
 
         def best_of(totals: Array) -> tuple[Array, Array, Array]:
-            values, places = lax.top_k(totals.reshape(batch, -1), width)
+            # XLA would sort the whole row if it could see that only a part of the result is used.
+            values, places = lax.optimization_barrier(lax.top_k(totals.reshape(batch, -1), width))
             return values, firsts[:, None] + places // words, places % words
 
         # Of the best continuations, those that end compete with the texts that ended earlier.

@@ -106,8 +106,13 @@ def _inlined(*leaves: Array, call: Call) -> list[Array]:
 
 
 def _batch(leaves: Sequence[Array], axes: Sequence[Any], *, call: Call) -> list[Array]:
-    """A batch for shared packed weights is more rows, and their number decides the form."""
-    if call.kernel.is_packed and all(axis is None for axis in axes[1:]):
+    """For a product with shared weights, a batch is more rows, whose number decides the form."""
+    static = dict(call.static)
+    (left, right), batched = static.get("dimension_numbers", (((), ()), None))
+    if (call.kernel.is_packed or batched == ((), ())) and all(axis is None for axis in axes[1:]):
+        if batched:
+            static["dimension_numbers"] = (tuple(axis + 1 for axis in left), right), batched
+        call = call._replace(static=tuple(static.items()))
         return kernel_p.bind(jnp.moveaxis(leaves[0], axes[0], 0), *leaves[1:], call=call)
     return jax.vmap(partial(_inlined, call=call), tuple(axes))(*leaves)
 
