@@ -28,7 +28,7 @@ def restore(
     version: int = 2,  # Versions 1 and 2 hold no number.
 ) -> Model:
     """Unpickles a model. `loose` are the weights that the source has no place for."""
-    migrations.check_version(version)
+    options = migrations.updated_options(options, version)
     return assemble(Source(format, data, tensors), Options(**options), loose)
 
 

@@ -36,7 +36,7 @@ OPTIONAL = {
     "google_crc32c": ["frontends.tf.checkpoints.checksum"],
     "farmhash": ["frontends.tf.ops.strings"],
     "siphashc": ["frontends.tf.ops.strings"],
-    "flatbuffers": ["frontends.tflite.editor"],
+    "flatbuffers": ["frontends.tflite.editor", "frontends.tflite.reshaping"],
     "h5py": ["frontends.tf.keras_files"],
     "keras": ["frontends.tf.keras_files"],
     "huggingface_hub": ["frontends.hub"],

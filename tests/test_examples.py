@@ -125,6 +125,13 @@ def test_lora(run):
 
 
 @pytest.mark.download
+def test_transfer_learning(run):
+    output = run("transfer_learning.py")
+    assert numbers(output, "accuracy in onnxruntime")[0] > 0.9
+    assert numbers(output, "largest difference from JAX")[0] < 1e-3
+
+
+@pytest.mark.download
 def test_finetune_minilm(run):
     output = run("finetune_minilm.py")
     losses = numbers(output, "loss")

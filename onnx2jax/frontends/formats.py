@@ -45,7 +45,7 @@ _OTHER_FILES = [
 
 
 def read(source: Any, training: bool = False) -> Source:
-    frontends = (KERAS_IN_TRAINING,) if training else FRONTENDS
+    frontends = (ONNX, KERAS_IN_TRAINING) if training else FRONTENDS
     if isinstance(source, Source):
         return source
     if isinstance(source, bytes | bytearray | memoryview):
@@ -104,9 +104,13 @@ def _read_file(path: Path, frontends: Sequence[Frontend]) -> Source:
 
 
 def _read_bytes(content: memoryview, path: Path | None, frontends: Sequence[Frontend]) -> Source:
+    refusal = None
     for frontend in frontends:
-        if loaded := frontend.read_bytes(content, path):
-            return loaded
+        try:
+            if loaded := frontend.read_bytes(content, path):
+                return loaded
+        except InputError as error:  # Another frontend may still read it as text.
+            refusal = error
     data = bytes_of(content)
     cause = (
         f"these {len(data):,} bytes are no ONNX model, TensorFlow graph or TFLite file, in binary "
@@ -122,7 +126,7 @@ def _read_bytes(content: memoryview, path: Path | None, frontends: Sequence[Fron
         except SyntaxError as error:  # Another frontend may still read the text.
             cause = str(error)
     _refuse_other_files(data[:_HEAD_BYTES])
-    raise ModelError(cause)
+    raise refusal or ModelError(cause)
 
 
 def decoded(data: bytes) -> str:

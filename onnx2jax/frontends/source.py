@@ -9,7 +9,13 @@ import numpy as np
 
 from onnx2jax.errors import InputError
 from onnx2jax.graph.dense_sites import Addition, Repetition
-from onnx2jax.graph.graph import Graph
+from onnx2jax.graph.dtypes import is_float
+from onnx2jax.graph.graph import Graph, Shape
+
+Arrays = Mapping[str, np.ndarray]
+
+Redeclare = Callable[[str | None, Shape], Shape]
+"""From a tensor's name, or `None` outside the main graph, and its declared shape to a new shape."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +52,27 @@ class Frontend:
     ) = None
     # Gives one source for a language model's first and later decoders.
     merged: Callable[[Source, Source], Source] | None = None
+    # These three give a changed source, and first take a source and `signature=`.
+    # Then the user's `rules=`, and arrays of any shape by the names of the graph's weights.
+    with_weights: Callable[[Source, str | None, Any, Arrays], Source] | None = None
+    with_shapes: Callable[[Source, str | None, Redeclare], Source] | None = None
+    # Then the user's `rules=`, the part of the graph that is to stay, and the fixed inputs.
+    cut: Callable[[Source, str | None, Any, Graph, Arrays], Source] | None = None
+    # Gives the graph as it runs in training.
+    in_training: Callable[[Graph], Graph] | None = None
 
 
 def bytes_of(content: memoryview) -> bytes:
     """The bytes that `Frontend.read_bytes` gets a view of, without a copy."""
     return cast(bytes, content.obj)
+
+
+def refuse_floats_for_codes(name: str, new: np.ndarray, old: np.ndarray) -> None:
+    if is_float(new) and not is_float(old):
+        raise InputError(
+            f"weights['{name}'] holds floats, but the file stores {old.dtype}. Give integers, with "
+            f"their scales if they are quantised, or convert the model's float version"
+        )
 
 
 def refuse_signature(signature: str | None) -> None:

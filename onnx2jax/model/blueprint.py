@@ -106,7 +106,7 @@ class Blueprint:
                 graph=lora.adapted(self.graph, self.weights, adapters),
                 params=lora.types_of(adapters, self.weights),
                 buffers=self.weights,
-                history=History(self.history.merged),
+                history=replace(self.history, moved=set()),
                 base=self,
                 adapters=adapters,
             )

@@ -23,6 +23,7 @@ from onnx2jax.model import migrations
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.edited_graph import edited_graph
 from onnx2jax.model.model import Model, parts_of
+from onnx2jax.model.new_weights import with_new_weights
 from onnx2jax.model.options import Options, Trainable
 from onnx2jax.model.placement import Shardings, placed
 from onnx2jax.model.preparer import is_large
@@ -54,6 +55,7 @@ def convert(
     shardings: Shardings | None = None,
     training: bool = False,
     tie: bool = False,
+    weights: Mapping[str, Any] | None = None,
     **unknown: Any,
 ) -> Model:
     """Turns an ONNX, TensorFlow or TFLite model into a JAX function.
@@ -71,7 +73,7 @@ def convert(
         max_sizes: Pads the named tensors, whose size depends on data, to fit inside `jax.jit`.
         rules: Your own lowerings, as `{(domain, op): function(*inputs, **attributes)}`.
         dtype: The float type for matrix products and convolutions, such as bfloat16. With
-            float64, the whole model has that type.
+            float64, the whole model has that type. With float32, so have 16-bit `params`.
         signature: Which signature of a SavedModel to convert.
         optimise: False gives the plain lowering, with no rewrite and no special kernel.
         max_dims: The largest size of a dimension, by its name or as `(input, axis)`. A few compiled
@@ -79,16 +81,19 @@ def convert(
         remat: Gradients keep only what passes between blocks, and compute the rest again.
         shardings: Where each weight goes: a function of its name and shape, or a dict from
             patterns of names. Each gives a `jax.sharding.Sharding`.
-        training: Calls a Keras model as in training. Dropout then draws from `rng=`, and `step`
-            updates the batch statistics.
+        training: Calls an ONNX or Keras model as in training. Dropout then draws from `rng=`, batch
+            norms use the batch's statistics, and `step` advances their running ones.
         tie: Equal or transposed copies of a matrix are one param: the first.
+        weights: Arrays that replace stored weights, in any shape that the graph accepts.
     """
     if unknown:
         raise InputError(f"convert has no option {', '.join(unknown)}; see help(onnx2jax.convert)")
     given = locals()
-    options = Options(**{field.name: given[field.name] for field in dataclasses.fields(Options)})
+    options = Options(**{name: given[name] for name in vars(Options()) if name in given})
     with formats.naming(source), StatusLine("converting").start():
-        model = assemble(formats.read(source, training), options, shardings=shardings)
+        model = assemble(
+            *with_new_weights(formats.read(source, training), options, weights), shardings=shardings
+        )
     if is_large(parts_of(model)[1]):
         return_freed_memory()
     return model
@@ -113,7 +118,7 @@ def assemble(
     source = _without_leaves(source, graph, types, ties)
     constants = {name: np.array(x) for name, x in options.constants.items()}
     options = dataclasses.replace(options, trainable=list(params), constants=constants, tie=ties)
-    history = migrations.history_of(graph, roles, source.format)
+    history = migrations.history_of(graph, roles, types, source.format)
     stacks = {key: narrow(x) for key, x in history.stacked(graph.weights, np).items()}
     learnt = frozenset(name for name in types if roles[name] in ("param", "fixed"))
 
@@ -141,6 +146,7 @@ def assemble(
         precision.check_factors(blueprint.graph, stored, np.dtype(np.float16))
     blueprint.advice.forget()
     blueprint.history.moved.update(history.moved)
+    blueprint.history.added.update(history.added)
     return Model(blueprint, leaves, stacks)
 
 

@@ -1,10 +1,12 @@
 """Builds a source's graph, and applies the options of `convert` to it in order."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from onnx2jax.errors import InputError, warn
 from onnx2jax.frontends.formats import frontend_of
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph import analysis
@@ -14,7 +16,10 @@ from onnx2jax.graph.roles.weights import Role
 from onnx2jax.graph.ties import Ties, find_copies, tied
 from onnx2jax.model import graph_options
 from onnx2jax.model.options import Options
+from onnx2jax.numerics.preparation import HALVES
 from onnx2jax.passes.assertions import without_assertions
+from onnx2jax.passes.master_weights import with_master_weights
+from onnx2jax.passes.running_statistics import with_running_statistics
 
 
 class Edited(NamedTuple):
@@ -27,9 +32,12 @@ def edited_graph(
     source: Source, options: Options, loose: Mapping[str, np.ndarray] | None = None
 ) -> Edited:
     """The part of the source's graph that the options ask for, and what its weights are."""
-    is_cut = options.outputs is not None or options.inputs is not None
-    whole = frontend_of(source).build(source, options.signature, options.rules, is_cut)
+    frontend = frontend_of(source)
+    whole = frontend.build(source, options.signature, options.rules, options.is_cut)
     graph = graph_options.with_rules(whole, options.rules)
+    graph = frontend.in_training(graph) if options.training and frontend.in_training else graph
+    specs = {n: replace(graph.spec(n), shape=x) for n, x in (options.shapes or {}).items()}
+    graph = graph.replace(specs={**graph.specs, **specs})
     graph = graph_options.cut(graph, options.inputs, options.outputs, options.constants)
     graph = graph_options.with_input_shapes(graph, options.input_shapes)
     graph = graph_options.with_max_dims(graph, options.max_dims)
@@ -48,7 +56,17 @@ def edited_graph(
     constants = {name: x for name, x in graph.weights.items() if roles[name] == "constant"}
     graph = graph_options.without_dead_branches(graph, constants).replace(weights=graph.weights)
     graph_options.check_complete(graph, whole.inputs)
+    graph = with_running_statistics(graph, _refuse if options.training else warn)
+    if options.dtype == "float32" and not options.half_params:
+        moving = {*(graph.updates if options.training else ())}
+        moving.update(name for name in graph.weights if roles[name] == "param")
+        stored = {n: x.dtype for n, x in whole.weights.items() if n in moving and x.dtype in HALVES}
+        graph = with_master_weights(graph, stored)
     return Edited(graph, roles, ties)
+
+
+def _refuse(cause: str) -> None:
+    raise InputError(cause)
 
 
 def _ties(graph: Graph, whole: Graph, roles: Mapping[str, Role]) -> Ties:

@@ -34,6 +34,8 @@ def call(
     graph, extents = program.graph, None
     if rng is not None:
         arguments.check_key(rng)
+    if jax.enable_x64.value and program.setup.dtype is None:
+        program.advice.note_doubles(graph, feeds)
     with collected() as found:
         values, known = arguments.as_values(graph, program.by_value, feeds)
         if graph.max_dims:

@@ -195,8 +195,9 @@ def additions(
             own = {node for site in found.values() for node in (*site.chain, site.node)}
             for node in users_of(whole, [adapter.weight])[adapter.weight]:
                 if node not in own:
-                    change = np.asarray(_change(a, b, adapter, w.shape), w.dtype)
-                    yield Repetition(node, adapter.weight, change)
+                    change = np.asarray(_change(a, b, adapter, w.shape))
+                    stored = whole.weights[adapter.weight].dtype
+                    yield Repetition(node, adapter.weight, change.astype(stored))
         for site in found.values():
             down, up = _factors(a, b, site.transposed != adapter.transposed)
             yield Addition(site, down, up * (adapter.scale * site.dense.scale))

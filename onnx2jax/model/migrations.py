@@ -2,11 +2,14 @@
 
 Version 1 trained rotary frequencies and fillings. Versions 1 and 2 trained the statistics of most
 spelled-out batch norms, took any very negative weight for a mask, and had one weight for a fill
-that TFLite's converter had merged. Their pickles need no change, since each lists its own params.
+that TFLite's converter had merged. The coefficients of classical models were no weights, and
+`dtype="float32"` left 16-bit params as they were. A pickle lists its own params, and keeps them.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -23,12 +26,14 @@ VERSION = 3
 """The format that this release stores."""
 
 
-def check_version(version: int) -> None:
+def updated_options(options: Mapping[str, Any], version: int) -> Mapping[str, Any]:
+    """The options of a pickle, as they give the same model today."""
     if version > VERSION:
         raise ModelError(
             f"the model was pickled in format version {version}, but this release of onnx2jax "
             f"reads up to {VERSION}; upgrade it"
         )
+    return {"half_params": version < 3, **options}
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,8 @@ class History:
 
     Orbax refuses a target that has more leaves than the checkpoint, but takes any shape for a NumPy
     leaf. So the weights that were one are still one leaf of a model, stacked along a last axis, and
-    in a newly converted model that leaf is a NumPy array.
+    in a newly converted model that leaf is a NumPy array. Likewise the weights that are new follow
+    an old one in its leaf, all flat.
     """
 
     # The weights that were one weight, by its name.
@@ -45,6 +51,13 @@ class History:
     # The params that may have been buffers, and the reverse. The weights' values decided that, so
     # each conversion that shares a blueprint adds its own.
     moved: set[str] = field(default_factory=set)
+    # The old weight whose leaf holds the new ones too, and their values in the source.
+    host: str | None = None
+    added: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def shares_leaves(self) -> bool:
+        return bool(self.merged or self.added)
 
     def updated(
         self, given: Mapping[str, Any], wanted: Types, types: Types
@@ -59,10 +72,14 @@ class History:
 
     def leaf_keys(self, weights: Types) -> tuple[str, ...]:
         shared = {name: old for old, names in self.merged.items() for name in names}
-        return tuple(dict.fromkeys(shared.get(name, name) for name in weights))
+        return tuple(dict.fromkeys(shared.get(n, n) for n in weights if n not in self.added))
 
     def stacked(self, weights: Mapping[str, Any], xp: Any) -> dict[str, Any]:
         """The leaves that hold several weights, made by `numpy` or `jax.numpy`."""
+        if self.host:
+            return {
+                self.host: xp.concatenate([weights[n].ravel() for n in (self.host, *self.added)])
+            }
         return {
             old: xp.stack([weights[n] for n in names], -1) for old, names in self.merged.items()
         }
@@ -71,6 +88,11 @@ class History:
         self, leaves: Mapping[str, Any], types: Types
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The weights by name, and the stacked leaves, which an old checkpoint has yet to get."""
+        if self.host:
+            leaf, shapes = leaves[self.host], {n: types[n].shape for n in (self.host, *self.added)}
+            if isinstance(leaf, np.ndarray) and leaf.shape == shapes[self.host]:
+                leaf = np.concatenate([leaf.ravel(), *self.added.values()], dtype=leaf.dtype)
+            return {**leaves, **_pieces(leaf, shapes)}, {self.host: leaf}
         weights = {name: x for name, x in leaves.items() if name not in self.merged}
         stacks = {}
         for old, names in self.merged.items():
@@ -82,13 +104,17 @@ class History:
         return weights, stacks
 
 
-def history_of(graph: Graph, roles: Mapping[str, Role], format: str) -> History:
+def history_of(graph: Graph, roles: Mapping[str, Role], types: Types, format: str) -> History:
     groups: dict[str, list[str]] = {}
     for name, old in sorted(graph.merged.items()):
         if roles.get(name, "constant") != "constant":
             groups.setdefault(old, []).append(name)
     merged = {old: tuple(names) for old, names in sorted(groups.items()) if names != [old]}
-    return History(merged, _moved_weights(graph, roles, format))
+    new = sorted(name for name in types if format == "onnx" and graph.trainable.get(name))
+    moved = _moved_weights(graph, roles, format) | {*new}
+    alike = [n for n in types if new and n not in new and types[n].dtype == types[new[0]].dtype]
+    host = min(alike, key=lambda name: (types[name].size, name), default=None)
+    return History(merged, moved, host, {name: graph.weights[name] for name in new if host})
 
 
 def _moved_weights(graph: Graph, roles: Mapping[str, Role], format: str) -> set[str]:
@@ -111,6 +137,19 @@ def _moved_weights(graph: Graph, roles: Mapping[str, Role], format: str) -> set[
         if roles[name] == "buffer" and is_float(x) and x.itemsize > 1
         if name not in stated and "buffer" not in used_as[name]
     }
+
+
+def _pieces(leaf: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    """The weights in a flat leaf. A leaf of another kind or shape stands for each of them."""
+    ends = list(accumulate(map(math.prod, shapes.values())))
+    is_array = isinstance(leaf, np.ndarray | jax.Array | jax.ShapeDtypeStruct)
+    if not is_array or leaf.shape[-1:] != (ends[-1],):
+        return dict.fromkeys(shapes, leaf)
+    full = {name: (*leaf.shape[:-1], *shape) for name, shape in shapes.items()}
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return {name: jax.ShapeDtypeStruct(shape, leaf.dtype) for name, shape in full.items()}
+    parts = jnp.split(jnp.asarray(leaf), ends[:-1], -1)
+    return {name: x.reshape(full[name]) for name, x in zip(full, parts, strict=True)}
 
 
 def _parts(leaf: Any, shape: tuple[int, ...]) -> Sequence[Any]:

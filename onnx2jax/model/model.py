@@ -166,9 +166,13 @@ class Model:
         adapters = lora.initial(new, blueprint.params, rng)
         return Model(blueprint, self._weights | adapters, self._stacks)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the source back with the current weights, and all else as it was."""
-        storage.save(self._blueprint, self._weights, Path(path))
+    def save(self, path: str | os.PathLike[str], *, cut: bool = False) -> None:
+        """Writes the source back with the current weights, and all else as it was.
+
+        With `cut`, the file has only the graph between `inputs=` and `outputs=`, with `constants=`
+        and `input_shapes=` applied.
+        """
+        storage.save(self._blueprint, self._weights, Path(path), cut)
 
     def _with(self, role: str, given: Mapping[str, Any], wanted: Types) -> Model:
         if not isinstance(given, Mapping):
@@ -202,7 +206,7 @@ class Model:
 
     def tree_flatten(self) -> tuple[list[Any], Blueprint]:
         blueprint, leaves = self._blueprint, all_at_hand(self._weights)
-        if blueprint.history.merged:
+        if blueprint.history.shares_leaves:
             if (stacks := self._stacks) is None:
                 stacks = blueprint.history.stacked(leaves, jnp)
                 self._stacks = None if is_traced(stacks) else stacks
@@ -212,7 +216,7 @@ class Model:
     @classmethod
     def tree_unflatten(cls, blueprint: Blueprint, leaves: Sequence[Any]) -> Model:
         by_key = dict(zip(blueprint.leaves, leaves, strict=True))
-        if not blueprint.history.merged:
+        if not blueprint.history.shares_leaves:
             return cls(blueprint, by_key)
         return cls(blueprint, *blueprint.history.unstacked(by_key, blueprint.weights))
 

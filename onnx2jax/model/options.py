@@ -34,7 +34,21 @@ class Options:
     optimise: bool = True
     max_dims: Any = None
     remat: bool = False
+    training: bool = False
     tie: Any = False  # A model keeps the `Ties` that it found, since tuning may make others.
+
+    # The fields below are no keywords.
+
+    # What `weights=` leaves where the source cannot say it: the shapes of the inputs and outputs,
+    # and why the part that was cut away does not fit.
+    shapes: Mapping[str, Any] | None = None
+    misfit: str | None = None
+    # Whether `dtype="float32"` leaves 16-bit params as they are, as in format version 2.
+    half_params: bool = False
+
+    @property
+    def is_cut(self) -> bool:
+        return self.outputs is not None or self.inputs is not None
 
     def __post_init__(self) -> None:
         self.outputs, self.inputs = (

@@ -16,10 +16,19 @@ from onnx2jax.graph.static import describe, is_traced
 from onnx2jax.graph.ties import copies_of, tied
 from onnx2jax.model import lora
 from onnx2jax.model.blueprint import Blueprint
+from onnx2jax.model.cut_source import cut_source
 from onnx2jax.model.released import Released
 
 
-def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
+def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path, cut: bool) -> None:
+    frontend, options = frontend_of(blueprint.source), blueprint.options
+    if options.shapes is not None or (cut and frontend.cut is None):
+        raise ModelError(
+            f"only ONNX and TFLite files can be written {'cut' if cut else 'with new shapes'}, and "
+            f"this source is a {blueprint.source.format}. Nothing was written; pickle the model"
+        )
+    if options.misfit and not cut:
+        raise ModelError(f"only save(path, cut=True) can write this model, since {options.misfit}")
     types = blueprint.weights
     stored = {name: _as_stored(name, x, types[name]) for name, x in on_host(weights).items()}
     adapters = _adapters_as_saved(blueprint, stored)
@@ -29,7 +38,6 @@ def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
     source, homeless = with_weights(blueprint, merged)
     if homeless:
         raise ModelError(f"the source has no place to store the weights {list(homeless)}")
-    frontend = frontend_of(source)
     if beside := [adapter.weight for adapter in adapters if not adapter.is_merged]:
         if frontend.with_additions is None:
             raise ModelError(
@@ -37,13 +45,13 @@ def save(blueprint: Blueprint, weights: Mapping[str, Any], path: Path) -> None:
                 f"are quantised, or too narrow to hold the change. Nothing was written; pickle "
                 f"the model, or store its params"
             )
-        tuned, options = (blueprint.base or blueprint).graph, blueprint.options
+        tuned = (blueprint.base or blueprint).graph
         source = frontend.with_additions(
             source,
             options.rules,
             lambda whole: lora.additions(adapters, stored, tuned, tied(whole, options.tie)),
         )
-    frontend.write(source, path)
+    frontend.write(cut_source(source, options) if cut else source, path)
 
 
 def _adapters_as_saved(blueprint: Blueprint, weights: Mapping[str, Any]) -> list[lora.Adapter]:

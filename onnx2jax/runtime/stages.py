@@ -152,6 +152,11 @@ def _hand_over(
     host_nodes = tuple(node for node, pause in pauses.items() if not pause.reads)
     waiting = set(later) - set(host_nodes)
     first = next(iter(pauses.values()), Pause("a result holds strings or maps"))
+    # Nodes such as ZipMap only dress up the results, whose numbers the caller can have instead.
+    ends = (name for node in host_nodes for name in node.inputs)
+    numbers = [n for n in dict.fromkeys([*graph.outputs, *ends]) if is_traced(env.get(n))]
+    is_dressing = host_nodes and all(rule_of(node).on_host(node) for node in pauses)
+    option = f"outputs={numbers} for the arrays before it" if is_dressing and numbers else None
     progress = Progress(
         waiting=bytes(node in waiting for node in graph.nodes),
         known=as_known(known),
@@ -160,7 +165,7 @@ def _hand_over(
         needed=frozenset(needed),
         host_nodes=host_nodes,
         cause=first.cause,
-        option=first.option,
+        option=option or first.option,
     )
     return progress, [static.to_device(x) for x in computed.values()]
 

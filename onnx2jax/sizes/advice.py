@@ -1,6 +1,7 @@
-"""`Advice`: warns, once for each kind, that a model is compiled for many sizes."""
+"""`Advice`: warns, once for each kind, that a model is compiled for many sizes, or rounds."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 from onnx2jax.errors import warn
 from onnx2jax.graph.graph import Graph
@@ -36,6 +37,18 @@ class Advice:
                 f"this model has been compiled for {MANY_SHAPES} input shapes. Convert it with "
                 f"max_dims={bounds}, or larger bounds, and a few programs will serve all sizes",
             )
+
+    def note_doubles(self, graph: Graph, feeds: Mapping[str, Any]) -> None:
+        """Warns if the model rounds an input that is float64, as x64 lets it be, to float32."""
+        for name, x in feeds.items():
+            is_double = getattr(x, "dtype", None) == "float64" and not getattr(x, "weak_type", 0)
+            if is_double and graph.spec(name).dtype == "float32":
+                self._warn(
+                    "doubles",
+                    f"the input '{name}' is float64, but the model rounds it and computes in "
+                    f'float32, which can stall a solver. Convert it with dtype="float64", or with '
+                    f'dtype="float32" if the rounding is meant',
+                )
 
     def note_refusal(self, cause: str) -> None:
         message = f"a part of this model is compiled for each exact size, because of {cause}"

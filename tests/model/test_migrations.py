@@ -22,7 +22,8 @@ def folder(request):
 
 @pytest.fixture
 def model(folder):
-    model = onnx2jax.convert(next(folder.glob("source*")))
+    dtype = "float32" if folder.name == "in_float32" else None
+    model = onnx2jax.convert(next(folder.glob("source*")), dtype=dtype)
     return model.with_lora(["conv/kernel", "codes"], rank=2) if folder.name == "adapted" else model
 
 
@@ -38,7 +39,7 @@ def assert_result(function, folder, name):
 
 
 def test_both_versions_are_there():
-    assert Counter(path.parent.name for path in FOLDERS) == {"version_1": 2, "version_2": 6}
+    assert Counter(path.parent.name for path in FOLDERS) == {"version_1": 2, "version_2": 8}
 
 
 def test_pickle(folder):
@@ -71,3 +72,22 @@ def test_params(folder, model):
     params = load(folder / "params.npz")
     assert_result(model.with_params(params), folder, "params")
     assert_result(lambda feeds: model.apply(params, feeds), folder, "params")
+
+
+@pytest.mark.parametrize("name", ["classical", "in_float32"])
+def test_the_new_params_of_an_old_checkpoint_are_tuned_and_stored(name, tmp_path):
+    folder = FOLDERS[-1].with_name(name)
+    fresh, feeds = (
+        onnx2jax.convert(folder / "source.onnx", dtype="float32"),
+        load(folder / "feeds.npz"),
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
+        model = checkpointer.restore(folder / "orbax_model", fresh)
+        assert {x.dtype for x in model.params.values()} == {np.dtype(np.float32)}
+        slopes = jax.grad(lambda model: model(feeds).sum())(model)
+        assert_close(slopes.params, jax.grad(lambda p: model.apply(p, feeds).sum())(model.params))
+        tuned = jax.tree.map(lambda x, slope: x - slope / 1000, model, slopes)
+        checkpointer.save(tmp_path / "new", tuned)
+        checkpointer.wait_until_finished()
+        assert_close(checkpointer.restore(tmp_path / "new", fresh).params, tuned.params, 0)
+    assert all((tuned.params[name] != x).any() for name, x in model.params.items())

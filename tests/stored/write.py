@@ -50,6 +50,15 @@ g (float16[n, 3] x) => (float16[n, 2] y) {
     y = Add(product, bias)
 }"""
 
+# Only the dense layer was a weight in version 2.
+CLASSICAL = """<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3]>
+g (float[n, 3] x) => (float[n, 1] y) {
+    [scaler] scaled = ai.onnx.ml.Scaler<offset = [1.0, 2.0, 3.0], scale = [0.5, 2.0, 1.0]>(x)
+    product = MatMul(scaled, kernel)
+    hidden = Add(product, bias)
+    [last] y = ai.onnx.ml.LinearRegressor<coefficients = [2.0, -1.0], intercepts = [0.5]>(hidden)
+}"""
+
 
 def normal(*shape):
     return RNG.normal(size=shape).astype(np.float32)
@@ -88,6 +97,11 @@ def write_half(path):
     return {"x": np.float16(normal(4, 3))}
 
 
+def write_classical(path):
+    save_onnx(path, CLASSICAL, {"kernel": normal(3, 2), "bias": normal(2)})
+    return {"x": normal(4, 3)}
+
+
 def write_tflite(path):
     """Both biases are zero, so the converter stores one."""
     layers = [keras.layers.Conv2D(3, 2, activation="tanh"), keras.layers.Conv2D(3, 2)]
@@ -109,11 +123,11 @@ def write_saved_model(path):
     return {"x": normal(4, 3)}
 
 
-def store(folder, source, write, adapted=()):
+def store(folder, source, write, adapted=(), **options):
     """Every leaf is changed, so that a result shows whether each one was restored."""
     folder.mkdir(parents=True)
     feeds = write(folder / source)
-    model = onnx2jax.convert(folder / source)
+    model = onnx2jax.convert(folder / source, **options)
     model = model.with_lora(adapted, rank=2) if adapted else model
     tuned = jax.tree.map(lambda w: w + abs(normal(*w.shape) / 4).astype(w.dtype), model)
     (folder / "model.pickle").write_bytes(pickle.dumps(tuned))
@@ -136,3 +150,5 @@ if __name__ == "__main__":
     store(root / "float16", "source.onnx", write_half)
     store(root / "spelled_out", "source.onnx", write_spelled_out)
     store(root / "tflite", "source.tflite", write_tflite)
+    store(root / "classical", "source.onnx", write_classical)
+    store(root / "in_float32", "source.onnx", write_half, dtype="float32")

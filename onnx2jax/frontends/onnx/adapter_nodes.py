@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, helper
 
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.onnx.builder import located
+from onnx2jax.frontends.onnx.editor import Editor
 from onnx2jax.frontends.onnx.functions import opsets_of
-from onnx2jax.frontends.onnx.tensors import stored_tensors
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph.dense_sites import Addition, Repetition, Site
 from onnx2jax.graph.graph import Graph
@@ -26,10 +25,8 @@ _LINEAR_IN = {"Conv": 1, "ConvTranspose": 1, "Gather": 0}
 def with_additions(
     source: Source, replaced: Any, find: Callable[[Graph], Iterable[Addition | Repetition]]
 ) -> Source:
-    model = ModelProto.FromString(source.data)
-    graph, places = located(model, source, replaced)
-    stored = stored_tensors(model)  # Kept alive, so that their ids are not reused.
-    arrays = {id(place): source.tensors[str(index)] for index, place in enumerate(stored)}
+    editor = Editor(source, replaced)
+    model, graph, places = editor.model, editor.graph, editor.places
     taken = {name for _, name in places.values()}
     for addition in find(graph):
         if isinstance(addition, Addition):
@@ -50,13 +47,7 @@ def with_additions(
             prefix += "_"
         taken.add(f"{prefix}/base")
         for label, x in values.items():
-            kind = helper.np_dtype_to_tensor_dtype(x.dtype)
-            tensor = TensorProto(
-                name=f"{prefix}/{label}", dims=x.shape, data_type=kind, raw_data=b""
-            )
-            model.graph.initializer.append(tensor)
-            stored.append(model.graph.initializer[-1])
-            arrays[id(stored[-1])] = np.ascontiguousarray(x)
+            editor.add(model.graph, f"{prefix}/{label}", np.ascontiguousarray(x))
         proto, result = places[y]
         index = next(index for index, node in enumerate(proto.node) if result in node.output[:1])
         if isinstance(addition, Addition):
@@ -66,11 +57,9 @@ def with_additions(
         proto.node[index].output[0] = f"{prefix}/base"
         for offset, new in enumerate(added, index + 1):
             proto.node.insert(offset, new)
-    model.ir_version = max(model.ir_version, 4)  # Up to 3, initializers had to be inputs too.
     if "" not in opsets_of(model.opset_import):
         model.opset_import.append(helper.make_opsetid("", LEAST_OPSET))
-    tensors = {str(index): arrays[id(place)] for index, place in enumerate(stored_tensors(model))}
-    return Source(source.format, model.SerializeToString(), tensors)
+    return editor.source()
 
 
 def _repeated(repetition: Repetition, original: NodeProto, prefix: str) -> list[NodeProto]:

@@ -63,9 +63,12 @@ def located(
 
 class _Builder:
     def __init__(self, model: ModelProto, source: Source, replaced: Replaced) -> None:
-        self.model, self.arrays, self.replaced = model, source.tensors, replaced
+        self.model, self.replaced = model, replaced
         self.places = tensors.stored_tensors(model)  # Kept alive, so that no id is reused.
         self.keys = {id(place): str(index) for index, place in enumerate(self.places)}
+        arrays = tensors.arrays_of(self.places, source.tensors)
+        self.arrays = dict(zip(self.keys.values(), arrays, strict=True))
+        self.coefficients: dict[str, bool] = {}
         self.functions = functions.local_functions(model, replaced)
         self.definitions = Counter(_defined_names(model.graph, everywhere=True))
         self.taken: set[str] = set()
@@ -87,12 +90,13 @@ class _Builder:
             weights=self.weights,
             specs=specs | {name: spec_of(name, declared[name]) for name in needed},
             overridable=frozenset(graph.inputs).intersection(self.weights),
+            trainable=self.coefficients,
             origins={name: key for key, name in self.stored_as.items()},
         )
 
     @cached_property
     def inferred_types(self) -> dict[str, TypeProto]:
-        return inferred_types(self.model, [self.arrays.get(key) for key in self.keys.values()])
+        return inferred_types(self.model, list(self.arrays.values()))
 
     def graph(self, proto: GraphProto, outer: Scope, prefix: str = "") -> Graph:
         scope = replace(outer, names=outer.names.new_child(), prefix=prefix, depth=outer.depth + 1)
@@ -195,13 +199,26 @@ class _Builder:
             return self.inline(body, node, defaults | given, scope)
 
         owner = node.name or node.writes[0]
+        inputs = list(node.inputs)
+        for place in tensors.coefficients_of(proto) if rule else ():
+            inputs.append(self.coefficient(f"{owner}.{place.name}", place) if place else "")
+            given.pop(place.name if place else "", None)
         decoded = {
             name: self.attribute(a, at, f"{owner}/{name}/") for name, (a, at) in given.items()
         }
-        inputs = list(node.inputs)
         while inputs and not inputs[-1]:
             inputs.pop()
         return [Node(node.name, op, tuple(inputs), node.outputs, decoded, rule, domain, version)]
+
+    def coefficient(self, name: str, place: AttributeProto) -> str:
+        """Makes an attribute a param, once for all calls of its function, and gives its name."""
+        if (key := self.keys[id(place)]) not in self.stored_as:
+            while name in self.taken or name in self.definitions:
+                name += "#"
+            self.taken.add(name)
+            self.coefficients[name] = True
+            self.weight(name, place)
+        return self.stored_as[key]
 
     def type_of(self, name: str) -> TypeProto:
         declared = (value.type for value in self.model.graph.input if value.name == name)

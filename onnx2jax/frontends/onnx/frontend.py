@@ -1,6 +1,15 @@
 """ONNX models, as the rest of the package sees them."""
 
-from onnx2jax.frontends.onnx import adapter_nodes, builder, merging, reader, writer
+from onnx2jax.frontends.onnx import (
+    adapter_nodes,
+    builder,
+    cutting,
+    merging,
+    reader,
+    reshaping,
+    training,
+    writer,
+)
 from onnx2jax.frontends.source import Frontend
 
 ONNX = Frontend(
@@ -13,4 +22,8 @@ ONNX = Frontend(
     write=writer.write,
     with_additions=adapter_nodes.with_additions,
     merged=merging.merged,
+    with_weights=reshaping.with_weights,
+    with_shapes=reshaping.with_shapes,
+    cut=cutting.cut,
+    in_training=training.in_training,
 )

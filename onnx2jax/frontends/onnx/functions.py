@@ -25,6 +25,14 @@ def subgraphs_of(node: NodeProto) -> Iterator[GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
 
 
+def nodes_in(body: GraphProto | FunctionProto) -> Iterator[NodeProto]:
+    """The nodes of a graph or a function, and those of their subgraphs."""
+    for node in body.node:
+        yield node
+        for graph in subgraphs_of(node):
+            yield from nodes_in(graph)
+
+
 def local_functions(model: ModelProto, replaced: Replaced) -> dict[Key, FunctionProto]:
     """The model's functions. Raises if they are recursive, or expand to too many nodes."""
     found = {(domain_of(f), f.name, f.overload): f for f in model.functions}

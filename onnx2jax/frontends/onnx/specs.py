@@ -3,12 +3,13 @@
 import dataclasses
 
 import onnx
-from onnx import ModelProto, TensorShapeProto, TypeProto
+from onnx import ModelProto, TensorShapeProto, TypeProto, ValueInfoProto, helper
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_shapes
 
-from onnx2jax.frontends.onnx.tensors import dtype_of, stored_tensors
-from onnx2jax.graph.graph import TensorSpec
+from onnx2jax.errors import ModelError
+from onnx2jax.frontends.onnx.tensors import code_of, dtype_of, stored_tensors
+from onnx2jax.graph.graph import Shape, TensorSpec
 
 
 def spec_of(name: str, declared: TypeProto) -> TensorSpec:
@@ -29,6 +30,33 @@ def _dimension(dim: TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     return None if dim.dim_param in ("", "?") else str(dim.dim_param)
+
+
+def declaration(spec: TensorSpec, old: ValueInfoProto | None) -> ValueInfoProto:
+    """What a file declares for a spec. All but the shape is as in an `old` one that has a type."""
+    value = ValueInfoProto(name=spec.name)
+    if old is not None and spec_of(spec.name, old.type) != TensorSpec(spec.name):
+        value.CopyFrom(old)
+    elif spec.dtype is None:
+        raise ModelError(
+            f"the type of '{spec.name}' cannot be inferred. Nothing was written; declare it in "
+            f"the source's value_info"
+        )
+    else:
+        kind = helper.make_tensor_type_proto(code_of(spec.dtype), None)
+        is_list = spec.kind == "sequence"
+        value.type.CopyFrom(helper.make_sequence_type_proto(kind) if is_list else kind)
+    declare_shape(value, spec.shape)
+    return value
+
+
+def declare_shape(value: ValueInfoProto, shape: Shape | None) -> None:
+    """Sets the shape of a tensor, or of those in a sequence or an optional."""
+    declared = value.type
+    while (kind := declared.WhichOneof("value")) in ("optional_type", "sequence_type"):
+        declared = getattr(declared, kind).elem_type
+    if kind == "tensor_type":
+        declared.CopyFrom(helper.make_tensor_type_proto(declared.tensor_type.elem_type, shape))
 
 
 def inferred_types(model: ModelProto, tensors: list) -> dict[str, TypeProto]:

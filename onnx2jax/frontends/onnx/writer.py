@@ -10,11 +10,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, ModelProto, SparseTensorProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnx2jax.frontends.files import creating, replacing
 from onnx2jax.frontends.onnx.reader import PARSE_ERRORS, format_of
-from onnx2jax.frontends.onnx.tensors import Stored, bits_of, decode, stored_tensors
+from onnx2jax.frontends.onnx.tensors import arrays_of, bits_of, encode, holds, stored_tensors
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.wire import spliced
 
@@ -95,33 +95,18 @@ def _assemble(source: Source) -> tuple[ModelProto, _Contents, _Contents]:
     external: _Contents = []
     inline: _Contents = []
     too_large = len(source.data) + sum(x.nbytes for x in source.tensors.values()) > MAX_INLINE_BYTES
-    for index, place in enumerate(stored_tensors(model)):
-        x = source.tensors[str(index)]
-        if not isinstance(place, TensorProto):
-            _store(place, x)
-        elif place.data_location == TensorProto.EXTERNAL:
+    places = stored_tensors(model)
+    for place, x in zip(places, arrays_of(places, source.tensors), strict=True):
+        if isinstance(place, TensorProto) and place.data_location == TensorProto.EXTERNAL:
             external.append((place, x))
-        elif place.HasField("raw_data") and x.nbytes >= _SMALL_BYTES:
-            (external if too_large else inline).append((place, x))
-        else:
-            _store(place, x)
+        elif isinstance(place, TensorProto) and place.HasField("raw_data"):
+            if x.nbytes < _SMALL_BYTES:
+                place.raw_data = bytes(_raw_bytes(x))
+            else:
+                (external if too_large else inline).append((place, x))
+        elif not holds(place, x):  # An unchanged tensor keeps its encoding.
+            encode(place, x)
     return model, external, inline
-
-
-def _store(place: Stored, x: np.ndarray) -> None:
-    if isinstance(place, TensorProto) and place.HasField("raw_data"):
-        place.raw_data = bytes(_raw_bytes(x))
-    elif x.dtype.kind == "T" or decode(place).tobytes() == x.tobytes():
-        pass  # An unchanged tensor keeps its encoding.
-    elif isinstance(place, AttributeProto):
-        place.CopyFrom(onnx.helper.make_attribute(place.name, x.tolist()))
-    elif isinstance(place, SparseTensorProto):
-        indices = np.flatnonzero(x).astype(np.int64)
-        place.values.CopyFrom(numpy_helper.from_array(x.reshape(-1)[indices], place.values.name))
-        place.indices.CopyFrom(numpy_helper.from_array(indices, place.indices.name))
-    else:
-        place.ClearField(onnx.helper.tensor_dtype_to_field(place.data_type))  # type: ignore[arg-type]
-        place.raw_data = bytes(_raw_bytes(x))
 
 
 def _raw_bytes(x: np.ndarray) -> memoryview:

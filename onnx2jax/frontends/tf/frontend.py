@@ -16,5 +16,8 @@ TENSORFLOW = Frontend(
 )
 
 KERAS_IN_TRAINING = dataclasses.replace(
-    TENSORFLOW, read_bytes=reader.read_for_training, read_object=reader.read_for_training
+    TENSORFLOW,
+    read_bytes=reader.read_for_training,
+    read_text=lambda *_: None,
+    read_object=reader.read_for_training,
 )

@@ -56,8 +56,8 @@ def read_for_training(source: Any, path: Path | None = None) -> Source:
     if live.is_keras(network) and (function := live.traced(network, training=True)):
         return _source("function", *function)
     raise InputError(
-        "training=True needs a Keras model or its .keras or .h5 file. Any other source was traced "
-        "already, and stays in the mode that it had then"
+        "training=True needs a Keras model or its .keras or .h5 file, or ONNX. Any other source "
+        "was traced already, and stays in the mode that it had then"
     )
 
 

@@ -1,7 +1,7 @@
 """TFLite files, as the rest of the package sees them."""
 
 from onnx2jax.frontends.source import Frontend
-from onnx2jax.frontends.tflite import builder, reader, writer
+from onnx2jax.frontends.tflite import builder, reader, reshaping, writer
 
 TFLITE = Frontend(
     formats=("tflite",),
@@ -11,4 +11,7 @@ TFLITE = Frontend(
     read_object=lambda _: None,
     build=builder.build,
     write=writer.write,
+    with_weights=reshaping.with_weights,
+    with_shapes=reshaping.with_shapes,
+    cut=reshaping.cut,
 )

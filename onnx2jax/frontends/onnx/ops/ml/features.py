@@ -11,7 +11,7 @@ from jax import Array
 
 from onnx2jax.frontends.onnx.choices import chosen
 from onnx2jax.frontends.onnx.domains import ml
-from onnx2jax.frontends.onnx.ops.ml.models import Floats, as_rows
+from onnx2jax.frontends.onnx.ops.ml.models import Floats, Learnt, as_rows, flat
 from onnx2jax.graph.dtypes import STRING, is_float
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
 from onnx2jax.graph.static import Tensor, is_static, namespace, to_device
@@ -25,16 +25,18 @@ Ints = Sequence[int]
 Strings = Sequence[str]
 
 
-def _per_feature(attribute: str, values: Sequence[Any], x: Array, dtype: Any) -> np.ndarray:
+def _per_feature(attribute: str, values: Any, x: Array, dtype: Any) -> Tensor:
+    values = values.astype(dtype) if isinstance(values, jax.Array) else np.array(values, dtype)
     if len(values) == 1:
-        return np.array(values[0], dtype)
+        return values.reshape(())
     if x.shape[-1:] != (len(values),):
         raise ValueError(f"{attribute} has {len(values)} values, but needs one, or one per feature")
-    return np.array(values, dtype)
+    return values
 
 
 @ml("Scaler")
-def scaler(x: Array, *, offset: Floats = (0,), scale: Floats = (1,)) -> Array:
+def scaler(x: Array, offset: Learnt = None, scale: Learnt = (1,)) -> Array:
+    offset, scale = flat((0,) if offset is None else offset), flat(scale)
     x = x if is_float(x) else x.astype(np.float32)
     shifted = x - _per_feature("offset", offset, x, x.dtype)
     return (shifted * _per_feature("scale", scale, x, x.dtype)).astype(np.float32)

@@ -4,6 +4,7 @@ Classifiers see integer labels only: `host_steps` turns string labels into a nod
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,9 @@ from onnx2jax.graph.static import to_device
 from onnx2jax.numerics.classical import svm
 
 Floats = Sequence[float]
+
+Learnt = Array | Floats | None
+"""One of the attributes in `tensors.COEFFICIENTS`, which usually arrives as a flat weight."""
 
 
 def as_rows(x: Array) -> Array:
@@ -55,45 +59,51 @@ def labelled(index: Array, labels: Sequence[int]) -> Array:
     return to_device(np.array(labels, np.int64))[index.astype(np.int32)]
 
 
-def _matrix(attribute: str, values: Floats, rows: int, columns: int) -> np.ndarray:
+def flat(values: Learnt) -> Array:
+    return jnp.asarray(() if values is None else values, np.float32).ravel()
+
+
+def _matrix(attribute: str, values: Any, rows: int, columns: int) -> Any:
     if len(values) != rows * columns:
         raise ValueError(f"{attribute} has {len(values)} values, but needs {rows} x {columns}")
-    return np.array(values, np.float32).reshape(rows, columns)
+    values = values if isinstance(values, jax.Array) else np.array(values, np.float32)
+    return values.reshape(rows, columns)
 
 
-def _dots(x: Array, rows: np.ndarray) -> Array:
+def _dots(x: Array, rows: Array | np.ndarray) -> Array:
     """`x @ rows.T` with all digits, since kernels and unscaled features make terms that cancel."""
     return jnp.matmul(x, rows.T, precision="highest")
 
 
-def _affine(x: Array, coefficients: Floats, intercepts: Floats, count: int) -> Array:
+def _affine(x: Array, coefficients: Array, intercepts: Array, count: int) -> Array:
     x = as_rows(x).astype(np.float32)
     y = _dots(x, _matrix("coefficients", coefficients, count, x.shape[1]))
-    return y + _matrix("intercepts", intercepts, 1, count) if intercepts else y
+    return y + _matrix("intercepts", intercepts, 1, count) if len(intercepts) else y
 
 
 @ml("LinearRegressor")
 def linear_regressor(
     x: Array,
+    coefficients: Learnt,
+    intercepts: Learnt = None,
     *,
-    coefficients: Floats,
-    intercepts: Floats = (),
     post_transform: str = "NONE",
     targets: int = 1,
 ) -> Array:
-    return transformed(_affine(x, coefficients, intercepts, targets), post_transform)
+    return transformed(_affine(x, flat(coefficients), flat(intercepts), targets), post_transform)
 
 
 @ml("LinearClassifier")
 def linear_classifier(
     x: Array,
+    coefficients: Learnt,
+    intercepts: Learnt = None,
     *,
-    coefficients: Floats,
     classlabels_ints: Sequence[int] = (),
-    intercepts: Floats = (),
     multi_class: int = 0,  # It tells how the model was fitted, and changes nothing here.
     post_transform: str = "NONE",
 ) -> tuple[Array, Array]:
+    coefficients, intercepts = flat(coefficients), flat(intercepts)
     count = len(intercepts) or len(coefficients) // max(as_rows(x).shape[1], 1)
     scores = _affine(x, coefficients, intercepts, count)
     if count == 1 and len(classlabels_ints) == 2:
@@ -121,9 +131,9 @@ def _kernel(x: Array, vectors: Floats, count: int, kernel_type: str, params: Flo
 @ml("SVMRegressor")
 def svm_regressor(
     x: Array,
+    coefficients: Learnt,
+    rho: Learnt,
     *,
-    coefficients: Floats,
-    rho: Floats,
     kernel_params: Floats = (),
     kernel_type: str = "LINEAR",
     n_supports: int = 0,
@@ -133,28 +143,29 @@ def svm_regressor(
 ) -> Array:
     if n_supports:
         x = _kernel(x, support_vectors, n_supports, kernel_type, kernel_params)
-    y = _affine(x, coefficients, rho[:1], 1)
+    y = _affine(x, flat(coefficients), flat(rho)[:1], 1)
     return jnp.where(y > 0, 1, -1).astype(y.dtype) if one_class else transformed(y, post_transform)
 
 
 @ml("SVMClassifier")
 def svm_classifier(
     x: Array,
+    coefficients: Learnt,
+    rho: Learnt,
+    prob_a: Learnt = None,
+    prob_b: Learnt = None,
     *,
-    coefficients: Floats,
-    rho: Floats,
     classlabels_ints: Sequence[int] = (),
     kernel_params: Floats = (),
     kernel_type: str = "LINEAR",
     post_transform: str = "NONE",
-    prob_a: Floats = (),
-    prob_b: Floats = (),
     support_vectors: Floats = (),
     vectors_per_class: Sequence[int] = (),
 ) -> tuple[Array, Array]:
+    coefficients, rho, prob_a, prob_b = map(flat, (coefficients, rho, prob_a, prob_b))
     classes, count = len(classlabels_ints), sum(vectors_per_class)
     if not count:
-        scores = _affine(x, coefficients, [*rho[:1]] * classes, classes)
+        scores = _affine(x, coefficients, jnp.tile(rho[:1], classes), classes)
         return labelled(scores.argmax(1), classlabels_ints), transformed(scores, post_transform)
     if len(vectors_per_class) != classes or classes < 2 or min(vectors_per_class) < 0:
         raise ValueError("vectors_per_class needs a count for each of two or more class labels")
@@ -166,7 +177,7 @@ def svm_classifier(
     kernel = _kernel(x, support_vectors, count, kernel_type, kernel_params)
     weights = _matrix("coefficients", coefficients, classes - 1, count)
     ends = np.cumsum(vectors_per_class)[:-1]
-    by_class = zip(jnp.split(kernel, ends, 1), np.split(weights, ends, 1), strict=True)
+    by_class = zip(jnp.split(kernel, ends, 1), jnp.split(weights, ends, 1), strict=True)
     sums = jnp.stack([_dots(k, w) for k, w in by_class], 1)
     margins = sums[:, first, second - 1] + sums[:, second, first] + offsets
 
@@ -177,7 +188,7 @@ def svm_classifier(
 
     votes = table((margins > 0).astype(np.float32)).sum(1)
     labels = labelled(votes.argmax(0), classlabels_ints)
-    if prob_a:
+    if len(prob_a):
         logits = margins * _matrix("prob_a", prob_a, 1, pairs) + _matrix("prob_b", prob_b, 1, pairs)
         wins = jnp.clip(jax.nn.sigmoid(-logits), 1e-7, 1 - 1e-7)
         return labels, transformed(svm.couple(table(wins)), post_transform)

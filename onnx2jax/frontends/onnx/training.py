@@ -1,0 +1,52 @@
+"""Switches the batch norms and dropouts of an ONNX graph to training."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from onnx2jax.errors import InputError
+from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.ops.random import dropout, dropout_unless_test
+from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.rewriter import rewrite
+from onnx2jax.graph.rule import Rule
+from onnx2jax.graph.static import Tensor
+from onnx2jax.runtime.context import Context
+
+
+def in_training(graph: Graph) -> Graph:
+    """The graph with batch statistics and with dropout. Users' own rules are left alone."""
+    if not any(node.operator in ("BatchNormalization", "Dropout") for node in graph.walk()):
+        raise InputError(
+            "training=True finds no BatchNormalization or Dropout to switch. PyTorch's exporters "
+            "fold them away by default: pass optimize=False to torch.onnx.export, or with "
+            "dynamo=False pass do_constant_folding=False. Or tune the file as it is, without "
+            "training=True"
+        )
+    return rewrite(graph, _switched)
+
+
+def _switched(node: Node) -> list[Node]:
+    def kept(*names: str) -> dict[str, Any]:
+        return {name: x for name, x in node.attributes.items() if name in names}
+
+    if node.rule is None or node.rule.foreign:
+        return [node]
+    if node.operator == "BatchNormalization":
+        attributes = kept("epsilon", "momentum") | {"training_mode": 1}
+        return [replace(node, attributes=attributes, rule=op.find(node.op, 14))]
+    if node.operator == "Dropout":  # A seed would draw the same mask at every step.
+        rule = _DROPOUT if (node.version or 1) >= 10 else _DROPOUT_WITH_FLOAT_MASK
+        return [replace(node, inputs=node.inputs[:2], attributes=kept("ratio"), rule=rule)]
+    return [node]
+
+
+def _dropout(ctx: Context, x: Array, ratio: Tensor = 0.5) -> tuple[Array, Array]:
+    ratio = np.array(ratio, np.float32) if isinstance(ratio, float | int) else ratio
+    return dropout(ctx, x, ratio, np.array(True))
+
+
+_DROPOUT = Rule(_dropout, maybe_static=["ratio"], buffers=["ratio"])
+_DROPOUT_WITH_FLOAT_MASK = Rule(dropout_unless_test)

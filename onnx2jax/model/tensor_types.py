@@ -1,0 +1,117 @@
+"""Finds the shapes and types of a graph's tensors, by tracing as many of its nodes as it can."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from onnx2jax.errors import Onnx2JaxError
+from onnx2jax.graph import analysis, static
+from onnx2jax.graph.dtypes import STRING, is_float
+from onnx2jax.graph.graph import Graph, Node, TensorSpec
+from onnx2jax.jax_support.faults import collected
+from onnx2jax.model import samples
+from onnx2jax.runtime.context import Ambient, Context, Pause, Setup
+from onnx2jax.runtime.interpreter import evaluate, interpret
+
+MAX_SAMPLES = 16
+"""How many sizes of made-up inputs are tried."""
+
+
+class Trace(NamedTuple):
+    """What tracing found. The nodes after one that failed, or needs data, are left out."""
+
+    feeds: Mapping[str, Any]
+    types: Mapping[str, TensorSpec]
+    errors: Mapping[Node, str]
+
+
+def traced(graph: Graph, feeds: Mapping[str, Any]) -> Trace:
+    """The trace for some inputs, each of which is an array or a `jax.ShapeDtypeStruct`."""
+    sizes, values = analysis.shape_arithmetic(graph), {**graph.weights, **feeds}
+
+    def is_known(name: str, x: Any) -> bool:
+        if not isinstance(x, np.ndarray):
+            return x is None or static.is_host_only(x)
+        is_setting = x.size <= (static.SMALL if name in graph.weights else 1) and not is_float(x)
+        return name in sizes or x.dtype == STRING or is_setting
+
+    known = {name: x for name, x in values.items() if is_known(name, x)}
+    setup = Setup(analysis.wanted_tensors(graph, analysis.fixed_tensors(graph, known)))
+    types, errors = {}, {}
+
+    def compute(nodes: Sequence[Node], env: static.Env) -> None:
+        for node in nodes:
+            if not (node.rule and all(name in env for name in node.reads)):
+                continue
+            # A choice hides the errors of a branch that may not run.
+            for branch in node.subgraphs if node.rule.chooses else ():
+                compute(branch.nodes, env)
+            try:
+                evaluate(Context(node, env, setup, interpret, Ambient(jax.random.key(0))))
+            except (Pause, static.Unreadable):
+                if node.subgraphs:
+                    errors[node] = f"{node} gets shapes that its subgraphs do not take or keep"
+            except Onnx2JaxError as error:
+                errors[node] = str(error)
+
+    def run(arrays: dict[str, Any]) -> None:
+        compute(graph.nodes, env := {**known, **arrays})  # type: ignore[arg-type]
+        for name, x in env.items():
+            if isinstance(name, str) and isinstance(x, np.ndarray | jax.Array):
+                types[name] = TensorSpec(name, static.type_of(x), x.shape)
+
+    with jax.enable_x64(True), collected():
+        jax.eval_shape(run, {name: x for name, x in values.items() if name not in known})
+    return Trace(feeds, types, errors)
+
+
+def sampled(graph: Graph) -> Trace:
+    """The trace for made-up inputs, of the first sizes that most nodes accept."""
+    specs = [s for s in map(graph.spec, graph.inputs) if s.dtype is not None and s.kind != "map"]
+    absent = {spec.name: None for spec in specs if spec.optional}
+    traces = []
+    for feeds in itertools.islice(samples.candidates(specs, {}), MAX_SAMPLES):
+        texts = {s.name: np.array(feeds[s.name], STRING) for s in specs if _is_text(s)}
+        traces.append(traced(graph, absent | feeds | texts))
+        if all(node.subgraphs or node not in traces[-1].errors for node in graph.nodes):
+            break
+    return max(traces, key=lambda trace: len(trace.types))
+
+
+def _is_text(spec: TensorSpec) -> bool:
+    return spec.dtype == STRING and spec.kind == "tensor" and not spec.optional
+
+
+def inferred_specs(graph: Graph) -> dict[str, TensorSpec]:
+    """What holds of the tensors for inputs of any size. A size that varies is a name or `None`."""
+    scope, feeds = jax.export.SymbolicScope(), {}
+    symbols: dict[Any, Any] = {}
+
+    def size(dim: Any, place: Any) -> Any:
+        if isinstance(dim, int):
+            return dim
+        (new,) = jax.export.symbolic_shape(f"d{len(symbols)}", scope=scope)
+        return symbols.setdefault(dim or place, new)
+
+    for spec in map(graph.spec, graph.inputs):
+        if spec.kind == "tensor" and spec.dtype not in (None, STRING) and spec.shape is not None:
+            shape = [size(dim, (spec.name, axis)) for axis, dim in enumerate(spec.shape)]
+            feeds[spec.name] = jax.ShapeDtypeStruct(shape, spec.dtype)
+    names = {symbol: dim for dim, symbol in symbols.items() if isinstance(dim, str)}
+    specs = {
+        name: TensorSpec(name, x.dtype, tuple(_dimension(n, names) for n in x.shape or ()))
+        for name, x in traced(graph, feeds).types.items()
+    }
+    if specs.keys() >= {*graph.outputs}:
+        return specs
+    ranks = sampled(graph).types.values()
+    return {
+        x.name: TensorSpec(x.name, x.dtype, (None,) * len(x.shape or ())) for x in ranks
+    } | specs
+
+
+def _dimension(size: Any, names: Mapping[Any, str]) -> int | str | None:
+    return names.get(size) if jax.export.is_symbolic_dim(size) else int(size)
