@@ -111,6 +111,11 @@ def test_speak_and_transcribe(run, tmp_path):
 
 
 @pytest.mark.download
+def test_translate(run):
+    assert run("translate.py").splitlines()[0] == "Das Haus ist wunderbar."
+
+
+@pytest.mark.download
 def test_chat_and_steer(run):
     assert "Paris" in run("chat.py", "What is the capital of France?")
     plain, steered = run("steer.py").splitlines()[-2:]
