@@ -8,7 +8,6 @@ import numpy as np
 
 from onnx2jax.decoding import probes
 from onnx2jax.decoding.inputs import Prompts
-from onnx2jax.decoding.network import Network
 from onnx2jax.decoding.prompts import token_counts
 from onnx2jax.decoding.wiring import Wiring
 from onnx2jax.errors import DynamicShapeError, OperatorError
@@ -37,7 +36,7 @@ class Attempts:
         key = ids.shape, can_count, first.wiring.padded, *shapes
         wiring, is_exact = self._found.get(key, (first.wiring, False))
         while True:
-            network = Network(first.model, wiring)
+            network = dataclasses.replace(first, wiring=wiring)
             counts = np.unique(token_counts(ids, valid).clip(1)).tolist() if is_exact else ()
             try:
                 for result in run(prompts._replace(network=network), tuple(counts)):

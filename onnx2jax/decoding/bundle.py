@@ -11,7 +11,9 @@ import jax
 from jax import Array
 
 from onnx2jax.decoding.folder import Folder, read_folder
-from onnx2jax.errors import InputError
+from onnx2jax.errors import InputError, ModelError
+from onnx2jax.frontends import formats
+from onnx2jax.frontends.source import Source
 from onnx2jax.graph.ties import find_copies
 from onnx2jax.model.convert import convert
 from onnx2jax.model.model import Model, parts_of
@@ -19,7 +21,7 @@ from onnx2jax.model.names import Found
 from onnx2jax.model.options import as_names
 from onnx2jax.model.released import at_hand
 
-PARTS = {"": "decoder", "encoder/": "encoder"}
+PARTS = {"": "decoder", "encoder/": "encoder", "embedding/": "embedding"}
 """The prefix of each model's names, and its field in a `Folder`."""
 
 _NAMING = "outputs", "inputs", "constants", "input_shapes", "weights", "max_sizes", "max_dims"
@@ -29,9 +31,9 @@ _DESCRIPTIONS = "*.json", "*.txt", "*.jinja", "*.model", "*.spm"
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Bundle:
-    """A decoder and its encoder, whose members mean what those of `Model` do.
+    """A decoder with its encoder or embedding model, whose members mean what those of `Model` do.
 
-    The encoder's names begin with `encoder/`. `Decoder.load(...).model` gives one.
+    Those models' names begin with `encoder/` and `embedding/`. `Decoder.load(...).model` gives one.
     """
 
     _models: dict[str, Model]  # By prefix. A tied copy is `None`, so that it is no leaf.
@@ -89,9 +91,9 @@ class Bundle:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the models to a folder, with the configuration and the tokenizer's files."""
-        root, target = self.folder.root, Path(path)
+        folder, root, target = self.folder.merged(), self.folder.root, Path(path)
         for at, model in self.models().items():
-            file = target / getattr(self.folder, PARTS[at]).relative_to(root)
+            file = target / getattr(folder, PARTS[at]).relative_to(root)
             file.parent.mkdir(parents=True, exist_ok=True)
             model.save(file)
         if target.resolve() != root.resolve():
@@ -144,12 +146,27 @@ def load(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Bundle:
                     if is_test
                     else _own(at, trainable)
                 )
-            models[at] = convert(file, **{**options, **own})
+            source = (
+                _merged(folder.first_decoder, file) if folder.first_decoder and not at else file
+            )
+            with formats.naming(file):
+                models[at] = convert(source, **{**options, **own})
     bundle = Bundle(models, folder)
     if not options.get("tie") or len(models) == 1:
         return bundle
     ties = tuple((copy, *tie) for copy, tie in find_copies(bundle.params).items())
     return replace(bundle, _ties=ties)._holding(models)
+
+
+def _merged(*decoders: Path) -> Source:
+    def read(file: Path) -> Source:
+        with formats.naming(file):
+            return formats.read(file)
+
+    first, later = map(read, decoders)
+    if first.format != later.format or not (merged := formats.frontend_of(first).merged):
+        raise ModelError(f"{decoders[0]} and {decoders[1].name} must both be ONNX models")
+    return merged(first, later)
 
 
 def _prefix(name: Any) -> str:

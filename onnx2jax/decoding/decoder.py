@@ -21,7 +21,6 @@ from onnx2jax.decoding.ledger import settled_by_row
 from onnx2jax.decoding.network import Network
 from onnx2jax.decoding.prompts import check, check_room, narrow_ids, token_counts, valid_ids
 from onnx2jax.decoding.steps import Plan
-from onnx2jax.decoding.wiring import wiring_of
 from onnx2jax.errors import InputError
 from onnx2jax.graph.static import is_traced, is_unreadable, namespace
 from onnx2jax.jax_support.faults import collected
@@ -70,9 +69,8 @@ class Decoder:
         parts = {
             at: executable_of(x.frozen() if isinstance(x, Model) else x) for at, x in models.items()
         }
-        self._network = Network(parts[""], wiring_of(parts[""])).rewired(
-            may_stack=_is_on_cpu(parts)
-        )
+        network = Network.of(parts[""], parts.get("embedding/"))
+        self._network = network.rewired(may_stack=_is_on_cpu(parts))
         self._encoder = Encoder(parts["encoder/"]) if "encoder/" in parts else None
         self._attempts = Attempts(self.max_length)
 
@@ -129,6 +127,7 @@ class Decoder:
     ) -> tuple[Any, ...]:
         """The logits for `ids[batch, tokens]`, and the cache with them.
 
+        A model that takes `inputs_embeds` takes those, `[batch, tokens, width]`, for the ids.
         An `attention_mask` marks the ids that are only padding. Their logits are zeros.
         `taps` and `patches` are as for `Model.run`. With `taps`, their values are a third result.
         """
@@ -182,7 +181,7 @@ class Decoder:
         """The `count` tokens that follow each row of `ids`, as `[batch, count]`.
 
         Args:
-            ids: The prompts, `[batch, tokens]`. With an encoder, its input.
+            ids: The prompts, `[batch, tokens]`, or their embeddings. With an encoder, its input.
             count: The most tokens to make.
             stop: A row ends with the first of these, and is filled with it. By default, those of
                 the configuration that `load` read.
@@ -298,6 +297,11 @@ class Decoder:
                 "beams draw no tokens, so they take no temperature, top_k or top_p",
             )
             prompts = self._prompts(first, given, ["stop", *_CHOICES, "beams", "patches"])
+        if self._network.wiring.token_shape and not self._network.embedding:
+            raise InputError(
+                "this model takes embeddings, so generate needs an embedding model. Use "
+                "Decoder.load on a folder with embed_tokens.onnx, or feed the embeddings in steps"
+            )
         check_room(token_counts(prompts.ids, prompts.valid), count, self.max_length)
         return self._run(prompts, choice, beams, patches, stride, found)
 

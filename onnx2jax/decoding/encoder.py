@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.decoding.chunks import map_rows
+from onnx2jax.decoding.embedding import EMBEDDINGS
 from onnx2jax.decoding.ledger import Ledger, Verdict, has_failed, settled_by_row, spoilt_rows
 from onnx2jax.decoding.network import Arrays, as_input, compiled
 from onnx2jax.decoding.prompts import check, valid_ids
@@ -75,7 +76,7 @@ class Encoder:
             if source.ndim != len(shape) or source.ndim < 2 or source.size == 0:
                 raise InputError(f"the encoder takes {graph.spec(name)}, not {describe(source)}")
             valid = np.ones(source.shape[:2], bool) if mask is None else mask
-            if source.ndim == 2:
+            if has_tokens := source.ndim == 2 or name == EMBEDDINGS:
                 valid = valid_ids(source, valid)
                 check(valid.any(1), "each row needs a token that attention_mask does not hide")
         outputs = tuple(x for x in sources.values() if x != MASK)
@@ -84,11 +85,11 @@ class Encoder:
         if results is None or verdict is None:
             if MASK in graph.inputs:
                 others[MASK] = as_input(graph, MASK, valid)
-            elif source.ndim == 2 and mask is not None and (is_traced(valid) or not valid.all()):
+            elif has_tokens and mask is not None and (is_traced(valid) or not valid.all()):
                 raise InputError(f"this encoder takes no {MASK}, so its rows cannot be padded")
             results, verdict = _encode(self, source, None, others, outputs=outputs)
         results = settled_by_row(results, found, [verdict])
-        results[MASK] = _mask_for(results[outputs[0]], valid if source.ndim == 2 else None)
+        results[MASK] = _mask_for(results[outputs[0]], valid if has_tokens else None)
         return {name: results[output] for name, output in sources.items()}
 
     def _in_bucket(self, source: Any, valid: Any, outputs: tuple[str, ...]) -> Any:

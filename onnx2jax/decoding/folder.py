@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,8 +14,8 @@ from onnx2jax.frontends import formats
 from onnx2jax.frontends.locations import Location
 
 # The names of files, before the suffix for their precision. The decoders are in order of choice.
-_FIRST, _LATER = "decoder_model", "decoder_with_past_model"
-_DECODERS = "decoder_model_merged", "model", "decoder", _LATER, _FIRST
+_MERGED, _FIRST, _LATER = "decoder_model_merged", "decoder_model", "decoder_with_past_model"
+_DECODERS = _MERGED, "model", "decoder", _LATER, _FIRST
 _PARTS = {"encoder": ("encoder_model", "encoder"), "embedding": ("embed_tokens", "embedding")}
 _STEMS = sorted({*_DECODERS, *_PARTS["encoder"], *_PARTS["embedding"]}, key=len, reverse=True)
 
@@ -42,6 +42,11 @@ class Folder:
     suppressed_first: tuple[int, ...] = ()  # Tokens that are not chosen right after the prompt.
     # If there are any, `start[1]` stands for the likeliest of these after `start[0]`.
     languages: tuple[int, ...] = ()
+
+    def merged(self) -> "Folder":
+        """The folder with the file that a first and a later decoder are saved to as one."""
+        file = self.decoder.with_name(self.decoder.name.replace(_LATER, _MERGED))
+        return replace(self, decoder=file, first_decoder=None) if self.first_decoder else self
 
 
 def read_folder(path: str | os.PathLike[str]) -> Folder:

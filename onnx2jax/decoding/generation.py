@@ -103,7 +103,7 @@ def _start(
     room: int,
 ) -> tuple[_Started, Verdict]:
     """Feeds the prompts to an empty cache of that `capacity`. The texts have `room` for so many."""
-    network, others = lax.stop_gradient((network, others))
+    network, ids, others = lax.stop_gradient((network.rewired(needs_all_logits=False), ids, others))
     feeder, chunk = Feeder(network, plan, Ledger()), compacted(network.wiring, ids, valid, others)
     shown, cache, entries = feeder.feed(empty_cache(network, len(ids), plan.capacities[-1]), chunk)
     texts, logits = Texts.of(chunk.ids, chunk.added, room), last_logits(shown.logits, chunk)

@@ -10,6 +10,7 @@ from onnx2jax.decoding.network import Arrays, Network, as_input
 from onnx2jax.decoding.prompts import check, narrow_ids, valid_ids
 from onnx2jax.decoding.wiring import SOURCE_LENGTH, Wiring
 from onnx2jax.errors import InputError, nearest
+from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.static import describe, is_traced, namespace
 from onnx2jax.sizes.capacities import check_max_dims
 from onnx2jax.sizes.extents import bucket
@@ -100,10 +101,7 @@ def as_tokens(name: str, x: Any) -> Any:
 
 def typed(network: Network, ids: Any, given: Mapping[str, Any]) -> tuple[Network, Any, Arrays]:
     """The network for those inputs that are `Padded`, and the ids and inputs in its types."""
-    graph = network.model.graph
-    ids = as_input(graph, network.wiring.ids, ids)
-    if ids.ndim != 2 or ids.size == 0:
-        raise InputError(f"ids must be [batch, tokens] and not empty, but are {describe(ids)}")
+    graph, ids = network.model.graph, _as_first_input(network, ids)
 
     def of(name: str, x: Any) -> Any:
         return (
@@ -114,6 +112,24 @@ def typed(network: Network, ids: Any, given: Mapping[str, Any]) -> tuple[Network
 
     network, others = _with_sizes(network, {name: of(name, x) for name, x in given.items()})
     return network, ids, others
+
+
+def _as_first_input(network: Network, x: Any) -> Any:
+    """The ids or the embeddings, in the type of the input that they go to."""
+    wiring, embedding = network.wiring, network.embedding
+    graph, name, token = network.model.graph, wiring.ids, wiring.token_shape
+    is_only_for_ids = not token or len(wiring.embedded) > 1
+    if embedding and (is_only_for_ids or not is_float(x if hasattr(x, "dtype") else np.asarray(x))):
+        graph, name, token = embedding.model.graph, embedding.ids.name, ()
+    x = as_input(graph, name, x)
+    if x.ndim < 2 or x.shape[2:] != token or x.size == 0:
+        wanted = (
+            f"embeddings must be [batch, tokens, {token[0]}]"
+            if token
+            else "ids must be [batch, tokens]"
+        )
+        raise InputError(f"{wanted} and not empty, but are {describe(x)}")
+    return x
 
 
 def _with_sizes(network: Network, given: Mapping[str, Any]) -> tuple[Network, Arrays]:
@@ -134,7 +150,7 @@ def _with_sizes(network: Network, given: Mapping[str, Any]) -> tuple[Network, Ar
 
 def prompts_of(network: Network, ids: Any, mask: Any, given: Mapping[str, Any]) -> Prompts:
     network, ids, others = typed(network, ids, given)
-    valid = np.ones(ids.shape, bool) if mask is None else valid_ids(ids, mask)
+    valid = np.ones(ids.shape[:2], bool) if mask is None else valid_ids(ids, mask)
     check(valid.any(1), "each row needs a token that attention_mask does not hide")
     return Prompts(network, narrow_ids(ids, valid, network.ids_type), valid, others)
 

@@ -13,7 +13,7 @@ from jax import Array
 
 from onnx2jax.decoding.embedding import Embedding
 from onnx2jax.decoding.stacks import stacked_names, stacked_pairs, with_stacks
-from onnx2jax.decoding.wiring import SOURCE_LENGTH, SUPPLIED, Pair, Wiring, least_shape
+from onnx2jax.decoding.wiring import SOURCE_LENGTH, SUPPLIED, Pair, Wiring, least_shape, wiring_of
 from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.graph.dtypes import canonical
 from onnx2jax.graph.graph import Graph
@@ -67,6 +67,13 @@ class Network:
         default=None, metadata={"static": True}
     )
     embedding: Embedding | None = None
+
+    @classmethod
+    def of(cls, model: Executable, embedding: Executable | None) -> "Network":
+        """The network for a model. It keeps an `embedding` model whose results it takes."""
+        embed = Embedding(embedding) if embedding else None
+        wiring = wiring_of(model, embed.outputs if embed else ())
+        return cls(model, wiring, embedding=embed if wiring.embedded else None)
 
     def probed(self, taps: Sequence[str], patches: Any) -> "Network":
         if not taps and patches is None:
@@ -173,7 +180,13 @@ def exact_row(network: Network, others: Arrays, count: int, held: int | None) ->
     """The types of a call on `count` tokens: the first call, or one after `held` tokens."""
     wiring, like = network.wiring, jax.ShapeDtypeStruct
     types = {name: like(x.shape, x.dtype) for name, x in others.items()}
-    for name in wiring.per_token:
+    if network.embedding and wiring.embedded - {wiring.ids}:
+        ids = like((count,), network.ids_type)
+        made = jax.eval_shape(watched(Embedding.__call__), network.embedding, ids)[0]
+        types |= {
+            n: like((1, *made[n].shape), made[n].dtype) for n in wiring.embedded - {wiring.ids}
+        }
+    for name in wiring.per_token - wiring.embedded:
         types[name] = like((1, count, *others[name].shape[2:]), others[name].dtype)
     row = Row(like((count, *wiring.token_shape), network.token_type), types)  # type: ignore[arg-type]
     if held is None:

@@ -25,8 +25,10 @@ IGNORED = -100
 
 def own_tokens(text: Prompts, labels: Any) -> tuple[Prompts, Any, Any]:
     """What a text's score needs: what to feed, the token wanted after each id, and which count."""
+    if labels is None and text.ids.ndim > 2:
+        raise InputError("with embeddings, score needs labels=, the tokens that they stand for")
     wanted = text.ids if labels is None else as_tokens("labels", labels)
-    if wanted.shape != text.ids.shape:
+    if wanted.shape != text.ids.shape[:2]:
         raise InputError(f"labels are {describe(wanted)}, but ids are {describe(text.ids)}")
     counts = text.valid[:, 1:] & (text.valid[:, :-1].cumsum(1) > 0)
     return text, wanted[:, 1:], counts if labels is None else counts & (wanted[:, 1:] != IGNORED)
@@ -78,7 +80,7 @@ def log_probabilities(
         require_numbers(scores)
         return scores
 
-    seen = np.ones(ids.shape, bool) if valid is None else valid
+    seen = np.ones(ids.shape[:2], bool) if valid is None else valid
     places = (jnp.cumsum(seen, 1) - 1).clip(0)
     scores, later = jax.vmap(ledger.watched(of_row))(logits, places, wanted, counts)
     entries = earlier(entries, later)

@@ -23,7 +23,8 @@ class Texts(NamedTuple):
 
     @classmethod
     def of(cls, ids: Array, length: Array, room: int) -> "Texts":
-        """The first `length` ids of each row, with `room` for so many tokens."""
+        """The first `length` ids of each row, with `room` for so many. Embeddings are no tokens."""
+        ids = ids if ids.ndim == 2 else jnp.full(ids.shape[:2], NO_TOKEN)
         tokens = cut_or_padded(ids.astype(jnp.int32), (len(ids), room))
         return cls(jnp.where(jnp.arange(room) < length[:, None], tokens, NO_TOKEN), length)
 

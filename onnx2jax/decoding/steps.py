@@ -125,8 +125,8 @@ class Feeder:
         if embedding is None or chunk.ids.ndim > 2:
             return self, chunk, no_entries(len(chunk.ids))
         results, entries = map_rows(self.ledger.watched(embedding), chunk.ids)
-        ids = results.pop(wiring.ids, chunk.ids)
-        more = {name: x for name, x in results.items() if name in self.network.model.graph.inputs}
+        ids = results.get(wiring.ids, chunk.ids).astype(self.network.token_type)
+        more = {name: results[name] for name in wiring.embedded - {wiring.ids}}
         feeder = self._rewired(per_token=wiring.per_token.union(more))
         return feeder, chunk._replace(ids=ids, others=chunk.others | more), entries
 

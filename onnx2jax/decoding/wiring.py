@@ -70,6 +70,7 @@ class Wiring:
     pairs: tuple[Pair, ...]
     masks: tuple[Mask, ...]
     supplied: tuple[TensorSpec, ...]
+    embedded: frozenset[str]  # The inputs that an embedding model gives.
     others: tuple[str, ...]
     shared: frozenset[str]  # The others whose first axis is not the batch.
     doubtful: frozenset[str]  # The others that do not declare whether it is.
@@ -143,6 +144,7 @@ def wiring_of(model: Executable, embedded: Sequence[str] = ()) -> Wiring:
         pairs=pairs,
         masks=masks,
         supplied=supplied,
+        embedded=frozenset(embedded).intersection(inputs),
         others=tuple(firsts),
         shared=frozenset(n for n, dim in firsts.items() if _is_batch(dim, batch) is False),
         doubtful=frozenset(n for n, dim in firsts.items() if _is_batch(dim, batch) is None),

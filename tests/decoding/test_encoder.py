@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -65,6 +66,18 @@ def test_sources_of_any_length_share_programs_and_their_padding_has_no_effect(fo
     assert prefixed.tolist() == [in_onnxruntime(folder, *pair, 3)[0] for pair in prefixes]
     with pytest.raises(Onnx2JaxError, match="99"):
         lm.generate(IDS, 6)
+
+
+@pytest.mark.long
+def test_a_first_and_a_later_decoder_are_loaded_and_saved_as_one(folder, tmp_path):
+    for name in ("encoder_model.onnx", "config.json"):
+        shutil.copy(folder / name, tmp_path)
+    for name, model in zip(("", "_with_past"), language_models.separate(), strict=True):
+        onnx.save(model, tmp_path / f"decoder{name}_model.onnx")
+    lm, want = Decoder.load(tmp_path), in_onnxruntime(folder, SOURCES[0], [START], 6)[0]
+    assert lm.generate(SOURCES[:1], 6).tolist() == [want]
+    lm.model.save(tmp_path / "saved")
+    assert in_onnxruntime(tmp_path / "saved", SOURCES[0], [START], 6)[0] == want
 
 
 @pytest.mark.long

@@ -2,13 +2,14 @@
 
 import jax
 import numpy as np
+import onnx
 import pytest
 
 import onnx2jax
 from onnx2jax import Decoder, Onnx2JaxError
 from tests.helpers import language_models
-from tests.helpers.language_models import EMBEDDED, IDS, greedy, one_layer, whole_logits
-from tests.helpers.onnx_models import assert_close, normal
+from tests.helpers.language_models import EMBEDDED, IDS, PLACED, greedy, one_layer, whole_logits
+from tests.helpers.onnx_models import assert_close, normal, parse
 
 PROMPT, SHORT = [3, 1, 4, 1, 5], [9, 2]
 PADDED, MASK = [PROMPT, [0, 0, 0, *SHORT]], [[1] * 5, [0, 0, 0, 1, 1]]
@@ -87,6 +88,66 @@ def test_a_cache_of_fixed_length_that_moves_its_tokens_is_refused():
     ends = {"back": np.int64([-12]), "end": np.int64([2**62])}
     with pytest.raises(Onnx2JaxError, match="does not write them into it in place"):
         decoder(one_layer(IDS, EMBEDDED, SHIFTED, past=12, **ends))
+
+
+def test_embeddings_stand_for_ids():
+    inputs = "float[batch, new, 16] inputs_embeds, int64[batch, new] position_ids"
+    lm = decoder(one_layer(inputs, f"w = Identity(inputs_embeds)  {PLACED}"))
+    x = np.where(np.array(MASK, bool)[..., None], WORDS[np.array(PADDED)], np.nan)
+    logits, cache = lm(lm.cache(2), x, attention_mask=MASK)
+    assert_close(logits[0], whole_logits(PLAIN, PROMPT), 1e-4)
+    later = jax.jit(lambda lm, cache: lm(cache, WORDS[np.array([[7], [7]])])[0])(lm, cache)
+    assert_close(later[1], whole_logits(PLAIN, [*SHORT, 7])[-1:], 1e-4)
+    for call, message in [
+        (lambda: lm(lm.cache(), [PROMPT]), r"\[batch, tokens, 16\]"),
+        (lambda: lm(lm.cache(), x[:1, :, :8]), r"\[batch, tokens, 16\]"),
+        (lambda: lm.generate(x[:1], 2), "embedding model"),
+    ]:
+        with pytest.raises(Onnx2JaxError, match=message):
+            call()
+
+
+@pytest.fixture
+def embedded(tmp_path):
+    """A folder for a model with an embedding model, which may give a second result for each id."""
+
+    def load(second=False):
+        more = ", float[batch, new, 16] half" * second
+        inputs = f"float[batch, new, 16] inputs_embeds, int64[batch, new] position_ids{more}"
+        embed = f"w = Sum(inputs_embeds{', half' * second})  {PLACED}"
+        onnx.save(one_layer(inputs, embed), tmp_path / "model.onnx")
+        text = f"""g (int64[batch, new] input_ids, float[images, 16] image_features)
+            => (float[batch, new, 16] inputs_embeds{more}) {{
+            table = Concat<axis = 0>(words, image_features)
+            inputs_embeds = Gather(table, input_ids)  half = Identity(inputs_embeds) }}"""
+        onnx.save(parse(text, words=np.array(WORDS) / (1 + second)), tmp_path / "embed_tokens.onnx")
+        return Decoder.load(tmp_path, 24)
+
+    return load
+
+
+@pytest.mark.parametrize("second", [False, True])
+@pytest.mark.sampled(2)
+def test_an_embedding_model_lets_ids_be_given(embedded, second):
+    lm = embedded(second)
+    assert_as_plain(lm)
+    with pytest.raises(Onnx2JaxError, match="Gather"):
+        lm.generate(np.array(PADDED) + 20, 6, attention_mask=MASK)
+
+
+@pytest.mark.long
+def test_a_prompt_of_embeddings_is_continued_and_scored(embedded):
+    lm, plain, x = embedded(), decoder(PLAIN), WORDS[np.array(PADDED)]
+    for options in ({"attention_mask": MASK}, {"attention_mask": MASK, "beams": 3}):
+        assert (
+            lm.generate(x, 5, **options).tolist() == plain.generate(PADDED, 5, **options).tolist()
+        )
+    want = jax.nn.log_softmax(whole_logits(PLAIN, PROMPT))[np.arange(4), np.array(PROMPT[1:])]
+    assert_close(lm.score(x[:1], labels=[PROMPT])[0], want, 1e-4)
+    slopes = jax.grad(lambda model: Decoder(model, 8).score([PROMPT]).sum())(lm.model).params
+    whole = onnx2jax.convert(PLAIN)
+    want = jax.grad(lambda model: Decoder(model, 8).score([PROMPT]).sum())(whole).params["words"]
+    assert_close(slopes["embedding/words"], want, 1e-4)
 
 
 @pytest.mark.long
