@@ -185,10 +185,11 @@ def _mixture(
     rows = jnp.broadcast_to(widened(x)[..., None, :], (*experts.shape, x.shape[-1]))
     gate, linear = first(rows, experts), None if third is None else third(rows, experts)
     if activation_type.endswith("glu") and linear is None:
-        if not swiglu_fusion:
+        # Files that predate the attribute, such as gpt-oss's, are interleaved.
+        if not (swiglu_fusion or activation_type == "swiglu"):
             raise ValueError(f"{activation_type} needs a third layer, or swiglu_fusion")
         halves = gate[..., ::2], gate[..., 1::2]
-        gate, linear = halves if swiglu_fusion == 1 else jnp.split(gate, 2, -1)
+        gate, linear = jnp.split(gate, 2, -1) if swiglu_fusion == 2 else halves
     if activation_type == "swiglu" and linear is not None:
         gate = gate if swiglu_limit_after_activation else clamp(gate, None, swiglu_limit)
         gate = gate * jax.nn.sigmoid(activation_alpha * gate)

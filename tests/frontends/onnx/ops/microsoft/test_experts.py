@@ -247,6 +247,11 @@ def test_work_and_memory_do_not_grow_with_the_experts(dtype):
     assert (cost(128) < 1.1 * cost(16)).all()
 
 
+def test_swiglu_with_two_layers_is_interleaved_by_default():
+    case = quantized(4, 32, **CLAMPED)
+    assert_close(run_case(changed(case, {}, swiglu_fusion=0)), run_case(case))
+
+
 def test_what_is_refused():
     case = quantized(4, 32, **SWIGLU)
     for faulty, message in [
@@ -255,7 +260,7 @@ def test_what_is_refused():
         (changed(case, {5: codes(EXPERTS, INNER, HIDDEN // 2)}), "export for a CPU"),
         (changed(case, {}, block_size=16), "not 2 blocks of 16"),
         (changed(case, {1: normal(5, 7)}), "router has 7 experts"),
-        (changed(case, {}, swiglu_fusion=0), "needs a third layer"),
+        (changed(case, {}, swiglu_fusion=0, activation_type="geglu"), "needs a third layer"),
     ]:
         with pytest.raises(onnx2jax.Onnx2JaxError, match=message):
             run_case(faulty)
