@@ -166,12 +166,20 @@ def _as_tensor(x: Any, spec: TensorSpec) -> Value:
             x = jnp.asarray(x) if isinstance(x, list | tuple) and is_traced(x) else np.asarray(x)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"input '{spec.name}' is no array: {summary(error)}") from None
+    if isinstance(x, jax.core.Tracer) and x.dtype == STRING:
+        raise InputError(
+            f"input '{spec.name}' is text, which jax.jit and jax.vmap cannot pass on. Call the "
+            f"model outside them, or let the function close over the text"
+        )
     if x.dtype is spec.dtype:
         return x
     if isinstance(x, np.ndarray) and (x.dtype.kind in "OSU" or spec.dtype == STRING):
         if not all(isinstance(item, str | bytes) for item in x.flat):
             raise InputError(f"expected {spec}, but got values of type {type(x.flat[0]).__name__}")
-        items = [item.decode() if isinstance(item, bytes) else item for item in x.flat]
+        try:
+            items = [(s if isinstance(s, bytes) else s.encode()).decode() for s in x.flat]
+        except UnicodeError as error:
+            raise InputError(f"input '{spec.name}' must be UTF-8 text: {error}") from None
         x = np.array(items, STRING).reshape(x.shape)
     if spec.dtype is None or x.dtype == spec.dtype:
         return x
