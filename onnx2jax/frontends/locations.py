@@ -10,6 +10,7 @@ from onnx2jax.frontends.external_files import data_files_of
 from onnx2jax.frontends.hub import SCHEME, Repository
 
 SAVED_MODELS = "saved_model.pb", "saved_model.pbtxt"
+KERAS_WEIGHTS = "model.weights.h5"  # With config.json, it is an unzipped .keras file.
 
 _BESIDE_SAVED_MODEL = "variables", "assets", "assets.extra", "keras_metadata.pb"
 _SUFFIXES = ".onnx", ".tflite", ".keras"
@@ -104,6 +105,8 @@ def _data_of(
     """Those of a repository's `files` that a model reads."""
     if model.name in SAVED_MODELS:
         wanted = {model.parent / name for name in _BESIDE_SAVED_MODEL}
+    elif model.name == KERAS_WEIGHTS:
+        wanted = {model.parent / name for name in ("config.json", "metadata.json", "assets")}
     elif model.suffix.lower() == ".onnx" and (root / model).is_file():
         wanted = {model.parent / name for name in data_files_of(root / model)}
     else:

@@ -141,7 +141,7 @@ def _tensorflow(
 
 
 def _keras_file(tf: Any, path: Path, source: Source, outputs: Sequence[str]) -> _Runner:
-    network = keras_files.load(path.read_bytes())
+    network = keras_files.load(path.read_bytes(), path)
     whole = formats.frontend_of(source).build(source, None, {}, False)
     if hidden := [name for name in outputs if name not in whole.outputs]:
         raise ValueError(f"Keras returns only the model's outputs, not {hidden}")

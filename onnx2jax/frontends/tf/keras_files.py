@@ -3,6 +3,7 @@
 A layer that Keras 3 loads with another meaning than it was saved with is mended or refused.
 """
 
+import io
 import json
 import re
 import tempfile
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx2jax.errors import ModelError, summary
+from onnx2jax.frontends.external_files import Folder
+from onnx2jax.frontends.locations import KERAS_WEIGHTS
 
 # How a file starts, by the suffix that Keras expects. A zip archive names a file at byte 30.
 _STARTS = {
@@ -44,8 +47,11 @@ class _Description(NamedTuple):
         return self.version.startswith(("1.", "2."))
 
 
-def load(data: bytes) -> Any:
-    """The model in a .keras or .h5 file, or `None` for any other file."""
+def load(data: bytes, path: Path | None) -> Any:
+    """The model in a .keras or .h5 file, or `None` for any other file.
+
+    The weights of an unzipped .keras file stand for the folder that `path` has them in.
+    """
     suffix = next((suffix for suffix, start in _STARTS.items() if start.match(data)), None)
     if suffix is None:
         return None
@@ -55,24 +61,43 @@ def load(data: bytes) -> Any:
         raise ModelError(_INSTALL) from None
     if tuple(map(int, re.findall(r"\d+", keras.__version__)[:2])) < _OLDEST:
         raise ModelError(_INSTALL)
+    if path and path.name == KERAS_WEIGHTS and path.with_name("config.json").is_file():
+        data, suffix = _zipped(path), ".keras"
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"model{suffix}")
-        path.write_bytes(data)
+        copy = Path(folder, f"model{suffix}")
+        copy.write_bytes(data)
         description = _Description("", "", None)
         try:
-            description = _description(path)
-            model = keras.saving.load_model(path, compile=False, safe_mode=True)
+            description = _description(copy)
+            if description.is_old and suffix == ".h5":
+                _drop_idle_settings(copy, description.config)
+            model = keras.saving.load_model(copy, compile=False, safe_mode=True)
         except Exception as error:  # Each layer may raise its own kind.
-            advice = "load it yourself, and convert the model or its export"
+            if description.is_old:
+                raise ModelError(
+                    f"this file is from Keras {description.version}, and Keras 3 cannot load it: "
+                    f"{summary(error)}. If you trust the file, {_USE_TF_KERAS}"
+                ) from None
             raise ModelError(
                 f"Keras cannot load this file in its safe mode: {summary(error)}. If you trust "
-                f"the file, {_USE_TF_KERAS if description.is_old else advice}"
+                f"the file, load it yourself, and convert the model or its export"
             ) from None
     if suffix == ".h5":
         _check_axes(description.config)
     if description.is_old:
         _restore_meaning(keras, model, description)
     return model
+
+
+def _zipped(weights: Path) -> bytes:
+    """The .keras file that was unzipped to the folder of these weights."""
+    folder, stream = Folder(weights), io.BytesIO()
+    paths = weights.parent.glob("assets/**/*")
+    assets = [x.relative_to(weights.parent).as_posix() for x in paths if x.is_file()]
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name in ("metadata.json", "config.json", KERAS_WEIGHTS, *assets):
+            archive.writestr(name, folder.read(name, "a part of the Keras model").data)
+    return stream.getvalue()
 
 
 def _description(path: Path) -> _Description:
@@ -86,6 +111,23 @@ def _description(path: Path) -> _Description:
         texts = [file.attrs.get(x, "null") for x in ("keras_version", "backend", "model_config")]
     version, backend, config = (x.decode() if isinstance(x, bytes) else str(x) for x in texts)
     return _Description(version, backend, json.loads(config))
+
+
+def _drop_idle_settings(path: Path, config: Any) -> None:
+    """Rewrites an .h5 file without the settings that do nothing, and that Keras 3 rejects."""
+    import h5py
+
+    for kind, settings in list(_described_layers(config)):
+        if settings.get("time_major") is False:
+            del settings["time_major"]
+        if re.search("Depthwise|Separable|Transpose", kind) and settings.get("groups") == 1:
+            del settings["groups"]
+        if re.search("Depthwise|Separable", kind):
+            for name in ("kernel_initializer", "kernel_regularizer", "kernel_constraint"):
+                settings.pop(name, None)
+    if config:
+        with h5py.File(path, "r+") as file:
+            file.attrs["model_config"] = json.dumps(config)
 
 
 def _check_axes(config: Any) -> None:

@@ -40,7 +40,7 @@ def traced(source: Any, training: bool = False) -> tuple[Message, dict[str, np.n
     """A function or a Keras model as a MetaGraphDef with one signature, and its tensors."""
     tf = sys.modules.get("tensorflow")
     if is_keras(source):
-        return _meta_graph(*_keras_function(tf, source, training))
+        return _meta_graph(*_keras_function(tf, source, training), _input_keys(source))
     if tf and isinstance(source, tf.types.experimental.ConcreteFunction):
         return _meta_graph(source, [])
     if tf and isinstance(source, tf.types.experimental.PolymorphicFunction):
@@ -81,11 +81,21 @@ def _keras_function(tf: Any, model: Any, training: bool) -> tuple[Any, list[_Var
     return function, [_Variable(v, _name_of(v), id(v) in trainable) for v in model.variables]
 
 
+def _input_keys(model: Any) -> list[str]:
+    """The keys of a Keras model's inputs in their order, if it takes a dict of tensors."""
+    inputs = getattr(model, "input", None)
+    is_flat = isinstance(inputs, Mapping) and len(inputs) == len(model.inputs)
+    keys = {id(x): str(key) for key, x in inputs.items()} if is_flat else {}  # type: ignore[union-attr]
+    return [keys[id(x)] for x in model.inputs if id(x) in keys]
+
+
 def _name_of(variable: Any) -> str:
     return getattr(variable, "path", None) or variable.name.removesuffix(":0")
 
 
-def _meta_graph(function: Any, listed: list[_Variable]) -> tuple[Message, dict[str, np.ndarray]]:
+def _meta_graph(
+    function: Any, listed: list[_Variable], input_keys: Sequence[str] = ()
+) -> tuple[Message, dict[str, np.ndarray]]:
     tf, meta = sys.modules["tensorflow"], protos.parse("MetaGraphDef")
     graph = meta.graph_def
     graph.ParseFromString(function.graph.as_graph_def().SerializeToString())
@@ -122,7 +132,9 @@ def _meta_graph(function: Any, listed: list[_Variable]) -> tuple[Message, dict[s
     is_dict = isinstance(results, Mapping) and len(tf.nest.flatten(results)) == len(results)
     is_named = is_dict and len(results) == len(outputs)
     keys = map(str, sorted(results)) if is_named else (x.op.name for x in outputs)
-    _describe(meta, "inputs", {x.op.name: x for x in function.inputs[:count]})
+    inputs = function.inputs[:count]
+    names = input_keys if len(input_keys) == count else [x.op.name for x in inputs]
+    _describe(meta, "inputs", dict(zip(names, inputs, strict=True)))
     _describe(meta, "outputs", dict(zip(keys, outputs, strict=True)))
     return meta, arrays
 

@@ -22,7 +22,7 @@ from onnx2jax.frontends.tf.protos import Message
 
 def read_bytes(content: memoryview, path: Path | None) -> Source | None:
     """A Keras file, a binary GraphDef or a binary SavedModel."""
-    if (network := keras_files.load(bytes_of(content))) is not None:
+    if (network := keras_files.load(bytes_of(content), path)) is not None:
         if loaded := read_live(network):
             return loaded
         raise ModelError(f"this Keras file holds a {type(network).__name__}, which is no model")
@@ -52,7 +52,8 @@ def read_live(source: Any) -> Source | None:
 
 def read_for_training(source: Any, path: Path | None = None) -> Source:
     """A Keras model, in memory or as the bytes of its file, as it is called in training."""
-    network = keras_files.load(bytes_of(source)) if isinstance(source, memoryview) else source
+    is_file = isinstance(source, memoryview)
+    network = keras_files.load(bytes_of(source), path) if is_file else source
     if live.is_keras(network) and (function := live.traced(network, training=True)):
         return _source("function", *function)
     raise InputError(

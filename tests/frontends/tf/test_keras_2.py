@@ -1,8 +1,5 @@
 """Files of Keras 2 mean what they meant there, or are refused."""
 
-import json
-
-import h5py
 import jax
 import numpy as np
 import pytest
@@ -33,15 +30,28 @@ def test_hard_sigmoid_keeps_its_slope(tmp_path):
         return layers.Activation("hard_sigmoid")(x)
 
     network, path = saved(build, tmp_path)
-    with pytest.raises(ModelError, match=r"time_major.*tf_keras"):
-        onnx2jax.convert(path)
-    with h5py.File(path, "r+") as file:  # As before Keras 2.3, when this was every LSTM's default.
-        config = json.loads(file.attrs["model_config"])
-        del config["config"]["layers"][2]["config"]["time_major"]
-        file.attrs["model_config"] = json.dumps(config)
     model = onnx2jax.convert(path)
     for call in (model, jax.jit(model)):
         assert_close(call(X), network(X).numpy())
+
+
+def test_settings_that_keras_3_rejects_and_that_do_nothing_are_dropped(tmp_path):
+    def build(x):
+        x = layers.Bidirectional(layers.GRU(2, return_sequences=True))(x)
+        x = layers.SeparableConv2D(2, 2)(layers.DepthwiseConv2D(2)(layers.Reshape((5, 4, 1))(x)))
+        return layers.Conv2DTranspose(2, 2)(x)
+
+    network, path = saved(build, tmp_path)
+    before = path.read_bytes()
+    assert_close(onnx2jax.convert(path)(X), network(X).numpy())
+    assert path.read_bytes() == before
+
+
+def test_a_keras_file_of_keras_2_names_the_package_that_loads_it(tmp_path):
+    x = tf_keras.Input([4])
+    tf_keras.Model(x, layers.Dense(2)(x)).save(tmp_path / "old.keras")
+    with pytest.raises(ModelError, match=r"from Keras 2.*tf_keras\.models\.load_model"):
+        onnx2jax.convert(tmp_path / "old.keras")
 
 
 def test_a_file_of_keras_3_keeps_the_new_slope(tmp_path):
@@ -57,6 +67,7 @@ def test_a_file_of_keras_3_keeps_the_new_slope(tmp_path):
         (lambda x: layers.Softmax([1, 2])(x), r"axes \[1, 2\]"),
         (lambda x: layers.Softmax((1, 2))(x), r"axes \[1, 2\]"),
         (lambda x: layers.Multiply()([layers.Masking()(x), x]), "mask at its layer 'multiply"),
+        (lambda x: layers.LSTM(3, time_major=True)(x), "from Keras 2.*time_major"),
     ],
 )
 def test_what_keras_3_would_compute_otherwise_is_refused(build, message, tmp_path):

@@ -95,6 +95,21 @@ def test_keras_files(keras, tmp_path, suffix):
     assert_close(onnx2jax.convert(path, training=True)(X), network(X, training=True))
 
 
+def test_an_unzipped_keras_file(keras, tmp_path):
+    network = normalised(keras)
+    network.save(tmp_path / "model", zipped=False)
+    assert_close(onnx2jax.convert(tmp_path / "model")(X), network(X))
+    assert onnx2jax.check(tmp_path / "model")
+
+
+def test_a_dict_of_inputs_keeps_its_keys(any_keras):
+    inputs = {"x": any_keras.Input([3], name="first"), "more/y": any_keras.Input([3], name="last")}
+    model = onnx2jax.convert(any_keras.Model(inputs, inputs["x"] - 2 * inputs["more/y"]))
+    assert [spec.name for spec in model.inputs] == ["more/y", "x"]
+    for first, last in (("x", "more/y"), ("first", "last")):
+        assert_close(model({first: X[:, :3], last: 2 * X[:, :3]}), -3 * X[:, :3])
+
+
 @pytest.mark.parametrize("suffix", ["keras", "h5"])
 def test_python_in_a_keras_file_is_not_run(keras, tmp_path, suffix):
     path = tmp_path / f"model.{suffix}"
