@@ -36,7 +36,7 @@ OPTIONAL = {
     "google_crc32c": ["frontends.tf.checkpoints.checksum"],
     "farmhash": ["frontends.tf.ops.strings"],
     "siphashc": ["frontends.tf.ops.strings"],
-    "flatbuffers": ["frontends.tflite.editor", "frontends.tflite.reshaping"],
+    "flatbuffers": [f"frontends.tflite.{m}" for m in ("custom_options", "editor", "reshaping")],
     "h5py": ["frontends.tf.keras_files"],
     "keras": ["frontends.tf.keras_files"],
     "huggingface_hub": ["frontends.hub"],
@@ -80,6 +80,7 @@ def test_a_layer_imports_only_those_below_it(layer):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_format_is_known_only_to_its_frontend(format):
     allowed = format, "frontends.formats", "tools.oracles", "tools.litert", "backend"
+    allowed += ("frontends.tflite.flex",) * (format == "frontends.tf")  # Its operators are these.
     assert [m for m in importers(format) if not is_in(m, *allowed)] == []
 
 

@@ -15,7 +15,7 @@ from tests.frontends.tf import test_control
 from tests.frontends.tf.handlers.test_variables import Stateful
 from tests.frontends.tf.parsing import test_frames
 from tests.frontends.tflite import test_control as tflite_control
-from tests.frontends.tflite import test_handmade
+from tests.frontends.tflite import test_custom, test_handmade, test_packed_weights, test_stablehlo
 from tests.helpers.mutations import table_bytes
 from tests.helpers.onnx_models import normal, parse, small_network
 from tests.helpers.processes import ROOT, start_python
@@ -129,6 +129,15 @@ def write_tflite_models(place):
         "variables": from_function(counter, x[0], owner=counter),
         "sparse": packed(test_handmade.sparse_layer(blocked=True)[0]),
         "lstm": packed(one_operator(*test_handmade.LAYERS["hybrid LSTM"])[0]),
+        "blocks": packed(test_packed_weights.FILES["a block shape, asymmetric"]()[0]),
+        "composite": packed(test_stablehlo.composite()[0]),
+        "scatter": packed(test_stablehlo.scatter("ADD")[0]),
+        "sort": packed(test_stablehlo.sort(x, direction=5, axis=0)[0]),
+        "detector": packed(test_custom.detector()[0]),
+        "flex": test_custom.with_flex(test_custom.scanned, tf.TensorSpec([None, 3])),
+        "table": test_custom.table_file(
+            ["a"], np.int64([1]), 0, place("table").parents[1] / "table"
+        ),
     }.items():
         (place(f"tflite_{name}") / "model.tflite").write_bytes(data)
 

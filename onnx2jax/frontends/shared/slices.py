@@ -75,9 +75,10 @@ def _is_unknown(item: Any) -> bool:
 
 def _read_items(ctx: Context, items: Sequence[Any]) -> list[Any]:
     """The items, with the value of each traced one."""
-    traced = jnp.stack(list(filter(_is_unknown, items)))
-    values = iter(ints(ctx.read(traced, "takes a slice whose size depends on data")))
-    return [next(values) if _is_unknown(item) else item for item in items]
+    # All are read, since the next stage may not know the same ones.
+    vector = jnp.stack([jnp.asarray(0 if item is None else item, np.int64) for item in items])
+    values = ints(ctx.read(vector, "takes a slice whose size depends on data"))
+    return [x if _is_unknown(item) else item for x, item in zip(values, items, strict=True)]
 
 
 class Index(NamedTuple):
@@ -125,10 +126,15 @@ def strided_index(
     if 0 in ints(strides):
         raise ValueError("a stride is 0")
     masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    fixed = {
+        i: ints(x) * (strides.size if x.size == 1 else 1)
+        for i, x in enumerate(factors)
+        if is_static(x) and (x.size == 1 or x.shape == strides.shape)
+    }
     spans = {
-        position: sum(n * math.prod(scalar(factors[i]) for i in term) for n, *term in terms)
+        position: sum(n * math.prod(fixed[i][position] for i in term) for n, *term in terms)
         for position, terms in widths
-        if all(is_static(factors[i]) for _, *term in terms for i in term)
+        if all(i in fixed for _, *term in terms for i in term)
     }
 
     def entry(position: int, start: Any, stop: Any, stride: int) -> Any:
@@ -150,7 +156,7 @@ def strided_index(
         # Where values can be read, a window gets shorter at the edge, as it does in TensorFlow.
         if isinstance(item, slice) and position in spans and not ctx.setup.can_read:
             count = -(-spans[position] // item.step)
-            if _is_unknown(item.start) and _is_unknown(item.stop) and count > 0:
+            if item.start is not None and _is_unknown(item.stop) and count > 0:
                 places.append((axis, _window(item, spans[position], count, size)))
                 index[position] = slice(None)
 
@@ -176,7 +182,7 @@ def _axes(index: Sequence[Any], rank: int) -> Iterator[tuple[int, int]]:
 
 def _window(window: slice, width: Any, count: Any, size: Any) -> Array:
     """The places in a traced slice. Its length is fixed, so crossing the edge is a fault."""
-    start, stop = window.start, window.stop
+    start, stop = jnp.asarray(window.start, window.stop.dtype), window.stop
     steps = window.step * jnp.arange(count, dtype=start.dtype)
     places = jnp.where(start < 0, start + size, start) + steps
     is_plain = ((start < 0) == (stop < 0)) & (stop - start == width)

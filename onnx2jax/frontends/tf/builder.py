@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.errors import ModelError, summary
+from onnx2jax.errors import ModelError, UnsupportedError, summary
 from onnx2jax.frontends.shared.control_cleanup import simplified
 from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.shared.signatures import chosen_signature
+from onnx2jax.frontends.shared.slice_widths import with_widths
 from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.frontends.tf import inliner, protos, tensors
 from onnx2jax.frontends.tf.handlers import lookup_tables, variables
@@ -18,9 +19,8 @@ from onnx2jax.frontends.tf.parsing.parser import Parser
 from onnx2jax.frontends.tf.protos import Message
 from onnx2jax.frontends.tf.rewrites.lookup_counts import with_fixed_bins, with_plain_counts
 from onnx2jax.frontends.tf.rewrites.seeds import with_seeds_marked
-from onnx2jax.frontends.tf.rewrites.slice_widths import with_widths
 from onnx2jax.frontends.tf.scope import Scope, Store
-from onnx2jax.graph.dtypes import is_float
+from onnx2jax.graph.dtypes import STRING, is_float
 from onnx2jax.graph.graph import Graph, TensorSpec
 from onnx2jax.graph.registry import alias
 from onnx2jax.graph.roles.statistics import batch_statistics
@@ -64,10 +64,14 @@ def build(
             if variable.name in store.weights and name != variable.name
         },
     )
+    texts = {name for name, x in store.weights.items() if x.dtype == STRING}  # These are constants.
+    if assigned := sorted(texts & graph.updates.keys()):
+        raise UnsupportedError(f"the variables {assigned} hold text, so a call cannot assign them")
+    trainable = {name: flag for name, flag in store.trainable.items() if name not in texts}
     spellings = {f"{name}:0": name for name in store.taken} | dict(graph.aliases)
     graph = graph.replace(
         aliases={other: name for other, name in spellings.items() if other not in store.taken},
-        trainable={**dict.fromkeys(batch_statistics(graph), False), **store.trainable},
+        trainable={**dict.fromkeys(batch_statistics(graph), False), **trainable},
     )
     # In a bare graph, the user may ask for any tensor.
     graph = simplified(graph, graph.producers if source.format == "graph_def" else scope.tokens)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.errors import ModelError
+from onnx2jax.frontends.shared.lookups import Table
 from onnx2jax.frontends.tf import facts as _  # noqa: F401  Importing it registers the rules.
-from onnx2jax.frontends.tf.ops.lookups import Table
 from onnx2jax.frontends.tf.parsing.operations import Operation, Ref, name_of
 from onnx2jax.frontends.tf.registry import op as rules
 from onnx2jax.graph.assertion_tokens import joined, token_name

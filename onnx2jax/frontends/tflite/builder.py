@@ -6,6 +6,7 @@ from typing import NamedTuple
 from onnx2jax.errors import InputError
 from onnx2jax.frontends.shared.control_cleanup import simplified
 from onnx2jax.frontends.shared.signatures import chosen_signature
+from onnx2jax.frontends.shared.slice_widths import with_widths
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tflite import call_graph, reader, schema, subgraphs, tensors
 from onnx2jax.frontends.tflite.schema import Signature
@@ -75,7 +76,8 @@ def built(source: Source, signature: str | None, replaced: Collection = ()) -> B
     )
     present = {*fed, *graph.producers, *graph.weights}
     graph = graph.replace(aliases={x: name for x, name in spellings.items() if x not in present})
-    return Built(simplified(graph, own), signature, entry.subgraph, indices)
+    graph = with_widths(simplified(graph, own), {op for _, op in replaced})
+    return Built(graph, signature, entry.subgraph, indices)
 
 
 def _keyed(store: Store, indices: Sequence[int], keys: Mapping[str, int]) -> list[tuple[str, int]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx2jax.errors import ModelError
 from onnx2jax.frontends.tflite import facts as _  # noqa: F401  Importing the rules registers them.
-from onnx2jax.frontends.tflite import lstm, quantized, tensors
+from onnx2jax.frontends.tflite import flex, lstm, quantized, tensors
 from onnx2jax.frontends.tflite.ops.activations import FUSED
 from onnx2jax.frontends.tflite.registry import DOMAIN, custom, op
 from onnx2jax.frontends.tflite.schema import Operator
@@ -25,6 +25,8 @@ def add_operator(scope: Scope, operator: Operator) -> None:
     """Adds an operator's nodes to the scope. A fused activation becomes a node of its own."""
     if not operator.outputs or -1 in operator.outputs:
         raise ModelError(f"the operator {operator.op} lacks an output, or is not supported")
+    if (DOMAIN, operator.op) not in scope.store.replaced and (rule := flex.rule_of(operator)):
+        return _add_flex(scope, operator, rule)
     rule = (custom if operator.is_custom else op).find(operator.op)
     attributes, activation = dict(operator.options), "NONE"
     if rule and _ACTIVATION not in rule.attributes:
@@ -56,6 +58,13 @@ def add_operator(scope: Scope, operator: Operator) -> None:
         scope.add(name, kind, outputs[:1], results[:1])
     if not on_codes:
         scope.settle(written, results, name)
+
+
+def _add_flex(scope: Scope, operator: Operator, rule: Rule) -> None:
+    attributes = {key: x for key, x in flex.attributes(operator).items() if key in rule.attributes}
+    inputs = tuple(map(scope.read, operator.inputs))
+    outputs = tuple(map(scope.define, operator.outputs))
+    scope.nodes.append(Node(outputs[0], operator.op, inputs, outputs, attributes, rule, DOMAIN))
 
 
 def _scale_of_sum(scope: Scope, operator: Operator) -> dict[str, Any] | None:
@@ -116,7 +125,7 @@ def _implied(scope: Scope, operator: Operator, rule: Rule, states: Sequence[int]
     if "states" in rule.attributes:
         first, *others = [bool(scope.quantization(i)) for i in operator.inputs] or [False]
         found["hybrid"] = any(others) and not first
-        found["states"] = tuple(map(scope.storage, states))
+        found["states"] = list(map(scope.storage, states))  # A tuple would pass for hashable.
     if "inner" in rule.attributes and scope.quantization(operator.inputs[0]):
         found["inner"] = lstm.inner_storage(scope, operator)
     return found

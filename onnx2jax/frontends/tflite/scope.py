@@ -77,6 +77,11 @@ class Scope:
             self.values[index] = self._stored(index)
         return self.values[index]
 
+    def handle(self, index: int) -> Handle:
+        if not isinstance(handle := self.value(index), Handle):
+            raise ValueError("a tensor stands for a handle")
+        return handle
+
     def held(self, index: int) -> str:
         """The tensor's name in the graph, with no node added to change its type."""
         value = self.value(index)

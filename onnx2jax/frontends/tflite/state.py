@@ -12,7 +12,7 @@ _MARK = "state"
 
 
 class Handle(NamedTuple):
-    """The identity of a variable."""
+    """The identity of a variable or of a hash table."""
 
     container: str
     name: str

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.errors import ModelError
+from onnx2jax.frontends.shared.lookups import Table
 from onnx2jax.frontends.tflite import sparsity, tensors
 from onnx2jax.frontends.tflite.schema import File, Tensor
+from onnx2jax.frontends.tflite.state import Handle
 from onnx2jax.graph.limits import check_expansion, element_count
 
 
@@ -18,6 +20,7 @@ class Store:
         self.weights: dict[str, np.ndarray] = {}
         self.origins: dict[str, str] = {}
         self.halves: set[str] = set()
+        self.tables: dict[Handle, Table] = {}
         self.taken: set[str] = set()
         self._names_by_key: dict[str, str] = {}
         self._repeats: Counter[str] = Counter()

@@ -1,11 +1,12 @@
 """Turns a subgraph into nodes, and handles the operators that call subgraphs or name values."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from onnx2jax.errors import ModelError
-from onnx2jax.frontends.tflite import state
+from onnx2jax.errors import ModelError, UnsupportedError
+from onnx2jax.frontends.tflite import call_graph, hash_tables, state
 from onnx2jax.frontends.tflite.operators import add_operator
+from onnx2jax.frontends.tflite.ops.stablehlo import COMBINERS
 from onnx2jax.frontends.tflite.row_updates import with_row_updates
 from onnx2jax.frontends.tflite.schema import Operator
 from onnx2jax.frontends.tflite.scope import Scope, Value
@@ -16,7 +17,8 @@ from onnx2jax.graph.registry import alias
 
 def run(scope: Scope) -> None:
     for operator in with_row_updates(scope.subgraph, scope.store.stored):
-        handler = None if operator.is_custom else HANDLERS.get(operator.op)
+        is_handled = not operator.is_custom or operator.op.startswith("Flex")
+        handler = HANDLERS.get(operator.op) if is_handled else None
         try:
             (handler or add_operator)(scope, operator)
         except (ValueError, KeyError, IndexError):
@@ -25,9 +27,13 @@ def run(scope: Scope) -> None:
             ) from None
 
 
-def _call(scope: Scope, args: Sequence[Value]) -> list[Value]:
-    for index, value in zip(scope.subgraph.inputs, args, strict=True):
-        scope.bind(index, value)
+def _call(scope: Scope, args: Sequence[Value], codes: Collection[int] = ()) -> list[Value]:
+    """Runs a subgraph on real numbers and handles. The arguments at `codes` are quantised."""
+    for at, (index, value) in enumerate(zip(scope.subgraph.inputs, args, strict=True)):
+        if at in codes:
+            scope.values[index] = value
+        else:
+            scope.bind(index, value)
     run(scope)
     return list(map(scope.operand, scope.subgraph.outputs))
 
@@ -93,18 +99,58 @@ def _while(scope: Scope, operator: Operator) -> None:
         scope.assign(index, unchanged)
 
 
-def _inline(scope: Scope, index: int, args: Sequence[Value]) -> list[Value]:
+def _inline(scope: Scope, index: int, inputs: Sequence[int]) -> list[Value]:
+    """Runs a subgraph in place. Where it takes the codes that it is given, weights stay packed."""
     inner = scope.inner(index)
     inner.nodes, inner.variables = scope.nodes, scope.variables
-    return _call(inner, args)
+    pairs = enumerate(zip(inputs, inner.subgraph.inputs, strict=True))
+    codes = [
+        at
+        for at, (given, taken) in pairs
+        if scope.quantization(given) and inner.quantization(taken)
+        if scope.tensors[given].type == inner.tensors[taken].type
+    ]
+    args = [scope.read(i) if at in codes else scope.operand(i) for at, i in enumerate(inputs)]
+    return _call(inner, args, codes)
 
 
 def _composite(scope: Scope, operator: Operator) -> None:
     """Inlines the subgraph that spells out a named group of operators."""
-    args = list(map(scope.operand, operator.inputs))
-    results = _inline(scope, operator.options["decomposition_subgraph_index"], args)
+    results = _inline(scope, operator.options["decomposition_subgraph_index"], operator.inputs)
     for index, result in zip(operator.outputs, results, strict=True):
         scope.assign(index, result)
+
+
+def _combining(scope: Scope, operator: Operator) -> None:
+    """Adds a scatter or a reduction, with the name of what its subgraph does to two values."""
+    (index,) = call_graph.callees(scope.store.file, operator)
+    body = scope.store.file.subgraphs[index]
+    steps = [(o.op, sorted(o.inputs), o.outputs) for o in body.operators if _is_plain(o)]
+    if not body.operators and body.outputs == body.inputs[1:]:
+        combine = "replace"
+    elif len(body.operators) == 1 and steps and steps[0][1:] == (sorted(body.inputs), body.outputs):
+        combine = COMBINERS[steps[0][0]]
+    else:
+        raise UnsupportedError(
+            f"a {operator.op} combines values by {[o.op for o in body.operators[:5]]}; only one "
+            f"sum, product, minimum or maximum is supported"
+        )
+    add_operator(
+        scope, dataclasses.replace(operator, options={**operator.options, "combine": combine})
+    )
+
+
+def _is_plain(operator: Operator) -> bool:
+    activation = operator.options.get("fused_activation_function", "NONE")
+    return operator.op in COMBINERS and activation == "NONE"
+
+
+def _sort(scope: Scope, operator: Operator) -> None:
+    inner = scope.inner(operator.options["comparator_subgraph_index"])
+    inputs = tuple(scope.store.claim(inner.name(i) + " (compared)") for i in inner.subgraph.inputs)
+    (is_less,) = _tensors(_call(inner, inputs))
+    options = {**operator.options, "comparator": Graph(tuple(inner.nodes), inputs, (is_less,))}
+    add_operator(scope, dataclasses.replace(operator, options=options))
 
 
 def _call_once(scope: Scope, operator: Operator) -> None:
@@ -129,22 +175,16 @@ def _var_handle(scope: Scope, operator: Operator) -> None:
     scope.values[index] = state.handle_of(operator)
 
 
-def _handle(scope: Scope, index: int) -> Handle:
-    if not isinstance(handle := scope.value(index), Handle):
-        raise ValueError("a tensor stands for a handle")
-    return handle
-
-
 def _read_variable(scope: Scope, operator: Operator) -> None:
     (source,), (index,) = operator.inputs, operator.outputs
-    if (handle := _handle(scope, source)) not in scope.variables:
+    if (handle := scope.handle(source)) not in scope.variables:
         raise ModelError(f"the variable '{handle.name}' is read, but the file gives it no value")
     scope.nodes.append(alias(scope.define(index), scope.variables[handle]))
 
 
 def _assign_variable(scope: Scope, operator: Operator) -> None:
     target, value = operator.inputs
-    (scope.variables[_handle(scope, target)],) = _tensors([scope.read(value)])
+    (scope.variables[scope.handle(target)],) = _tensors([scope.read(value)])
 
 
 def _densify(scope: Scope, operator: Operator) -> None:
@@ -194,7 +234,11 @@ HANDLERS: dict[str, Callable[[Scope, Operator], None]] = {
     "QUANTIZE": _quantize,
     "READ_VARIABLE": _read_variable,
     "STABLEHLO_COMPOSITE": _composite,
+    "STABLEHLO_REDUCE_WINDOW": _combining,
+    "STABLEHLO_SCATTER": _combining,
+    "STABLEHLO_SORT": _sort,
     "STRIDED_SLICE": _strided_slice,
     "VAR_HANDLE": _var_handle,
     "WHILE": _while,
+    **hash_tables.HANDLERS,
 }

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import ml_dtypes
 import numpy as np
 
-from onnx2jax.errors import ModelError
+from onnx2jax.errors import ModelError, UnsupportedError
 from onnx2jax.frontends.buffers import aligned_copy
 from onnx2jax.frontends.tflite.schema import File, Tensor
 from onnx2jax.graph.dtypes import STRING
@@ -64,6 +64,8 @@ def decode(tensor: Tensor, data: np.ndarray) -> np.ndarray:
             values = data.view(np.uint8 if tensor.type == "BOOL" else dtype_of(tensor))
         values = values if tensor.type == "STRING" else aligned_copy(values, dtype_of(tensor))
         return values if tensor.sparsity else values.reshape(tensor.shape)
+    except UnicodeDecodeError:
+        raise UnsupportedError(f"the strings in '{tensor.name}' are not UTF-8") from None
     except ValueError:
         raise ModelError(
             f"the {data.size:,} bytes of the tensor '{tensor.name}' are no "

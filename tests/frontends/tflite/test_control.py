@@ -159,3 +159,16 @@ def test_a_composite_is_its_decomposition():
     file.subgraphs += inner.subgraphs
     file.operatorCodes += inner.operatorCodes
     assert_matches(packed(file), X)
+
+
+@pytest.mark.parametrize(
+    "window", [lambda x, t: x[t : t + 2], lambda x, t: x[1:3, t + 1 : t + 3]], ids=["1", "2"]
+)
+def test_a_window_of_fixed_width_fits_inside_jit(window):
+    x = normal(5, 4)
+    assert_matches(from_function(window, x, np.int32(1)), x, np.array(1, np.int32))
+
+
+def test_a_slice_with_one_bound_from_data():
+    data = from_function(lambda x, n: x[:n, :2], X, np.int32(1))
+    assert_matches(data, X, np.array(2, np.int32), jit=False)

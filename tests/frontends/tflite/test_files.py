@@ -239,6 +239,13 @@ def test_strings_are_read_and_written(tmp_path):
     assert (tmp_path / "saved.tflite").read_bytes() == packed(file)
 
 
+def test_bytes_that_are_no_text_are_not_called_corrupt():
+    file, _ = one_operator("GATHER", [np.array(["a"]), Fed(np.int32([0]))], [np.array([""])])
+    file.buffers[1].data = np.frombuffer(np.int32([1, 12, 13]).tobytes() + b"\xff", "u1")
+    with pytest.raises(Onnx2JaxError, match="'x0' are not UTF-8"):
+        onnx2jax.convert(packed(file))
+
+
 def test_the_slope_of_rounding_is_one_until_it_saturates():
     x = np.float32([-3, -0.26, 0.31, 3])
     file, _ = one_operator("QUANTIZE", [Fed(x)], [Scaled(np.int8(x), 0.01, 5)])

@@ -271,6 +271,14 @@ def test_an_integer_lstm_saturates_where_litert_does(layer):
     assert_matches(packed(file), *args)
 
 
+@pytest.mark.long
+def test_check_judges_an_integer_lstm_node_by_node():
+    file, _ = integer_lstm("UNIDIRECTIONAL_SEQUENCE_LSTM", False, False)
+    file.subgraphs[0].tensors[0].shape = [2, 30, 8]
+    report = onnx2jax.check(packed(file), {"x0": codes(np.int8, 2, 30, 8)}, tolerance=1e-4)
+    assert report and report.errors["y0"] > 1e-4
+
+
 def test_an_integer_lstm_with_8_bit_gates_is_refused():
     file, _ = integer_lstm("LSTM", True, True)
     operator = file.subgraphs[0].operators[0]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.errors import UnsupportedError
+from onnx2jax.frontends.shared.lookups import Table
 from onnx2jax.frontends.tf import tensors
 from onnx2jax.frontends.tf.loading import assets
 from onnx2jax.frontends.tf.marks import UNSET
-from onnx2jax.frontends.tf.ops.lookups import Table
 from onnx2jax.frontends.tf.parsing.operations import Operation
 from onnx2jax.frontends.tf.scope import Scope, Value, Variable
 from onnx2jax.graph.dtypes import STRING

@@ -14,8 +14,17 @@ from jax import Array
 
 from onnx2jax.frontends.shared.loops import counts_within
 from onnx2jax.frontends.tf.registry import op
-from onnx2jax.graph.dtypes import is_integer
-from onnx2jax.graph.static import Value, from_dims, ints, is_static, is_symbolic, scalar, to_device
+from onnx2jax.graph.dtypes import STRING, is_integer
+from onnx2jax.graph.static import (
+    Value,
+    from_dims,
+    ints,
+    is_host_only,
+    is_static,
+    is_symbolic,
+    scalar,
+    to_device,
+)
 from onnx2jax.numerics.indices.indexing import readable
 from onnx2jax.numerics.indices.ranges import require_between
 from onnx2jax.runtime.context import Context
@@ -43,7 +52,7 @@ class Unwritten:
         dims = [next((d for d in ds if d is not None), None) for ds in zip(*shapes, strict=True)]
         if not shapes or any(d is None for d in dims):
             return self
-        return jnp.zeros((self.length, *dims), self.dtype)
+        return (np if self.dtype == STRING else jnp).zeros((self.length, *dims), self.dtype)
 
 
 def _partial_shape(shape: Value) -> PartialShape:
@@ -80,6 +89,8 @@ def _read(ctx: Context, items: Value, index: Value, hint: PartialShape) -> Array
         _check_index(ctx, index, len(items))
         return jnp.stack([items[i] for i in index]) if index.ndim else items[scalar(index)]
     _check_index(ctx, index, _length(items))
+    if is_host_only(items):
+        return items[index, ...]
     rows = readable(_stacked(items, hint), [0])
     return rows.at[to_device(index)].get(mode="clip", wrap_negative_indices=False)
 
@@ -94,6 +105,10 @@ def _write(ctx: Context, items: Value, index: Value, rows: Array, grows: bool) -
     if grows and index.size:
         items = _resized(items, jax.core.max_dim(_length(items), max(ints(index)) + 1))
     _check_index(ctx, index, _length(items))
+    if is_host_only(items) and not is_ragged:
+        items = items.copy()
+        items[index, ...] = rows
+        return items
     if not is_ragged:
         return items.at[to_device(index)].set(rows, mode="drop", wrap_negative_indices=False)
     written = dict(zip(ints(index), rows if index.ndim else [rows], strict=True))
@@ -222,7 +237,8 @@ def resize(items: Value, size: np.ndarray) -> Value:
 
 @op("TensorListConcatV2", maybe_static=["element_shape"])
 def concat(items: Value, element_shape: Value, leading_dims: Array) -> tuple[Array, Value]:
-    return _concatenated(items, _partial_shape(element_shape))
+    hint = _partial_shape(element_shape)
+    return _concatenated(items, (0, *(hint or ())[1:]) if _length(items) == 0 else hint)
 
 
 @op("TensorListSplit", static=["lengths"], maybe_static=["element_shape"])

@@ -34,12 +34,27 @@ def embedding_lookup(ids: Tensor, table: Array | Packed) -> Array:
     return rows.decoded().T.reshape(*ids.shape, width)
 
 
-@op("STRIDED_SLICE", static=["strides"], maybe_static=["begin", "end"], folds=True)
+@op("HASHTABLE_LOOKUP")
+def hashtable_lookup(wanted: Array, keys: Array, values: Array) -> tuple[Array, Array]:
+    """The rows for some of the sorted keys, with zeros for any other, and which were found."""
+    rows = jnp.searchsorted(keys, wanted)
+    is_found = jnp.take(keys, rows, mode="clip") == wanted
+    rows = jnp.where(is_found, rows, len(keys))
+    return jnp.take(values, rows, 0, fill_value=0), is_found.astype(np.uint8)
+
+
+@op("STRIDED_SLICE", static=["strides"], maybe_static=["begin", "end", "factors"], folds=True)
 @with_attributes_of(strided_index)
 def strided_slice(
-    ctx: Context, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: Any
+    ctx: Context,
+    x: Tensor,
+    begin: Tensor,
+    end: Tensor,
+    strides: Tensor,
+    *factors: Tensor,
+    **how: Any,
 ) -> Tensor:
-    return strided_index(ctx, x.shape, strides, **masks).read(x)
+    return strided_index(ctx, x.shape, strides, factors, **how).read(x)
 
 
 @op("GATHER", folds=True, checks=["indices"])

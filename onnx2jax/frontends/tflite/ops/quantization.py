@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from onnx2jax.frontends.tflite.registry import op
+from onnx2jax.frontends.tflite.custom_options import numbers
+from onnx2jax.frontends.tflite.registry import custom, op
 from onnx2jax.jax_support.kernel import materialized
 from onnx2jax.numerics.quantized import linear
 from onnx2jax.numerics.quantized.fake_quantization import fake_quantize
@@ -93,6 +94,18 @@ def dynamically_rounded(
     zero_point = 0 if symmetric else lax.round(-128 - low / scale)
     codes = jnp.clip(lax.round(rows * (1 / scale)) + zero_point, -128, 127)
     return straight_through(((codes - zero_point) * scale).reshape(x.shape), x)
+
+
+@custom("aeq.hadamard_rotation")
+def hadamard_rotation(x: Array, *, custom_options: bytes) -> Array:
+    """Rotates each run of entries by a Hadamard matrix, as the quantiser did to the weights."""
+    size, signs = numbers(custom_options, hadamard_size=0, random_binary_vector=[])
+    if size < 1 or size & (size - 1) or x.shape[-1] % size or len(signs) < size:
+        raise ValueError(f"it cannot rotate runs of {size} entries")
+    y = x.reshape(*x.shape[:-1], x.shape[-1] // size, size) * np.array(signs[:size], x.dtype)
+    for _ in range(size.bit_length() - 1):
+        y = jnp.concatenate([y[..., ::2] + y[..., 1::2], y[..., ::2] - y[..., 1::2]], -1)
+    return y.reshape(x.shape) * size**-0.5
 
 
 @op("FAKE_QUANT", elementwise=True)

@@ -26,7 +26,7 @@ TESTED = {
     *test_random.KEY_OPERATORS,
 }
 
-STRUCTURAL_FAMILIES = {"control", "lists", "lookups", "optionals"}
+STRUCTURAL_FAMILIES = {"control", "lists", "onnx2jax.frontends.shared.lookups", "optionals"}
 """Families that only whole graphs can test."""
 
 WITHOUT_EFFECT = {

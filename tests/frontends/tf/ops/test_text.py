@@ -1,5 +1,6 @@
 """Operators on text and ragged rows, alone and in Keras's layers."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -111,3 +112,31 @@ def test_keras_layers(tmp_path):
     model = onnx2jax.convert(tmp_path / "m")
     for texts in (TEXTS, [""]):
         assert_equal(model(np.array(texts)[:, None]), network(tf.constant(texts)[:, None]))
+
+
+def converted(function, *specs):
+    return onnx2jax.convert(tf.function(function, input_signature=specs, autograph=False))
+
+
+@pytest.mark.parametrize("texts", [["Ash", "ELM"], []])
+def test_a_loop_reads_and_writes_lists_of_text(texts):
+    model = converted(lambda s: tf.map_fn(tf.strings.lower, s), tf.TensorSpec([None], tf.string))
+    assert model(np.array(texts, str)).tolist() == [text.lower() for text in texts]
+
+
+def test_text_that_cannot_be_taken_is_refused():
+    model = converted(tf.strings.length, tf.TensorSpec([None], tf.string))
+    for text in (b"\xff", "\udcff"):
+        with pytest.raises(onnx2jax.Onnx2JaxError, match="must be UTF-8"):
+            model([text])
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="close over the text"):
+        jax.jit(model)(np.array(["ash"], np.dtypes.StringDType()))
+    assert jax.jit(lambda: model(["ash"]))().tolist() == [3]
+
+
+def test_a_variable_of_text_is_a_constant():
+    names = tf.Variable(["ash", "pine"])
+    model = converted(lambda n: n * tf.strings.length(names), tf.TensorSpec([], tf.int32))
+    assert jax.jit(lambda model: model(2))(model).tolist() == [6, 8]
+    with pytest.raises(onnx2jax.Onnx2JaxError, match="hold text"):
+        converted(lambda s: names.assign(s), tf.TensorSpec([2], tf.string))

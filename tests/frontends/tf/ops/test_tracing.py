@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+import onnx2jax
 from onnx2jax import Onnx2JaxError
 from tests.helpers.tf_operator_cases import (
     as_list,
@@ -192,3 +193,20 @@ def test_64_bit_types(x64, case):
 def test_refusals(function, message):
     with pytest.raises(Onnx2JaxError, match=message):
         convert(function, (None, tf.float32))(CUBE)
+
+
+def test_a_slice_with_one_bound_from_data():
+    specs = tf.TensorSpec([6, 4]), tf.TensorSpec([], tf.int32)
+    model = onnx2jax.convert(tf.function(lambda x, n: x[:n, :3], specs, autograph=False))
+    x = np.arange(24, dtype=np.float32).reshape(6, 4)
+    np.testing.assert_array_equal(model(x, 2), x[:2, :3])
+    assert jax.grad(lambda x: model(x, 2).sum())(x).sum() == 6
+
+
+@pytest.mark.parametrize("shape", [[None], [None, 3]])
+def test_a_list_with_no_rows_is_concatenated(shape):
+    def function():
+        return tf.TensorArray(tf.float32, 0, element_shape=shape).concat()
+
+    function = tf.function(function, (), autograph=False)
+    assert onnx2jax.convert(function)().shape == function().shape

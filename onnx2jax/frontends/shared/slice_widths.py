@@ -4,31 +4,43 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.limits import MAX_RANK
 from onnx2jax.graph.rewriter import rewrite
 
 Polynomial = Mapping[tuple[str, ...], int]
 """For each product of tensors, its coefficient."""
 
-_SLICES = ("StridedSlice", "StridedSliceGrad", "TensorStridedSliceUpdate")
-_SIGNS = {"Add": (1, 1), "AddV2": (1, 1), "Sub": (1, -1), "Neg": (-1,), "Identity": (1,)}
+_SLICES = "StridedSlice StridedSliceGrad TensorStridedSliceUpdate STRIDED_SLICE FlexStridedSlice"
+_SIGNS = {
+    **dict.fromkeys(["Add", "AddV2", "ADD"], (1, 1)),
+    **dict.fromkeys(["Sub", "SUB"], (1, -1)),
+    **dict.fromkeys(["Neg", "NEG"], (-1,)),
+    "Identity": (1,),
+    "RESHAPE": (1, 0),  # TFLite's converter packs a single bound so.
+}
 _MAX_TERMS = 8
 
 
 def with_widths(graph: Graph, replaced: set[str]) -> Graph:
     """The graph with each such slice's widths as an attribute, and their factors as inputs."""
-    slices = set(_SLICES) - replaced
-    packs = {node.outputs[0]: node.inputs for node in graph.walk() if node.op == "Pack"}
-    if not any(node.op in slices and packs.keys() & node.inputs[1:3] for node in graph.walk()):
+    slices = set(_SLICES.split()) - replaced
+    if not any(n.op in slices and {*n.inputs[1:3]} - graph.weights.keys() for n in graph.walk()):
         return graph
+    packs = {node.outputs[0]: node.inputs for node in graph.walk() if node.op in ("Pack", "PACK")}
     known = _polynomials(graph)
 
     def change(node: Node) -> list[Node]:
         if node.op not in slices or len(node.inputs) < 4:
             return [node]
-        widths = {}
-        bounds = zip(packs.get(node.inputs[1], ()), packs.get(node.inputs[2], ()), strict=False)
+        widths, (begin, end, strides) = {}, node.inputs[1:4]
+        if begin in packs and end in packs:
+            bounds = list(zip(packs[begin], packs[end], strict=False))
+        else:  # The vectors themselves may differ by a known one.
+            bounds = [(begin, end)] * min(np.size(graph.weights.get(strides, ())), MAX_RANK)
         for position, names in enumerate(bounds):
             start, stop = (known.get(name, {(name,): 1}) for name in names)
             width = _sum((-1, 1), [start, stop])
@@ -59,7 +71,7 @@ def _polynomials(graph: Graph) -> dict[str, Polynomial]:
         operands = [known.get(name, {(name,): 1}) for name in node.inputs]
         if node.op in _SIGNS and len(operands) == len(_SIGNS[node.op]):
             result = _sum(_SIGNS[node.op], operands)
-        elif node.op == "Mul" and len(operands) == 2:
+        elif node.op in ("Mul", "MUL") and len(operands) == 2:
             first, second = operands
             shifted = [{tuple(sorted(a + b)): n for b, n in second.items()} for a in first]
             result = _sum(tuple(first.values()), shifted)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx2jax.frontends.tf.registry import op
+from onnx2jax.frontends.shared.registry import TENSORFLOW, both
 from onnx2jax.graph.dtypes import STRING
 from onnx2jax.graph.graph import Node
 from onnx2jax.graph.static import Tensor, is_static, namespace, to_device
@@ -30,7 +30,7 @@ def _holds_text(node: Node) -> bool:
     return STRING in (node.attributes["table"].keys.dtype, node.attributes["table"].values.dtype)
 
 
-@op("LookupTableFindV2", host=_holds_text, folds=True, maybe_static=["default"])
+@both("LookupTableFindV2", "HASHTABLE_FIND", host=_holds_text, folds=True, maybe_static=["default"])
 def find(keys: Tensor, default: Tensor, *, table: Table) -> Tensor:
     # One more row stands for the keys that are not there, which gives an empty table a row too.
     blank = np.zeros_like(table.values, shape=(1, *table.values.shape[1:]))
@@ -45,6 +45,6 @@ def find(keys: Tensor, default: Tensor, *, table: Table) -> Tensor:
     return namespace(keys).where(is_known, values[rows, ...], default)
 
 
-@op("LookupTableSizeV2", folds=True)
+@TENSORFLOW("LookupTableSizeV2", folds=True)
 def size(*, table: Table) -> Tensor:
     return np.int64(len(table.rows))
