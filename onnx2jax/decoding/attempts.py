@@ -21,7 +21,7 @@ class Attempts:
     """Remembers what worked for each kind of call, since JAX remembers no failed trace."""
 
     def __init__(self, max_length: int) -> None:
-        self._max_length = max_length
+        self.max_length = max_length
         self._found: dict[Hashable, tuple[Wiring, bool]] = {}
 
     def results(self, run: Run, prompts: Prompts) -> Iterator[Any]:
@@ -45,7 +45,7 @@ class Attempts:
                     yield result
                 return
             except (DynamicShapeError, OperatorError):
-                limited = probes.with_limits(network, others, ids.shape, self._max_length)
+                limited = probes.with_limits(network, others, ids.shape, self.max_length)
                 if limited == wiring and network.stacked().wiring.pairs != wiring.pairs:
                     limited = dataclasses.replace(wiring, may_stack=False)
                 if limited == wiring and (is_exact or not can_count):

@@ -1,5 +1,7 @@
 """The cache of a `Decoder`, and how a model's results are written into it."""
 
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +18,13 @@ from onnx2jax.sizes.padded import cut_or_padded
 
 TOKENS = internal("tokens", "before the switch")
 """For a model with a `Switch`, the entry of `past` with the tokens to feed again at its limit."""
+
+
+LEAST_CAPACITY = 128
+"""Below this many tokens, a step's time goes into the weights and not into the cache."""
+
+UNNOTICED_BYTES, UNNOTICED_SHARE = 2**20, 1 / 64
+"""Nor does a step notice a row's cache of so many bytes, or of this share of the weights."""
 
 
 class Cache(NamedTuple):
@@ -46,6 +55,18 @@ def with_tokens(cache: Cache, chunk: Chunk) -> Cache:
 
     tokens = map_rows(write, cache.past[TOKENS], chunk.ids, cache.length, chunk.added)
     return cache._replace(past=cache.past | {TOKENS: tokens})
+
+
+def capacities_for(network: Network, least: int, most: int, growth: int) -> tuple[int, ...]:
+    """The lengths of cache that steps are compiled for. Each is `growth` times the one before."""
+    if not (pairs := network.wiring.growing):
+        return (most,)
+    per_token = sum(math.prod(pair.shape_for(1)) * pair.dtype.itemsize for pair in pairs)
+    weights = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(network))
+    unnoticed = max(UNNOTICED_BYTES, weights * UNNOTICED_SHARE) / max(per_token, 1)
+    sizes = (LEAST_CAPACITY * growth**n for n in itertools.count())
+    smaller = itertools.takewhile(lambda size: size < most, sizes)
+    return *(n for n in smaller if n >= least and min(n * growth, most) > unnoticed), most
 
 
 def check_cache(cache: Any, wiring: Wiring, batch: int, capacity: int) -> None:

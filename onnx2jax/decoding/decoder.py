@@ -12,7 +12,7 @@ from jax import Array
 from onnx2jax.decoding import bundle, generation, scores, steps
 from onnx2jax.decoding.attempts import Attempts
 from onnx2jax.decoding.bundle import Bundle
-from onnx2jax.decoding.cache import Cache, check_cache, empty_cache
+from onnx2jax.decoding.cache import Cache, capacities_for, check_cache, empty_cache
 from onnx2jax.decoding.choice import Choice, choice_of, only
 from onnx2jax.decoding.encoder import Encoder
 from onnx2jax.decoding.folder import Folder
@@ -22,15 +22,11 @@ from onnx2jax.decoding.network import Network
 from onnx2jax.decoding.prompts import check, check_room, narrow_ids, token_counts, valid_ids
 from onnx2jax.decoding.steps import Plan
 from onnx2jax.errors import InputError
-from onnx2jax.graph.static import is_traced, is_unreadable, namespace
+from onnx2jax.graph.static import is_traced, namespace
 from onnx2jax.jax_support.faults import collected
 from onnx2jax.model.frozen import Frozen, executable_of
 from onnx2jax.model.model import Model
 from onnx2jax.model.options import as_names
-from onnx2jax.sizes.padded import cut_or_padded
-
-LEAST_CAPACITY = 128
-"""Below this many tokens, a step's time goes into the weights and not into the cache."""
 
 _CHOICES = "temperature", "rng", "top_k", "top_p", "repetition_penalty", "process"
 _PREFIX = "decoder_input_ids", "decoder_attention_mask"
@@ -140,7 +136,8 @@ class Decoder:
             valid = valid_ids(ids, mask, cache.length)
             ids = narrow_ids(ids, valid, network.ids_type)
         check_room(cache.length, token_counts(ids, valid), self.max_length)
-        capacities, names = self._capacities(ids.shape[1], growth=4), as_names("taps", taps) or []
+        capacities = capacities_for(network, ids.shape[1], self.max_length, growth=4)
+        names = as_names("taps", taps) or []
         if (
             names
             and valid is not None
@@ -237,20 +234,7 @@ class Decoder:
                 else scores.own_tokens(text, labels)
             )
         check_room(0, token_counts(text.ids, text.valid), self.max_length)
-
-        def run(text: Prompts, lengths: tuple[int, ...]) -> Iterator[Any]:
-            # The caller's jit compiles for each shape anyway.
-            network, ids, valid, others = (
-                text if is_unreadable(text) else text.in_bucket(not lengths)
-            )
-            plan = Plan((min(ids.shape[1], self.max_length),), "empty", lengths)
-            targets = (cut_or_padded(x, valid.shape) for x in (wanted, counts))
-            valid = valid if is_traced(valid) or not valid.all() else None
-            network = network.probed((), patches)
-            yield scores.log_probabilities(network, ids, valid, others, *targets, plan=plan)
-
-        ((result, verdict),) = self._attempts.results(run, text)
-        result = cut_or_padded(settled_by_row(result, found, [verdict]), wanted.shape)
+        result = scores.scored(self._attempts, text, wanted, counts, patches, found)
         return result[:, -np.shape(labels)[1] :] if self._encoder and has_prefix else result
 
     def _prompts(
@@ -269,7 +253,8 @@ class Decoder:
         ids, mask = after_start(start, prefix, mask, len(first))
         if len(start) > 1 and self._folder.languages:
             choice = choice_of(1, process=only(self._folder.languages))
-            (language,) = self._run(prompts_of(self._network, ids[:, :1], None, others), choice)
+            opening = prompts_of(self._network, ids[:, :1], None, others)
+            (language,) = generation.generated(self._attempts, opening, choice)
             ids = namespace(language).where(np.arange(len(start)) == 1, language, ids)
         return prompts_of(self._network, ids, mask, others)
 
@@ -285,7 +270,7 @@ class Decoder:
         patches: Any = None,
         **given: Any,
     ) -> Iterator[Any]:
-        """Checks the arguments of `generate`, and gives the iterator that `_run` does."""
+        """Checks the arguments of `generate`, and gives the iterator of the tokens so far."""
         count, beams = _count("count", count, least=0), _count("beams", beams, least=1)
         options, folder = {name: given.pop(name, None) for name in _CHOICES}, self._folder
         stop = (folder.stop if folder else ()) if stop is None else stop
@@ -303,45 +288,7 @@ class Decoder:
                 "Decoder.load on a folder with embed_tokens.onnx, or feed the embeddings in steps"
             )
         check_room(token_counts(prompts.ids, prompts.valid), count, self.max_length)
-        return self._run(prompts, choice, beams, patches, stride, found)
-
-    def _run(
-        self,
-        prompts: Prompts,
-        choice: Choice,
-        beams: int = 1,
-        patches: Any = None,
-        stride: int = 1,
-        found: Any = (),
-    ) -> Iterator[Any]:
-        """Generates, and yields all the tokens so far, at most `stride` new ones apart."""
-
-        def run(prompts: Prompts, counts: tuple[int, ...]) -> Iterator[Any]:
-            if names := sorted(prompts.network.wiring.per_token):
-                raise InputError(f"generate has no {names} for new tokens; feed them in steps")
-            network = prompts.network.probed((), patches).stacked()
-            prompts = prompts._replace(network=network).in_bucket(obeys_max_dims=not counts)
-            room = prompts.ids.shape[1]
-            plan, capacities = (
-                Plan((min(room, self.max_length),), "empty", counts),
-                self._capacities(room, growth=2),
-            )
-            return generation.searches(prompts, choice, beams, plan, capacities, stride)
-
-        latest = 0
-        for made, tokens, verdicts in self._attempts.results(run, prompts):
-            tokens = settled_by_row(tokens, found, verdicts)
-            if made > latest:  # An attempt that begins again repeats its first tokens.
-                latest = made
-                yield tokens
-
-    def _capacities(self, least: int, growth: int) -> tuple[int, ...]:
-        """The lengths of cache that steps are compiled for."""
-        if not self._network.wiring.growing:
-            return (self.max_length,)
-        sizes = (LEAST_CAPACITY * growth**n for n in itertools.count())
-        smaller = itertools.takewhile(lambda size: size < self.max_length, sizes)
-        return *(size for size in smaller if size >= least), self.max_length
+        return generation.generated(self._attempts, prompts, choice, beams, patches, stride, found)
 
     def tree_flatten(self) -> tuple[list[Any], tuple[int, Folder | None]]:
         return [self._network, self._encoder], (self.max_length, self._folder)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, wraps
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -10,33 +11,66 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.decoding import probes
-from onnx2jax.decoding.cache import Cache, empty_cache
+from onnx2jax.decoding.attempts import Attempts
+from onnx2jax.decoding.cache import Cache, capacities_for, empty_cache
 from onnx2jax.decoding.choice import Choice, traced_process
 from onnx2jax.decoding.chunks import Chunk, compacted, last_logits, where_rows
 from onnx2jax.decoding.inputs import Prompts
-from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_entries
+from onnx2jax.decoding.ledger import (
+    Ledger,
+    Verdict,
+    earlier,
+    has_failed,
+    no_entries,
+    settled_by_row,
+)
 from onnx2jax.decoding.network import Arrays, Network, compiled
 from onnx2jax.decoding.search import Search, Texts
 from onnx2jax.decoding.steps import Feeder, Plan, require_numbers
 from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.graph.static import is_traced, is_unreadable
-from onnx2jax.jax_support.faults import require
+from onnx2jax.jax_support.faults import Fault, require
 from onnx2jax.jax_support.settings import promotion
 from onnx2jax.transforms.x64 import in_x64
 
 
-class Generation(NamedTuple):
-    cache: Cache  # It does not hold each text's last token yet.
-    search: Search
+def generated(
+    attempts: Attempts,
+    prompts: Prompts,
+    choice: Choice,
+    beams: int = 1,
+    patches: Any = None,
+    stride: int = 1,
+    found: Sequence[Fault] = (),
+) -> Iterator[Any]:
+    """Yields all the tokens so far: after the first, and then at most `stride` new ones apart.
+
+    The `found` faults are those of the arguments.
+    """
+
+    def run(prompts: Prompts, counts: tuple[int, ...]) -> Iterator[Any]:
+        if names := sorted(prompts.network.wiring.per_token):
+            raise InputError(f"generate has no {names} for new tokens; feed them in steps")
+        network, most = prompts.network.probed((), patches).stacked(), attempts.max_length
+        prompts = prompts._replace(network=network).in_bucket(obeys_max_dims=not counts)
+        plan = Plan((min(prompts.ids.shape[1], most),), "empty", counts)
+        capacities = capacities_for(network, prompts.ids.shape[1], most, growth=2)
+        return _rounds(prompts, choice, beams, plan, capacities, stride)
+
+    latest = 0
+    for made, tokens, verdicts in attempts.results(run, prompts):
+        tokens = settled_by_row(tokens, found, verdicts)
+        if made > latest:  # An attempt that begins again repeats its first tokens.
+            latest = made
+            yield tokens
 
 
-def searches(
+def _rounds(
     prompts: Prompts, choice: Choice, beams: int, plan: Plan, capacities: Sequence[int], stride: int
 ) -> Iterator[tuple[int, Any, list[Verdict]]]:
     """Yields how many tokens were made, all tokens, and the latest faults.
 
-    It does so after the first token, and then at most `stride` apart. The `plan` is for the
-    prompts, and the cache takes each of the `capacities` in turn.
+    The `plan` is for the prompts, and the cache takes each of the `capacities` in turn.
     """
     (network, ids, valid, others), process = prompts, choice.process
     count, room = int(choice.most_tokens), capacities[-1] + 1
@@ -49,20 +83,35 @@ def searches(
         choice = choice._replace(process=traced_process(process, rows, words, room))
     search, later = _begin(network, first._replace(cache=None), choice, beams=beams)
     yield 1, search.result(count), [verdict, later]
-    state = Generation(first.cache, search)
-    if beams > 1:
-        state = state._replace(cache=_repeated(network, state.cache, times=beams))
+    cache = first.cache if beams == 1 else _repeated(network, first.cache, times=beams)
     made = 1
+
+    def launched(capacity: int, end: int) -> Iterator[tuple[int, Search, Verdict]]:
+        nonlocal cache, search, made
+        if _capacity_of(network, cache, capacity) < capacity:
+            cache = _grow(network, cache, capacity=capacity)
+        while made < end:
+            made = min(made + stride, end)
+            cache, search, verdict = proceed(
+                network, cache, search, others, choice, made, capacity=capacity
+            )
+            yield made, search, verdict
+
     for capacity in capacities:
         end = count if capacity == capacities[-1] else min(count, capacity + 1 - longest)
-        while made < end:
-            if not is_unreadable(state) and np.asarray(state.search.is_done).all():
+        if made >= end or _is_over(search):
+            continue
+        # The next steps are launched before these are read, so that the device never waits.
+        for (number, found, verdict), _ in pairwise(
+            chain(launched(capacity, end), [(0, search, later)])
+        ):
+            yield number, found.result(count), [verdict]
+            if _is_over(found):
                 return
-            if _capacity_of(network, state.cache, capacity) < capacity:
-                state = state._replace(cache=_grow(network, state.cache, capacity=capacity))
-            made = min(made + stride, end)
-            state, verdict = proceed(network, state, others, choice, made, capacity=capacity)
-            yield made, state.search.result(count), [verdict]
+
+
+def _is_over(search: Search) -> bool:
+    return not is_unreadable(search) and bool(np.asarray(search.is_done).all())
 
 
 def _capacity_of(network: Network, cache: Cache, default: int) -> int:
@@ -160,20 +209,21 @@ def _grown(network: Network, cache: Cache, *, capacity: int) -> Cache:
 _grow = compiled(static_argnames="capacity")(_in_model_types(_grown))
 
 
-@compiled(donate_argnames="state", static_argnames="capacity")
+@compiled(donate_argnames="cache", static_argnames="capacity")
 @_in_model_types
 def proceed(
     network: Network,
-    state: Generation,
+    cache: Cache,
+    search: Search,
     others: Arrays,
     choice: Choice,
     until: Array,
     *,
     capacity: int,
-) -> tuple[Generation, Verdict]:
-    """Goes on until the texts have so many new tokens, or are all done."""
+) -> tuple[Cache, Search, Verdict]:
+    """Goes on until the texts have so many new tokens, or are done. `cache` lacks their last."""
     network, others = lax.stop_gradient((network, others))
-    batch, rows = len(state.search.is_done), len(state.cache.length)
+    batch, rows = len(search.is_done), len(cache.length)
     if 1 < batch < rows:  # The beams of a single prompt share its inputs.
         network = probes.resolved(network, others, batch)
         own = network.wiring.own_inputs(others, batch)
@@ -181,11 +231,11 @@ def proceed(
         others = others | {name: others[name].repeat(rows // batch, 0) for name in own}
     feeder = Feeder(network, Plan((capacity,), "started"), Ledger())
 
-    def goes_on(carry: tuple[Generation, Array]) -> Array:
-        return (carry[0].search.made < until) & ~carry[0].search.is_done.all()
+    def goes_on(carry: tuple[Cache, Search, Array]) -> Array:
+        return (carry[1].made < until) & ~carry[1].is_done.all()
 
-    def step(carry: tuple[Generation, Array]) -> tuple[Generation, Array]:
-        (cache, search), before = carry
+    def step(carry: tuple[Cache, Search, Array]) -> tuple[Cache, Search, Array]:
+        cache, search, before = carry
         chunk = Chunk(search.texts.last[:, None].astype(network.ids_type), others)
         shown, cache, entries = feeder.feed(cache, chunk)
         logits = last_logits(shown.logits, chunk)
@@ -194,7 +244,7 @@ def proceed(
         )
         if parents is not None:
             cache = cache._replace(past={name: x[parents] for name, x in cache.past.items()})
-        return Generation(cache, search), earlier(before, entries)
+        return cache, search, earlier(before, entries)
 
-    state, entries = lax.while_loop(goes_on, step, (state, no_entries(rows)))
-    return state, feeder.ledger.verdict(entries)
+    cache, search, entries = lax.while_loop(goes_on, step, (cache, search, no_entries(rows)))
+    return cache, search, feeder.ledger.verdict(entries)

@@ -1,5 +1,6 @@
 """The log-probability that a language model gives to each token of a text."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -7,17 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.decoding.attempts import Attempts
 from onnx2jax.decoding.cache import empty_cache
 from onnx2jax.decoding.chunks import compacted
 from onnx2jax.decoding.inputs import Prompts, as_tokens
-from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, spoilt_rows
+from onnx2jax.decoding.ledger import (
+    Ledger,
+    Verdict,
+    earlier,
+    has_failed,
+    settled_by_row,
+    spoilt_rows,
+)
 from onnx2jax.decoding.network import Arrays, Network, compiled
 from onnx2jax.decoding.prompts import valid_ids
 from onnx2jax.decoding.steps import Feeder, Plan, require_numbers
 from onnx2jax.errors import InputError
-from onnx2jax.graph.static import describe, namespace
-from onnx2jax.jax_support.faults import require
+from onnx2jax.graph.static import describe, is_traced, is_unreadable, namespace
+from onnx2jax.jax_support.faults import Fault, require
 from onnx2jax.jax_support.settings import promotion
+from onnx2jax.sizes.padded import cut_or_padded
 
 IGNORED = -100
 """The label that transformers gives to padding."""
@@ -50,9 +60,34 @@ def answers(prefix: Prompts, labels: Any, mask: Any) -> tuple[Prompts, Any, Any]
     return prefix._replace(ids=ids, valid=valid), xp.pad(labels, before), xp.pad(counts, before)
 
 
+def scored(
+    attempts: Attempts,
+    text: Prompts,
+    wanted: Any,
+    counts: Any,
+    patches: Any,
+    found: Sequence[Fault],
+) -> Array:
+    """The scores for what `own_tokens` or `answers` gave, with the arguments' `found` faults."""
+
+    def run(text: Prompts, lengths: tuple[int, ...]) -> Iterator[Any]:
+        if not is_unreadable(text):  # The caller's jit compiles for each shape anyway.
+            text = text.in_bucket(obeys_max_dims=not lengths)
+        network, ids, valid, others = text
+        plan = Plan((min(ids.shape[1], attempts.max_length),), "empty", lengths)
+        targets = (cut_or_padded(x, valid.shape) for x in (wanted, counts))
+        valid = valid if is_traced(valid) or not valid.all() else None
+        yield _log_probabilities(
+            network.probed((), patches), ids, valid, others, *targets, plan=plan
+        )
+
+    ((scores, verdict),) = attempts.results(run, text)
+    return cut_or_padded(settled_by_row(scores, found, [verdict]), wanted.shape)
+
+
 @compiled(static_argnames="plan")
 @promotion()
-def log_probabilities(
+def _log_probabilities(
     network: Network,
     ids: Array,
     valid: Any,

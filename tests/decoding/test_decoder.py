@@ -219,6 +219,15 @@ def test_other_stops_and_temperatures_trace_nothing():
     assert len(traces) == before > 0
 
 
+def test_a_small_cache_needs_one_program_for_any_count(monkeypatch):
+    monkeypatch.undo()
+    lm = Decoder(built("with_concat")[1], 400)
+    lm.generate([PROMPTS[0]], 3)
+    with compilations() as seen:
+        assert lm.generate([PROMPTS[0]], 300).tolist() == [wanted("with_concat", 300)[0]]
+    assert seen == []
+
+
 def test_a_decoder_can_be_copied_but_not_pickled():
     lm = onnx2jax.Decoder(onnx2jax.convert(language_models.with_concat()), 16)
     assert jax.tree.structure(copy.deepcopy(lm)) == jax.tree.structure(lm)

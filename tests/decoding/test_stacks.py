@@ -45,12 +45,11 @@ def test_the_stacked_cache_is_updated_in_place():
     network = Decoder(onnx2jax.convert(deep("concat")), 256)._network.stacked()
     texts = Texts.of(np.ones((1, 1), np.int32), np.ones(1, np.int32), 257)
     search = Search.after(texts, np.zeros(1, bool), beams=1)
-    state = generation.Generation(generation.empty_cache(network, 1, 256), search)
 
-    def proceed(state):
-        return generation.proceed(network, state, {}, choice_of(9), 9, capacity=256)
+    def proceed(cache):
+        return generation.proceed(network, cache, search, {}, choice_of(9), 9, capacity=256)
 
-    lowered = jax.jit(proceed, donate_argnums=0).lower(state)
+    lowered = jax.jit(proceed, donate_argnums=0).lower(generation.empty_cache(network, 1, 256))
     text = lowered.compile().as_text()
     assert "8,2,256,8]" in text
     assert not re.search(r"8,2,256,8\]\S* copy\(", text)
