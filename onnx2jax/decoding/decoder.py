@@ -13,7 +13,7 @@ from onnx2jax.decoding import bundle, generation, scores, steps
 from onnx2jax.decoding.attempts import Attempts
 from onnx2jax.decoding.bundle import Bundle
 from onnx2jax.decoding.cache import Cache, capacities_for, check_cache, empty_cache
-from onnx2jax.decoding.choice import Choice, choice_of, only
+from onnx2jax.decoding.choice import choice_of, only
 from onnx2jax.decoding.encoder import Encoder
 from onnx2jax.decoding.folder import Folder
 from onnx2jax.decoding.inputs import Prompts, after_start, check_names, mask_name, prompts_of, typed

@@ -52,7 +52,7 @@ class Prompts(NamedTuple):
     def _bounded(self) -> dict[str, Padded]:
         """The other inputs in their bucket, if `max_dims=` bounds one size of theirs."""
         graph, wiring = self.network.model.graph, self.network.wiring
-        check_max_dims(graph, {**self.others})
+        check_max_dims(graph, dict(self.others.items()))
         places = [
             (name, axis, x.shape[axis], limit)
             for name, x in self.others.items()

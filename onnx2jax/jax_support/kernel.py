@@ -107,7 +107,7 @@ def _inlined(*leaves: Array, call: Call) -> list[Array]:
 
 def _batch(leaves: Sequence[Array], axes: Sequence[Any], *, call: Call) -> list[Array]:
     """For a product with shared weights, a batch is more rows, whose number decides the form."""
-    static = dict(call.static)
+    static: dict[str, Any] = dict(call.static)
     (left, right), batched = static.get("dimension_numbers", (((), ()), None))
     if (call.kernel.is_packed or batched == ((), ())) and all(axis is None for axis in axes[1:]):
         if batched:
