@@ -24,7 +24,7 @@ def find_copies(arrays: Mapping[Any, Any]) -> dict[Any, tuple[Any, bool]]:
     firsts: dict[Hashable, list[Any]] = {}
     ties = {}
     for name, array in arrays.items():
-        if not is_float(array) or sum(size > 1 for size in array.shape) < 2:
+        if not (is_float(array) and array.size) or sum(size > 1 for size in array.shape) < 2:
             continue
         x = _bits(array)
         sample = x.diagonal() if x.ndim == 2 else x.flat[:64]  # Transposing keeps the diagonal.

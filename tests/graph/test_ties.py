@@ -33,6 +33,7 @@ def test_which_arrays_are_copies():
     nearly[0, 1] += 1
     firsts = {"square": square, "kernel": kernel, "zeros": np.zeros((3, 3)), "bias": normal(4)}
     firsts |= {"codes": np.int8(9 * square), "nearly": nearly, "half": np.float16(square)}
+    firsts |= {"empty": np.zeros((2, 0, 3))}
     copies = {f"{name}2": x.copy() for name, x in firsts.items()}
     assert find_copies(firsts | copies | {"turned": jnp.array(square.T), "no": kernel.T}) == {
         **{f"{name}2": (name, False) for name in ("square", "kernel", "nearly", "half")},
