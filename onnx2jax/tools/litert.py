@@ -1,5 +1,6 @@
 """Runs a TFLite file in LiteRT, to compare with."""
 
+import dataclasses
 import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,7 @@ def load(
 ) -> Callable[[Mapping[str, Any]], list[Any]]:
     """A function from the model's inputs to `outputs`."""
     litert = importlib.import_module("ai_edge_litert.interpreter")
-    data, built = _with_8_bit_filters(writer.file_bytes(source)), builder.built(source, signature)
+    data, built = _with_runnable_codes(writer.file_bytes(source)), builder.built(source, signature)
     # Only XNNPACK runs MediaPipe's operators, and it keeps no inner tensors.
     is_fast = tuned or _needs_xnnpack(source)
     visible = built.graph.outputs if is_fast else built.indices
@@ -64,23 +65,27 @@ def _invoke(interpreter: Any, feeds: Mapping[int, Any]) -> None:
     interpreter.invoke()
 
 
-def _with_8_bit_filters(data: bytes) -> bytes:
-    """The file with the codes of its 2-bit filters as int8. LiteRT would read them as floats."""
-    file = schema.parse(data)
-    filters = {
-        (number, index): graph.tensors[index]
-        for number, graph in enumerate(file.subgraphs)
-        for operator in graph.operators
-        for index in operator.inputs[1:2]
-        if "CONV" in operator.op and graph.tensors[index].type == "INT2"
-    }
-    if not filters:
+def _with_runnable_codes(data: bytes) -> bytes:
+    """The file with the same codes in more bits, where LiteRT has no kernel for 2 bits.
+
+    It would read a convolution's as floats, and refuse a matrix with a mere block size.
+    """
+    file, wider = schema.parse(data), {}
+    for number, graph in enumerate(file.subgraphs):
+        for operator in graph.operators:
+            for index in (i for i in operator.inputs[1:2] if graph.tensors[i].type == "INT2"):
+                tensor = graph.tensors[index]
+                blocks = tensor.quantization and tensor.quantization.blocks
+                if "CONV" in operator.op or (blocks and len(blocks.shape) == 1):
+                    wider[number, index] = tensor, "INT4" if blocks else "INT8"
+    if not wider:
         return data
     editor = Editor(edited := bytearray(data))
-    for place, tensor in filters.items():
+    for place, (tensor, type) in wider.items():
         codes = tensors.decode(tensor, file.buffers[tensor.buffer]).astype(np.int8)
-        editor.set_buffer(*place, editor.add_buffer(codes.tobytes()))
-        editor.set_type(*place, "INT8")
+        contents = tensors.encode(dataclasses.replace(tensor, type=type), codes)
+        editor.set_buffer(*place, editor.add_buffer(contents))
+        editor.set_type(*place, type)
     return b"".join([editor.head(), edited])
 
 

@@ -1,6 +1,7 @@
 """A damaged file converts or raises `Onnx2JaxError`: no other exception, no crash and no hang."""
 
 import shutil
+import tempfile
 from collections import Counter
 
 import numpy as np
@@ -123,6 +124,8 @@ def write_tflite_models(place):
         return tf.nn.softmax(tf.reshape(tf.nn.max_pool2d(x, 2, 1, "VALID"), [1, -1]) @ normal(4, 3))
 
     x, image, counter = normal(4, 3), normal(1, 4, 4, 2), tflite_control.Counter()
+    with tempfile.TemporaryDirectory() as saved_model:
+        table = test_custom.table_file(["a"], np.int64([1]), 0, saved_model)
     for name, data in {
         "int8": from_function(layers, image, mode="int8"),
         "loops": from_function(tflite_control.nested, x, np.int32(2), mode="float16"),
@@ -135,9 +138,7 @@ def write_tflite_models(place):
         "sort": packed(test_stablehlo.sort(x, direction=5, axis=0)[0]),
         "detector": packed(test_custom.detector()[0]),
         "flex": test_custom.with_flex(test_custom.scanned, tf.TensorSpec([None, 3])),
-        "table": test_custom.table_file(
-            ["a"], np.int64([1]), 0, place("table").parents[1] / "table"
-        ),
+        "table": table,
     }.items():
         (place(f"tflite_{name}") / "model.tflite").write_bytes(data)
 

@@ -115,9 +115,15 @@ def test_blocks_with_zero_points_have_the_values_and_slopes_of_their_floats(bloc
     assert_close(jax.grad(lambda x: model(x)[0].sum())(X)[0], [real.sum(0)])
 
 
-def test_check_gives_litert_a_filter_of_2_bits_as_one_of_8():
-    w = by_channel("int2", 4, 3, 3, 2)
-    (narrow, args), (wide, _) = convolution(w), convolution(w._replace(codes=np.int8(w.codes)))
+@pytest.mark.parametrize(
+    ("layer", "w", "wider"),
+    [
+        (convolution, by_channel("int2", 4, 3, 3, 2), np.int8),
+        (dense, by_block("int2", 8, 64), ml_dtypes.int4),
+    ],
+)
+def test_2_bits_that_litert_cannot_run_mean_what_wider_codes_do(layer, w, wider):
+    (narrow, args), (wide, _) = layer(w), layer(w._replace(codes=np.int8(w.codes).astype(wider)))
     assert_close(onnx2jax.convert(packed(narrow))(*args), litert(packed(wide), **PLAIN)(*args))
     assert onnx2jax.check(packed(narrow))
 
