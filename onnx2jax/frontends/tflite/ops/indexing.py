@@ -29,8 +29,8 @@ def embedding_lookup(ids: Tensor, table: Array | Packed) -> Array:
         return shared.gather(table, ids)
     width, count = table.shape
     indexing.require_indices(ids, count, from_end=False)
-    take = partial(jnp.take, indices=ids.ravel(), axis=-table.is_turned, mode="clip")
-    rows = dataclasses.replace(jax.tree.map(take, table), shape=(width, ids.size))
+    take = partial(jnp.take, indices=ids.ravel(), axis=0, mode="clip")
+    rows = dataclasses.replace(jax.tree.map(take, table.turned(False)), shape=(width, ids.size))
     return rows.decoded().T.reshape(*ids.shape, width)
 
 
