@@ -161,6 +161,9 @@ def _fitted(
             return before, fitting[0]
         if fitting:
             raise InputError("the new weights fit inputs of several shapes; give input_shapes=")
+    # The new weights may only need other sizes for the free axes, as a shorter table does.
+    if not (after := sampled(new)).errors and not _misfit(new, traced(old, after.feeds), after):
+        return before, after
     assert misfit is not None
     node, cause = misfit
     fixed = analysis.fixed_tensors(new, new.weights).intersection(node.inputs)

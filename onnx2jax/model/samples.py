@@ -1,10 +1,12 @@
 """Makes up inputs for a model, from what it declares."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -42,8 +44,10 @@ def first_accepted(
     raise InputError(f"the model did not run: {summary(failure)}{advice}") from failure
 
 
-def candidates(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Inputs of several sizes, the likeliest first."""
+def candidates(
+    specs: Sequence[TensorSpec], given: Mapping[str, Any], max_size: float = math.inf
+) -> Iterator[dict[str, Any]]:
+    """Inputs of several sizes, the likeliest first. Arrays above `max_size` get no values."""
     missing = [spec for spec in specs if spec.name not in given and not spec.optional]
     for spec in missing:
         if spec.dtype is None or spec.kind == "map":
@@ -65,7 +69,13 @@ def candidates(specs: Sequence[TensorSpec], given: Mapping[str, Any]) -> Iterato
         if shapes not in tried:
             tried.append(shapes)
             rng = np.random.default_rng(0)
-            yield {**given, **{s.name: _value(s, shapes[s.name], rng, past, new) for s in missing}}
+            feeds = dict(given)
+            for s, shape in ((s, shapes[s.name]) for s in missing):
+                if math.prod(shape) > max_size and s.kind == "tensor" and s.dtype != STRING:
+                    feeds[s.name] = jax.ShapeDtypeStruct(shape, s.dtype)
+                else:
+                    feeds[s.name] = _value(s, shape, rng, past, new)
+            yield feeds
 
 
 def _is_cache(spec: TensorSpec) -> bool:

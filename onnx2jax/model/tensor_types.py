@@ -1,7 +1,7 @@
 """Finds the shapes and types of a graph's tensors, by tracing as many of its nodes as it can."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from onnx2jax.model import samples
 from onnx2jax.runtime.context import Ambient, Context, Pause, Setup
 from onnx2jax.runtime.interpreter import evaluate, interpret
 
-MAX_SAMPLES = 16
+MAX_SAMPLES = 24
 """How many sizes of made-up inputs are tried."""
 
 
@@ -71,14 +71,32 @@ def traced(graph: Graph, feeds: Mapping[str, Any]) -> Trace:
 def sampled(graph: Graph) -> Trace:
     """The trace for made-up inputs, of the first sizes that most nodes accept."""
     specs = [s for s in map(graph.spec, graph.inputs) if s.dtype is not None and s.kind != "map"]
-    absent = {spec.name: None for spec in specs if spec.optional}
-    traces = []
-    for feeds in itertools.islice(samples.candidates(specs, {}), MAX_SAMPLES):
-        texts = {s.name: np.array(feeds[s.name], STRING) for s in specs if _is_text(s)}
-        traces.append(traced(graph, absent | feeds | texts))
+    traces: list[Trace] = []
+
+    def candidates() -> Iterator[Mapping[str, Any]]:
+        absent = {spec.name: None for spec in specs if spec.optional}
+        for feeds in samples.candidates(specs, absent, static.SMALL):
+            yield feeds | {s.name: np.array(feeds[s.name], STRING) for s in specs if _is_text(s)}
+            if len(traces) == 1:
+                yield from itertools.islice(_with_channels(graph, traces[0]), MAX_SAMPLES // 2)
+
+    for feeds in itertools.islice(candidates(), MAX_SAMPLES):
+        traces.append(traced(graph, feeds))
         if all(node.subgraphs or node not in traces[-1].errors for node in graph.nodes):
             break
     return max(traces, key=lambda trace: len(trace.types))
+
+
+def _with_channels(graph: Graph, failed: Trace) -> Iterator[Mapping[str, Any]]:
+    """The inputs with a free second or last axis as long as one of the weight that refused them."""
+    weights = (graph.weights[n] for n in next(iter(failed.errors)).inputs if n in graph.weights)
+    for size in dict.fromkeys(size for x in weights for size in x.shape):
+        for name, x in failed.feeds.items():
+            declared, shape = graph.spec(name).shape, getattr(x, "shape", ())
+            for axis in {1, len(shape) - 1} if len(shape) > 1 and is_float(x) else ():
+                if declared is None or not isinstance(declared[axis], int):
+                    resized = *shape[:axis], size, *shape[axis + 1 :]
+                    yield {**failed.feeds, name: jax.ShapeDtypeStruct(resized, x.dtype)}
 
 
 def _is_text(spec: TensorSpec) -> bool:

@@ -97,6 +97,23 @@ def test_other_input_channels(options, tmp_path):
     assert_same_model(convert(tmp_path / "m.onnx"), convolution(1), feeds, tmp_path)
 
 
+def test_an_input_whose_axes_are_all_free():
+    text = """g (float[n, c, h, w] x) => (float[n, 10] y) {
+        a = Conv(x, k)  p = GlobalAveragePool(a)  f = Flatten(p)  y = Gemm(f, head, bias) }"""
+    source = parse(text, k=normal(6, 3, 2, 2), **head(10))
+    model = convert(source, weights=head(3) | {"k": normal(6, 5, 2, 2)})
+    assert model.outputs[0].shape == ("n", 3) and model(normal(2, 5, 4, 4)).shape == (2, 3)
+    with pytest.raises(Onnx2JaxError, match="Gemm"):
+        convert(source, weights={"head": normal(6, 3)})
+
+
+def test_a_shorter_table_of_positions():
+    text = """g (float[b, s, 4] x) => (float[b, s, 4] y) <int64[1] zero = {0}> {
+        s = Shape<start = 1, end = 2>(x)  p = Slice(table, zero, s)  y = Add(x, p) }"""
+    model = convert(parse(text, table=normal(64, 4)), weights={"table": normal(8, 4)})
+    assert_close(model(X[None]), X[None] + normal(8, 4)[:5])
+
+
 def test_another_kernel_size(tmp_path):
     model = convert(convolution(2, side=5), weights={"w": normal(3, 2, 2, 2)})
     assert_same_model(model, convolution(2, 2, 5), {"x": normal(2, 2, 5, 5)}, tmp_path)
