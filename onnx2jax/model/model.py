@@ -256,7 +256,8 @@ def _as_weight(label: str, x: Any, like: jax.ShapeDtypeStruct) -> Array:
         x = np.asarray(x)
     is_number = x.dtype != STRING and jnp.issubdtype(x.dtype, jnp.number)
     if x.shape != like.shape or not (is_number or x.dtype == like.dtype):
-        raise InputError(f"{label} must be {describe(like)}, but is {describe(x)}")
+        advice = "; convert takes other shapes in weights=" * (x.shape != like.shape)
+        raise InputError(f"{label} must be {describe(like)}, but is {describe(x)}{advice}")
     if isinstance(x, jax.Array) and x.dtype == like.dtype:
         return x
     if not jnp.issubdtype(like.dtype, jnp.inexact):  # A cast must not round or wrap its values.

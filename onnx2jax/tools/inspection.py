@@ -75,7 +75,7 @@ def _each_weight(graph: Graph, roles: Mapping[str, Role]) -> list[dict[str, Any]
 
 
 def _fits_in_jit(model: Model) -> dict[str, Any]:
-    for spec in (*model.inputs, *model.outputs):
+    for spec in model.inputs:
         if spec.kind == "map" or spec.type_name == "string":
             return {"fits": False, "why": f"JAX has no type for {spec}"}
     concrete = parts_of(model)[0].by_value

@@ -14,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from onnx2jax import Onnx2JaxError, convert
+from onnx2jax.tools.inspection import inspect
 from tests.helpers.onnx_models import assert_close, normal, parse, run_onnxruntime, small_network
 
 X = normal(30, 4)
@@ -75,6 +76,7 @@ def test_a_zip_map_tells_how_to_reach_the_probabilities(labels):
     pipeline, source = exported(linear_model.LogisticRegression(), labels)
     with pytest.raises(Onnx2JaxError) as caught:
         jax.jit(convert(source))(X)
+    assert inspect(source, {})["jit"] == {"fits": False, "why": str(caught.value)}
     outputs = ast.literal_eval(re.search(r"outputs=(\[.*?\])", str(caught.value))[1])
     got = jax.jit(convert(source, outputs=outputs))(X)
     assert_close(got[-1], np.float32(pipeline.predict_proba(X)))
