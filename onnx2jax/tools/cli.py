@@ -8,6 +8,7 @@ import math
 import re
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -37,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Results that go to a file or to a comparison keep the model's types.
         is_wide = args.dtype == "float64" or args.command in (_check, _run)
-        with jax.enable_x64(True) if is_wide else nullcontext():
+        with jax.enable_x64(True) if is_wide else nullcontext(), warnings.catch_warnings():
+            # That advice is for callers who turned x64 on themselves.
+            warnings.filterwarnings("ignore", "the input .* is float64")
             code, data, text = args.command(args)
     except Onnx2JaxError as error:
         print(f"onnx2jax: {error}", file=sys.stderr)

@@ -62,7 +62,7 @@ def test_float16_factors_stay_narrow_on_a_gpu_unless_float32_was_asked_for():
     assert "(tensor<2x3xf16>, tensor<3x4xf16>) -> tensor<2x4xf32>" in line
     wide = onnx2jax.convert(proto, dtype="float32")
     assert "f16" not in products(wide, feeds)[0]
-    assert wide(feeds).dtype == wide.params["x1"].dtype == f16
+    assert (wide(feeds).dtype, wide.params["x1"].dtype) == (f16, np.float32)
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from skl2onnx import to_onnx
 from sklearn import linear_model, svm
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from onnx2jax import Onnx2JaxError, convert
 from onnx2jax.tools.inspection import inspect
+from tests.helpers.extras import import_or_skip
 from tests.helpers.onnx_models import assert_close, normal, parse, run_onnxruntime, small_network
 
 X = normal(30, 4)
@@ -24,7 +24,7 @@ CLASSES = X[:, :3].argmax(1)
 def exported(estimator, y, **options):
     with warnings.catch_warnings(action="ignore"):
         pipeline = make_pipeline(StandardScaler(), estimator).fit(X, y)
-        return pipeline, to_onnx(pipeline, X[:1], **options)
+        return pipeline, import_or_skip("skl2onnx").to_onnx(pipeline, X[:1], **options)
 
 
 @pytest.mark.parametrize(
