@@ -17,7 +17,7 @@ from onnx2jax.frontends.source import Source
 from onnx2jax.graph.ties import find_copies
 from onnx2jax.model.convert import convert
 from onnx2jax.model.model import Model, parts_of
-from onnx2jax.model.names import Found
+from onnx2jax.model.names import Found, is_pattern
 from onnx2jax.model.options import as_names
 from onnx2jax.model.released import at_hand
 
@@ -64,8 +64,8 @@ class Bundle:
     def find(self, glob: str) -> Found:
         found, copies = Found([], []), {copy: of for copy, of, _ in self._ties}
         for at, model in self._models.items():
-            is_pattern = not isinstance(glob, str) or set("*?[") & set(glob)
-            if _prefix(glob) == at or (is_pattern and not _prefix(glob)):
+            is_for_all = not isinstance(glob, str) or is_pattern(glob)
+            if _prefix(glob) == at or (is_for_all and not _prefix(glob)):
                 weights, tensors = model.find(glob.removeprefix(at) if at else glob)
                 found.weights.extend(copies.get(at + name, at + name) for name in weights)
                 found.tensors.extend(at + name for name in tensors)
@@ -78,7 +78,8 @@ class Bundle:
         rng: Array | None = None,
         alpha: float | None = None,
     ) -> "Bundle":
-        names = as_names("weights", weights) or []
+        asked = as_names("weights", weights) or []
+        names = [x for n in asked for x in (is_pattern(n) and self.find(n).weights) or [n]]
         if tied := [name for tie in self._ties for name in tie[:2] if name in names]:
             raise InputError(f"an adapter would untie '{tied[0]}'; leave it out, or drop tie=True")
         keys, models = jax.random.split(jax.random.key(0) if rng is None else rng, len(PARTS)), {}

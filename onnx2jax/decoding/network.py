@@ -84,6 +84,7 @@ class Network:
                 f"a patch of the cache '{names[0]}' would act on old tokens again in each step; "
                 f"patch the new keys or values, before they join it"
             )
+        taps = self.model.tapped(taps)
         model = self.model.probed(taps, patches, can_pause=False)
         return dataclasses.replace(self, model=model, names=(self.model.graph.outputs, tuple(taps)))
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from onnx2jax.graph.layer_paths import Path, path_in_name
 from onnx2jax.graph.rule import Rule
 
 Shape = tuple[int | str | None, ...]
@@ -58,6 +59,22 @@ class Node:
     bound: int | None = None
     size_output: str = ""
     padded_outputs: tuple[str, ...] = ()
+    # The node's place among the source's modules, if its name does not tell it.
+    scopes: Path = ()
+
+    @cached_property
+    def path(self) -> Path:
+        return self.scopes or path_in_name(self.name)
+
+    @property
+    def layer(self) -> str:
+        """The dotted name of the module that the node belongs to, or the empty name."""
+        return ".".join(self.path)
+
+    @property
+    def label(self) -> str:
+        """The node's name in JAX's name stack, and so in profiles."""
+        return "/".join([*self.scopes, self.name or self.writes[0]])
 
     @cached_property
     def subgraphs(self) -> tuple[Graph, ...]:
@@ -97,7 +114,8 @@ class Node:
 
     def __str__(self) -> str:
         opset = "" if self.version is None else f", opset {self.version}"
-        return f"node '{self.name or next(iter(self.writes), '')}' ({self.operator}{opset})"
+        layer = f" in layer '{self.layer}'" if self.scopes else ""
+        return f"node '{self.name or next(iter(self.writes), '')}' ({self.operator}{opset}){layer}"
 
 
 @dataclass(frozen=True, eq=False)

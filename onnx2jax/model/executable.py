@@ -13,6 +13,7 @@ from onnx2jax.graph.static import Value, is_unreadable
 from onnx2jax.jax_support.faults import Fault, collected
 from onnx2jax.model import arguments
 from onnx2jax.model.blueprint import Blueprint
+from onnx2jax.model.names import chosen_taps
 from onnx2jax.model.options import as_names
 from onnx2jax.model.released import all_at_hand
 from onnx2jax.model.taps import probe_of
@@ -84,11 +85,15 @@ class Executable:
 
     def run(self, inputs: Mapping[str, Any], rng: Any, taps: Any, patches: Any) -> dict[str, Any]:
         """The outputs and the taps, by name."""
-        feeds, taps = arguments.by_name(self.graph, (inputs,), {}), as_names("taps", taps) or []
+        feeds, taps = arguments.by_name(self.graph, (inputs,), {}), self.tapped(taps)
         variant = self
         if taps or patches is not None:
             variant = self.probed(taps, patches, can_pause=self._is_exact_and_eager(feeds))
         return dict(zip([*self.graph.outputs, *taps], variant(feeds, rng), strict=True))
+
+    def tapped(self, taps: Any) -> list[str]:
+        """The names of the tensors that `taps=` asks for."""
+        return chosen_taps(self.graph, self.blueprint.weights, as_names("taps", taps) or ())
 
     def probed(self, taps: Sequence[str], patches: Any, can_pause: bool) -> "Executable":
         """The variant whose outputs end with the taps, and whose weights include the patches."""

@@ -231,7 +231,8 @@ def _adapter_node(adapter: Adapter, site: Site, base: str) -> Node:
     }
     rule = _BESIDE_CODES if site.x.grid else _BESIDE
     inputs = base, site.x.name, *adapter.keys, *grids, site.sums[1] if site.sums else ""
-    return Node(site.node.name, "Adapter", inputs, (_changed(site),), attributes, rule)
+    name, scopes = site.node.name, site.node.scopes
+    return Node(name, "Adapter", inputs, (_changed(site),), attributes, rule, scopes=scopes)
 
 
 def _factors(a: Any, b: Any, flipped: bool) -> tuple[Any, Any]:

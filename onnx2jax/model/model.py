@@ -64,13 +64,13 @@ class Model:
     ) -> dict[str, Any]:
         """Runs the model on a mapping of inputs, and returns its outputs by name.
 
-        Each tensor that `taps` names is one more entry. `patches` maps a tensor's name to a
-        function from its value to another, or to that other value.
+        Each tensor that `taps` names, or matches as in `find`, is one more entry. `patches` maps a
+        tensor's name to a function from its value to another, or to that other value.
         """
         return self._executable().run(inputs, rng, taps, patches)
 
     def find(self, glob: str) -> names.Found:
-        """The `weights` and `tensors` whose own name, or whose node's name, matches a pattern."""
+        """The `weights` and `tensors` whose own name, node or layer matches a pattern."""
         return names.find(self._blueprint.graph, self._blueprint.weights, glob)
 
     @property
@@ -147,6 +147,7 @@ class Model:
     ) -> Model:
         """The same function, with a low-rank adapter on each matrix among `weights`.
 
+        A pattern or a layer's name stands for the weights that `find` gives.
         Its `params` are the adapters alone: `<weight>.lora_A`, drawn from `rng`, and
         `<weight>.lora_B`, which is zero. Their product is scaled by `alpha / rank`, by default 1.
         """
@@ -160,6 +161,7 @@ class Model:
             del free[adapter.weight]
         own = {key for adapter in earlier for key in adapter.keys}  # `find` gives these too.
         asked = [name for name in as_names("weights", weights) or () if name not in own]
+        asked = names.chosen_weights(base.graph, "with_lora", asked, free)
         chosen = graph_options.resolve(base.graph, "with_lora", asked, free)
         new = lora.adapters_for(base.graph, base.weights, base.learnt, chosen, int(rank), alpha)
         blueprint = base.adapted((*earlier, *new))

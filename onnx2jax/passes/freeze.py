@@ -130,7 +130,7 @@ def _conversions(
 def _step(node: Node, index: int, inputs: tuple[str, ...], attributes: Any, rule: Rule) -> Node:
     output = f"{inputs[0]} (prepared as input {index} of {node.writes[0]})"
     label, op = node.name or node.writes[0], f"{node.op}'s weights"
-    return Node(label, op, inputs, (output,), attributes, rule)
+    return Node(label, op, inputs, (output,), attributes, rule, scopes=node.scopes)
 
 
 def _transposed_matrix(w: Any) -> Matrix:

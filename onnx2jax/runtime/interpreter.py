@@ -59,7 +59,7 @@ def evaluate(ctx: Context) -> None:
     node, rule = ctx.node, rule_of(ctx.node)
     args = [ctx.env[name] if name else None for name in node.inputs]
     settings = contextlib.nullcontext() if rule.foreign else promotion()
-    scope = jax.named_scope(printable(node.name or node.writes[0]))
+    scope = jax.named_scope(printable(node.label))
     try:
         with scope, settings, jax.enable_x64(True), faults.collected() as found:
             results = _as_tuple(_apply(ctx, rule, args))

@@ -21,9 +21,11 @@ from onnx2jax.frontends.onnx.domains import REVIEWED, find_rule, schema_at
 from onnx2jax.frontends.onnx.functions import Replaced, domain_of, opsets_of
 from onnx2jax.frontends.onnx.host_steps import separate_host_steps
 from onnx2jax.frontends.onnx.quantized import with_scales_as_buffers
+from onnx2jax.frontends.onnx.scopes import scopes_of
 from onnx2jax.frontends.onnx.specs import inferred_types, spec_of
 from onnx2jax.frontends.source import Source, refuse_signature
 from onnx2jax.graph.graph import Graph, Node, TensorSpec
+from onnx2jax.graph.layer_paths import Path
 from onnx2jax.graph.limits import check_nesting, check_node_count
 from onnx2jax.graph.registry import alias
 
@@ -41,6 +43,7 @@ class Scope:
     arguments: Attributes = field(default_factory=dict)  # Those of the enclosing function.
     depth: int = 0
     in_function: bool = False
+    path: Path = ()  # The layer of the node that holds the graph, or calls the function.
 
 
 def build(source: Source, signature: str | None, replaced: Replaced, infer_types: bool) -> Graph:
@@ -167,6 +170,7 @@ class _Builder:
                 tuple(self.lookup(scope, name) for name in proto.output),
                 domain=domain,
                 version=scope.opsets.get(domain, REVIEWED.get(domain, 1)),
+                scopes=scopes_of(proto, scope.path, scope.in_function),
             )
             try:
                 nodes += self.node(proto, header, scope) if any(header.outputs) else []
@@ -204,11 +208,11 @@ class _Builder:
             inputs.append(self.coefficient(f"{owner}.{place.name}", place) if place else "")
             given.pop(place.name if place else "", None)
         decoded = {
-            name: self.attribute(a, at, f"{owner}/{name}/") for name, (a, at) in given.items()
+            name: self.attribute(a, at, f"{owner}/{name}/", node) for name, (a, at) in given.items()
         }
         while inputs and not inputs[-1]:
             inputs.pop()
-        return [Node(node.name, op, tuple(inputs), node.outputs, decoded, rule, domain, version)]
+        return [replace(node, inputs=tuple(inputs), attributes=decoded, rule=rule)]
 
     def coefficient(self, name: str, place: AttributeProto) -> str:
         """Makes an attribute a param, once for all calls of its function, and gives its name."""
@@ -237,10 +241,10 @@ class _Builder:
         self.weights[name] = tensors.listed_value(key, attributes.plain_value(attribute))
         return []
 
-    def attribute(self, attribute: AttributeProto, scope: Scope, prefix: str) -> Any:
+    def attribute(self, attribute: AttributeProto, scope: Scope, prefix: str, node: Node) -> Any:
         match attributes.kind_of(attribute):
             case "GRAPH":
-                return self.graph(attribute.g, scope, prefix)
+                return self.graph(attribute.g, replace(scope, path=node.path), prefix)
             case "TENSOR":
                 return self.array(attribute.t)
             case "SPARSE_TENSOR":
@@ -258,7 +262,10 @@ class _Builder:
         arguments = {a.name: (a, outer) for a in function.attribute_proto} | dict(given)
         opsets = {**outer.opsets, **opsets_of(function.opset_import)}
         prefix = f"{call.name or call.writes[0]}/"
-        scope = Scope(ChainMap(inputs), opsets, prefix, arguments, outer.depth + 1, True)
+        # A call of the model's own function is a layer, unless the exporter has told its layer.
+        is_layer = call.domain and call.name and call.path == outer.path
+        path = (*call.path, call.name) if is_layer else call.path
+        scope = Scope(ChainMap(inputs), opsets, prefix, arguments, outer.depth + 1, True, path)
         defined = (name for node in function.node for name in node.output if name)
         self.define(scope, defined, always_prefix=True)
         results = zip(call.outputs, function.output, strict=False)
