@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_checkpoint
@@ -64,9 +63,7 @@ def _by_decoding(x: Array, w: Packed) -> Array:
         return PACKED_PRODUCT.plain(x, w.turned())
 
     def tile(x: Array, w: Packed, start: Array, width: int) -> Array:
-        cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=width)
-        part = jax.tree.map(partial(cut, axis=-w.is_turned), replace(w, groups=None)).turned()
-        return PACKED_PRODUCT.plain(x, replace(part, groups=w.groups, shape=(w.shape[0], width)))
+        return PACKED_PRODUCT.plain(x, w.columns(start, width).turned())
 
     return _by_tiles(tile, x, w, w.shape[1])
 
@@ -99,18 +96,31 @@ def _by_tiles(tile: Callable[..., Array], x: Array, w: Any, columns: int) -> Arr
 
 def _by_parts(x: Array, w: Packed) -> Array:
     """`x @ w`, as one elementwise loop that decodes and sums each part of a block."""
-    blocks, words, _ = w.words.shape
+    blocks, strips, words, lanes = w.words.shape
     codes = 32 // w.bits
     step = math.gcd(words, UNROLLED // codes)
-    padded = in_groups(in_groups(widened(x), blocks, w.block), words // step, step * codes)
-    parts, sums, w = lax.optimization_barrier((padded, padded.sum(-1, keepdims=True), w))
-    columns = w.words.reshape(blocks, words // step, step, -1)
-    parts = parts.reshape(*parts.shape[:-1], step, codes)
-    terms = [parts[..., j, None] * w.code(columns, j) for j in range(codes)]
+    parts = in_groups(in_groups(widened(x), blocks, w.block), words // step, step * codes)
+    sums, parts = parts.sum(-1, keepdims=True), parts.reshape(*parts.shape[:-1], step, codes)
+    # A code is only masked, and its factor makes up for its place. The top one holds the sign.
+    places = [w.bits * j * (w.values is None) for j in range(codes - 1)] + [0]
+    parts *= np.exp2(-np.array(places, np.float32))
+    parts, sums, w = lax.optimization_barrier((parts, sums, w))
+    columns = w.words.reshape(blocks, strips, words // step, step, lanes).swapaxes(1, 2)
+
+    def code(j: int) -> Array:
+        if w.values is not None:
+            return w.code(columns, j)
+        if j == codes - 1:
+            return lax.shift_right_logical(columns, np.int32(32 - w.bits)).astype(jnp.float32)
+        return (columns & (2**w.bits - 1) << places[j]).astype(jnp.float32)
+
+    terms = [parts[..., None, :, j, None] * code(j) for j in range(codes)]
     y = reduce(lax.add, terms[::2]) + reduce(lax.add, terms[1::2])
     # XLA would store all the terms of a plain sum, to hand them to a library.
     y = lax.reduce(y, y.dtype.type(0), lambda a, b: a - (-b), [y.ndim - 2])
-    y = y if w.zeros is None else y - sums * w.zeros[:, None]
+    y = y.reshape(*y.shape[:-2], -1)
+    if w.values is None:
+        y -= sums * (w.middle if w.zeros is None else w.zeros[:, None] + np.float32(w.middle))
     return lax.optimization_barrier(y * w.scales[:, None]).sum((-3, -2))
 
 

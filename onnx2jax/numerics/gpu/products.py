@@ -45,9 +45,8 @@ def _code(w: Packed, words: Array, index: int) -> Array:
     """`w.code`, with no conversion of an integer, which is slow on a GPU."""
     if w.values is not None:
         return w.code(words, index)
-    half = 2 ** (w.bits - 1)
-    bits = ((words >> w.bits * index) & (2 * half - 1)) ^ int(_WHOLE.view(np.int32) | half)
-    return lax.bitcast_convert_type(bits, jnp.float32) - (_WHOLE + np.float32(half))
+    bits = ((words >> w.bits * index) & (2**w.bits - 1)) | int(_WHOLE.view(np.int32))
+    return lax.bitcast_convert_type(bits, jnp.float32) - (_WHOLE + np.float32(w.middle))
 
 
 PACKED_PRODUCT.register("cuda", _packed_product, transformable=PACKED_PRODUCT.plain)

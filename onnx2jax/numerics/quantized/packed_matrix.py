@@ -15,47 +15,72 @@ from onnx2jax.numerics.dense import Matrix
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.quantized.bits import in_groups, regroup
 
+LANES = 8
+"""So many columns of a turned matrix lie side by side, as in a vector register."""
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Packed:
     """A `[K, N]` matrix whose entries are `(code - zero) * scale`, or `values[code] * scale`."""
 
-    words: Array  # int32 [N, blocks, words]. Each holds the signed codes of consecutive rows.
-    scales: Array  # [N, blocks], as are the zeros.
+    words: Array  # int32 [N, blocks, words]. Each holds the unsigned codes of consecutive rows.
+    scales: Array  # [N, blocks], as are the zeros. Those count from the middle of the codes' range.
     zeros: Array | None
     groups: Array | None  # Each row's index into the scales, if rows are not in order.
     shape: tuple[int, int] = field(metadata={"static": True})
     bits: int = field(metadata={"static": True})
     block: int = field(metadata={"static": True})
     values: tuple[float, ...] | None = field(default=None, metadata={"static": True})
-    is_turned: bool = field(default=False, metadata={"static": True})  # N is the last axis.
+    # The scales are [blocks, N], and the words [blocks, N / lanes, words, lanes].
+    is_turned: bool = field(default=False, metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:
         return self.scales.dtype
 
+    @property
+    def middle(self) -> int:
+        """The code that stands for 0 if there are no zeros."""
+        return 2 ** (self.bits - 1)
+
     def code(self, words: Array, index: Any) -> Array:
         """What the code at `index` in each word stands for, before its zero and scale."""
-        code = (words << (32 - self.bits * (index + 1))) >> (32 - self.bits)
+        code = (words >> self.bits * index) & (2**self.bits - 1)
         if self.values is None:
-            return code.astype(jnp.float32)
-        return jnp.take(np.array(self.values, "f4"), code + len(self.values) // 2, mode="clip")
+            return (code - self.middle).astype(jnp.float32)
+        return jnp.take(np.array(self.values, "f4"), code, mode="clip")
 
     def turned(self, is_turned: bool = True) -> "Packed":
-        """The same matrix, with N as the last axis of its arrays or as the first."""
+        """The same matrix, with its columns side by side or one after another."""
         if is_turned == self.is_turned:
             return self
-        move = partial(jnp.moveaxis, source=-self.is_turned, destination=-is_turned)
-        words, scales, zeros = jax.tree.map(move, (self.words, self.scales, self.zeros))
+        if is_turned:
+            columns, *rest = self.words.shape
+            lanes = columns if columns % LANES else LANES
+            words = self.words.reshape(-1, lanes, *rest).transpose(2, 0, 3, 1)
+        else:
+            words = lax.collapse(self.words.transpose(1, 3, 0, 2), 0, 2)
+        scales, zeros = jax.tree.map(jnp.transpose, (self.scales, self.zeros))
         return replace(self, words=words, scales=scales, zeros=zeros, is_turned=is_turned)
+
+    def columns(self, start: Array, width: int) -> "Packed":
+        """Some of the columns. Both numbers are multiples of `LANES`, unless N is not."""
+        cut = partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=width)
+        cut = partial(cut, axis=-self.is_turned)
+        if self.is_turned and self.words.shape[1] > 1:
+            words = lax.dynamic_slice_in_dim(self.words, start // LANES, width // LANES, 1)
+        else:
+            words = cut(self.words)
+        scales, zeros = jax.tree.map(cut, (self.scales, self.zeros))
+        return replace(self, words=words, scales=scales, zeros=zeros, shape=(self.shape[0], width))
 
     def decoded(self) -> Array:
         axis = 0 if self.is_turned else 1  # That of the blocks.
-        words = jnp.expand_dims(self.words, axis + 2)
-        places = jnp.arange(32 // self.bits, dtype=jnp.int32).reshape(-1, *[1] * self.is_turned)
-        w = lax.collapse(self.code(words, places), axis + 1, axis + 3)
-        w = lax.slice_in_dim(w, 0, self.block, axis=axis + 1)
+        words = self.words.swapaxes(1, 2) if self.is_turned else self.words
+        places = jnp.arange(32 // self.bits, dtype=jnp.int32).reshape(-1, *[1, 1] * self.is_turned)
+        w = lax.collapse(self.code(jnp.expand_dims(words, axis + 2), places), axis + 1, axis + 3)
+        w = lax.slice_in_dim(lax.collapse(w, 2), 0, self.block, axis=axis + 1)
 
         def spread(x: Array) -> Array:
             if self.groups is None:
@@ -88,8 +113,7 @@ def packed(
         data = regroup(regroup(data, 8, bits, block), wider, 8, -(-block * wider // 8))
         zeros = jnp.full(scales.shape, 2 ** (bits - 1)) if zeros is None else zeros
         bits = wider
-    signs = np.uint8(sum(1 << place for place in range(bits - 1, 8, bits)))
-    words = in_groups(data ^ signs, -(-data.shape[2] // 4), 4)
+    words = in_groups(data, -(-data.shape[2] // 4), 4)
     words = lax.bitcast_convert_type(words, jnp.int32)
     if zeros is not None:
         is_whole = jnp.issubdtype(zeros.dtype, jnp.integer)
