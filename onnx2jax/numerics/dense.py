@@ -12,7 +12,7 @@ from jax import Array, lax
 from onnx2jax.jax_support.kernel import Kernel
 from onnx2jax.numerics.preparation import preparation
 
-LARGE_MATRIX = 2**18
+LARGE_MATRIX = 2**16
 """From this many entries on, the layout of a matrix matters to the speed of a product."""
 
 

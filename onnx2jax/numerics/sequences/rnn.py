@@ -23,23 +23,29 @@ def project(x: Array, w: Array) -> Array:
 
 
 def unroll(
-    cell: Cell, inputs: Array, state: State, lengths: Array | None = None, reverse: bool = False
+    cell: Cell,
+    inputs: Array,
+    state: State,
+    lengths: Array | None = None,
+    reverse: bool = False,
+    bias: Array | None = None,
 ) -> tuple[Array, State]:
     """The outputs for `inputs[time, batch, ...]`, and the last state.
 
-    Beyond its length, a sequence keeps its state and gives zeros.
+    Beyond its length, a sequence keeps its state and gives zeros. Each step adds the `bias` to its
+    input, which saves a pass over them all.
     """
 
     def step(state: State, item: tuple[Array, Array | None]) -> tuple[State, Array]:
         x, live = item
-        after = cell(state, x)
+        after = cell(state, x if bias is None else x + bias)
         if live is None:
             return after, after[0]
         kept = tuple(jnp.where(live, new, old) for new, old in zip(after, state, strict=True))
         return kept, jnp.where(live, after[0], 0)
 
     live = None if lengths is None else within(lengths, inputs.shape[0])
-    state = vary_together(state, inputs, live)
+    state = vary_together(state, inputs, live, bias)
     state, outputs = lax.scan(step, state, (inputs, live), reverse=reverse)
     return outputs, state
 

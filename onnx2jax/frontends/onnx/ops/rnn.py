@@ -160,10 +160,10 @@ def _run_layer(
         own = functions[side * count : (side + 1) * count]
         if clip is not None:  # As in onnxruntime, an LSTM's memory is not clipped.
             own[:2] = [partial(_clipped, function, clip) for function in own[:2]]
-        inputs = numerics.project(x, w[side]) + bias[side]
+        inputs, cell = numerics.project(x, w[side]), make_cell(side, own)
         zeros = jnp.zeros((x.shape[1], hidden), inputs.dtype)
         state = tuple(zeros if s is None else zeros + s[side] for s in initial)
-        results.append(numerics.unroll(make_cell(side, own), inputs, state, lengths, reverse))
+        results.append(numerics.unroll(cell, inputs, state, lengths, reverse, bias[side]))
 
     y = jnp.stack([outputs for outputs, _ in results], 1)
     last = [jnp.stack(parts) for parts in zip(*(state for _, state in results), strict=True)]
