@@ -13,6 +13,7 @@ from jax.interpreters import ad, mlir
 
 from onnx2jax.jax_support.equations import bind, is_call, repeat_p, result_type
 from onnx2jax.jax_support.expansion import binary_primitive, jvp_of_some
+from onnx2jax.jax_support.kernel import dimension_numbers
 from onnx2jax.jax_support.settings import promotion
 from onnx2jax.jax_support.shard_map import vary_together
 from onnx2jax.transforms.jaxprs import Code, Rules, body_of
@@ -118,7 +119,7 @@ def _spread_needs(code: Code, of_outputs: Sequence[int], needs: dict[Var, int]) 
             add(eqn.invars, repeat(_EXACT))
         elif eqn.primitive in _APPROXIMATE:
             add(eqn.invars, [_LOST if need in (_LOST, _SUMMED) else _BLURRED])
-        elif eqn.primitive is primitives.dot_general_p:
+        elif dimension_numbers(eqn):
             add(eqn.invars, repeat(_SUMMED if need else _LOST))
         else:
             passes_on = eqn.primitive in _CONTINUOUS and need != _BLURRED

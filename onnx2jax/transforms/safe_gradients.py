@@ -196,7 +196,7 @@ def _spoilt(eqn: JaxprEqn, side: int, x: Array, y: Array, slope: Array) -> Array
         rows = (x * 0).transpose(*batch, *free, *summed).sum(range(x.ndim - len(summed), x.ndim))
         start = len(batch) if side else rows.ndim
         y = lax.expand_dims(rows, range(start, start + y.ndim - rows.ndim))
-    return absorbing_multiply(slope, jnp.where(jnp.isfinite(y), 1, jnp.nan).astype(slope.dtype))
+    return absorbing_multiply(slope, jnp.where(jnp.isfinite(y), jnp.ones((), slope.dtype), jnp.nan))
 
 
 def _power(eqn: JaxprEqn, x: Array, exponent: Array) -> Array:

@@ -53,6 +53,17 @@ def test_division_by_a_constant_is_exact():
     assert_close(jax.grad(lambda x: (x * model(x)).sum())(np.float32([82])), np.float32([2]))
 
 
+def test_attention_and_its_gradient_have_no_large_float64_on_a_gpu_and_none_on_a_tpu():
+    text = """g (float[2, 3, 16, 8] x) => (y) <float root = {2.83}> {
+        keys = Transpose<perm = [0, 1, 3, 2]>(x)  products = MatMul(x, keys)
+        scores = Div(products, root)  weights = Softmax(scores)  y = MatMul(weights, x) }"""
+    model, x = onnx2jax.convert(parse(text)), normal(2, 3, 16, 8)
+    with jax.enable_x64(True):
+        traced = jax.jit(jax.value_and_grad(lambda x: model(x).sum())).trace(x)
+        cuda, tpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cuda", "tpu"))
+    assert "16x16xf64" not in cuda and "xf64" not in tpu
+
+
 def test_broadcasting_along_an_axis_before_opset_7():
     a, b = normal(2, 3, 3), normal(3)
     assert_matches(*single_node("Sub", [a, b], opset=6, broadcast=1, axis=1), want=[a - b[:, None]])
