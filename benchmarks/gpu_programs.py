@@ -25,10 +25,14 @@ def run(args):
     if args.selects("llama"):
         llama_tokens(llama.LLAMA_3_8B)
     if args.selects("experts"):
-        token_of_experts()
+        ours, by_hand, least = token_of_experts()
+        name = f"{CHOSEN} of {EXPERTS} experts, int4"
+        beside_the_least(name, *traffic(h100.compiled(*ours), CHOSEN), least)
 
     print()
     report.header("Program", "Moved, MB", "Ratio", "Kernels", "By hand", "Scratch, MB", "Ratio")
+    if args.selects("experts"):
+        compare(name, ours, by_hand)
     resnet, minilm = CALLS["resnet50_8"], CALLS["minilm_8x128"]
     networks = [
         ("resnet50_8", resnet.file, resnet.feeds["sample"], handwritten.resnet50),
@@ -71,6 +75,7 @@ def llama_tokens(shape):
 
 
 def token_of_experts():
+    """Our call and the one by hand, and the bytes of the weights that they need."""
     weights = {}
     for layer, rows in (("1", 2 * WIDTH), ("2", WIDTH)):
         weights[f"w{layer}"] = np.zeros((EXPERTS, rows, WIDTH // 2), np.uint8)
@@ -84,9 +89,9 @@ def token_of_experts():
     graph = helper.make_graph([node], "experts", declared[:2], declared[2:], stored)
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     model = onnx2jax.convert(helper.make_model(graph, opset_imports=opsets))
-    program = h100.compiled(lambda f, x: f(x), jax.eval_shape(onnx2jax.Model.frozen, model), feeds)
-    least = size_of(weights) * CHOSEN / EXPERTS
-    beside_the_least(f"{CHOSEN} of {EXPERTS} experts, int4", *traffic(program, CHOSEN), least)
+    ours = lambda f, x: f(x), jax.eval_shape(onnx2jax.Model.frozen, model), feeds
+    by_hand = partial(handwritten.experts, chosen=CHOSEN), weights, feeds
+    return ours, by_hand, size_of(weights) * CHOSEN / EXPERTS
 
 
 def gradient(function, weights, x):

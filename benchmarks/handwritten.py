@@ -1,6 +1,6 @@
-"""Three networks as one would write them directly in JAX.
+"""Networks as one would write them directly in JAX.
 
-Each takes `weight(*shape)`, which gives its next weight, and the input.
+Those with float weights take `weight(*shape)`, which gives their next weight, and the input.
 """
 
 import jax
@@ -93,3 +93,17 @@ def smollm2(weight, feeds, adapted=False):
         h = norm(x)
         x += dense(jax.nn.silu(dense(h, 1536)) * dense(h, 1536), 576)
     return norm(x) @ table.T, *(part.swapaxes(1, 2) for part in cache)
+
+
+def experts(weights, feeds, chosen):
+    """One token through gated experts, whose bytes hold two codes, in blocks of 32."""
+    best, places = lax.top_k(feeds["logits"][0].astype(jnp.float32), chosen)
+
+    def dense(x, layer):
+        data, scales = weights[f"w{layer}"][places], weights[f"s{layer}"][places]
+        data, x = data.reshape(*scales.shape, 16), x.reshape(chosen, 1, -1, 16, 2)
+        low, high = ((codes.astype(x.dtype) - 8) for codes in (data & 15, data >> 4))
+        return ((low * x[..., 0] + high * x[..., 1]) * scales[..., None]).sum((2, 3))
+
+    y = dense(jnp.repeat(feeds["x"], chosen, 0), 1)
+    return jax.nn.softmax(best) @ dense(jax.nn.silu(y[:, ::2]) * y[:, 1::2], 2)

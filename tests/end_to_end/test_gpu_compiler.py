@@ -18,7 +18,7 @@ from benchmarks.traffic import traffic
 from tests.backend.test_suite import FAILURES, NOT_IN_JIT, passing, with_floats_traced
 from tests.end_to_end.test_published import CONSTANTS, FEEDS, tokens
 from tests.helpers.onnx_models import normal, parse, single_node
-from tests.numerics.quantized.test_packed_matrix import nbits
+from tests.numerics.quantized.test_packed_matrix import codes, nbits
 
 pytestmark = [
     pytest.mark.slow,
@@ -88,6 +88,18 @@ def test_packed_weights_are_read_once(bits, block, has_zeros, rows):
     model = onnx2jax.convert(proto)
     program = h100.compiled(lambda f, x: f(x), jax.eval_shape(onnx2jax.Model.frozen, model), feeds)
     assert traffic(program)[0] < 1.2 * sum(x.nbytes for x in model.buffers.values())
+
+
+@pytest.mark.parametrize("has_zeros", [False, True])
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_quantised_embedding_reads_only_its_rows(bits, has_zeros):
+    rows, width, ids = 32000, 1024, np.arange(64)
+    zeros = codes(rows, width // 32 * bits // 8) if has_zeros else None
+    inputs = codes(rows, width * bits // 8), ids, normal(rows, width // 32), zeros
+    how = {"domain": "com.microsoft", "bits": bits, "block_size": 32}
+    proto, feeds = single_node("GatherBlockQuantized", inputs, stored=[0, 2, 3], **how)
+    frozen = jax.eval_shape(onnx2jax.Model.frozen, onnx2jax.convert(proto))
+    assert traffic(h100.compiled(lambda f, x: f(x), frozen, feeds))[0] < 2 * ids.size * width * 4
 
 
 def test_a_prompt_does_not_transpose_its_cache():

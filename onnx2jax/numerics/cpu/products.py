@@ -19,7 +19,7 @@ from onnx2jax.numerics.quantized.bits import in_groups
 from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT, Packed
 from onnx2jax.numerics.sequences.attention import MIXING
 
-FEW_ROWS, MANY_ROWS = 48, 256
+FEW_ROWS, MANY_ROWS = 32, 256
 """In every call XLA packs a product's right factor, in strips of columns. A large matrix is packed
 more quickly from its transpose, and few rows are best packed in its place."""
 

@@ -29,16 +29,14 @@ def _by_sums(x: Array, w: Packed) -> Array:
     (_, blocks, words), codes = w.words.shape, 32 // w.bits
     parts = in_groups(in_groups(widened(x), blocks, w.block), words, codes)
     # Without the barrier, what computes `x` would be repeated for each column.
-    parts = lax.optimization_barrier(jnp.moveaxis(parts, -1, 0))
+    parts, sums = lax.optimization_barrier((jnp.moveaxis(parts, -1, 0), parts.sum(-1)))
 
     def spread(by_block: Array) -> Array:
         return by_block[:, None, :, None].astype(parts.dtype)
 
-    def term(index: int) -> Array:
-        code = _code(w, w.words[:, None], index)
-        return parts[index, None] * (code if w.zeros is None else code - spread(w.zeros))
-
-    return (reduce(lax.add, map(term, range(codes))) * spread(w.scales)).sum((2, 3)).T
+    y = reduce(lax.add, (parts[j, None] * _code(w, w.words[:, None], j) for j in range(codes)))
+    y = y if w.zeros is None else y - sums * spread(w.zeros)
+    return (y * spread(w.scales)).sum((2, 3)).T
 
 
 def _code(w: Packed, words: Array, index: int) -> Array:
