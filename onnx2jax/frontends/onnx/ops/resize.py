@@ -98,7 +98,9 @@ def resize(
             where = _coordinates(change, transform, region, np.float32)
             y = numerics.nearest(y, axis, rounding(where))
         else:
-            where = _coordinates(change, transform, region, np.float64)
+            # A region that the device computes is not worth float64, which a TPU lacks.
+            is_wide = namespace(region) is np or y.dtype == np.float64
+            where = _coordinates(change, transform, region, np.float64 if is_wide else np.float32)
             stretch = _stretch(change) if antialias else 1.0
             y = interpolate(y, axis, where, kernel, stretch=stretch)
         if region is not None:

@@ -127,9 +127,11 @@ def _cosine_window(
     periodic: int = 1,
 ) -> Array:
     count = scalar(size)
-    turns = jnp.arange(count, dtype=np.float64) / (count if periodic else count - 1)
-    y = sum(c * jnp.cos(2 * np.pi * k * turns) for k, c in enumerate(coefficients))
-    return cast(y, dtype_of(output_datatype))
+    xp = np if isinstance(count, int) and count <= MAX_HOST_ELEMENTS else jnp  # For its float64.
+    with np.errstate(invalid="ignore"):
+        turns = xp.arange(count, dtype=np.float64) / (count if periodic else count - 1)
+        y = sum(c * xp.cos(2 * np.pi * k * turns) for k, c in enumerate(coefficients))
+        return to_device(cast(y, dtype_of(output_datatype)))
 
 
 window_op = partial(op, since=17, static=["size"])
