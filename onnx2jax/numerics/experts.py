@@ -66,7 +66,7 @@ class Plan(NamedTuple):
 
 def _pulled_back(linear: Callable[[Array], Array], like: Any, cotangent: Array) -> Array:
     zeros = vary_together(jnp.zeros(like.shape, like.dtype), cotangent)
-    return jax.linear_transpose(linear, zeros)(cotangent)[0]
+    return jax.vjp(linear, zeros)[1](cotangent)[0]
 
 
 def _tile_size(rows: Any, experts: int) -> int:

@@ -17,14 +17,16 @@ from onnx2jax.numerics.narrow_products import MAX_WIDENED, STORED_PRODUCT
 from onnx2jax.numerics.preparation import ADAPTERS, WIDENING_PLATFORMS
 from onnx2jax.numerics.quantized.bits import in_groups
 from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT, Packed
+from onnx2jax.numerics.quantized.row_formats import Bytes
 from onnx2jax.numerics.sequences.attention import MIXING
 
 FEW_ROWS, MANY_ROWS = 32, 256
 """In every call XLA packs a product's right factor, in strips of columns. A large matrix is packed
 more quickly from its transpose, and few rows are best packed in its place."""
 
-DECODED_PER_ROW = 4
-"""Up to this many rows, decoding the weights for each is quicker than storing them decoded."""
+DECODED_PER_ROW, HUGE_MATRIX = 8, 2**24
+"""Up to this many rows, decoding the weights for each is quicker than storing them decoded. With
+more entries than the second number, that holds for half as many."""
 
 UNROLLED = 32
 """The most terms in one elementwise sum."""
@@ -53,7 +55,8 @@ def _transposed(w: Matrix, may_copy: bool) -> Matrix:
 
 
 def _packed_product(x: Array, w: Packed) -> Array:
-    if has_at_most(DECODED_PER_ROW, x) and w.groups is None:
+    rows = DECODED_PER_ROW // 2 if math.prod(w.shape) > HUGE_MATRIX else DECODED_PER_ROW
+    if has_at_most(rows, x) and w.groups is None:
         return firm_checkpoint(_by_parts, x, w.turned())
     return _by_decoding(x, w)
 
@@ -131,4 +134,5 @@ STORED_PRODUCT.register("cpu", _stored_product)
 MIXING.register("cpu", lax.dot_general)
 ADAPTERS["cpu", Matrix] = _transposed
 ADAPTERS["cpu", Packed] = lambda w, _: w.turned()
+ADAPTERS["cpu", Bytes] = lambda w, _: w.turned()
 WIDENING_PLATFORMS.add("cpu")

@@ -115,10 +115,14 @@ def packed(
         bits = wider
     words = in_groups(data, -(-data.shape[2] // 4), 4)
     words = lax.bitcast_convert_type(words, jnp.int32)
-    if zeros is not None:
-        is_whole = jnp.issubdtype(zeros.dtype, jnp.integer)
-        zeros = (zeros.astype(jnp.float32) - 2 ** (bits - 1)).astype("i1" if is_whole else "f4")
+    zeros = None if zeros is None else centred(zeros, bits)
     return Packed(words, scales, zeros, groups, (rows, len(data)), bits, block, values)
+
+
+def centred(zeros: Array, bits: int) -> Array:
+    """Zero points as `Packed` holds them."""
+    is_whole = jnp.issubdtype(zeros.dtype, jnp.integer)
+    return (zeros.astype(jnp.float32) - 2 ** (bits - 1)).astype("i1" if is_whole else "f4")
 
 
 def product(x: Array, w: Array | Matrix | Packed) -> Array:

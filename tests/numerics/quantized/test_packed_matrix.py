@@ -52,13 +52,13 @@ def test_a_product_with_blocks_that_the_graph_decodes(dtype, has_zeros):
     text = f"""g (float[m, {K}] x) => (y) {{
         d = DequantizeLinear<axis = 0, block_size = 32>({", ".join(weights)})
         y = MatMul(x, d) }}"""
-    for rows in (1, 6):
+    for rows in (1, 9):
         model = assert_matches(parse(text, **weights), {"x": normal(rows, K)}, tolerance=1e-4)
     assert held(model) < 1.5 * K * N
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("rows", [1, 9])
 def test_neither_a_loop_nor_a_gradient_keeps_the_layers_decoded(rows):
     proto, feeds = nbits(4, 32, False, (rows,), 512, 512)
     layers = [onnx2jax.convert(proto).frozen() for _ in range(8)]
@@ -85,6 +85,12 @@ def test_the_form_for_a_gpu_in_either_layout(bits, block, has_zeros, rows, monke
     proto, feeds = nbits(bits, block, has_zeros, rows)
     model = assert_matches(proto, feeds, tolerance=1e-4)
     assert_close(jax.jit(model.apply)(model.params, feeds), model(feeds), 1e-5)
+
+
+@pytest.mark.parametrize("columns", [4104, 4107])
+def test_a_large_matrix_with_columns_that_do_and_do_not_fill_vectors(columns):
+    for rows in (2, 9):
+        assert_matches(*nbits(4, 32, True, (rows,), 512, columns), tolerance=1e-4)
 
 
 def test_a_batch_is_more_rows_of_one_product():

@@ -13,6 +13,7 @@ from onnx2jax.frontends.onnx.domains import microsoft
 from onnx2jax.numerics.elementwise import clamp, gelu, relu, widened
 from onnx2jax.numerics.experts import Product, routed
 from onnx2jax.numerics.indices.ranking import top_k
+from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.quantized import row_formats
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -69,10 +70,16 @@ def mixture_of_experts(
     return _mixture(x, logits, None, *layers, **attributes)
 
 
+@preparation
+def _codes(w: Array, *, quant_type: str = "int") -> Any:
+    return row_formats.Bytes(w, w.shape) if quant_type == "int" and w.ndim == 3 else w
+
+
 @microsoft(
     "QMoE",
     buffers=["w1", "w2", "w3", "s1", "s2", "s3", "z1", "z2", "z3", "global1", "global2"],
     learnt=["b1", "b2", "b3"],
+    prepare=dict.fromkeys(["w1", "w2", "w3"], _codes),
     product=True,
     typed=True,
 )
@@ -112,6 +119,7 @@ def quantized_mixture_of_experts(
     def layer(w: Any, scales: Any, bias: Any, zeros: Any, overall: Any, bits: int) -> _Layer | None:
         if w is None:
             return None
+        w = _codes(w, quant_type=quant_type)
         if quant_type == "int":
             return _integer_layer(w, scales, bias, zeros, bits or expert_weight_bits, block_size)
         if quant_type == "fp8" and block_size <= 0:
@@ -136,10 +144,10 @@ def quantized_mixture_of_experts(
 
 
 def _integer_layer(
-    w: Array, scales: Array | None, bias: Array | None, zeros: Array | None, bits: int, block: int
+    w: Any, scales: Array | None, bias: Array | None, zeros: Array | None, bits: int, block: int
 ) -> _Layer:
     check_choice("expert_weight_bits", bits, (2, 3, 4, 8))
-    if scales is None or scales.shape[:2] != w.shape[:2]:
+    if scales is None or len(w.shape) != 3 or scales.shape[:2] != w.shape[:2]:
         raise ValueError(
             "each row of the weights needs scales; if they are prepacked, export for a CPU"
         )
@@ -147,7 +155,7 @@ def _integer_layer(
     blocks, width = scales.shape[2], w.shape[2] * 8 // bits
     if width % blocks or (blocks > 1 and block > 0 and blocks * block != width):
         raise ValueError(f"{width} codes are not {blocks} blocks of {block}")
-    weights = (scales, w) if zeros is None else (scales, w, zeros)
+    weights = (scales, w.data) if zeros is None else (scales, w.data, zeros)
     return _Layer(row_formats.Integers(bits), weights, bias)
 
 

@@ -72,6 +72,19 @@ def test_no_token_one_and_many():
     assert_cases([mixture((1,), **CLAMPED), quantized(4, 16, True, shape=(2, 40), **SWIGLU)])
 
 
+@pytest.mark.parametrize(("bits", "block", "count"), [(4, 16, 1), (8, 32, 40), (3, 32, 1)])
+def test_prepared_codes_give_the_results_and_gradients_of_stored_ones(bits, block, count):
+    case = quantized(bits, block, bits != 3, shape=(count,), **SWIGLU)
+    proto, feeds = case.model(21, stored=[2, 4, 5, 7, 11, 12])
+    model = onnx2jax.convert(proto)
+
+    @jax.jit
+    def results(function):
+        return jax.value_and_grad(lambda feeds: jnp.sin(function(feeds)).sum())(feeds)
+
+    assert_close(results(model.frozen()), results(model), 1e-4)
+
+
 def test_the_form_for_a_gpu(monkeypatch):
     monkeypatch.setitem(ROUTED._lowered, "cpu", ROUTED._lowered["cuda"])
     assert_cases([mixture((1,), **CLAMPED), quantized(4, 16, True, shape=(2, 3), **SWIGLU)])
