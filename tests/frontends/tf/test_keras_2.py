@@ -35,6 +35,7 @@ def test_hard_sigmoid_keeps_its_slope(tmp_path):
         assert_close(call(X), network(X).numpy())
 
 
+@pytest.mark.long
 def test_settings_that_keras_3_rejects_and_that_do_nothing_are_dropped(tmp_path):
     def build(x):
         x = layers.Bidirectional(layers.GRU(2, return_sequences=True))(x)

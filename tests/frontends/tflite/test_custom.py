@@ -63,6 +63,7 @@ def test_detections_match_and_are_padded_with_zeros(options):
         assert_close(call(*args), [*columns, count])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("regular", [False, True])
 def test_the_gradient_reaches_the_scores_of_the_detections(regular):
     file, (offsets, scores) = detector(use_regular_nms=regular)
@@ -133,6 +134,7 @@ def rolled(x):
     return tf.linalg.band_part(tf.roll(x, 2, 0), 1, 0) * tf.math.cumprod(x, 1, reverse=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("function", "op"), [(rolled, "Cumprod"), (scanned, "TensorListSetItem")])
 def test_flex_operators_match_tensorflow(function, op, tmp_path):
     data = with_flex(function, tf.TensorSpec([None, 3]))

@@ -183,6 +183,7 @@ def test_a_file_of_over_2_gib_is_read_and_saved(tmp_path):
     ones, path = np.ones((4, 1), np.float32), tmp_path / "large.tflite"
     file, (x,) = one_operator("FULLY_CONNECTED", [Fed(normal(2, 1)), ones, ones[:, 0]], [X])
     file.subgraphs[0].tensors[2].buffer, file.buffers[1] = 1, schema.BufferT(None, 2**31, 16)
+    file.buffers[2] = schema.BufferT(None, 4096, 2**31 - 4096)  # It fills the gap, and is unused.
     with path.open("wb") as stream:
         stream.write(packed(file))
         stream.seek(2**31)
