@@ -20,4 +20,7 @@ sound = (sound - sound.mean()) / max(abs(sound).max(), 1e-9)
 processor = AutoProcessor.from_pretrained(REPOSITORY, revision=REVISION)
 lm = onnx2jax.Decoder.load(f"hf://{REPOSITORY}@{REVISION}/onnx/decoder_model_merged.onnx")
 features = processor(sound, sampling_rate=RATE, return_tensors="np").input_features
-print(processor.decode(lm.generate(features, 200)[0].tolist(), skip_special_tokens=True).strip())
+tokens = lm.generate(features, 200)[0].tolist()
+print(
+    processor.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+)

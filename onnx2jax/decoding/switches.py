@@ -2,11 +2,14 @@
 
 import bisect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from onnx2jax.errors import OperatorError
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.order import prune
 from onnx2jax.graph.static import Env
@@ -39,7 +42,9 @@ def switch_of(graph: Graph, feeds: Feeds) -> Switch | None:
         part = prune(graph.replace(inputs=tuple(feeds(1)), outputs=node.inputs[:1], updates={}))
         is_plain = all(x.rule and not (x.rule.foreign or x.subgraphs) for x in part.nodes)
         if is_plain and set(part.captures) <= part.weights.keys():
-            found[node.inputs[0]] = _change(partial(_holds, part, feeds))
+            # A `Decoder` may be made inside a trace. A condition that fails is left to its call.
+            with jax.ensure_compile_time_eval(), jax.enable_x64(True), suppress(OperatorError):
+                found[node.inputs[0]] = _change(partial(_holds, part, feeds))
     changes = {name: change for name, change in found.items() if change}
     if len(limits := {limit for limit, _ in changes.values()}) != 1:
         return None

@@ -28,7 +28,8 @@ class Location:
         # `Path` has made one slash of the two.
         address = re.sub("^hf:/+", SCHEME, text) if text.startswith("hf:/") else None
         self._hub = Repository(address) if address else None
-        self.path = self._hub.inside if self._hub else PurePosixPath(Path(text).as_posix())
+        local = Path(text).absolute() if os.path.lexists(text) else Path(text)
+        self.path = self._hub.inside if self._hub else PurePosixPath(local.as_posix())
         self.is_folder = bool(self.files(self.path)) if self._hub else os.path.isdir(text)
         if self._hub and not self.is_folder and self.path not in self._hub.files:
             like = nearest(self.path, map(str, self._hub.files))

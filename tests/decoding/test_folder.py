@@ -51,6 +51,11 @@ def test_the_parts_of_a_folder(tmp_path, models, inside, want):
     assert (folder.root, folder.stop) == (tmp_path, (2,))
 
 
+def test_the_configuration_above_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(written(tmp_path, ["onnx/model"], config={"eos_token_id": 2}) / "onnx")
+    assert read_folder(".").stop == read_folder("model.onnx").stop == (2,)
+
+
 def test_the_configuration_of_onnxruntime_genai(tmp_path):
     model = GENAI | {"bos_token_id": 1, "eos_token_id": [2, 7], "context_length": 99}
     written(tmp_path, ["text", "words", "vision", "encoder"], genai_config={"model": model})

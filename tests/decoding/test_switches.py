@@ -54,3 +54,19 @@ def test_steps_pass_the_switch(wrap):
     for end in (3, 6, 9, 12):
         logits, cache = step(lm, cache, np.int32([TEXT[end - 3 : end]]))
         assert_close(logits[0], whole_logits(proto, TEXT[:end])[-3:], 1e-4)
+
+
+@pytest.mark.long
+def test_a_decoder_that_is_made_inside_a_gradient():
+    proto = switching("n = ReduceSum<keepdims = 0>(attention_mask)  is_long = Less(limit, n)")
+
+    def last(model):
+        lm = Decoder(model, 16)
+        return lm(lm(lm.cache(), [TEXT[:6]])[1], [TEXT[6:]])[0][0, -1, 3]
+
+    model = onnx2jax.convert(proto)
+    value, slopes = jax.jit(jax.value_and_grad(last))(model)
+    assert_close(value, whole_logits(proto, TEXT)[-1, 3], 1e-4)
+    empty, ids = np.zeros((1, 2, 0, 8), "f"), np.array([TEXT])
+    feeds = ids, np.arange(12)[None], np.ones_like(ids), empty, empty
+    assert_close(slopes.params, jax.grad(lambda x: x(*feeds)[0][0, -1, 3])(model).params, 1e-4)
