@@ -54,6 +54,14 @@ class DynamicShapeError(Onnx2JaxError):
     """A size depends on data that cannot be read, or exceeds the bound that was set for it."""
 
 
+class NonFiniteError(Onnx2JaxError, FloatingPointError):
+    """A result holds what `jax.debug_nans` or `jax.debug_infs` forbids."""
+
+
+class NonFiniteWeightError(NonFiniteError):
+    """The value was in a weight, as the model's program takes it."""
+
+
 @contextmanager
 def needing_extra(extra: str, subject: str) -> Iterator[None]:
     """Turns a failed import into an error that names the extra to install."""

@@ -23,6 +23,7 @@ from onnx2jax.decoding.prompts import check, check_room, narrow_ids, token_count
 from onnx2jax.decoding.steps import Plan
 from onnx2jax.errors import InputError
 from onnx2jax.graph.static import is_traced, namespace
+from onnx2jax.jax_support.alarms import own_alarms
 from onnx2jax.jax_support.faults import collected
 from onnx2jax.model.frozen import Frozen, executable_of
 from onnx2jax.model.model import Model
@@ -91,6 +92,7 @@ class Decoder:
             )
         return self._bundle
 
+    @own_alarms
     def encode(self, source: Any, /, attention_mask: Any = None, **further: Any) -> dict[str, Any]:
         """The inputs that the encoder gives to each step, as in `lm(cache, ids, **encoded)`."""
         if self._encoder is None:
@@ -111,6 +113,7 @@ class Decoder:
             return cache
         return cache._replace(cross=self(cache, np.zeros((batch, 1), int), **other_inputs)[1].cross)
 
+    @own_alarms
     def __call__(
         self,
         cache: Cache,
@@ -210,6 +213,7 @@ class Decoder:
         so_far = itertools.islice(self._generation(ids, count, 1, **options), count)
         return (jax.device_put(tokens[:, n]) for n, tokens in enumerate(so_far))
 
+    @own_alarms
     def score(
         self,
         ids: Any,
@@ -258,6 +262,7 @@ class Decoder:
             ids = namespace(language).where(np.arange(len(start)) == 1, language, ids)
         return prompts_of(self._network, ids, mask, others)
 
+    @own_alarms
     def _generation(
         self,
         first: Any,

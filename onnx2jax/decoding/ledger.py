@@ -77,6 +77,11 @@ def settled_by_row(results: Any, found: Sequence[Fault], verdicts: Sequence[Verd
     return spoilt(results, found)
 
 
+def has_raised(verdict: Verdict, error: type[Exception]) -> bool:
+    """Whether some row's fault is of that class. The verdict must be readable."""
+    return any(n and verdict.kinds[n - 1].error is error for n in to_host(verdict.entries)[:, 0])
+
+
 def no_entries(batch: int) -> Array:
     return jnp.zeros((batch, WIDTH), jnp.int32)
 

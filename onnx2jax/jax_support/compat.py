@@ -70,6 +70,21 @@ def complete_scans() -> Iterator[None]:
                 jax.config.update("jax_scan3", not _scan_users)
 
 
+@contextmanager
+def without_value_checks() -> Iterator[None]:
+    """Turns `jax.debug_nans` and `jax.debug_infs` off meanwhile."""
+    try:
+        with jax.debug_nans(False), jax.debug_infs(False):
+            yield
+    finally:
+        # Leaving either context ends the checks of cached calls in this thread, if a setting is
+        # on only globally. Entering one brings them back.
+        for option in (jax.debug_nans, jax.debug_infs):
+            if option.value and (local := option.get_local()) is not True:
+                option(True).__enter__()
+                option.set_local(local)
+
+
 def opened(closed: Any) -> tuple[Any, dict[Var, Any]]:
     """An open or closed jaxpr as an open one and its constants. Since 0.12 the two are one type."""
     jaxpr = getattr(closed, "jaxpr", closed)

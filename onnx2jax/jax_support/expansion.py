@@ -10,6 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.alarms import naming_alarms
 from onnx2jax.jax_support.settings import promotion
 
 Expansion = Callable[..., list[Array]]
@@ -50,7 +51,7 @@ def define_by_expansion(primitive: Primitive, run: Expansion, transformed: Expan
 def binary_primitive(name: str, function: Callable[[Array, Array], Array]) -> Primitive:
     """An elementwise primitive with the types of `lax.div`, and with no derivatives yet."""
     primitive, function = Primitive(name), promotion()(function)
-    primitive.def_impl(function)
+    primitive.def_impl(naming_alarms(function))
     primitive.def_effectful_abstract_eval(lax.div_p.abstract_eval)
     mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
     batching.defbroadcasting(primitive)

@@ -19,6 +19,7 @@ from onnx2jax.graph.dtypes import Types, is_integer, narrow
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.ties import Ties
 from onnx2jax.graph.validation import validate
+from onnx2jax.jax_support.alarms import own_alarms
 from onnx2jax.model import migrations
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.edited_graph import edited_graph
@@ -36,6 +37,7 @@ _blueprints: WeakValueDictionary[Hashable, Blueprint] = WeakValueDictionary()
 """The live blueprints. Two conversions of a network share one, and so share compiled code."""
 
 
+@own_alarms
 def convert(
     source: Any,
     *,

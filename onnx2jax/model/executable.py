@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 
 import jax
 
-from onnx2jax.errors import InputError
+from onnx2jax.errors import InputError, NonFiniteWeightError
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import Value, is_unreadable
+from onnx2jax.jax_support.alarms import own_alarms
 from onnx2jax.jax_support.faults import Fault, collected
 from onnx2jax.model import arguments
 from onnx2jax.model.blueprint import Blueprint
@@ -24,6 +25,7 @@ from onnx2jax.sizes import capacities
 from onnx2jax.sizes.padded import Padded
 
 
+@own_alarms
 def call(
     program: Program,
     weights: Any,
@@ -77,7 +79,12 @@ class Executable:
 
     def __call__(self, feeds: Mapping[str, Any], rng: Any) -> Sequence[Value]:
         if len(feeds) == len(self.blueprint.graph.inputs):
-            return call(self.program, self.weights, feeds, rng)
+            try:
+                return call(self.program, self.weights, feeds, rng)
+            except NonFiniteWeightError:
+                if self.stored is None or self.prepared is None:
+                    raise
+            # The stored weights show whether a node made the value while they were prepared.
         if self.stored is None:
             name = list(feeds)[-1]
             raise InputError(f"a frozen model cannot replace its weight '{name}'; call the model")

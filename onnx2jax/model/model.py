@@ -17,6 +17,7 @@ from onnx2jax.errors import InputError, nearest, printable
 from onnx2jax.graph.dtypes import STRING, Types, canonical
 from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.graph.static import describe, is_traced
+from onnx2jax.jax_support.alarms import own_alarms
 from onnx2jax.jax_support.faults import is_collected, reported, watched
 from onnx2jax.jax_support.settings import current_settings
 from onnx2jax.model import arguments, graph_options, lora, names, storage
@@ -176,6 +177,7 @@ class Model:
         """
         storage.save(self._blueprint, self._weights, Path(path), cut)
 
+    @own_alarms
     def _with(self, role: str, given: Mapping[str, Any], wanted: Types) -> Model:
         if not isinstance(given, Mapping):
             raise InputError(f"{role} must be a dict like model.{role}, not {type(given).__name__}")

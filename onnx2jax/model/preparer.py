@@ -14,6 +14,7 @@ from onnx2jax.frontends.buffers import return_freed_memory
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.graph.static import Env, is_traced, to_device
+from onnx2jax.jax_support.alarms import own_alarms
 from onnx2jax.jax_support.faults import watched
 from onnx2jax.jax_support.shard_map import outside_traces
 from onnx2jax.model.released import Released, at_hand, may_release
@@ -46,6 +47,7 @@ class Preparer:
         self._plan = jax.jit(partial(_plan, early, setup), static_argnums=(1, 2)).eval_shape
         self._halves = early.halves
 
+    @own_alarms
     def __call__(self, weights: dict[str, Any]) -> dict[str, Any]:
         """The prepared weights. Those of `weights` that they hold in full become `Released`."""
         weights.update({name: at_hand(x) for name, x in weights.items()})

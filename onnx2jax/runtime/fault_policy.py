@@ -12,6 +12,7 @@ from jax import Array
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import Value, is_abstract, to_host
 from onnx2jax.jax_support.absorbing import absorbing_multiply
+from onnx2jax.jax_support.alarms import asked, for_each_example, is_staged
 from onnx2jax.jax_support.faults import Fault, any_failed
 from onnx2jax.jax_support.settings import promotion
 from onnx2jax.runtime.checkify import tell_checkify
@@ -30,6 +31,8 @@ def announced(found: Sequence[Fault]) -> list[Fault]:
     """The `undecided` faults, after telling the caller's `checkify` of them."""
     if traced := undecided(found):
         tell_checkify(traced)
+        if (alarms := asked()) and alarms.nans and not is_staged():
+            for_each_example(undecided, traced)  # Under `vmap` the results would be NaN.
     return traced
 
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,13 +12,15 @@ import numpy as np
 
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.graph.graph import Graph
-from onnx2jax.graph.static import Env, Value, is_abstract, is_unreadable, to_host
+from onnx2jax.graph.static import Env, Value, is_abstract, is_traced, is_unreadable, to_host
+from onnx2jax.jax_support.alarms import asked, asking, is_staged
 from onnx2jax.jax_support.faults import Fault, report
 from onnx2jax.runtime import edges
 from onnx2jax.runtime.context import Setup
 from onnx2jax.runtime.fault_policy import undecided
 from onnx2jax.runtime.host import Host
 from onnx2jax.runtime.meshes import partitioned_by_xla
+from onnx2jax.runtime.origins import check_results
 from onnx2jax.runtime.stages import Progress, run_stage
 from onnx2jax.runtime.state import State, Task, as_known
 from onnx2jax.runtime.status_line import StatusLine
@@ -59,7 +62,16 @@ class Program:
         """
         task = self._first._replace(known=as_known(known)) if known else self._first
         extents = extents or (_UNSIZED if task.pads else None)
-        return self._finish(State(task, weights, values, (rng,), extents))
+        state = State(task, weights, values, (rng,), extents)
+        if (alarms := asked()) is None:
+            return self._finish(state)
+        if is_traced((weights, values)) and not is_staged():  # A derivative may have to be named.
+            state = state.updated(values, extents, has_runs=False)
+        with jax.disable_jit(False) if alarms.within == "replayed" else nullcontext():
+            with asking(alarms._replace(within=None)):
+                results = self._finish(state)
+            check_results(alarms, self.setup, state, results)
+        return results
 
     def _finish(self, state: State | list[Value]) -> list[Value]:
         while isinstance(state, State):

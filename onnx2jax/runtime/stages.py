@@ -98,7 +98,8 @@ def run_stage(
         def context(node: Node) -> Context:
             return Context(node, env, own, interpret, halted(graph, node, ambient))
 
-        for node in single_nodes(graph, env, own, context, due.__contains__):
+        nodes = single_nodes(graph, env, own, context, due.__contains__)
+        for node in nodes if task.has_runs else filter(due.__contains__, graph.nodes):
             if not all(name in env for name in node.reads):
                 later.append(node)
                 continue

@@ -29,6 +29,7 @@ class Task(NamedTuple):
     is_main: bool = True  # The graph is no subgraph, so its results leave the model.
     waiting: bytes | None = None  # A flag for each node that is still to do; `None` for all.
     can_read: bool = True  # A later stage can get this one's results as static values.
+    has_runs: bool = True  # Equal blocks are traced once, and so share the names of their scopes.
 
     @property
     def graph(self) -> Graph:

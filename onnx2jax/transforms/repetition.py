@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Var
 from jax.interpreters import batching
 
 from onnx2jax.jax_support.equations import all_eqns, repeat_p, variables
@@ -176,7 +176,7 @@ def derived_expanded(
 
 def as_calls(*operands: Array, jaxpr: Any, trips: Trips) -> list[Array]:
     """A repetition's results, from calls of one function, which JAX lowers once."""
-    return trips.unrolled(jax.jit(lambda *args: jaxpr_as_fun(jaxpr)(*args)), *operands)
+    return trips.unrolled(jax.jit(lambda *args: Closure.of(jaxpr)(*args)), *operands)
 
 
 def _result_types(*_: Any, jaxpr: Any, trips: Trips) -> list[Any]:

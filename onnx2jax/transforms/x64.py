@@ -12,12 +12,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, mlir
 
 from onnx2jax.jax_support import compat
+from onnx2jax.jax_support.alarms import own_alarms
 from onnx2jax.jax_support.equations import all_eqns, inner_jaxprs
 from onnx2jax.jax_support.settings import NARROWER, is_wide, promotion
 from onnx2jax.transforms.jaxprs import Closure, Replay, linearized, trace
@@ -77,9 +78,10 @@ def _in_x64(rule: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _run(*args: Array, jaxpr: Any) -> list[Array]:
-    return jaxpr_as_fun(jaxpr)(*args)
+    return Closure.of(jaxpr)(*args)  # `jaxpr_as_fun` would turn `jax.debug_nans` off.
 
 
+@own_alarms  # Tracing custom derivatives again would end the checks of a global `jax_debug_nans`.
 def _lower(ctx: Any, *args: Any, jaxpr: Any) -> Any:
     # Under `jax.export`, the symbolic sizes have the caller's default integer type.
     wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
