@@ -20,6 +20,7 @@ from onnx2jax.model.model import Model, parts_of
 from onnx2jax.model.names import Found, is_pattern
 from onnx2jax.model.options import as_names
 from onnx2jax.model.released import at_hand
+from onnx2jax.model.summary import Summary, joined, summarised
 
 PARTS = {"": "decoder", "encoder/": "encoder", "embedding/": "embedding"}
 """The prefix of each model's names, and its field in a `Folder`."""
@@ -70,6 +71,20 @@ class Bundle:
                 found.weights.extend(copies.get(at + name, at + name) for name in weights)
                 found.tensors.extend(at + name for name in tensors)
         return Found(list(dict.fromkeys(found.weights)), found.tensors)
+
+    def summary(self, /, *inputs: Any, depth: int | None = None, **named: Any) -> Summary:
+        """The table of all the models. Inputs by position go to the model that runs first."""
+        order, copies = sorted(self._models, reverse=True), [copy for copy, _, _ in self._ties]
+        match inputs:
+            case [Mapping() as feeds]:
+                inputs, named = (), {**feeds, **named}
+        summaries = {}
+        for at in order:
+            blueprint, args = parts_of(self._models[at])[0], inputs if at == order[0] else ()
+            summaries[PARTS[at]] = summarised(
+                blueprint, args, _own(at, named), depth, _own(at, copies)
+            )
+        return joined(summaries, depth) if order[1:] else summaries["decoder"]
 
     def with_lora(
         self,

@@ -26,6 +26,7 @@ from onnx2jax.model.executable import Executable, call, unwrapped
 from onnx2jax.model.frozen import Frozen
 from onnx2jax.model.options import as_names
 from onnx2jax.model.released import all_at_hand, at_hand
+from onnx2jax.model.summary import Summary, summarised
 from onnx2jax.passes.float_types import check_x64
 from onnx2jax.runtime.fault_policy import announced, spoilt
 
@@ -73,6 +74,14 @@ class Model:
     def find(self, glob: str) -> names.Found:
         """The `weights` and `tensors` whose own name, node or layer matches a pattern."""
         return names.find(self._blueprint.graph, self._blueprint.weights, glob)
+
+    def summary(self, /, *inputs: Any, depth: int | None = None, **named: Any) -> Summary:
+        """A table of the layers, with their outputs, weights and operations. Nothing is compiled.
+
+        An input is an array or its shape, and those left out are made up. The table has `depth`
+        levels, or else fits a screen. Print it, or let a notebook show it as a tree.
+        """
+        return summarised(self._blueprint, inputs, named, depth)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

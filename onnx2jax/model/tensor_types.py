@@ -28,8 +28,8 @@ class Trace(NamedTuple):
     errors: Mapping[Node, str]
 
 
-def traced(graph: Graph, feeds: Mapping[str, Any]) -> Trace:
-    """The trace for some inputs, each of which is an array or a `jax.ShapeDtypeStruct`."""
+def static_part(graph: Graph, feeds: Mapping[str, Any]) -> tuple[Any, dict[str, Any], Setup]:
+    """The weights and feeds that may decide sizes, the others, and the setup for tracing those."""
     sizes, values = analysis.shape_arithmetic(graph), {**graph.weights, **feeds}
 
     def is_known(name: str, x: Any) -> bool:
@@ -40,6 +40,12 @@ def traced(graph: Graph, feeds: Mapping[str, Any]) -> Trace:
 
     known = {name: x for name, x in values.items() if is_known(name, x)}
     setup = Setup(analysis.wanted_tensors(graph, analysis.fixed_tensors(graph, known)))
+    return known, {name: x for name, x in values.items() if name not in known}, setup
+
+
+def traced(graph: Graph, feeds: Mapping[str, Any]) -> Trace:
+    """The trace for some inputs, each of which is an array or a `jax.ShapeDtypeStruct`."""
+    known, unknown, setup = static_part(graph, feeds)
     types, errors = {}, {}
 
     def compute(nodes: Sequence[Node], env: static.Env) -> None:
@@ -58,13 +64,13 @@ def traced(graph: Graph, feeds: Mapping[str, Any]) -> Trace:
                 errors[node] = str(error)
 
     def run(arrays: dict[str, Any]) -> None:
-        compute(graph.nodes, env := {**known, **arrays})  # type: ignore[arg-type]
+        compute(graph.nodes, env := {**known, **arrays})
         for name, x in env.items():
             if isinstance(name, str) and isinstance(x, np.ndarray | jax.Array):
                 types[name] = TensorSpec(name, static.type_of(x), x.shape)
 
     with jax.enable_x64(True), collected():
-        jax.eval_shape(run, {name: x for name, x in values.items() if name not in known})
+        jax.eval_shape(run, unknown)
     return Trace(feeds, types, errors)
 
 

@@ -68,6 +68,11 @@ def single_nodes(
         yield from filter(is_due, rest)
 
 
+def runs_in(graph: Graph) -> list[Run]:
+    """The runs that tracing the graph has found."""
+    return [step for step in _STEPS.get(graph, ()) if isinstance(step, Run)]
+
+
 def _left_over(
     run: Run, context: Callable[[Node], Context], is_due: Callable[[Node], Any]
 ) -> Iterator[Node]:

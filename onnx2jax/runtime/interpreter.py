@@ -39,7 +39,7 @@ def interpret(ctx: Context, graph: Graph, env: Env) -> list[Value]:
     """Runs a subgraph inside a stage."""
     try:
         for node in graph.nodes:
-            evaluate(Context(node, env, ctx.setup, interpret, halted(graph, node, ctx.ambient)))
+            evaluate(Context(node, env, ctx.setup, ctx.run, halted(graph, node, ctx.ambient)))
     except Pause as pause:
         pause.reads = {}  # A stage cannot end here, so the outer node runs between stages.
         raise

@@ -23,7 +23,7 @@ from onnx2jax.graph.static import describe
 from onnx2jax.model import samples
 from onnx2jax.model.convert import convert
 from onnx2jax.model.model import Model, parts_of
-from onnx2jax.tools import arrays, comparison, export, inspection, oracles, timing
+from onnx2jax.tools import arrays, comparison, export, inspection, oracles, profile, timing
 
 OK, FOUND_A_PROBLEM, FAILED = 0, 1, 2
 
@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _inspect(args: argparse.Namespace) -> Outcome:
     """Show a model's inputs, outputs, weights and operators, and whether it fits in jax.jit."""
     _progress("reading and tracing the model")
-    facts = inspection.inspect(args.model, _options(args), args.params)
+    facts = inspection.inspect(args.model, _options(args), args.params, args.layers, args.depth)
     return FOUND_A_PROBLEM if facts["unsupported"] else OK, facts, inspection.as_text(facts)
 
 
@@ -121,6 +121,10 @@ def _bench(args: argparse.Namespace) -> Outcome:
         *(f"{name}: {seconds * 1e3:.3f} ms a call" for name, seconds in calls.items()),
         *([f"ratio: {calls['onnx2jax'] / calls[runtime]:.2f}"] if runtime in calls else []),
     )
+    if args.layers:
+        _progress("profiling")
+        found = profile.profiled(parts_of(model)[0], feeds, functions["onnx2jax"], args.seconds)
+        data["profile"], text = found.as_json(), f"{text}\n\n{found.as_text(args.depth)}"
     return OK, data, text
 
 
@@ -163,6 +167,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             sub.add_argument("files", nargs="*", default=[], metavar="INPUT", help=files)
         if function in (_run, _bench, _export):
             sub.add_argument("--seed", type=int, default=0, help="for random operators")
+        if function in (_inspect, _bench):
+            costs = "output, weights and operations" if function is _inspect else "share of a call"
+            sub.add_argument("--layers", action="store_true", help=f"show each layer's {costs}")
+            levels = "with --layers, so many levels of them; by default they fit a screen"
+            sub.add_argument("--depth", type=_level, metavar="N", help=levels)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         _add_conversion_flags(sub.add_argument_group("conversion").add_argument)
         return sub.add_argument
@@ -182,6 +191,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and argv[0] in commands.choices:
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
     return parser.parse_args(argv or ["--help"])
+
+
+def _level(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not '{text}'")
+    return int(text)
 
 
 def _add_conversion_flags(flag: Callable[..., Any]) -> None:

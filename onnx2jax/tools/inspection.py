@@ -21,7 +21,13 @@ from onnx2jax.model.names import users_of
 from onnx2jax.model.options import Options
 
 
-def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) -> dict[str, Any]:
+def inspect(
+    path: str,
+    options: Mapping[str, Any],
+    each_weight: bool = False,
+    each_layer: bool = False,
+    depth: int | None = None,
+) -> dict[str, Any]:
     with formats.naming(path):
         source = formats.read(path)
         graph, roles, ties = edited_graph(source, Options(**options))
@@ -46,7 +52,10 @@ def inspect(path: str, options: Mapping[str, Any], each_weight: bool = False) ->
         groups = {"params": model.params, "buffers": model.buffers}
     # Nodes that only pass an assertion on are not the model's own.
     own = (node for node in graph.walk() if node.domain or not all(map(is_internal, node.writes)))
-    each = {"params": _each_weight(graph, roles)} if each_weight else {}
+    each: dict[str, Any] = {"params": _each_weight(graph, roles)} if each_weight else {}
+    if model and each_layer:
+        table = model.summary(depth=depth)
+        each |= {"layers": [layer.as_json() for layer in table.root.parts], "summary": str(table)}
     ties = ties or find_copies({n: x for n, x in graph.weights.items() if roles[n] == "param"})
     return each | {
         "format": source.format,
@@ -116,4 +125,5 @@ def as_text(facts: Mapping[str, Any]) -> str:
     for x in facts.get("params", ()):
         nodes = listed(x["nodes"]) or "no node"
         rows.append((x["role"], f"{x['name']}: {x['dtype']}{list(x['shape'])}, in {nodes}"))
-    return "\n".join(printable(f"{label:12} {text}") for label, text in rows)
+    lines = [printable(f"{label:12} {text}") for label, text in rows]
+    return "\n".join(lines + (["", facts["summary"]] if "summary" in facts else []))

@@ -28,6 +28,9 @@ SMALL_OPERANDS, SMALL_WORK = 2**18, 2**22
 A scan copies both, so larger ones are better unrolled.
 """
 
+SCOPE = "{} equal blocks"
+"""What a profile shows in front of the first block's names, which stand for all the blocks."""
+
 
 class Trips(NamedTuple):
     """How a repetition's operands and results are laid out.
@@ -57,7 +60,8 @@ class Trips(NamedTuple):
         """The results, from a call of `body` for each trip."""
         (shared, carry, rows), results = self.split(operands), []
         for own in rows:
-            outputs = list(body(*shared, *carry, *own))
+            with jax.named_scope(SCOPE.format(self.length)):
+                outputs = list(body(*shared, *carry, *own))
             carry = outputs[: self.carried]
             results += outputs[self.carried :]
         return [*carry, *results]
@@ -69,7 +73,8 @@ class Trips(NamedTuple):
             outputs = list(step(carry, x))
             return outputs[: self.carried], outputs[self.carried :]
 
-        carry, stacks = lax.scan(trip, carry, xs, self.length)
+        with jax.named_scope(SCOPE.format(self.length)):
+            carry, stacks = lax.scan(trip, carry, xs, self.length)
         return [*carry, *itertools.chain(*zip(*map(jnp.unstack, stacks), strict=True))]
 
 

@@ -37,6 +37,16 @@ def folder(tmp_path_factory):
     return root
 
 
+def test_the_summary_has_both_models_and_counts_a_tied_matrix_once(folder):
+    for tie in (False, True):
+        model = Decoder.load(folder, tie=tie).model
+        summary = model.summary((2, 5), depth=1)
+        assert [x.name for x in summary.root.parts] == ["encoder", "decoder"]
+        assert summary.root.parts[0].output == "float32[2, 5, 16]"
+        assert summary.root.costs.parameters == sum(x.size for x in model.params.values())
+    assert list(model.with_lora(["*mixing"]).params) == [f"encoder/mixing.lora_{x}" for x in "AB"]
+
+
 def in_onnxruntime(folder, source, prefix, count):
     feeds = {"input_ids": np.int64([source]), "attention_mask": np.ones((1, len(source)), int)}
     (encoded,) = run_onnxruntime(onnx.load(folder / "encoder_model.onnx"), feeds)

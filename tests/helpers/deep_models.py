@@ -29,3 +29,16 @@ def repetitions(function, *args):
     """For each block that the function traces once, how often it is repeated."""
     eqns = all_eqns(jax.make_jaxpr(function)(*args).eqns)
     return [eqn.params["trips"].length for eqn in eqns if eqn.primitive is repeat_p]
+
+
+def named_stack(depth, width=8):
+    """Blocks of two products and then a head, with nodes that are named as PyTorch names them."""
+    block = """["/blocks.{i}/up/MatMul"] a{i} = MatMul(h{i}, u{i})
+        ["/blocks.{i}/Tanh"] b{i} = Tanh(a{i})
+        ["/blocks.{i}/down/MatMul"] h{j} = MatMul(b{i}, d{i})  """
+    text = "".join(block.format(i=i, j=i + 1) for i in range(depth))
+    weights = {f"u{i}": normal(width, width, seed=i) for i in range(depth)}
+    weights |= {f"d{i}": normal(width, width, seed=i + depth) for i in range(depth)}
+    head = f'["/head/MatMul"] y = MatMul(h{depth}, w)'
+    graph = f"g (float[n, {width}] h0) => (y) {{ {text} {head} }}"
+    return parse(graph, w=normal(width, 1), **weights)
