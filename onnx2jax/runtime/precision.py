@@ -59,7 +59,12 @@ def compute(ctx: Context, call: Callable[[Sequence[Value]], Any], args: Sequence
     else:
         return replayed(args if keeps_types else _in_turn(args, args))
 
-    stored = jax.tree.map(_rounded_like, wide, jax.eval_shape(partial(watched(call), args))[0])
+    try:
+        stored = jax.tree.map(_rounded_like, wide, jax.eval_shape(partial(watched(call), args))[0])
+    except TypeError:
+        if not any(getattr(x, "dtype", None) == "float32" for x in jax.tree.leaves(args)):
+            raise
+        return wide  # The rule takes no mix of types, as from leaves that the user cast to 16 bits.
     if rule.casts_to and _is_exact_half(ctx, node.inputs[0], args[0]) and stored.dtype == "float32":
         ctx.env[_before_cast(node.outputs[0])] = args[0]
     if rule.passes_codes == slice(1) and unrounded(node.inputs[0]) not in ctx.env:

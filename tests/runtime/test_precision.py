@@ -266,3 +266,16 @@ def test_accelerators_keep_the_digits_of_integers_and_angles(nodes, mantissa):
     want = run_onnxruntime(proto, feeds)
     assert_close(got[0], want[0], 2e-5)
     assert np.abs(got[1] - want[1]).max() > 1e-4
+
+
+@pytest.mark.parametrize("half", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_leaves_that_are_cast_to_16_bits_meet_float32_data(op, half):
+    weights = {"w": normal(2, 2, 3, 3), "b": normal(2)}
+    rounded = {name: x.astype(half).astype(np.float32) for name, x in weights.items()}
+    text, x = f"g (float[1, 2, 6, 6] x) => (y) {{ y = {op}(x, w, b) }}", normal(1, 2, 6, 6)
+    model = jax.tree.map(lambda leaf: leaf.astype(half), onnx2jax.convert(parse(text, **weights)))
+    (want,) = run_onnxruntime(parse(text, **rounded), {"x": x})
+    for y in (model(x), jax.jit(lambda model, x: model(x))(model, x)):
+        assert y.dtype == np.float32
+        np.testing.assert_allclose(y, want, atol=1e-5)
