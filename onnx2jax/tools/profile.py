@@ -17,13 +17,15 @@ from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.layers import Layer
 from onnx2jax.model.node_costs import locator, measured
 from onnx2jax.runtime.blocks import runs_in
-from onnx2jax.tools import instructions, timing
+from onnx2jax.tools import instructions
 from onnx2jax.transforms.repetition import SCOPE
 
 MOST_CALLS = 20
 """A profile keeps every operation of every call."""
 
 BAR = 24
+
+_CALL = "onnx2jax call"
 
 
 class Span(NamedTuple):
@@ -97,24 +99,38 @@ def profiled(
 
 
 def _recorded(call: Callable[[], Any], budget: float) -> tuple[list[Span], list[float]]:
-    """The instructions that some calls ran, and each call's seconds."""
-    options, times = jax.profiler.ProfileOptions(), list[float]()
+    """The instructions and the seconds of the quicker half of some calls, the least disturbed."""
+    options = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            end = time.perf_counter() + budget
-            while not times or (len(times) < MOST_CALLS and time.perf_counter() < end):
-                times.append(timing.seconds(call))
+            deadline = time.perf_counter() + budget
+            for _ in range(MOST_CALLS):
+                with jax.profiler.TraceAnnotation(_CALL):
+                    jax.block_until_ready(call())
+                if time.perf_counter() > deadline:
+                    break
         (file,) = Path(folder).rglob("*.xplane.pb")
-        with warnings.catch_warnings():
-            # jaxlib warns of its own iterators, and aborts if warnings are errors.
-            warnings.filterwarnings("ignore", "builtin type .* has no __module__")
-            return list(_spans(jax.profiler.ProfileData.from_file(str(file)))), times
+        data = jax.profiler.ProfileData.from_file(str(file))
+    with warnings.catch_warnings():
+        # jaxlib warns of its own iterators, and aborts if warnings are errors.
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__")
+        events = [x for plane in data.planes for line in plane.lines for x in line.events]
+        spans = list(_spans(events))
+    calls = sorted((x for x in events if x.name == _CALL), key=lambda x: x.duration_ns)
+    calls = calls[: (len(calls) + 1) // 2]
+    kept = [
+        span._replace(end=min(span.end, x.end_ns))
+        for x in calls
+        for span in spans
+        if x.start_ns <= span.start < x.end_ns
+    ]
+    return kept, [x.duration_ns / 1e9 for x in calls]
 
 
-def _spans(data: Any) -> Iterator[Span]:
+def _spans(events: list[Any]) -> Iterator[Span]:
     started, ends = [], {}
-    for event in (x for plane in data.planes for line in plane.lines for x in line.events):
+    for event in events:
         if "hlo_op" in (stats := dict(event.stats)):
             started.append((event, stats))
         elif event.name.startswith("end: ") and "_c" in stats:
