@@ -58,8 +58,8 @@ class Frontend:
     with_shapes: Callable[[Source, str | None, Redeclare], Source] | None = None
     # Then the user's `rules=`, the part of the graph that is to stay, and the fixed inputs.
     cut: Callable[[Source, str | None, Any, Graph, Arrays], Source] | None = None
-    # Gives the graph as it runs in training.
-    in_training: Callable[[Graph], Graph] | None = None
+    # Gives the graph as it runs in training, or in inference.
+    in_mode: Callable[[Graph, bool], Graph] | None = None
 
 
 def bytes_of(content: memoryview) -> bytes:

@@ -24,7 +24,7 @@ from onnx2jax.model import migrations
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.edited_graph import edited_graph
 from onnx2jax.model.model import Model, parts_of
-from onnx2jax.model.new_weights import with_new_weights
+from onnx2jax.model.new_weights import with_all_digits, with_new_weights
 from onnx2jax.model.options import Options, Trainable
 from onnx2jax.model.placement import Shardings, placed
 from onnx2jax.model.preparer import is_large
@@ -55,7 +55,7 @@ def convert(
     max_dims: Mapping[str | tuple[str, int], int] | None = None,
     remat: bool = False,
     shardings: Shardings | None = None,
-    training: bool = False,
+    training: bool | None = None,
     tie: bool = False,
     weights: Mapping[str, Any] | None = None,
     **unknown: Any,
@@ -84,7 +84,8 @@ def convert(
         shardings: Where each weight goes: a function of its name and shape, or a dict from
             patterns of names. Each gives a `jax.sharding.Sharding`.
         training: Calls an ONNX or Keras model as in training. Dropout then draws from `rng=`, batch
-            norms use the batch's statistics, and `step` advances their running ones.
+            norms use the batch's statistics, and `step` advances their running ones. False is for
+            inference, and by default an ONNX file has its own mode.
         tie: Equal or transposed copies of a matrix are one param: the first.
         weights: Arrays that replace stored weights, in any shape that the graph accepts.
     """
@@ -93,9 +94,8 @@ def convert(
     given = locals()
     options = Options(**{name: given[name] for name in vars(Options()) if name in given})
     with formats.naming(source), StatusLine("converting").start():
-        model = assemble(
-            *with_new_weights(formats.read(source, training), options, weights), shardings=shardings
-        )
+        edited = with_new_weights(formats.read(source, bool(training)), options, weights)
+        model = with_all_digits(assemble(*edited, shardings=shardings), weights or {})
     if is_large(parts_of(model)[1]):
         return_freed_memory()
     return model

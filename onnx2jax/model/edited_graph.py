@@ -35,7 +35,8 @@ def edited_graph(
     frontend = frontend_of(source)
     whole = frontend.build(source, options.signature, options.rules, options.is_cut)
     graph = graph_options.with_rules(whole, options.rules)
-    graph = frontend.in_training(graph) if options.training and frontend.in_training else graph
+    if options.training is not None and frontend.in_mode:
+        graph = frontend.in_mode(graph, options.training)
     specs = {n: replace(graph.spec(n), shape=x) for n, x in (options.shapes or {}).items()}
     graph = graph.replace(specs={**graph.specs, **specs})
     graph = graph_options.cut(graph, options.inputs, options.outputs, options.constants)

@@ -22,10 +22,13 @@ from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.graph import Graph, Node, Shape, TensorSpec
 from onnx2jax.graph.rewriter import rule_of
 from onnx2jax.graph.static import is_traced
-from onnx2jax.graph.ties import copies_of, find_copies
+from onnx2jax.graph.ties import Ties, copies_of, find_copies
 from onnx2jax.model import graph_options
 from onnx2jax.model.arguments import as_declared
+from onnx2jax.model.edited_graph import edited_graph
+from onnx2jax.model.model import Model, parts_of
 from onnx2jax.model.options import Options, as_mapping
+from onnx2jax.model.storage import stored_narrower
 from onnx2jax.model.tensor_types import Trace, sampled, traced
 
 Arrays = Mapping[str, np.ndarray]
@@ -34,13 +37,15 @@ Arrays = Mapping[str, np.ndarray]
 def with_new_weights(source: Source, options: Options, weights: Any) -> tuple[Source, Options]:
     """The source with the weights, and the options with what its format cannot hold of that."""
     frontend, weights = frontend_of(source), as_mapping("weights", weights)
-    if not (weights or (options.training and frontend.in_training)):
+    if not (weights or (options.training and frontend.in_mode)):
         return source, options
     old = _built(source, options)
     stored = _stored(old, frontend.with_weights is not None)
     names = graph_options.resolve(old, "weights", weights, stored)
     arrays = {n: _as_array(n, x, stored[n]) for n, x in zip(names, weights.values(), strict=True)}
-    arrays = (_tied_to(arrays, old) if options.tie else {}) | arrays
+    if options.tie:
+        arrays = _tied_to(arrays, old) | arrays
+        options = dataclasses.replace(options, tie=_lasting_ties(source, options, arrays))
     arrays = ({n: stored[n] for n in _shared_by_norms(old)} if options.training else {}) | arrays
     if not arrays:
         return source, options
@@ -54,6 +59,16 @@ def with_new_weights(source: Source, options: Options, weights: Any) -> tuple[So
     sizes = analysis.shape_arithmetic(old)
     changed = [name for name, x in arrays.items() if x.shape != stored[name].shape or name in sizes]
     return _with_new_shapes(source, options, old, changed) if changed else (source, options)
+
+
+def with_all_digits(model: Model, weights: Mapping[str, Any]) -> Model:
+    """The model with the `weights` as given, where it holds more digits than its source can."""
+    blueprint, leaves = parts_of(model)
+    exact = {}
+    for name in stored_narrower(blueprint).keys() & weights.keys():
+        x = np.array(as_declared(weights[name], TensorSpec(name, leaves[name].dtype)))
+        exact[name] = jax.device_put(x, leaves[name].sharding if leaves[name].committed else None)
+    return Model(blueprint, leaves | exact) if exact else model
 
 
 def _built(source: Source, options: Options) -> Graph:
@@ -95,6 +110,15 @@ def _tied_to(arrays: Arrays, graph: Graph) -> dict[str, np.ndarray]:
     firsts = copies_of(backwards, arrays)
     found = firsts | copies_of(ties, {**firsts, **arrays})
     return {name: np.ascontiguousarray(x) for name, x in found.items()}
+
+
+def _lasting_ties(source: Source, options: Options, arrays: Arrays) -> Ties:
+    """The file's ties, whatever the new values look like, less those that were given apart."""
+    ties = edited_graph(source, dataclasses.replace(options, trainable=None, training=None)).ties
+    apart = {
+        n for n, x in copies_of(ties, arrays).items() if not np.array_equal(x, arrays.get(n), True)
+    }
+    return {name: tie for name, tie in ties.items() if name not in apart}
 
 
 def _with_new_shapes(
@@ -169,7 +193,10 @@ def _fitted(
     fixed = analysis.fixed_tensors(new, new.weights).intersection(node.inputs)
     others = sorted(analysis.upstream(new, fixed).intersection(new.origins) - {*changed})
     advice = f". Replace {listed([repr(x) for x in others], 5)} too, if that holds an old size"
-    raise InputError(f"the new weights do not fit: {cause}{advice * bool(others)}")
+    advice = advice * bool(others) + ". For other inputs, give input_shapes=" * (
+        node.inputs[0] in new.inputs
+    )
+    raise InputError(f"the new weights do not fit: {cause}{advice}")
 
 
 def _input_shapes(

@@ -34,7 +34,7 @@ class Options:
     optimise: bool = True
     max_dims: Any = None
     remat: bool = False
-    training: bool = False
+    training: bool | None = None
     tie: Any = False  # A model keeps the `Ties` that it found, since tuning may make others.
 
     # The fields below are no keywords.

@@ -184,3 +184,36 @@ def test_a_misfit_that_is_cut_away_can_only_be_saved_cut(tmp_path):
         model.save(tmp_path / "m.onnx")
     model.save(tmp_path / "m.onnx", cut=True)
     assert_close(run_onnxruntime(tmp_path / "m.onnx", {"x": X}), X @ normal(4, 2))
+
+
+def test_ties_are_those_of_the_file_whatever_the_new_values():
+    text = "g (float[n, 4] x) => (y) { h = MatMul(x, a)  k = MatMul(h, b)  y = MatMul(k, c) }"
+    source, zeros, ramp = (
+        parse(text, a=normal(4, 4), b=normal(4, 4).T, c=X[1:]),
+        0 * X[1:],
+        np.tri(4),
+    )
+    for weights, params in [
+        ({"a": zeros}, "ac"),
+        ({"a": ramp, "c": ramp}, "ac"),
+        ({"a": ramp, "b": zeros}, "abc"),
+    ]:
+        assert list(convert(source, tie=True, weights=weights).params) == list(params)
+
+
+def test_master_weights_keep_the_digits_that_they_are_given():
+    source = parse("g (float16[n, 4] x) => (y) { y = MatMul(x, w) }", w=np.ones((4, 2), "e"))
+    model = convert(source, dtype="float32", weights={"w": normal(4, 3)})
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).params["w"], normal(4, 3))
+
+
+@pytest.mark.parametrize("name", ["bias", "scale", "mean"])
+def test_one_entry_for_several_channels_does_not_fit(name):
+    text = """g (float[n, 2, 5] x) => (y) {
+        h = Conv(x, w, bias)  y = BatchNormalization(h, scale, shift, mean, var) }"""
+    vectors = {
+        n: np.exp(normal(3, seed=i))
+        for i, n in enumerate(["bias", "scale", "shift", "mean", "var"])
+    }
+    with pytest.raises(Onnx2JaxError, match=r"do not fit.* 1 entr"):
+        convert(parse(text, w=normal(3, 2, 1), **vectors), weights={name: np.ones(1)})

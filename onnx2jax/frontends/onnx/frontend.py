@@ -25,5 +25,5 @@ ONNX = Frontend(
     with_weights=reshaping.with_weights,
     with_shapes=reshaping.with_shapes,
     cut=cutting.cut,
-    in_training=training.in_training,
+    in_mode=training.in_mode,
 )

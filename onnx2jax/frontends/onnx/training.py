@@ -1,6 +1,7 @@
-"""Switches the batch norms and dropouts of an ONNX graph to training."""
+"""Switches the batch norms and dropouts of an ONNX graph to training, or to inference."""
 
 from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,17 @@ from onnx2jax.errors import InputError
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.frontends.onnx.ops.random import dropout, dropout_unless_test
 from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph.registry import alias
 from onnx2jax.graph.rewriter import rewrite
 from onnx2jax.graph.rule import Rule
 from onnx2jax.graph.static import Tensor
 from onnx2jax.runtime.context import Context
 
 
-def in_training(graph: Graph) -> Graph:
-    """The graph with batch statistics and with dropout. Users' own rules are left alone."""
+def in_mode(graph: Graph, training: bool) -> Graph:
+    """The graph with batch statistics and dropout, or without. Users' own rules are left alone."""
+    if not training:
+        return rewrite(graph, _for_inference)
     if not any(node.operator in ("BatchNormalization", "Dropout") for node in graph.walk()):
         raise InputError(
             "training=True finds no BatchNormalization or Dropout to switch. PyTorch's exporters "
@@ -25,10 +29,10 @@ def in_training(graph: Graph) -> Graph:
             "dynamo=False pass do_constant_folding=False. Or tune the file as it is, without "
             "training=True"
         )
-    return rewrite(graph, _switched)
+    return rewrite(graph, _for_training)
 
 
-def _switched(node: Node) -> list[Node]:
+def _for_training(node: Node) -> list[Node]:
     def kept(*names: str) -> dict[str, Any]:
         return {name: x for name, x in node.attributes.items() if name in names}
 
@@ -40,6 +44,20 @@ def _switched(node: Node) -> list[Node]:
     if node.operator == "Dropout":  # A seed would draw the same mask at every step.
         rule = _DROPOUT if (node.version or 1) >= 10 else _DROPOUT_WITH_FLOAT_MASK
         return [replace(node, inputs=node.inputs[:2], attributes=kept("ratio"), rule=rule)]
+    return [node]
+
+
+def _for_inference(node: Node) -> list[Node]:
+    if node.rule is None or node.rule.foreign:
+        return [node]
+    if node.operator == "BatchNormalization":
+        attributes = {name: x for name, x in node.attributes.items() if name == "epsilon"}
+        rule, (y, *statistics) = op.find(node.op, 14), node.outputs
+        kept = [alias(x, stored) for x, stored in zip(statistics, cycle(node.inputs[3:])) if x]
+        return [replace(node, outputs=(y,), attributes=attributes, rule=rule), *kept]
+    if node.operator == "Dropout":
+        rule = op.find(node.op, 10 if (node.version or 1) >= 10 else 7)
+        return [replace(node, inputs=node.inputs[:1], attributes={}, rule=rule)]
     return [node]
 
 

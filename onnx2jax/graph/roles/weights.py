@@ -51,9 +51,25 @@ def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
     params = {name for name, x in graph.weights.items() if found[name] == "param" and is_float(x)}
     unlayered = {name for name in params if "learnt" not in used_as[name]}
     structure = params & (batch_statistics(graph) | folded_statistics(graph))
+    structure |= params & _absent_gains(graph)
     structure |= masks(graph, unlayered)
     structure |= {*rotary_weights(graph, params - structure), *_fillings(graph, params)}
     return found | dict.fromkeys(structure - graph.trainable.keys(), "buffer")
+
+
+def _absent_gains(graph: Graph) -> set[str]:
+    """The ones and zeros that PyTorch gives a batch norm which has no weight and no bias.
+
+    Only their names tell them from those of a layer that has not been trained yet.
+    """
+    found: set[str] = set()
+    for node in (node for node in graph.walk() if kind_of(node) == "batch_norm"):
+        names, is_of_pytorch = node.inputs[1:3], node.inputs[3].endswith("running_mean")
+        is_unnamed = not any(name.endswith(("weight", "bias")) for name in names)
+        if is_of_pytorch and is_unnamed and graph.weights.keys() >= {*names}:
+            scale, bias = map(graph.weights.__getitem__, names)
+            found.update(names if (scale == 1).all() and not bias.any() else ())
+    return found
 
 
 def _fillings(graph: Graph, params: Collection[str]) -> list[str]:

@@ -27,3 +27,10 @@ def with_channels_last(function: Callable[..., Any], *operands: Any) -> Any:
         return channels_last(x.reshape(*[1] * (rank - x.ndim), *x.shape))
 
     return jax.tree.map(channels_first, function(*map(moved, operands)))
+
+
+def with_bias(y: Array, bias: Array | None) -> Array:
+    """`y` plus an entry for each channel, along its last axis. No runtime broadcasts a bias."""
+    if bias is not None and bias.size != y.shape[-1]:
+        raise ValueError(f"the bias has {bias.size} entries for {y.shape[-1]} channels")
+    return y if bias is None else y + bias

@@ -47,7 +47,7 @@ def test_batch_statistics(opset, tmp_path):
     assert_close(run_onnxruntime(tmp_path / "m.onnx", {"x": X}), want)
 
 
-@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("training", [None, True])
 @pytest.mark.parametrize(("opset", "mode"), [(9, ""), (15, "training_mode = 1, ")])
 def test_a_file_that_was_exported_in_training(opset, mode, training):
     source = network(f"y, m, v = {NORM.replace('<', '<' + mode)}", opset)
@@ -163,3 +163,25 @@ def test_three_steps_with_a_new_head_follow_pytorch(dynamo, tmp_path):
     model.save(tmp_path / "tuned.onnx")
     logits = module.eval()(torch.tensor(x)).detach().numpy()
     assert_close(run_onnxruntime(tmp_path / "tuned.onnx", {"x": x}), logits, 1e-4)
+
+
+@pytest.mark.parametrize("opset", [12, 15])
+def test_a_file_in_training_mode_runs_for_inference(opset):
+    mode = "<training_mode = 1>" * (opset > 13)
+    outputs = "z, m, v" if mode else "z, m, v, saved_m, saved_v"
+    body = f"{outputs} = BatchNormalization{mode}(x, s, b, mean, var)  y = Dropout(z, half, on)"
+    source = network(body, opset, half=np.float32(0.5), on=np.True_)
+    model = pickle.loads(pickle.dumps(convert(source, training=False)))
+    (want,) = run_onnxruntime(network(), {"x": X})
+    y, stepped = jax.jit(type(model).step)(model, X)
+    assert_close([model(X), y, stepped.buffers["mean"]], [want, want, WEIGHTS["mean"]])
+
+
+@pytest.mark.parametrize(("gain", "shift", "count"), [("val_1", "val_2", 0), ("weight", "bias", 2)])
+def test_a_batch_norm_without_parameters_learns_none(gain, shift, count):
+    weights = {gain: np.ones(3, "f"), shift: np.zeros(3, "f"), "running_mean": normal(3)}
+    body = f"y = BatchNormalization(x, {gain}, {shift}, running_mean, var)"
+    model = convert(network(body, **weights), training=True)
+    assert len(model.params) == count
+    stored = model.with_params({gain: np.full(3, 2, "f"), shift: weights[shift]})
+    assert_close(stored(X), 2 * model(X))

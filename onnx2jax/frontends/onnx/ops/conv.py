@@ -8,7 +8,7 @@ from jax import Array
 from onnx2jax.frontends.onnx import windows
 from onnx2jax.frontends.onnx.domains import op
 from onnx2jax.numerics.preparation import preparation
-from onnx2jax.numerics.spatial.channels import channels_first, channels_last
+from onnx2jax.numerics.spatial.channels import channels_first, channels_last, with_bias
 from onnx2jax.numerics.spatial.conv import Filter, convolve
 from onnx2jax.numerics.spatial.windows import Padding
 
@@ -56,4 +56,4 @@ def _filtered(x: Array, filter: Filter, b: Array | None, channels: int, padding:
     if x.shape[1] != channels:
         raise ValueError(f"the input has {x.shape[1]} channels, but the kernel takes {channels}")
     y = convolve(channels_last(x), filter, padding)
-    return channels_first(y if b is None else y + b)
+    return channels_first(with_bias(y, b))

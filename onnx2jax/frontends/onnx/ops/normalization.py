@@ -64,6 +64,8 @@ def batch_normalization_by_outputs(
 
 def _after_batch(p: Array, x: Array) -> Array:
     """Lines up a parameter with the axes of `x` that follow the batch."""
+    if p.shape == (1,) and x.ndim > 1 and isinstance(x.shape[1], int) and x.shape[1] != 1:
+        raise ValueError(f"a parameter has 1 entry for {x.shape[1]} channels")
     return p.reshape(*p.shape, *[1] * (x.ndim - 1 - p.ndim))
 
 

@@ -11,18 +11,15 @@ from onnx2jax.frontends.shared.windows import grouped, named_padding
 from onnx2jax.frontends.tflite.registry import custom, op
 from onnx2jax.graph.static import Tensor, ints
 from onnx2jax.numerics.preparation import preparation
+from onnx2jax.numerics.spatial.channels import with_bias
 from onnx2jax.numerics.spatial.conv import Filter, convolve
 from onnx2jax.numerics.spatial.windows import spans
-
-
-def _biased(y: Array, bias: Array | None) -> Array:
-    return y if bias is None else y + bias
 
 
 def _forward(x: Array, filter: Filter, bias: Array | None, padding: str) -> Array:
     window = filter.weights.shape[:-2], filter.strides, filter.dilations
     widths = named_padding(padding, x.shape[1:-1], *window)
-    return _biased(convolve(x, grouped(filter, x.shape[-1]), widths), bias)
+    return with_bias(convolve(x, grouped(filter, x.shape[-1]), widths), bias)
 
 
 def _transposed(
@@ -33,7 +30,7 @@ def _transposed(
     widths = named_padding(padding, sizes, window, strides, dilations)
     axes = zip(x.shape[1:-1], strides, spans(window, dilations), sizes, widths, strict=True)
     crops = [(low, (n - 1) * step + span - low - size) for n, step, span, size, (low, _) in axes]
-    return _biased(convolve(x, filter, crops), bias)
+    return with_bias(convolve(x, filter, crops), bias)
 
 
 @preparation
@@ -131,4 +128,4 @@ def transpose_conv_with_bias(x: Array, w: Array, bias: Array, *, custom_options:
     filter = _mediapipe_filter(w, custom_options=custom_options)
     padding = "SAME" if _mediapipe_options(custom_options)[0] else "VALID"
     crops = named_padding(padding, x.shape[1:3], filter.weights.shape[:2], filter.strides, (1, 1))
-    return convolve(x, filter, crops) + bias
+    return with_bias(convolve(x, filter, crops), bias)

@@ -12,6 +12,7 @@ from onnx2jax.graph.dtypes import is_integer
 from onnx2jax.numerics.dense import as_factor
 from onnx2jax.numerics.preparation import preparation
 from onnx2jax.numerics.quantized.packed_matrix import Packed, product
+from onnx2jax.numerics.spatial.channels import with_bias
 
 
 @preparation
@@ -36,7 +37,7 @@ def fully_connected(
     w = _columns(w)
     rows = x if keep_num_dims else x.reshape(math.prod(x.shape) // w.shape[0], w.shape[0])
     y = product(rows, w)
-    return y if bias is None else y + bias
+    return with_bias(y, bias)
 
 
 @preparation
