@@ -10,6 +10,8 @@ import pytest
 
 from benchmarks.compiling import compilations
 from onnx2jax import Decoder, Onnx2JaxError, Padded, convert
+from onnx2jax.decoding.encoder import Encoder
+from onnx2jax.model.frozen import executable_of
 from tests.helpers import language_models
 from tests.helpers.language_models import VOCABULARY, generate_in_onnxruntime
 from tests.helpers.onnx_models import assert_close, normal, parse, run_onnxruntime
@@ -153,6 +155,15 @@ def test_states_of_your_own_encoder_may_be_bounded_or_padded():
     assert seen == []
     with pytest.raises(Onnx2JaxError, match="max_dims"):
         lm.generate([[1]], 4, encoder_hidden_states=normal(1, 65, 16))
+
+
+def test_the_mask_of_embeddings_reaches_the_decoder():
+    text = """g (float[b, n, 4] inputs_embeds, int64[b, n] attention_mask)
+        => (float[b, n, 4] last_hidden_state) { last_hidden_state = Relu(inputs_embeds) }"""
+    encoder, x = Encoder(executable_of(convert(parse(text)).frozen())), normal(2, 5, 4)
+    got = encoder(x, MASK, {}, ["encoder_hidden_states", "encoder_attention_mask"])
+    np.testing.assert_array_equal(got["encoder_attention_mask"], MASK)
+    assert_close(got["encoder_hidden_states"], x.clip(0))
 
 
 def test_options_that_name_weights_reach_their_own_model(folder):
