@@ -1,8 +1,7 @@
 """`Bundle`: the models of a language model's folder, which are tuned and saved as one."""
 
 import os
-import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,6 +10,7 @@ import jax
 from jax import Array
 
 from onnx2jax.decoding.folder import Folder, read_folder
+from onnx2jax.decoding.saving import save_folder
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends import formats
 from onnx2jax.frontends.source import Source
@@ -26,7 +26,6 @@ PARTS = {"": "decoder", "encoder/": "encoder", "embedding/": "embedding"}
 """The prefix of each model's names, and its field in a `Folder`."""
 
 _NAMING = "outputs", "inputs", "constants", "input_shapes", "weights", "max_sizes", "max_dims"
-_DESCRIPTIONS = "*.json", "*.txt", "*.jinja", "*.model", "*.spm"
 
 
 @jax.tree_util.register_dataclass
@@ -59,14 +58,18 @@ class Bundle:
             **params,
             **{x: _copy(params[of], flips) for x, of, flips in self._ties if of in params},
         }
-        models = {at: x.with_params(_own(at, params)) for at, x in self._models.items()}
+        models = {
+            at: x.with_params(_own(at, self._models, params)) for at, x in self._models.items()
+        }
         return self._holding(models)
 
     def find(self, glob: str) -> Found:
         found, copies = Found([], []), {copy: of for copy, of, _ in self._ties}
         for at, model in self._models.items():
             is_for_all = not isinstance(glob, str) or is_pattern(glob)
-            if _prefix(glob) == at or (is_for_all and not _prefix(glob)):
+            if _prefix(glob, self._models) == at or (
+                is_for_all and not _prefix(glob, self._models)
+            ):
                 weights, tensors = model.find(glob.removeprefix(at) if at else glob)
                 found.weights.extend(copies.get(at + name, at + name) for name in weights)
                 found.tensors.extend(at + name for name in tensors)
@@ -82,7 +85,11 @@ class Bundle:
         for at in order:
             blueprint, args = parts_of(self._models[at])[0], inputs if at == order[0] else ()
             summaries[PARTS[at]] = summarised(
-                blueprint, args, _own(at, named), depth, _own(at, copies)
+                blueprint,
+                args,
+                _own(at, self._models, named),
+                depth,
+                _own(at, self._models, copies),
             )
         return joined(summaries, depth) if order[1:] else summaries["decoder"]
 
@@ -99,7 +106,7 @@ class Bundle:
             raise InputError(f"an adapter would untie '{tied[0]}'; leave it out, or drop tie=True")
         keys, models = jax.random.split(jax.random.key(0) if rng is None else rng, len(PARTS)), {}
         for (at, model), key in zip(self.models().items(), keys, strict=False):
-            own = _own(at, names)
+            own = _own(at, self._models, names)
             models[at] = (
                 model.with_lora(own, rank, key, alpha) if own or not names else _fixed(model)
             )
@@ -107,30 +114,29 @@ class Bundle:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the models to a folder, with the configuration and the tokenizer's files."""
-        folder, root, target = self.folder.merged(), self.folder.root, Path(path)
-        for at, model in self.models().items():
-            file = target / getattr(folder, PARTS[at]).relative_to(root)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            model.save(file)
-        if target.resolve() != root.resolve():
-            for file in (x for pattern in _DESCRIPTIONS for x in root.glob(pattern)):
-                shutil.copyfile(file, target / file.name)
+        folder, target = self.folder.merged(), Path(path)
+        names = {at: getattr(folder, PARTS[at]).relative_to(folder.root) for at in self._models}
+        save_folder({names[at]: x for at, x in self.models().items()}, folder.root, target)
 
     def models(self) -> dict[str, Model]:
         """Each model by its prefix, with its copies of the tied matrices."""
 
         def weight(name: str) -> Array:
-            return at_hand(
-                parts_of(self._models[_prefix(name)])[1][name.removeprefix(_prefix(name))]
-            )
+            at = _prefix(name, self._models)
+            return at_hand(parts_of(self._models[at])[1][name.removeprefix(at)])
 
         copies = {copy: _copy(weight(of), flips) for copy, of, flips in self._ties}
-        return {at: _with_leaves(x, _own(at, copies)) for at, x in self._models.items()}
+        return {
+            at: _with_leaves(x, _own(at, self._models, copies)) for at, x in self._models.items()
+        }
 
     def _holding(self, models: Mapping[str, Model]) -> "Bundle":
         blanks = dict.fromkeys(copy for copy, _, _ in self._ties)
         return replace(
-            self, _models={at: _with_leaves(x, _own(at, blanks)) for at, x in models.items()}
+            self,
+            _models={
+                at: _with_leaves(x, _own(at, self._models, blanks)) for at, x in models.items()
+            },
         )
 
     def _weights(self, of: Callable[[Model], Mapping[str, Any]]) -> dict[str, Array]:
@@ -152,21 +158,19 @@ class Bundle:
 def load(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Bundle:
     """The models of a folder. Of an option that lists names, each gets its own."""
     folder, models = read_folder(path), {}
-    for at, part in PARTS.items():
-        if file := getattr(folder, part):
-            own = {key: _own(at, x) or None for key, x in options.items() if key in _NAMING and x}
-            if (trainable := options.get("trainable")) is not None:
-                is_test = callable(trainable)
-                own["trainable"] = (
-                    (lambda n, at=at, test=trainable: test(at + n))
-                    if is_test
-                    else _own(at, trainable)
-                )
-            source = (
-                _merged(folder.first_decoder, file) if folder.first_decoder and not at else file
-            )
-            with formats.naming(file):
-                models[at] = convert(source, **{**options, **own})
+    parts = [at for at, part in PARTS.items() if getattr(folder, part)]
+    for at in parts:
+        own = {
+            key: _own(at, parts, x) or None for key, x in options.items() if key in _NAMING and x
+        }
+        if callable(trainable := options.get("trainable")):
+            own["trainable"] = lambda name, at=at, test=trainable: test(at + name)
+        elif trainable is not None:
+            own["trainable"] = _own(at, parts, trainable)
+        file = getattr(folder, PARTS[at])
+        source = _merged(folder.first_decoder, file) if folder.first_decoder and not at else file
+        with formats.naming(file):
+            models[at] = convert(source, **{**options, **own})
     bundle = Bundle(models, folder)
     if not options.get("tie") or len(models) == 1:
         return bundle
@@ -185,14 +189,16 @@ def _merged(*decoders: Path) -> Source:
     return merged(first, later)
 
 
-def _prefix(name: Any) -> str:
-    return max((at for at in PARTS if str(name).startswith(at)), key=len)
+def _prefix(name: Any, parts: Iterable[str]) -> str:
+    return max((at for at in parts if str(name).startswith(at)), key=len)
 
 
-def _own(prefix: str, names: Iterable[Any]) -> Any:
+def _own(prefix: str, parts: Collection[str], names: Iterable[Any]) -> Any:
     """The names, or the entries of a mapping, that are one model's, as that model calls them."""
     listed = [names] if isinstance(names, str) else names
-    own = {x: x.removeprefix(prefix) if prefix else x for x in listed if _prefix(x) == prefix}
+    own = {
+        x: x.removeprefix(prefix) if prefix else x for x in listed if _prefix(x, parts) == prefix
+    }
     return (
         {new: names[x] for x, new in own.items()} if isinstance(names, Mapping) else [*own.values()]
     )

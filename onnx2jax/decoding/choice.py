@@ -1,5 +1,6 @@
 """The options that decide a token, with the meanings that they have in transformers."""
 
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -162,7 +163,7 @@ def _number(name: str, value: Any, least: Any, wanted: str, beyond: Any) -> Any:
 
 def _token_list(stop: Any) -> Any:
     ids = jnp.asarray(stop) if is_traced(stop) else np.asarray(stop)
-    if ids.size and ids.dtype.kind not in "iu":
+    if ids.ndim > 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InputError(f"stop must be a token's id or a list of them, not {stop!r}")
     check(ids.astype(np.int32) == ids, "stop must be a token's id, which fits in 32 bits")
     filling = np.full(MANY_TOKENS - ids.size % MANY_TOKENS, NO_TOKEN, np.int32)
@@ -175,8 +176,11 @@ def traced_process(process: Any, rows: int, words: int, room: int) -> Partial:
     JAX cannot see what a function closes over, so it is traced in each generation. Its arrays
     become leaves, and the network is compiled again only if its equations have changed.
     """
-    if not callable(process):
-        raise InputError(f"process must be a function of logits, tokens and length: {process!r}")
+    try:
+        inspect.signature(process).bind("logits", "tokens", "length")
+    except TypeError:
+        message = f"process must be a JAX function of logits, tokens and length, not {process!r}"
+        raise InputError(message) from None
     process, like = (
         process if isinstance(process, Partial) else Partial(process),
         jax.ShapeDtypeStruct,

@@ -246,6 +246,8 @@ class Decoder:
     ) -> Prompts:
         """What the decoder begins with. Unless it `forces` a whole start, that has one token."""
         wiring, encoder, given = self._network.wiring, self._encoder, dict(given)
+        if isinstance(first, Mapping):
+            raise InputError("give a tokenizer's input_ids first, and attention_mask= by keyword")
         if encoder is None or self._folder is None:
             check_names(given, wiring.others, [*options, mask_name(wiring)])
             return prompts_of(self._network, first, given.pop(mask_name(wiring), None), given)
@@ -254,7 +256,8 @@ class Decoder:
         prefix, mask = (given.pop(name, None) for name in _PREFIX)
         others = {name: given.pop(name) for name in unfed} | self.encode(first, **given)
         start = self._folder.start if forces and prefix is None else self._folder.start[:1]
-        ids, mask = after_start(start, prefix, mask, len(first))
+        may_follow = len(self._folder.start) > 1 and start[0] not in self._folder.stop
+        ids, mask = after_start(start, prefix, mask, len(first), may_follow)
         if len(start) > 1 and self._folder.languages:
             choice = choice_of(1, process=only(self._folder.languages))
             opening = prompts_of(self._network, ids[:, :1], None, others)

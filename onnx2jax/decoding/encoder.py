@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.decoding.chunks import map_rows
+from onnx2jax.decoding.compiled import compiled
 from onnx2jax.decoding.embedding import EMBEDDINGS
 from onnx2jax.decoding.ledger import Ledger, Verdict, has_failed, settled_by_row, spoilt_rows
-from onnx2jax.decoding.network import Arrays, as_input, compiled
+from onnx2jax.decoding.network import Arrays, as_input
 from onnx2jax.decoding.prompts import check, valid_ids
 from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
 from onnx2jax.graph.dtypes import canonical

@@ -4,11 +4,12 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from onnx2jax.decoding.configuration import CONFIGS, GENAI, Config, token_settings
 from onnx2jax.errors import InputError, ModelError, summary
 from onnx2jax.frontends import formats
 from onnx2jax.frontends.locations import Location
@@ -18,12 +19,6 @@ _MERGED, _FIRST, _LATER = "decoder_model_merged", "decoder_model", "decoder_with
 _DECODERS = _MERGED, "model", "decoder", _LATER, _FIRST
 _PARTS = {"encoder": ("encoder_model", "encoder"), "embedding": ("embed_tokens", "embedding")}
 _STEMS = sorted({*_DECODERS, *_PARTS["encoder"], *_PARTS["embedding"]}, key=len, reverse=True)
-
-_GENAI = "genai_config.json"
-_CONFIGS = "config.json", "generation_config.json", _GENAI
-_LENGTHS = "context_length", "max_target_positions", "max_position_embeddings", "n_positions"
-
-Config = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -62,10 +57,10 @@ def read_folder(path: str | os.PathLike[str]) -> Folder:
         if decoder not in beside:
             raise ModelError("there is no such file or folder")
         root, configs = _configs(location, decoder.parent)
-        files = {"decoder": decoder, **_other_parts(decoder, beside, configs[_GENAI])}
+        files = {"decoder": decoder, **_other_parts(decoder, beside, configs[GENAI])}
         paths: dict[str, Any] = dict(zip(files, location.fetch([*files.values()]), strict=True))
         try:
-            tokens = _tokens(configs, "encoder" in paths)
+            tokens = token_settings(configs, "encoder" in paths)
         except (TypeError, ValueError, AttributeError, KeyError) as error:
             raise ModelError(f"its configuration is malformed: {summary(error)}") from error
         return Folder(root or paths["decoder"].parent, **paths, **tokens)
@@ -82,7 +77,7 @@ def _decoders(location: Location) -> list[PurePosixPath]:
     files = location.files(location.path)
     models = [file for file in files if file.suffix == ".onnx"]
     named = {}
-    for config in (file for file in files if file.name == _GENAI):
+    for config in (file for file in files if file.name == GENAI):
         if name := _file_name(_read(location.fetch([config])[0]), "decoder"):
             named[config.parent] = config.parent / name
     kinds = defaultdict(list)
@@ -119,7 +114,7 @@ def _file_name(genai: Config, part: str) -> str | None:
     for key in ("model", part, "filename"):
         entry = entry.get(key) if isinstance(entry, dict) else None
     if entry and (not isinstance(entry, str) or entry[0] == "/" or ".." in entry.split("/")):
-        raise ModelError(f"{_GENAI} names {entry!r}, which is no file of the model's folder")
+        raise ModelError(f"{GENAI} names {entry!r}, which is no file of the model's folder")
     return entry or None
 
 
@@ -127,7 +122,7 @@ def _configs(location: Location, folder: PurePosixPath) -> tuple[Path | None, di
     """The folder with the configuration, and its files. transformers.js has it one level up."""
     configs: dict[str, Config] = defaultdict(dict)
     for place in (folder, folder.parent) if folder.name == "onnx" else (folder,):
-        if paths := location.fetch([x for x in location.files(place, 1) if x.name in _CONFIGS]):
+        if paths := location.fetch([x for x in location.files(place, 1) if x.name in CONFIGS]):
             configs |= {path.name: _read(path) for path in paths}
             return paths[0].parent, configs
     return None, configs
@@ -141,52 +136,3 @@ def _read(path: Path) -> Config:
     if not isinstance(config, dict):
         raise ModelError(f"{path.name} holds no JSON object")
     return config
-
-
-def _tokens(configs: Mapping[str, Config], has_encoder: bool) -> dict[str, Any]:
-    """The fields of `Folder` that the configuration gives."""
-    whole, genai = configs["config.json"], configs[_GENAI].get("model", {})
-    # A model of several parts has a section for the one that writes text.
-    layers = whole, whole.get("text_config") or whole.get("decoder") or {}
-    model = {key: x for layer in layers for key, x in layer.items() if x is not None}
-    # As in transformers, a generation_config.json takes the place of the model's own settings.
-    # The bos_token_id of onnxruntime-genai is not where its Whisper starts.
-    settings = genai | {"bos_token_id": None} | (configs["generation_config.json"] or model)
-    lengths = [(model | genai).get(key) for key in _LENGTHS] + [settings.get("max_length")]
-    banned = [word[0] for word in settings.get("bad_words_ids") or () if len(word) == 1]
-    stop = _ids(settings.get("eos_token_id", model.get("eos_token_id")))
-    fields = {
-        "stop": stop,
-        "max_length": next((int(n) for n in lengths if n and n > 0), None),
-        "suppressed": _ids(settings.get("suppress_tokens")) + _ids([*{*banned} - {*stop}]),
-        "suppressed_first": _ids(settings.get("begin_suppress_tokens")),
-    }
-    return fields | _start(settings, model) if has_encoder else fields
-
-
-def _start(settings: Config, model: Config) -> dict[str, tuple[int, ...]]:
-    """The decoder's first token and those that are forced after it, as in transformers."""
-    keys = "decoder_start_token_id", "bos_token_id"
-    first = next((x[k] for k in keys for x in (settings, model) if x.get(k) is not None), None)
-    forced = dict(settings.get("forced_decoder_ids") or model.get("forced_decoder_ids") or ())
-    if settings.get("forced_bos_token_id") is not None:
-        forced[1] = settings["forced_bos_token_id"]
-    names, language = settings.get("lang_to_id") or {}, settings.get("language")
-    if names and (language or settings.get("task")):
-        task = settings["task_to_id"][settings.get("task") or "transcribe"]
-        forced = {1: names.get(language) or names.get(f"<|{language}|>"), 2: task}
-    languages = _ids(sorted(names.values())) if forced.get(1) is None else ()
-    start = [first, *languages[:1]]
-    while forced.get(len(start)) is not None:
-        start.append(forced[len(start)])
-    plain = settings.get("no_timestamps_token_id")
-    if plain is not None and plain not in start and not settings.get("return_timestamps"):
-        start.append(plain)
-    return {"start": () if first is None else _ids(start), "languages": languages}
-
-
-def _ids(tokens: Any) -> tuple[int, ...]:
-    ids = () if tokens is None else tuple(tokens) if isinstance(tokens, list) else (tokens,)
-    if not all(isinstance(token, int) for token in ids):
-        raise ValueError(f"{tokens!r} are no ids of tokens")
-    return ids

@@ -15,6 +15,7 @@ from onnx2jax.decoding.attempts import Attempts
 from onnx2jax.decoding.cache import Cache, capacities_for, empty_cache
 from onnx2jax.decoding.choice import Choice, traced_process
 from onnx2jax.decoding.chunks import Chunk, compacted, last_logits, where_rows
+from onnx2jax.decoding.compiled import compiled
 from onnx2jax.decoding.inputs import Prompts
 from onnx2jax.decoding.ledger import (
     Ledger,
@@ -24,7 +25,7 @@ from onnx2jax.decoding.ledger import (
     no_entries,
     settled_by_row,
 )
-from onnx2jax.decoding.network import Arrays, Network, compiled
+from onnx2jax.decoding.network import Arrays, Network
 from onnx2jax.decoding.search import Search, Texts
 from onnx2jax.decoding.steps import Feeder, Plan, require_numbers
 from onnx2jax.errors import InputError, OperatorError

@@ -1,5 +1,6 @@
 """Sorts the arguments of a `Decoder` into tokens, masks and the model's other inputs."""
 
+import difflib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from onnx2jax.decoding.network import Arrays, Network, as_input
 from onnx2jax.decoding.prompts import check, narrow_ids, valid_ids
 from onnx2jax.decoding.wiring import SOURCE_LENGTH, Wiring
-from onnx2jax.errors import InputError, nearest
+from onnx2jax.errors import InputError
 from onnx2jax.graph.dtypes import is_float
 from onnx2jax.graph.static import describe, is_traced, namespace
 from onnx2jax.sizes.capacities import check_max_dims
@@ -21,7 +22,9 @@ LEAST_PROMPT = 16
 _IN_TRANSFORMERS = {
     "do_sample": ["temperature= and rng="],
     "eos_token_id": ["stop="],
+    "language": ["decoder_input_ids=, with the language's token"],
     "logits_processor": ["process="],
+    "max_length": ["the second argument, which counts the new tokens"],
     "max_new_tokens": ["the second argument"],
     "num_beams": ["beams="],
 }
@@ -80,7 +83,7 @@ def check_names(given: Collection[str], needed: Sequence[str], options: Sequence
     inputs = f"the model's other inputs are {list(needed)}"
     if unknown := [name for name in given if name not in (*needed, *options)]:
         name = unknown[0]
-        like = [f"{x}=" for x in nearest(name, [*options, *needed])[:1]]
+        like = [f"{x}=" for x in difflib.get_close_matches(name, [*options, *needed], 1)]
         advice = "".join(f"; did you mean {x}?" for x in _IN_TRANSFORMERS.get(name, like)) or "."
         raise InputError(
             f"there is no option or input '{name}'{advice} The options are {list(options)}, "
@@ -96,7 +99,7 @@ def as_tokens(name: str, x: Any) -> Any:
         raise InputError(
             f"{name} must be integers, [batch, tokens] and not empty, but are {describe(x)}"
         )
-    return x
+    return narrow_ids(x, None, np.dtype(np.int32))
 
 
 def typed(network: Network, ids: Any, given: Mapping[str, Any]) -> tuple[Network, Any, Arrays]:
@@ -155,10 +158,13 @@ def prompts_of(network: Network, ids: Any, mask: Any, given: Mapping[str, Any]) 
     return Prompts(network, narrow_ids(ids, valid, network.ids_type), valid, others)
 
 
-def after_start(start: Sequence[int], prefix: Any, mask: Any, batch: int) -> tuple[Any, Any]:
+def after_start(
+    start: Sequence[int], prefix: Any, mask: Any, batch: int, may_follow: bool
+) -> tuple[Any, Any]:
     """The first ids of an encoder-decoder and their mask: the `start`, or the user's `prefix`.
 
-    As in transformers, a prefix that lacks the first token of the start gets it.
+    As in transformers, a prefix gets the start token unless it begins with it. With `may_follow`,
+    that token may also come later, as Whisper's does after a prompt.
     """
     if prefix is None and not start:
         raise InputError("the configuration names no start token, so give decoder_input_ids=")
@@ -170,7 +176,8 @@ def after_start(start: Sequence[int], prefix: Any, mask: Any, batch: int) -> tup
     valid = np.ones(prefix.shape, bool) if mask is None else valid_ids(prefix, mask)
     xp = namespace(prefix, valid)
     if start:
-        lacks = ~(valid & (prefix == start[0])).any(1, keepdims=True)
+        counts = valid & (may_follow | (valid.cumsum(1) == 1))
+        lacks = ~(counts & (prefix == start[0])).any(1, keepdims=True)
         prefix = xp.pad(prefix, [(0, 0), (1, 0)], constant_values=start[0])
         valid = xp.concatenate([lacks, valid], 1)
     return prefix.repeat(batch // len(prefix), 0), valid.repeat(batch // len(prefix), 0)

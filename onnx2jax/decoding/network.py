@@ -1,10 +1,9 @@
 """One call of a language model, on one row and at that row's true sizes."""
 
-import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,21 +12,12 @@ import numpy as np
 from jax import Array
 
 from onnx2jax.decoding.embedding import Embedding
-from onnx2jax.decoding.ledger import Verdict, has_raised
 from onnx2jax.decoding.stacks import stacked_names, stacked_pairs, with_stacks
 from onnx2jax.decoding.wiring import SOURCE_LENGTH, SUPPLIED, Pair, Wiring, least_shape, wiring_of
-from onnx2jax.errors import InputError, NonFiniteError, OperatorError
+from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.graph.dtypes import canonical
 from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import Env
-from onnx2jax.jax_support.alarms import (
-    Alarms,
-    asked,
-    asking,
-    for_each_example,
-    is_staged,
-    own_alarms,
-)
 from onnx2jax.jax_support.faults import require, watched
 from onnx2jax.jax_support.settings import is_wide
 from onnx2jax.jax_support.shard_map import replicated
@@ -36,7 +26,6 @@ from onnx2jax.model.executable import Executable
 from onnx2jax.model.options import as_mapping
 from onnx2jax.runtime import edges
 from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.status_line import StatusLine
 from onnx2jax.sizes.extents import Extents, Sized
 from onnx2jax.sizes.padded import Padded, cut_or_padded
 from onnx2jax.sizes.symbols import Bound, Sizes, is_bounded
@@ -159,51 +148,6 @@ def as_input(graph: Graph, name: str, x: Any) -> Any:
     """The value in its input's type. It is for a batch, so its shape is not checked."""
     spec = dataclasses.replace(graph.spec(name), shape=None)
     return put(arguments.as_values(graph.replace(specs={name: spec}), (), {name: x})[0][name])
-
-
-def compiled(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """`jax.jit` for `function(network, ...)`, whose compiled code is freed with the model's.
-
-    JAX's caches would keep the structure of a `Network` argument, and with it the blueprint.
-    """
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        line = StatusLine("compiling")
-
-        @line.started_by
-        def of_leaves(structure: Any, leaves: Any, *args: Any, **static: Any) -> Any:
-            return function(jax.tree.unflatten(structure, leaves), *args, **static)
-
-        def run(alarms: Alarms | None, network: Any, *args: Any, **static: Any) -> Any:
-            (leaves, structure), kept = jax.tree.flatten(network), network.model.blueprint.compiled
-            if (key := (function, structure, alarms)) not in kept:
-                kept[key] = jax.jit(wraps(function)(partial(of_leaves, structure)), **options)
-            with line:
-                return kept[key](leaves, *args, **static)
-
-        @wraps(function)
-        @own_alarms
-        def call(network: Any, *args: Any, **static: Any) -> Any:
-            alarms = asked()
-            if alarms is None or is_staged():
-                return run(alarms if alarms and alarms.within else None, network, *args, **static)
-
-            def replay(verdict: Verdict, network: Any, args: Any) -> None:
-                """Computes the call step by step, so that the model's nodes can be searched."""
-                if has_raised(verdict, NonFiniteError):
-                    with asking(alarms._replace(within="replayed")), jax.disable_jit():
-                        function(network, *args, **static)
-
-            given = jax.tree.map(copy.copy, args) if "donate_argnames" in options else args
-            with asking(alarms._replace(within="compiled")):
-                results = run(asked(), network, *given, **static)
-            if isinstance(results[-1], Verdict):
-                for_each_example(replay, results[-1], network, args)
-            return results
-
-        return call
-
-    return decorate
 
 
 def exact_row(network: Network, others: Arrays, count: int, held: int | None) -> Row:

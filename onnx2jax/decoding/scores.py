@@ -11,6 +11,7 @@ from jax import Array
 from onnx2jax.decoding.attempts import Attempts
 from onnx2jax.decoding.cache import empty_cache
 from onnx2jax.decoding.chunks import compacted
+from onnx2jax.decoding.compiled import compiled
 from onnx2jax.decoding.inputs import Prompts, as_tokens
 from onnx2jax.decoding.ledger import (
     Ledger,
@@ -20,7 +21,7 @@ from onnx2jax.decoding.ledger import (
     settled_by_row,
     spoilt_rows,
 )
-from onnx2jax.decoding.network import Arrays, Network, compiled
+from onnx2jax.decoding.network import Arrays, Network
 from onnx2jax.decoding.prompts import valid_ids
 from onnx2jax.decoding.steps import Feeder, Plan, require_numbers
 from onnx2jax.errors import InputError

@@ -26,8 +26,9 @@ from onnx2jax.decoding.chunks import (
     spread,
     where_rows,
 )
+from onnx2jax.decoding.compiled import compiled
 from onnx2jax.decoding.ledger import Ledger, Verdict, earlier, has_failed, no_entries, spoilt_rows
-from onnx2jax.decoding.network import Arrays, Network, Row, Shown, compiled
+from onnx2jax.decoding.network import Arrays, Network, Row, Shown
 from onnx2jax.decoding.wiring import Wiring
 from onnx2jax.errors import InputError, OperatorError
 from onnx2jax.jax_support.faults import require

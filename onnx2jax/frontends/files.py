@@ -31,7 +31,7 @@ def replacing(
     The new file gets the permissions that `path` and the `like` files have in common.
     `settle` and `note` are passed to `drafting`.
     """
-    with _explained(path), drafting(path.parent, path.name, settle, note) as draft:
+    with explained(path), drafting(path.parent, path.name, settle, note) as draft:
         with creating(draft, (path, *like)) as stream:
             yield stream
         draft.replace(path)
@@ -46,7 +46,7 @@ def write_together(
     ones, the files appear in the order given. The rest of the folder is left alone.
     """
     is_new = not folder.exists()
-    with _explained(folder):
+    with explained(folder):
         folder.mkdir(exist_ok=True)
         try:
             with drafting(folder, "", _replace_links) as work:
@@ -148,7 +148,8 @@ def creating(path: Path, like: Collection[Path]) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
+    """Turns an error of the system into one that says why the path cannot be written."""
     try:
         yield
     except OSError as error:

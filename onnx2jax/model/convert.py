@@ -91,6 +91,8 @@ def convert(
     """
     if unknown:
         raise InputError(f"convert has no option {', '.join(unknown)}; see help(onnx2jax.convert)")
+    if not isinstance(tie, bool | np.bool):
+        raise InputError(f"tie must be True or False, not {tie!r}")
     given = locals()
     options = Options(**{name: given[name] for name in vars(Options()) if name in given})
     with formats.naming(source), StatusLine("converting").start():

@@ -49,6 +49,8 @@ def with_new_weights(source: Source, options: Options, weights: Any) -> tuple[So
     arrays = ({n: stored[n] for n in _shared_by_norms(old)} if options.training else {}) | arrays
     if not arrays:
         return source, options
+    for name in arrays.keys() - old.origins.keys():  # The frontend knows no alias's old type.
+        refuse_floats_for_codes(name, arrays[name], stored[name])
     if frontend.with_weights:
         source = frontend.with_weights(source, options.signature, options.rules, arrays)
     else:

@@ -152,6 +152,8 @@ def test_process_sees_true_tokens_and_the_present_state_of_its_closure():
         ({"top_p": 1.5, "rng": KEY}, "top_p must be from 0 to 1"),
         ({"top_p": "high", "rng": KEY}, "top_p must be one number"),
         ({"repetition_penalty": 0}, "must be above 0"),
+        ({"stop": [[2, 5]]}, "stop must be a token's id or a list"),
+        ({"process": lambda ids, scores: scores}, "function of logits, tokens and length"),
         ({"beams": 0}, "beams must be a whole number"),
         ({"beams": 2, "temperature": 1, "rng": KEY}, "beams draw no tokens"),
         ({"process": lambda logits, *_: logits[0]}, "process must return logits"),

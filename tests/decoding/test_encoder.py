@@ -11,6 +11,7 @@ import pytest
 from benchmarks.compiling import compilations
 from onnx2jax import Decoder, Onnx2JaxError, Padded, convert
 from onnx2jax.decoding.encoder import Encoder
+from onnx2jax.decoding.inputs import after_start
 from onnx2jax.model.frozen import executable_of
 from tests.helpers import language_models
 from tests.helpers.language_models import VOCABULARY, generate_in_onnxruntime
@@ -164,6 +165,36 @@ def test_the_mask_of_embeddings_reaches_the_decoder():
     got = encoder(x, MASK, {}, ["encoder_hidden_states", "encoder_attention_mask"])
     np.testing.assert_array_equal(got["encoder_attention_mask"], MASK)
     assert_close(got["encoder_hidden_states"], x.clip(0))
+
+
+@pytest.mark.parametrize(("may_follow", "second"), [(False, True), (True, False)])
+def test_a_prefix_gets_the_start_token(may_follow, second):
+    prefix, mask = [[9, START, 2], [1, START, 2], [1, 2, 3]], [[0, 1, 1], [1, 1, 1], [1, 1, 1]]
+    ids, valid = after_start([START], prefix, mask, 3, may_follow)
+    assert ids[:, 0].tolist() == [START] * 3 and valid[:, 0].tolist() == [False, second, True]
+
+
+def test_a_folder_is_saved_whole_and_never_beside_another_model(folder, tmp_path):
+    model, target, outside = Decoder.load(folder).model, tmp_path / "saved", tmp_path / "outside"
+    model.save(target)
+    outside.write_text("{}")
+    (target / "config.json").unlink()
+    (target / "config.json").symlink_to(outside)
+    tuned = model.with_params({name: x + 1 for name, x in model.params.items()})
+    tuned.save(target)
+    assert outside.read_text() == "{}"
+    assert sorted(x.name for x in target.iterdir()) == sorted(x.name for x in folder.iterdir())
+
+    (target / "decoder_model.onnx").touch()
+    for path, message in [(target, "holds decoder_model.onnx"), (outside, "names a file")]:
+        with pytest.raises(Onnx2JaxError, match=message):
+            model.save(path)
+    assert_close(Decoder.load(target).model.params, tuned.params)
+
+
+def test_a_name_for_an_absent_model_is_an_error(folder):
+    with pytest.raises(Onnx2JaxError, match="embedding/words"):
+        Decoder.load(folder, weights={"embedding/words": normal(3, 3)})
 
 
 def test_options_that_name_weights_reach_their_own_model(folder):

@@ -32,6 +32,8 @@ def test_scores_of_padded_texts():
     assert_close(lm.score(IDS, attention_mask=MASK, labels=labels), want, 1e-4)
     with pytest.raises(Onnx2JaxError, match="the token 23 is not in the vocabulary"):
         lm.score(IDS, attention_mask=MASK, labels=np.full_like(IDS, 23))
+    with pytest.raises(Onnx2JaxError, match="beyond 32 bits"):
+        lm.score(IDS, attention_mask=MASK, labels=IDS + 2**32)
     with pytest.raises(Onnx2JaxError, match="do not fit in max_length=6"):
         lm.score([[1] * 7])
 

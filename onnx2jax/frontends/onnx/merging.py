@@ -2,13 +2,12 @@
 
 import copy
 import re
-from collections.abc import Iterator
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.onnx.functions import opsets_of, subgraphs_of
+from onnx2jax.frontends.onnx.functions import nodes_in, opsets_of
 from onnx2jax.frontends.onnx.tensors import stored_tensors
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph.caches import BRANCH
@@ -55,18 +54,27 @@ def _hoisted(
     graph: GraphProto, arrays: list[np.ndarray], other: GraphProto, held: Weights
 ) -> Weights:
     """The graph's weights that are not `held` already. It is edited to read them all by name."""
-    taken = {*held, *(name for node in _nodes(other) for name in node.output)}
-    unmatched, new, names = dict(held), {}, {}
+    taken = {*held, *(name for node in nodes_in(other) for name in node.output)}
+    unmatched, new, names, turns = dict(held), {}, {}, []
     for tensor, x in zip(graph.initializer, arrays, strict=True):
         name = tensor.name
         likely = [name] if name in unmatched else []
         if twin := next((n for n in (*likely, *unmatched) if _equal(unmatched[n][1], x)), None):
             names[name] = unmatched.pop(twin)[0].name
+        elif twin := next(
+            (n for n in unmatched if x.ndim == 2 and _equal(unmatched[n][1], x.T)), None
+        ):
+            names[name] = f"{twin}#transposed"
+            turns.append(
+                helper.make_node("Transpose", [unmatched.pop(twin)[0].name], [names[name]])
+            )
         else:
             names[name] = tensor.name = f"{name}#{len(held)}" if name in taken else name
             new[tensor.name] = tensor, x
-    for node in _nodes(graph):
+    for node in nodes_in(graph):
         node.input[:] = [names.get(name, name) for name in node.input]
+    for node in turns:
+        graph.node.insert(0, node)
     # Older exporters list their weights among the inputs.
     for index in reversed([i for i, x in enumerate(graph.input) if x.name in names]):
         del graph.input[index]
@@ -77,13 +85,6 @@ def _equal(x: np.ndarray, y: np.ndarray) -> bool:
     if (x.dtype, x.shape) != (y.dtype, y.shape):
         return False
     return x.flat[:16].tobytes() == y.flat[:16].tobytes() and x.tobytes() == y.tobytes()
-
-
-def _nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    for node in graph.node:
-        yield node
-        for subgraph in subgraphs_of(node):
-            yield from _nodes(subgraph)
 
 
 def _gives(later: GraphProto, name: str) -> bool:

@@ -39,3 +39,21 @@ def test_decoders_of_different_opsets_are_refused():
     later.opset_import[0].version = 20
     with pytest.raises(onnx2jax.Onnx2JaxError, match="too unlike"):
         merged(formats.read(first), formats.read(later))
+
+
+def test_a_transposed_weight_is_shared_too():
+    first, later = language_models.separate()
+    (head,) = (x for x in later.graph.initializer if x.dims == [16, 23])
+    old = head.name
+    head.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(head).T, "turned"))
+    later.graph.node.insert(0, onnx.helper.make_node("Transpose", ["turned"], ["head_again"]))
+    for node in later.graph.node:
+        node.input[:] = ["head_again" if name == old else name for name in node.input]
+    model, whole = (
+        onnx2jax.convert(merged(*map(formats.read, (first, later)))),
+        language_models.merged(),
+    )
+    assert model.params.keys() == onnx2jax.convert(whole).params.keys()
+    given = {"encoder_hidden_states": normal(1, 7, 16)}
+    want = language_models.generate_in_onnxruntime(whole, [3, 1], 4, **given)[0]
+    assert onnx2jax.Decoder(model, 8).generate([[3, 1]], 4, **given).tolist() == [want]
