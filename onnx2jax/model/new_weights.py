@@ -118,7 +118,9 @@ def _lasting_ties(source: Source, options: Options, arrays: Arrays) -> Ties:
     """The file's ties, whatever the new values look like, less those that were given apart."""
     ties = edited_graph(source, dataclasses.replace(options, trainable=None, training=None)).ties
     apart = {
-        n for n, x in copies_of(ties, arrays).items() if not np.array_equal(x, arrays.get(n), True)
+        n
+        for n, x in copies_of(ties, arrays).items()
+        if not np.array_equal(x, arrays.get(n, x), True)
     }
     return {name: tie for name, tie in ties.items() if name not in apart}
 
