@@ -6,6 +6,7 @@
 Outputs follow JAX's x64 setting, as they do everywhere else.
 """
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,7 +64,8 @@ class Backend(base.Backend):
         if found is None:
             raise InputError(f"JAX has no device '{device}'; name one like 'CPU' or 'CUDA:0'")
         # The standard's test runner passes its tolerances along with any options.
-        options = {name: x for name, x in kwargs.items() if name in (convert.__kwdefaults__ or {})}
+        known = inspect.signature(convert).parameters
+        options = {name: x for name, x in kwargs.items() if name in known}
         with jax.default_device(found):
             return BackendRep(convert(model, **options), found)
 

@@ -71,7 +71,8 @@ class Location:
                 return self.path / name
         files = self.files(self.path)
         models = [x for x in files if x.suffix.lower() in _SUFFIXES or x.name in SAVED_MODELS]
-        models = models or [x for x in files if x.suffix.lower() in _WEAK_SUFFIXES]
+        others = (x for x in files if x.name not in ("fingerprint.pb", *_BESIDE_SAVED_MODEL))
+        models = models or [x for x in others if x.suffix.lower() in _WEAK_SUFFIXES]
         return self.only(models, "model")
 
     def only(self, files: Iterable[PurePosixPath], kind: str) -> PurePosixPath:
