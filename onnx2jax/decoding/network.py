@@ -23,7 +23,6 @@ from onnx2jax.jax_support.settings import is_wide
 from onnx2jax.jax_support.shard_map import replicated
 from onnx2jax.model import arguments
 from onnx2jax.model.executable import Executable
-from onnx2jax.model.options import as_mapping
 from onnx2jax.runtime import edges
 from onnx2jax.runtime.program import Program
 from onnx2jax.sizes.extents import Extents, Sized
@@ -78,7 +77,7 @@ class Network:
         if not taps and patches is None:
             return self
         cached = {name for pair in self.wiring.pairs for name in (pair.past, pair.present)}
-        if names := sorted(cached.intersection(as_mapping("patches", patches))):
+        if names := sorted(cached.intersection(self.model.patched(patches))):
             raise InputError(
                 f"a patch of the cache '{names[0]}' would act on old tokens again in each step; "
                 f"patch the new keys or values, before they join it"

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import get_opaque_trace_state
-from jax.interpreters.partial_eval import DynamicJaxprTracer
 from jax.typing import DTypeLike
 
 from onnx2jax.errors import DynamicShapeError
 from onnx2jax.graph.dtypes import STRING, canonical, is_integer
 from onnx2jax.graph.limits import MAX_HOST_ELEMENTS
+from onnx2jax.jax_support.compat import is_staged_value
 from onnx2jax.numerics.preparation import Prepared
 
 Value = Any
@@ -54,7 +54,7 @@ def is_abstract(x: Value) -> bool:
     """Whether the value cannot be read, as inside `jit` or `vmap` but not under `grad` alone."""
     if not isinstance(x, jax.core.Tracer):
         return False
-    return isinstance(x, DynamicJaxprTracer) or isinstance(lax.stop_gradient(x), jax.core.Tracer)
+    return is_staged_value(x) or isinstance(lax.stop_gradient(x), jax.core.Tracer)
 
 
 def is_host_only(x: Value) -> bool:

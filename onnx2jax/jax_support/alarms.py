@@ -18,7 +18,6 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad
-from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from onnx2jax.errors import NonFiniteError
 from onnx2jax.jax_support import compat
@@ -87,7 +86,7 @@ def naming_alarms(product: Function) -> Function:
 def is_staged() -> bool:
     """Whether code is being traced to run later, or runs on each device of a `shard_map`."""
     is_manual = jax.sharding.get_abstract_mesh().manual_axes
-    return bool(is_manual) or isinstance(lax.iota("int32", 1), DynamicJaxprTracer)
+    return bool(is_manual) or compat.is_staged_value(lax.iota("int32", 1))
 
 
 def for_each_example(function: Callable[..., object], *args: Any) -> None:

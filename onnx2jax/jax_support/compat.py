@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var, primitives
 from jax.interpreters import batching
+from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 KEEPS_BARRIERS = jax.__version_info__ >= (0, 11)
 """Before jax 0.11, XLA drops optimisation barriers early on a CPU, and gradients keep more."""
@@ -37,6 +38,17 @@ def primitive_of(eqn: JaxprEqn) -> Primitive:
 def params_of(eqn: JaxprEqn) -> Mapping[str, Any]:
     """An equation's parameters. A primitive of `jax.experimental.hijax` keeps them in an object."""
     return eqn.params["_prim"].params if eqn.primitive.name == _HIJAX_CALL else eqn.params
+
+
+def is_staged_value(x: Any) -> bool:
+    """Whether `x` stands for a value of a jaxpr that is being built, as directly inside `jit`."""
+    return isinstance(x, DynamicJaxprTracer)
+
+
+def live_programs(name: str) -> Iterator[str]:
+    """The text of each compiled program with that name, which only the runtime's client offers."""
+    executables = jax.devices()[0].client.live_executables()
+    return (hlo.to_string() for x in executables for hlo in x.hlo_modules() if hlo.name == name)
 
 
 def shard_map_options(eqn: JaxprEqn) -> dict[str, Any]:
@@ -78,7 +90,7 @@ def without_value_checks() -> Iterator[None]:
             yield
     finally:
         # Leaving either context ends the checks of cached calls in this thread, if a setting is
-        # on only globally. Entering one brings them back.
+        # on only globally. Entering one brings them back, and `set_local` restores the setting.
         for option in (jax.debug_nans, jax.debug_infs):
             if option.value and (local := option.get_local()) is not True:
                 option(True).__enter__()

@@ -14,8 +14,8 @@ from onnx2jax.jax_support.alarms import own_alarms
 from onnx2jax.jax_support.faults import Fault, collected
 from onnx2jax.model import arguments
 from onnx2jax.model.blueprint import Blueprint
-from onnx2jax.model.names import chosen_taps
-from onnx2jax.model.options import as_names
+from onnx2jax.model.names import chosen_patches, chosen_taps
+from onnx2jax.model.options import as_mapping, as_names
 from onnx2jax.model.released import all_at_hand
 from onnx2jax.model.taps import probe_of
 from onnx2jax.runtime.context import values_of
@@ -102,8 +102,13 @@ class Executable:
         """The names of the tensors that `taps=` asks for."""
         return chosen_taps(self.graph, self.blueprint.weights, as_names("taps", taps) or ())
 
+    def patched(self, patches: Any) -> dict[str, Any]:
+        """What `patches=` asks for, by the names of tensors."""
+        return chosen_patches(self.graph, self.blueprint.weights, as_mapping("patches", patches))
+
     def probed(self, taps: Sequence[str], patches: Any, can_pause: bool) -> "Executable":
         """The variant whose outputs end with the taps, and whose weights include the patches."""
+        patches = self.patched(patches)
         probe, trees = probe_of(self.graph, self.blueprint.weights, taps, patches, can_pause)
         variant = self.blueprint.probed(probe)
         stored = None if self.stored is None else self.stored | trees

@@ -67,7 +67,7 @@ class Model:
         """Runs the model on a mapping of inputs, and returns its outputs by name.
 
         Each tensor that `taps` names, or matches as in `find`, is one more entry. `patches` maps a
-        tensor's name to a function from its value to another, or to that other value.
+        tensor or a layer to a function from its value to another, or to that other value.
         """
         return self._executable().run(inputs, rng, taps, patches)
 

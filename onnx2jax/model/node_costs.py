@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,17 +12,14 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from onnx2jax.errors import printable
-from onnx2jax.graph import analysis, static
-from onnx2jax.graph.graph import Graph, Node
+from onnx2jax.graph import analysis
+from onnx2jax.graph.graph import Node
 from onnx2jax.jax_support.equations import inner_jaxprs, result_type
-from onnx2jax.jax_support.faults import collected
 from onnx2jax.jax_support.kernel import kernel_p, plainly
 from onnx2jax.model.blueprint import Blueprint
 from onnx2jax.model.layers import Costs, Entry, total
 from onnx2jax.model.names import users_of
-from onnx2jax.model.tensor_types import static_part
-from onnx2jax.runtime.context import Ambient, Context, Pause
-from onnx2jax.runtime.interpreter import evaluate, interpret
+from onnx2jax.model.tensor_types import traced
 from onnx2jax.transforms.jaxprs import Closure, trace
 
 _UNUSED = Node("unused", "weights", (), ())
@@ -44,34 +40,14 @@ def measured(
     blueprint: Blueprint, feeds: Mapping[str, Any], copies: Collection[str] = ()
 ) -> Measured:
     """An entry for each node. Feeds are arrays or their types. The `copies` are not counted."""
-    graph, outputs, waiting = blueprint.graph, dict[str, str](), list[Node]()
+    graph = blueprint.graph
     types = {
         n: jax.ShapeDtypeStruct(x.shape, graph.narrowed.get(n, x).dtype)
         for n, x in blueprint.weights.items()
     }
-    known, arrays, setup = static_part(graph, {**types, **feeds})
-
-    def note(graph: Graph, env: static.Env) -> None:
-        outputs.update(
-            (name, static.describe(env[name])) for name in graph.producers if name in env
-        )
-
-    def run_subgraph(ctx: Context, graph: Graph, env: static.Env) -> list[static.Value]:
-        results = interpret(ctx, graph, env)
-        note(graph, env)
-        return results
-
-    def run(arrays: dict[str, Any]) -> None:
-        env, ambient = {**known, **arrays}, Ambient(jax.random.key(0))
-        for node in graph.nodes:
-            if all(name in env for name in node.reads):
-                with suppress(Pause, static.Unreadable):
-                    evaluate(Context(node, env, setup, run_subgraph, ambient))
-            waiting.extend([node] * (node.writes[0] not in env))
-        note(graph, env)
-
-    with jax.enable_x64(True), collected():
-        code = trace(run, arrays).code
+    found = traced(graph, {**types, **feeds}, as_called=True)
+    outputs = found.descriptions
+    waiting = [node for node in graph.nodes if node.writes[0] not in outputs]
     fixed = analysis.fixed_tensors(graph, [*graph.weights, *types])
     nodes = [node for node in graph.walk() if node.writes]
     costs: dict[Node, list[Costs]] = defaultdict(list)
@@ -84,7 +60,7 @@ def measured(
         costs[owner].append(Costs(learnt, x.size - learnt, x.size * x.dtype.itemsize))
 
     locate, notes, counted = locator(nodes), [], set[Node]()
-    for product in _products(code.eqns, ""):
+    for product in _products(found.eqns, ""):
         node = locate(product.stack)
         if not (node and node.rule) or node.writes[0] in fixed:
             continue
@@ -109,7 +85,8 @@ def measured(
 
 def locator(nodes: Iterable[Node]) -> Callable[[str], Node | None]:
     """A function that gives the innermost of the nodes that one of JAX's name stacks names."""
-    nodes = [node for node in nodes if node.writes]
+    # A frontend may make several nodes of one, with one label. The one that multiplies has it.
+    nodes = sorted((node for node in nodes if node.writes), key=_multiplies)
     # What a pass adds beside a node may have only that node's name.
     labels = {_parts(x.name): x for x in nodes} | {_parts(x.label): x for x in nodes}
     longest = max(map(len, labels), default=0)
@@ -124,6 +101,10 @@ def locator(nodes: Iterable[Node]) -> Callable[[str], Node | None]:
         return found
 
     return locate
+
+
+def _multiplies(node: Node) -> tuple[bool, bool]:
+    return (node.rule.product, bool(node.rule.codes)) if node.rule else (False, False)
 
 
 def _parts(stack: str) -> tuple[str, ...]:

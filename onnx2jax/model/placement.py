@@ -27,6 +27,8 @@ def placed(graph: Graph, names: Sequence[str], shardings: Shardings | None) -> d
         if (sharding := chosen.get(name) or default) is None:
             return jax.device_put(narrow(x), may_alias=True)
         try:
+            if x.ndim < _rank(sharding):
+                raise ValueError(f"it is for {_rank(sharding)} axes, and the weight has {x.ndim}")
             sharding.shard_shape(x.shape)
             return jax.make_array_from_callback(x.shape, sharding, partial(_shard, x))
         except (AttributeError, IndexError, ValueError) as error:
@@ -37,6 +39,11 @@ def placed(graph: Graph, names: Sequence[str], shardings: Shardings | None) -> d
 
     with jax.core.eval_context():  # Even under the caller's jit, the weights must be concrete.
         return {name: place(name, x) for name, x in weights.items()}
+
+
+def _rank(sharding: Sharding | None) -> int:
+    """How many axes a weight needs to have this sharding."""
+    return len(sharding.spec) if isinstance(sharding, NamedSharding) else 0
 
 
 def _shard(x: np.ndarray, place: Any) -> np.ndarray:
@@ -56,5 +63,7 @@ def _chosen(
         if not names:
             close = nearest(glob, weights)
             raise InputError(f"shardings names {glob!r}, but the closest weights are {close}")
+        # A sharding for a layer's matrix leaves out its bias.
+        names = [name for name in names if weights[name].ndim >= _rank(sharding)] or names
         chosen = dict.fromkeys(names, sharding) | chosen  # The first match holds.
     return chosen

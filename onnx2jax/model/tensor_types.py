@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from onnx2jax.errors import Onnx2JaxError
 from onnx2jax.graph import analysis, static
@@ -15,6 +16,7 @@ from onnx2jax.jax_support.faults import collected
 from onnx2jax.model import samples
 from onnx2jax.runtime.context import Ambient, Context, Pause, Setup
 from onnx2jax.runtime.interpreter import evaluate, interpret
+from onnx2jax.transforms.jaxprs import trace
 
 MAX_SAMPLES = 24
 """How many sizes of made-up inputs are tried."""
@@ -26,9 +28,11 @@ class Trace(NamedTuple):
     feeds: Mapping[str, Any]
     types: Mapping[str, TensorSpec]
     errors: Mapping[Node, str]
+    descriptions: Mapping[str, str]  # Of the nodes' results, also in the subgraphs that ran.
+    eqns: Sequence[JaxprEqn]
 
 
-def static_part(graph: Graph, feeds: Mapping[str, Any]) -> tuple[Any, dict[str, Any], Setup]:
+def _static_part(graph: Graph, feeds: Mapping[str, Any]) -> tuple[Any, dict[str, Any], Setup]:
     """The weights and feeds that may decide sizes, the others, and the setup for tracing those."""
     sizes, values = analysis.shape_arithmetic(graph), {**graph.weights, **feeds}
 
@@ -43,35 +47,49 @@ def static_part(graph: Graph, feeds: Mapping[str, Any]) -> tuple[Any, dict[str, 
     return known, {name: x for name, x in values.items() if name not in known}, setup
 
 
-def traced(graph: Graph, feeds: Mapping[str, Any]) -> Trace:
-    """The trace for some inputs, each of which is an array or a `jax.ShapeDtypeStruct`."""
-    known, unknown, setup = static_part(graph, feeds)
-    types, errors = {}, {}
+def traced(graph: Graph, feeds: Mapping[str, Any], as_called: bool = False) -> Trace:
+    """The trace for some inputs, each of which is an array or a `jax.ShapeDtypeStruct`.
+
+    `as_called` raises a node's error, and traces no more of the branches than a call would.
+    """
+    known, unknown, setup = _static_part(graph, feeds)
+    types, errors, descriptions = {}, {}, dict[str, str]()
+
+    def describe(graph: Graph, env: static.Env) -> None:
+        descriptions.update((n, static.describe(env[n])) for n in graph.producers if n in env)
+
+    def run_subgraph(ctx: Context, graph: Graph, env: static.Env) -> list[static.Value]:
+        results = interpret(ctx, graph, env)
+        describe(graph, env)
+        return results
 
     def compute(nodes: Sequence[Node], env: static.Env) -> None:
         for node in nodes:
             if not (node.rule and all(name in env for name in node.reads)):
                 continue
             # A choice hides the errors of a branch that may not run.
-            for branch in node.subgraphs if node.rule.chooses else ():
+            for branch in node.subgraphs if node.rule.chooses and not as_called else ():
                 compute(branch.nodes, env)
             try:
-                evaluate(Context(node, env, setup, interpret, Ambient(jax.random.key(0))))
+                evaluate(Context(node, env, setup, run_subgraph, Ambient(jax.random.key(0))))
             except (Pause, static.Unreadable):
                 if node.subgraphs:
                     errors[node] = f"{node} gets shapes that its subgraphs do not take or keep"
             except Onnx2JaxError as error:
+                if as_called:
+                    raise
                 errors[node] = str(error)
 
     def run(arrays: dict[str, Any]) -> None:
         compute(graph.nodes, env := {**known, **arrays})
+        describe(graph, env)
         for name, x in env.items():
             if isinstance(name, str) and isinstance(x, np.ndarray | jax.Array):
                 types[name] = TensorSpec(name, static.type_of(x), x.shape)
 
     with jax.enable_x64(True), collected():
-        jax.eval_shape(run, unknown)
-    return Trace(feeds, types, errors)
+        code = trace(run, unknown).code
+    return Trace(feeds, types, errors, descriptions, code.eqns)
 
 
 def sampled(graph: Graph) -> Trace:
@@ -90,7 +108,7 @@ def sampled(graph: Graph) -> Trace:
         traces.append(traced(graph, feeds))
         if all(node.subgraphs or node not in traces[-1].errors for node in graph.nodes):
             break
-    return max(traces, key=lambda trace: len(trace.types))
+    return max(traces, key=lambda found: len(found.types))
 
 
 def _with_channels(graph: Graph, failed: Trace) -> Iterator[Mapping[str, Any]]:

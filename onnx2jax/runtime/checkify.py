@@ -15,8 +15,8 @@ from jax import Array, lax
 from jax.experimental import checkify
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching
-from jax.interpreters.partial_eval import DynamicJaxprTracer
 
+from onnx2jax.jax_support.compat import is_staged_value
 from onnx2jax.jax_support.faults import Fault, first_of_batch
 from onnx2jax.transforms.jaxprs import trace
 
@@ -52,7 +52,7 @@ class _StandIn(Primitive):
         return hash(_check_p)
 
     def bind(self, *args: Any, **params: Any) -> list[Array]:
-        if all(isinstance(x, DynamicJaxprTracer) for x in args if isinstance(x, jax.core.Tracer)):
+        if all(is_staged_value(x) for x in args if isinstance(x, jax.core.Tracer)):
             return super().bind(*args, **params)
         return _unbatch_p.bind(*args, **params)  # The check's own rule for `vmap` has its effect.
 

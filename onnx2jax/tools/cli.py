@@ -55,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _inspect(args: argparse.Namespace) -> Outcome:
     """Show a model's inputs, outputs, weights and operators, and whether it fits in jax.jit."""
     _progress("reading and tracing the model")
-    facts = inspection.inspect(args.model, _options(args), args.params, args.layers, args.depth)
+    has_layers = args.layers or bool(args.depth)
+    facts = inspection.inspect(args.model, _options(args), args.params, has_layers, args.depth)
     return FOUND_A_PROBLEM if facts["unsupported"] else OK, facts, inspection.as_text(facts)
 
 
@@ -121,7 +122,7 @@ def _bench(args: argparse.Namespace) -> Outcome:
         *(f"{name}: {seconds * 1e3:.3f} ms a call" for name, seconds in calls.items()),
         *([f"ratio: {calls['onnx2jax'] / calls[runtime]:.2f}"] if runtime in calls else []),
     )
-    if args.layers:
+    if args.layers or args.depth:
         _progress("profiling")
         found = profile.profiled(parts_of(model)[0], feeds, functions["onnx2jax"], args.seconds)
         data["profile"], text = found.as_json(), f"{text}\n\n{found.as_text(args.depth)}"
@@ -170,7 +171,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         if function in (_inspect, _bench):
             costs = "output, weights and operations" if function is _inspect else "share of a call"
             sub.add_argument("--layers", action="store_true", help=f"show each layer's {costs}")
-            levels = "with --layers, so many levels of them; by default they fit a screen"
+            levels = "show so many levels of layers; with --layers alone, they fit a screen"
             sub.add_argument("--depth", type=_level, metavar="N", help=levels)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         _add_conversion_flags(sub.add_argument_group("conversion").add_argument)
@@ -222,7 +223,7 @@ def _add_conversion_flags(flag: Callable[..., Any]) -> None:
     flag("--max-size", **pair(int), metavar="TENSOR=N", help="pad a size that depends on data")
     flag("--max-loop-iterations", type=int, metavar="N", help="pad the rows of open-ended loops")
     flag("--dtype", choices=_FLOATS, help="the type of products, or float64 for everything")
-    flag("--signature", help="which signature of a SavedModel")
+    flag("--signature", help="which signature of a SavedModel or a TFLite file")
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-import jax
+from onnx2jax.jax_support import compat
 
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.\-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = .*? ([a-z][\w\-]*)\(([^)]*)")
@@ -32,9 +32,7 @@ class _Line(NamedTuple):
 
 def of_program(name: str, used: Collection[str]) -> dict[str, Instruction]:
     """The instructions of the live program that has this name, and most of those `used`."""
-    executables = jax.devices()[0].client.live_executables()
-    modules = (module for x in executables for module in x.hlo_modules() if module.name == name)
-    found = (parsed(module.to_string()) for module in modules)
+    found = map(parsed, compat.live_programs(name))
     return max(found, key=lambda x: (len(x.keys() & used), -len(x)), default={})
 
 

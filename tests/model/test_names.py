@@ -115,3 +115,56 @@ def test_a_call_of_a_function_is_a_layer():
     body = '<domain: "local", opset_import: ["" : 21]> F (a, b) => (c) { c = MatMul(a, b) }'
     source.functions.append(onnx.parser.parse_function(body))
     assert onnx2jax.convert(source).find("two").weights == ["v"]
+
+
+def test_a_layer_that_is_merged_with_its_batch_norm_keeps_its_name():
+    source = parse(
+        'g (float[2, 4] x) => (y) { y = Gemm(x, "a.0.fc.weight") }', **{"a.0.fc.weight": W}
+    )
+    node = scoped(source, ["", "a", "a.0", "a.0.bn", "batch_norm"]).graph.node[0]
+    node.metadata_props.add(key="pkg.onnxscript.rewriter.rule_name", value="FuseBatchNormIntoGemm")
+    assert onnx2jax.convert(source).find("*.fc") == (["a.0.fc.weight"], ["y"])
+
+
+def called_twice(second, root="/"):
+    text = f"""g (float[2, 4] x) => (y) {{ "fc_1.weight" = Identity(w)
+        ["{root}fc/MatMul"] a = MatMul(x, w)  ["{root}act/Relu"] b = Relu(a)
+        ["{root}fc_1/MatMul"] c = MatMul(b, "{second}")  ["{root}act_1/Relu"] y = Relu(c) }}"""
+    return onnx2jax.convert(parse(text, w=W, v=V))
+
+
+def test_a_module_has_all_its_calls_but_no_other_modules():
+    model = called_twice("w")
+    assert set(model.run({"x": X}, taps=["fc"])) == {"a", "c", "y"}
+    assert (model.find("act").tensors, model.find("fc_1").tensors) == (["b", "y"], ["c"])
+    for own in ("v", "fc_1.weight"):
+        assert called_twice(own).find("fc").tensors == ["a"]
+    keras = called_twice("w", "net/")
+    assert (keras.find("net.fc").tensors, keras.find("net.act").tensors) == (["a", "c"], ["b"])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_patch_of_a_layer_acts_on_its_output_in_each_call(model, wrap):
+    def patched(model, layer):
+        return wrap(lambda x: model.run({"x": x}, patches={layer: lambda h: h + 1}))(X)["y"]
+
+    assert_close(patched(model, "blocks.0"), (np.maximum(X @ W, 0) + 1) @ V)
+    wanted = np.maximum(np.maximum(X @ W + 1, 0) @ W + 1, 0)
+    assert_close(patched(called_twice("w"), "fc"), wanted)
+
+
+def test_a_patch_of_a_layer_must_mean_one_tensor(model):
+    with pytest.raises(InputError, match="'b' twice"):
+        model.run({"x": X}, patches={"blocks.0": 0, "b": 1})
+    text = 'g (float[2, 4] x) => (y) { ["/l/Neg"] a = Neg(x) ["/l/Abs"] b = Abs(a)  y = Add(a, b) }'
+    with pytest.raises(InputError, match=r"2 outputs.*'a'.*'b'"):
+        onnx2jax.convert(parse(text)).run({"x": X}, patches={"l": 0})
+
+
+def test_a_sharding_for_a_layers_matrix_leaves_out_its_bias():
+    source = parse('g (float[2, 4] x) => (y) { ["/fc/Gemm"] y = Gemm(x, w, b) }', w=W, b=V[0])
+    columns = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P(None, "d"))
+    params = onnx2jax.convert(source, shardings={"fc": columns}).params
+    assert (params["w"].sharding.spec, params["b"].sharding.spec) == (columns.spec, jax.P())
+    with pytest.raises(InputError, match="for 2 axes, and the weight has 1"):
+        onnx2jax.convert(source, shardings={"b": columns})

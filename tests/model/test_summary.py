@@ -163,3 +163,30 @@ def test_tensorflow_and_tflite_models_have_layers():
         summary = onnx2jax.convert(source).summary()
         (layer,) = (x for name, x in table(summary).items() if name.endswith("encoder"))
         assert layer.costs.operations == summary.root.costs.operations == 48
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["float32", "int8"])
+def test_a_tflite_layer_that_becomes_several_nodes_has_its_operations(mode):
+    tf = import_or_skip("tensorflow")
+    from tests.helpers.tflite_files import from_function
+
+    w, b = tf.constant(normal(4, 3)), tf.constant(normal(3))
+    data = from_function(lambda x: tf.nn.relu(x @ w + b), normal(2, 4), mode=mode)
+    assert onnx2jax.convert(data).summary().root.costs.operations == 2 * 2 * 4 * 3
+
+
+def test_a_recurrent_layer_counts_in_full_among_nodes_of_its_name():
+    text = """g (float[7, 2, 3] x) => (y) <float s = {0.1}> {
+        [rnn] h = RNN<hidden_size = 4>(x, w, r)
+        [rnn] q = QuantizeLinear(h, s)  [rnn] y = DequantizeLinear(q, s) }"""
+    model = onnx2jax.convert(parse(text, w=normal(1, 4, 3), r=normal(1, 4, 4)))
+    assert model.summary().root.costs.operations == 2 * 14 * 28
+
+
+def test_a_dynamic_quantiser_belongs_to_the_layer_that_reads_it():
+    text = """g (float[2, 4] x) => (y) { ["/body/Relu"] h = Relu(x)
+        ["/body/Relu_output_0_QuantizeLinear"] q, s, z = DynamicQuantizeLinear(h)
+        ["/head/MatMul_quant"] y = MatMulInteger(q, w, z) }"""
+    found = table(onnx2jax.convert(parse(text, w=np.ones((4, 3), np.int8))).summary())
+    assert (found["body"].output, found["head"].costs.operations) == ("float32[2, 4]", 48)

@@ -59,6 +59,13 @@ def test_the_tables(run):
     assert [x["parameters"] for x in run("inspect", named_stack(2), "--json")["layers"]] == [256, 8]
 
 
+@pytest.mark.parametrize("command", [["inspect"], ["bench", "--seconds", "0.01"]])
+def test_depth_alone_shows_the_layers(command, tmp_path, capsys):
+    onnx.save(named_stack(2), tmp_path / "model.onnx")
+    assert main([*command, str(tmp_path / "model.onnx"), "--depth", "1"]) == 0
+    assert "blocks.0-1 (x2)" in capsys.readouterr().out
+
+
 def test_spans_share_the_time_that_they_have_in_common():
     loop, a, b = (Span(*ends, ("", 0), "") for ends in [(0, 20), (2, 10), (6, 14)])
     assert _shares([b, loop, a], loop.__eq__) == {loop: 8, a: 6, b: 6}

@@ -161,7 +161,8 @@ class _Builder:
         self.node_count += len(protos)
         check_node_count(self.node_count)
         nodes = []
-        for proto in protos:
+        paths = scopes_of(protos, scope.path, scope.in_function)
+        for proto, path in zip(protos, paths, strict=True):
             domain = domain_of(proto)
             header = Node(
                 str(proto.name),
@@ -170,7 +171,7 @@ class _Builder:
                 tuple(self.lookup(scope, name) for name in proto.output),
                 domain=domain,
                 version=scope.opsets.get(domain, REVIEWED.get(domain, 1)),
-                scopes=scopes_of(proto, scope.path, scope.in_function),
+                scopes=path,
             )
             try:
                 nodes += self.node(proto, header, scope) if any(header.outputs) else []

@@ -1,6 +1,8 @@
 """Finds the layer of an ONNX node whose name does not tell it."""
 
 import ast
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from onnx import NodeProto
 
@@ -9,10 +11,34 @@ from onnx2jax.graph.layer_paths import MAX_DEPTH, Path, path_in_name, path_of_mo
 _KEY = "pkg.torch.onnx.name_scopes"
 """Where PyTorch's dynamo exporter lists the modules around a node, and then the node's own name."""
 
+_REWRITES = "pkg.onnxscript.rewriter.rule_name"
 
-def scopes_of(node: NodeProto, outer: Path, in_function: bool) -> Path:
-    """A node's `scopes`. `outer` is the layer of what holds its graph, or calls its function."""
-    stated = next((_path(entry.value) for entry in node.metadata_props if entry.key == _KEY), ())
+
+def scopes_of(nodes: Sequence[NodeProto], outer: Path, in_function: bool) -> Iterator[Path]:
+    """Each node's `scopes`. `outer` is the layer of what holds its graph or calls its function."""
+    readers: dict[str, list[NodeProto]] = {}
+    for node in nodes:
+        for name in node.input:
+            readers.setdefault(name, []).append(node)
+    for node in nodes:
+        own = _scopes(node, outer, in_function)
+        if node.op_type == "DynamicQuantizeLinear" and node.output:
+            # onnxruntime names it for the layer before, but it is a part of those that read it.
+            users = readers.get(node.output[0], ())
+            paths = (_scopes(x, outer, in_function) or path_in_name(str(x.name)) for x in users)
+            shared = takewhile(lambda names: len({*names}) == 1, zip(*paths, strict=False))
+            own = tuple(names[0] for names in shared) or own
+        yield own
+
+
+def _scopes(node: NodeProto, outer: Path, in_function: bool) -> Path:
+    metadata = {entry.key: entry.value for entry in node.metadata_props}
+    modules = _modules(metadata[_KEY]) if _KEY in metadata else []
+    if "FuseBatchNormInto" in str(metadata.get(_REWRITES)):
+        # The exporter gives the merged node the batch norm's module, but keeps the weight's name.
+        weights = (name for name in map(str, node.input[1:2]) if name.endswith(".weight"))
+        modules += [name.removesuffix(".weight") for name in weights]
+    stated = path_of_modules(modules)
     if not outer:
         return stated
     named = path_in_name(str(node.name))
@@ -21,10 +47,10 @@ def scopes_of(node: NodeProto, outer: Path, in_function: bool) -> Path:
     return stated or (() if named else outer)
 
 
-def _path(text: str) -> Path:
+def _modules(text: str) -> list[str]:
     try:
         root, *modules, _ = ast.literal_eval(text)
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return ()
+        return []
     # A node that is in no module has a placeholder for the root's empty name.
-    return path_of_modules(modules) if root == "" and {*map(type, modules)} == {str} else ()
+    return modules if root == "" and {*map(type, modules)} == {str} else []
