@@ -48,6 +48,15 @@ def is_internal(name: str) -> bool:
     return " (internal: " in name
 
 
+def absent(name: str, reason: str) -> str:
+    """The name of a tensor that has no value, which tells users why."""
+    return f"'{name}', which is {reason}"
+
+
+def is_absent(name: str) -> bool:
+    return "', which is " in name
+
+
 def rule_of(node: Node) -> Rule:
     assert node.rule is not None
     return node.rule

@@ -13,7 +13,7 @@ from onnx2jax.errors import InputError, ModelError, nearest
 from onnx2jax.graph.dtypes import STRING, is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.order import prune
-from onnx2jax.graph.rewriter import rewrite
+from onnx2jax.graph.rewriter import is_absent, rewrite
 from onnx2jax.graph.roles.weights import Role
 from onnx2jax.graph.rule import Rule
 from onnx2jax.model.arguments import as_declared
@@ -87,6 +87,8 @@ def check_complete(graph: Graph, source_inputs: Collection[str]) -> None:
     if missing := [name for name in graph.captures if name not in graph.weights]:
         if missing[0] in source_inputs:
             raise InputError(f"the outputs also depend on '{missing[0]}'; add it to inputs=")
+        if is_absent(missing[0]):
+            raise ModelError(f"the outputs need {missing[0]}")
         user = next((str(node) for node in graph.walk() if missing[0] in node.reads), "an output")
         raise ModelError(f"{user} needs the tensor '{missing[0]}', which nothing produces")
 

@@ -131,7 +131,8 @@ def _constant(scope: Scope, operation: Operation, args: Sequence[Value]) -> list
     """Makes a constant a weight. All calls of a function share the constants in its body."""
     store, key, x = scope.store, operation.attributes.get("key"), operation.attributes["value"]
     if x is None:
-        return [scope.missing(scope.name(operation.name), "a constant of no numbers or UTF-8 text")]
+        reason = "a constant that holds neither numbers nor UTF-8 text"
+        return [scope.missing(scope.name(operation.name), reason)]
     if scope.is_private and key not in store.stored_as:
         name = scope.name(operation.name)
         scope.nodes.append(Node(name, "Const", (), (name,), {"value": np.asarray(x)}, _LITERAL))

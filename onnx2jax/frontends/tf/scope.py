@@ -19,7 +19,7 @@ from onnx2jax.graph.assertion_tokens import joined, token_name
 from onnx2jax.graph.graph import Node
 from onnx2jax.graph.limits import MAX_NODES
 from onnx2jax.graph.registry import alias
-from onnx2jax.graph.rewriter import internal
+from onnx2jax.graph.rewriter import absent, internal
 
 DOMAIN = "tensorflow"
 
@@ -145,5 +145,5 @@ class Scope:
 
     def missing(self, name: str, reason: str) -> str:
         """A tensor without a value. It is an error only if the outputs turn out to need it."""
-        self.nodes.append(alias(name, f"{name} ({reason})"))
+        self.nodes.append(alias(name, absent(name, reason)))
         return name

@@ -187,7 +187,7 @@ def test_files_and_python_are_never_touched(tmp_path):
     assert_close(onnx2jax.convert(graph, outputs="y")(X), X)
     with pytest.raises(UnsupportedError, match=r"EagerPyFunc.*PyFunc.*ReadFile"):
         onnx2jax.convert(graph, outputs=["read", "python", "eager"])
-    with pytest.raises(ModelError, match="no numbers or text"):
+    with pytest.raises(ModelError, match=r"^the outputs need 'Const.*', which is .* UTF-8 text$"):
         onnx2jax.convert(graph, outputs="binary")
     assert not calls and not list(tmp_path.iterdir())
 

@@ -48,7 +48,8 @@ def started(
             elif is_table:
                 arrays.update(zip(keys, _entries(scope, parser, node), strict=False))
         except _FAILURES as error:
-            node.attr[UNSET].s = f"loading the model fails to set it: {summary(error)}".encode()
+            cause = summary(error)
+            node.attr[UNSET].s = f"unset, as loading the model fails to set it: {cause}".encode()
             for key in keys:
                 arrays.pop(key, None)
     return arrays

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from onnx2jax.errors import ModelError, summary
+from onnx2jax.errors import ModelError, UnsupportedError, summary
 from onnx2jax.frontends.shared.reachability import reachable
 from onnx2jax.frontends.tf import inliner, protos, tensors
 from onnx2jax.frontends.tf.checkpoints.checkpoint import INDEX, Checkpoint, read_checkpoint, sliced
@@ -155,7 +155,10 @@ def _restore(
         if key not in stored:
             raise ValueError(f"the checkpoint lacks '{key}'")
         x, node = sliced(stored[key], slices), stateful[name]
-        values[target] = tensors.as_text(x.flat).reshape(x.shape) if x.dtype == object else x
+        try:
+            values[target] = tensors.as_text(x.flat).reshape(x.shape) if x.dtype == object else x
+        except UnicodeDecodeError:
+            raise UnsupportedError(f"the strings in '{name}' are not UTF-8") from None
         if node.op in DECLARATIONS:
             _check_declared(node, values[target])
             own, flag = node.attr[SOURCE_NAME].s.decode() or name, name in trainable

@@ -140,3 +140,12 @@ def test_a_variable_of_text_is_a_constant():
     assert jax.jit(lambda model: model(2))(model).tolist() == [6, 8]
     with pytest.raises(onnx2jax.Onnx2JaxError, match="hold text"):
         converted(lambda s: names.assign(s), tf.TensorSpec([2], tf.string))
+
+
+def test_a_stored_variable_that_is_not_utf_8_is_refused(tmp_path):
+    module = tf.Module()
+    module.raw = tf.Variable([b"\xff"])
+    length = tf.function(lambda: tf.strings.length(module.raw), input_signature=[])
+    tf.saved_model.save(module, tmp_path, length)
+    with pytest.raises(onnx2jax.Onnx2JaxError, match=r"strings in '.*' are not UTF-8$"):
+        onnx2jax.convert(tmp_path)
