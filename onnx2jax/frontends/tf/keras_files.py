@@ -7,6 +7,7 @@ import io
 import json
 import re
 import tempfile
+import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.external_files import Folder
 from onnx2jax.frontends.locations import KERAS_WEIGHTS
+from onnx2jax.frontends.tf import keras_2
 
 # How a file starts, by the suffix that Keras expects. A zip archive names a file at byte 30.
 _STARTS = {
@@ -25,13 +27,6 @@ _OLDEST = (3, 12)  # In some earlier releases of Keras, safe mode does not cover
 _INSTALL = (
     "this is a Keras file, and reading it needs TensorFlow and Keras 3.12 or later; "
     "pip install 'onnx2jax[keras]', or convert the folder from model.export(path)"
-)
-
-_USE_TF_KERAS = "load it with tf_keras.models.load_model, and convert that model"
-
-_PASS_MASKS_OTHERWISE = (
-    *("Add", "Average", "Concatenate", "Maximum", "Minimum", "Multiply", "Subtract"),
-    *("Normalization", "Rescaling", "TimeDistributed"),
 )
 
 
@@ -69,14 +64,20 @@ def load(data: bytes, path: Path | None) -> Any:
         description = _Description("", "", None)
         try:
             description = _description(copy)
+            if description.is_old and description.config:
+                keras_2.check(description.config, description.backend)
             if description.is_old and suffix == ".h5":
                 _drop_idle_settings(copy, description.config)
-            model = keras.saving.load_model(copy, compile=False, safe_mode=True)
+            with warnings.catch_warnings():
+                if description.is_old:  # Its masks are mended below.
+                    warnings.filterwarnings("ignore", ".*does not support masking")
+                model = keras.saving.load_model(copy, compile=False, safe_mode=True)
         except Exception as error:  # Each layer may raise its own kind.
             if description.is_old:
                 raise ModelError(
-                    f"this file is from Keras {description.version}, and Keras 3 cannot load it: "
-                    f"{summary(error)}. If you trust the file, {_USE_TF_KERAS}"
+                    f"this file is from Keras {description.version}, and Keras 3 cannot load it "
+                    f"as it was: {summary(error)}. If you trust the file, load it with "
+                    f"tf_keras.models.load_model, and convert that model"
                 ) from None
             raise ModelError(
                 f"Keras cannot load this file in its safe mode: {summary(error)}. If you trust "
@@ -85,7 +86,7 @@ def load(data: bytes, path: Path | None) -> Any:
     if suffix == ".h5":
         _check_axes(description.config)
     if description.is_old:
-        _restore_meaning(keras, model, description)
+        keras_2.restore_meaning(keras, model)
     return model
 
 
@@ -122,6 +123,9 @@ def _drop_idle_settings(path: Path, config: Any) -> None:
             del settings["time_major"]
         if re.search("Depthwise|Separable|Transpose", kind) and settings.get("groups") == 1:
             del settings["groups"]
+        if kind.startswith("SpatialDropout"):  # Keras 3 takes neither for these layers.
+            settings.pop("noise_shape", None)
+            settings.pop("trainable", None)
         if re.search("Depthwise|Separable", kind):
             for name in ("kernel_initializer", "kernel_regularizer", "kernel_constraint"):
                 settings.pop(name, None)
@@ -142,49 +146,9 @@ def _check_axes(config: Any) -> None:
             )
 
 
-def _restore_meaning(keras: Any, model: Any, description: _Description) -> None:
-    """Makes a model that Keras 3 loaded from a file of Keras 2 compute what it did in Keras 2."""
-    for kind, settings in _described_layers(description.config):
-        if "Conv" in kind and description.backend == "theano":
-            raise ModelError("Theano's convolutions are flipped; save the model with TensorFlow")
-        if kind in ("GRU", "GRUCell") and "reset_after" not in settings:
-            raise ModelError(f"Keras 3 gives this old GRU another reset gate; {_USE_TF_KERAS}")
-
-    def hard_sigmoid(x: Any) -> Any:
-        return keras.ops.clip(0.2 * x + 0.5, 0, 1)
-
-    for layer in _layers(keras, model):
-        for name, value in list(vars(layer).items()):
-            if value is keras.activations.hard_sigmoid:
-                setattr(layer, name, hard_sigmoid)
-        for inner in _layers(keras, layer) if _is_masked(keras, layer) else ():
-            if type(inner).__name__ in _PASS_MASKS_OTHERWISE:
-                raise ModelError(
-                    f"this file is from Keras 2, and Keras 3 treats the mask at its layer "
-                    f"'{inner.name}' differently; {_USE_TF_KERAS}"
-                )
-
-
 def _described_layers(config: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     if isinstance(config, dict) and isinstance(config.get("config"), dict):
         yield str(config.get("class_name")), config["config"]
     if isinstance(config, dict | list):
         for part in config.values() if isinstance(config, dict) else config:
             yield from _described_layers(part)
-
-
-def _layers(keras: Any, model: Any) -> list[Any]:
-    """The model and all layers inside it, the cells of recurrent layers included."""
-    found, pending = {}, [model]
-    while pending:
-        if isinstance(x := pending.pop(), list | tuple):
-            pending += x
-        elif isinstance(x, keras.Layer) and id(x) not in found:
-            found[id(x)] = x
-            pending += vars(x).values()
-    return list(found.values())
-
-
-def _is_masked(keras: Any, layer: Any) -> bool:
-    inputs = keras.tree.flatten(getattr(layer, "input", None))
-    return any(getattr(x, "_keras_mask", None) is not None for x in inputs)

@@ -23,6 +23,22 @@ def saved(build, path):
     return network, path / "old.h5"
 
 
+def masked_lstm(x):
+    return layers.LSTM(4, return_sequences=True)(layers.Masking()(x))
+
+
+def test_a_mask_outlives_recurrent_layers(tmp_path):
+    def build(x):
+        x = layers.Dense(3, bias_initializer="ones")(layers.SpatialDropout1D(0.5)(masked_lstm(x)))
+        x = layers.Bidirectional(layers.GRU(2, return_sequences=True))(x)
+        return layers.Concatenate()([layers.GlobalAveragePooling1D()(x), layers.SimpleRNN(2)(x)])
+
+    network, path = saved(build, tmp_path)
+    model = onnx2jax.convert(path)
+    for call in (model, jax.jit(model)):
+        assert_close(call(X), network(X).numpy())
+
+
 def test_hard_sigmoid_keeps_its_slope(tmp_path):
     def build(x):
         x = layers.TimeDistributed(layers.Dense(3, "hard_sigmoid"))(x)
@@ -68,6 +84,11 @@ def test_a_file_of_keras_3_keeps_the_new_slope(tmp_path):
         (lambda x: layers.Softmax([1, 2])(x), r"axes \[1, 2\]"),
         (lambda x: layers.Softmax((1, 2))(x), r"axes \[1, 2\]"),
         (lambda x: layers.Multiply()([layers.Masking()(x), x]), "mask at its layer 'multiply"),
+        (lambda x: layers.Add()([masked_lstm(x), x]), "mask at its layer 'add"),
+        (lambda x: layers.TimeDistributed(layers.Masking())(x), "mask at its layer 'time"),
+        (lambda x: layers.Dropout(0.5)(x, training=True), "called with training="),
+        (lambda x: layers.Attention()([x, x]), r"\(Attention\) is not known"),
+        (lambda x: 2 * x + 1, r"\(TFOpLambda\) is not known"),
         (lambda x: layers.LSTM(3, time_major=True)(x), "from Keras 2.*time_major"),
     ],
 )
