@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.frontends.source import Source
-from onnx2jax.frontends.tflite import builder, reader, schema, tensors, writer
+from onnx2jax.frontends.tflite import builder, flex, reader, schema, tensors, writer
 from onnx2jax.frontends.tflite.editor import Editor
 
 _ONLY_IN_XNNPACK = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
@@ -21,6 +21,11 @@ def load(
     """A function from the model's inputs to `outputs`."""
     litert = importlib.import_module("ai_edge_litert.interpreter")
     data, built = _with_runnable_codes(writer.file_bytes(source)), builder.built(source, signature)
+    if names := sorted({x.op for x in _operators(source) if flex.is_flex(x)}):
+        raise ValueError(
+            f"LiteRT cannot run Flex operators, and the file has {', '.join(names)}. It converts "
+            f"all the same; compare it with the TensorFlow model that it came from"
+        )
     # Only XNNPACK runs MediaPipe's operators, and it keeps no inner tensors.
     is_fast = tuned or _needs_xnnpack(source)
     visible = built.graph.outputs if is_fast else built.indices
@@ -90,5 +95,9 @@ def _with_runnable_codes(data: bytes) -> bytes:
 
 
 def _needs_xnnpack(source: Source) -> bool:
+    return any(operator.op in _ONLY_IN_XNNPACK for operator in _operators(source))
+
+
+def _operators(source: Source) -> list[schema.Operator]:
     subgraphs = schema.parse(reader.blanked_file(source)).subgraphs
-    return any(o.op in _ONLY_IN_XNNPACK for graph in subgraphs for o in graph.operators)
+    return [operator for graph in subgraphs for operator in graph.operators]

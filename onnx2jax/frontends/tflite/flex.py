@@ -16,8 +16,12 @@ from onnx2jax.graph.rule import Rule
 _PREFIX = "Flex"
 
 
+def is_flex(operator: Operator) -> bool:
+    return operator.is_custom and operator.op.startswith(_PREFIX)
+
+
 def rule_of(operator: Operator) -> Rule | None:
-    if not (operator.is_custom and operator.op.startswith(_PREFIX)):
+    if not is_flex(operator):
         return None
     name = operator.op.removeprefix(_PREFIX)
     return IDENTITY if name == "Identity" else TENSORFLOW.find(name)

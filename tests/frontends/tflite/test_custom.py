@@ -158,6 +158,11 @@ def test_a_flex_operator_is_replaced_or_named():
     assert_close(onnx2jax.convert(data, rules=rules)(X), [4 * X])
 
 
+def test_check_says_that_litert_cannot_run_flex_operators():
+    with pytest.raises(onnx2jax.Onnx2JaxError, match=r"LiteRT cannot run Flex operators.*FlexErf"):
+        onnx2jax.check(with_flex(lambda x: tf.math.erf(x), X))
+
+
 def table_file(keys, values, default, folder):
     module = tf.Module()
     table = module.table = tf.lookup.StaticHashTable(
