@@ -36,7 +36,7 @@ OPTIONAL = {
     "google_crc32c": ["frontends.tf.checkpoints.checksum"],
     "farmhash": ["frontends.tf.ops.strings"],
     "siphashc": ["frontends.tf.ops.strings"],
-    "flatbuffers": [f"frontends.tflite.{m}" for m in ("custom_options", "editor", "reshaping")],
+    "flatbuffers": [f"frontends.tflite.{m}" for m in ("custom_options", "editor", "packing")],
     "h5py": ["frontends.tf.keras_files"],
     "keras": ["frontends.tf.keras_files"],
     "huggingface_hub": ["frontends.hub"],

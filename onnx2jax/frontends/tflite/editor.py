@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.tflite import offsets, schema
+from onnx2jax.frontends.tflite import offsets, packing, schema
 
-_ALIGNMENT = 64
 # The width in bytes of each field of a table, where 0 stands for an offset.
 _MODEL = (4, 0, 0, 0, 0, 0, 0, 0, 0, 0)
 _SUBGRAPH = (0, 0, 0, 0, 0, 4)
@@ -89,9 +88,10 @@ class Editor:
         end_of_tables = min([len(self._data), *outside.values()])
 
         builder = self._builder = flatbuffers.Builder()
-        builder.Prep(_ALIGNMENT, 0)  # The old bytes keep their alignment.
+        builder.Prep(packing.ALIGNMENT, 0)  # The old bytes keep their alignment.
         try:
-            buffers = [*map(self._old, self._buffers), *map(self._buffer, self._contents)]
+            added = [packing.add_buffer(builder, contents) for contents in self._contents]
+            buffers = [*map(self._old, self._buffers), *added]
             subgraphs = list(map(self._subgraph, range(len(self._subgraphs))))
             fields = {_BUFFERS: self._vector(buffers), _SUBGRAPHS: self._vector(subgraphs)}
             builder.Finish(self._copy(self._root, _MODEL, fields), schema.IDENTIFIER)
@@ -145,13 +145,3 @@ class Editor:
         for entry in reversed(entries):
             self._builder.PrependUOffsetTRelative(entry)
         return self._builder.EndVector()
-
-    def _aligned(self, data: bytes | bytearray) -> int:
-        self._builder.Prep(_ALIGNMENT, len(data))
-        return self._builder.CreateByteVector(data)
-
-    def _buffer(self, contents: bytes) -> int:
-        tflite, vector = schema.package(), self._aligned(contents)
-        tflite.BufferStart(self._builder)
-        tflite.BufferAddData(self._builder, vector)
-        return tflite.BufferEnd(self._builder)

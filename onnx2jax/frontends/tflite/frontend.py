@@ -1,7 +1,7 @@
 """TFLite files, as the rest of the package sees them."""
 
 from onnx2jax.frontends.source import Frontend
-from onnx2jax.frontends.tflite import builder, reader, reshaping, writer
+from onnx2jax.frontends.tflite import builder, cutting, reader, reshaping, writer
 
 TFLITE = Frontend(
     formats=("tflite",),
@@ -13,5 +13,5 @@ TFLITE = Frontend(
     write=writer.write,
     with_weights=reshaping.with_weights,
     with_shapes=reshaping.with_shapes,
-    cut=reshaping.cut,
+    cut=cutting.cut,
 )

@@ -86,6 +86,13 @@ def test_a_cut(data, tmp_path):
     assert_close(convert(path)(features), [whole(x[:2])])
 
 
+def test_a_cut_for_fixed_inputs_declares_its_outputs_sizes(data, tmp_path):
+    inner, path = convert(data).find("*Relu*").tensors[1:2], tmp_path / "m.tflite"
+    convert(data, outputs=inner, input_shapes={"x": [5, 8, 8, 3]}).save(path, cut=True)
+    (output,) = Interpreter(model_content=path.read_bytes()).get_output_details()
+    assert tuple(output["shape_signature"]) == convert(path).outputs[0].shape == (5, 6, 6, 8)
+
+
 def test_a_cut_with_a_constant_and_a_loop(tmp_path):
     def repeated(x, count):
         return tf.while_loop(lambda i, _: i < count, lambda i, y: (i + 1, y * BIAS), (0, x))[1]
