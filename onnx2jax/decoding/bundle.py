@@ -14,7 +14,7 @@ from onnx2jax.decoding.saving import save_folder
 from onnx2jax.errors import InputError, ModelError
 from onnx2jax.frontends import formats
 from onnx2jax.frontends.source import Source
-from onnx2jax.graph.ties import find_copies
+from onnx2jax.graph.ties import copies_of, find_copies
 from onnx2jax.model.convert import convert
 from onnx2jax.model.model import Model, parts_of
 from onnx2jax.model.names import Found, is_pattern
@@ -38,8 +38,8 @@ class Bundle:
 
     _models: dict[str, Model]  # By prefix. A tied copy is `None`, so that it is no leaf.
     folder: Folder = field(metadata={"static": True})
-    # Each copy of another model's matrix, that matrix, and whether the copy is transposed.
-    _ties: tuple[tuple[str, str, bool], ...] = field(default=(), metadata={"static": True})
+    # The items of the `Ties` between the models.
+    _ties: tuple[tuple[str, tuple[str, bool]], ...] = field(default=(), metadata={"static": True})
 
     @property
     def params(self) -> dict[str, Array]:
@@ -54,17 +54,14 @@ class Bundle:
             raise InputError(
                 f"params must be a dict like model.params, not {type(params).__name__}"
             )
-        params = {
-            **params,
-            **{x: _copy(params[of], flips) for x, of, flips in self._ties if of in params},
-        }
+        params = {**params, **copies_of(dict(self._ties), params)}
         models = {
             at: x.with_params(_own(at, self._models, params)) for at, x in self._models.items()
         }
         return self._holding(models)
 
     def find(self, glob: str) -> Found:
-        found, copies = Found([], []), {copy: of for copy, of, _ in self._ties}
+        found, copies = Found([], []), {copy: of for copy, (of, _) in self._ties}
         for at, model in self._models.items():
             is_for_all = not isinstance(glob, str) or is_pattern(glob)
             if _prefix(glob, self._models) == at or (
@@ -77,7 +74,7 @@ class Bundle:
 
     def summary(self, /, *inputs: Any, depth: int | None = None, **named: Any) -> Summary:
         """The table of all the models. Inputs by position go to the model that runs first."""
-        order, copies = sorted(self._models, reverse=True), [copy for copy, _, _ in self._ties]
+        order, copies = sorted(self._models, reverse=True), dict(self._ties).keys()
         match inputs:
             case [Mapping() as feeds]:
                 inputs, named = (), {**feeds, **named}
@@ -102,7 +99,7 @@ class Bundle:
     ) -> "Bundle":
         asked = as_names("weights", weights) or []
         names = [x for n in asked for x in (is_pattern(n) and self.find(n).weights) or [n]]
-        if tied := [name for tie in self._ties for name in tie[:2] if name in names]:
+        if tied := [name for copy, (of, _) in self._ties for name in (copy, of) if name in names]:
             raise InputError(f"an adapter would untie '{tied[0]}'; leave it out, or drop tie=True")
         keys, models = jax.random.split(jax.random.key(0) if rng is None else rng, len(PARTS)), {}
         for (at, model), key in zip(self.models().items(), keys, strict=False):
@@ -125,13 +122,13 @@ class Bundle:
             at = _prefix(name, self._models)
             return at_hand(parts_of(self._models[at])[1][name.removeprefix(at)])
 
-        copies = {copy: _copy(weight(of), flips) for copy, of, flips in self._ties}
+        copies = copies_of(dict(self._ties), {of: weight(of) for _, (of, _) in self._ties})
         return {
             at: _with_leaves(x, _own(at, self._models, copies)) for at, x in self._models.items()
         }
 
     def _holding(self, models: Mapping[str, Model]) -> "Bundle":
-        blanks = dict.fromkeys(copy for copy, _, _ in self._ties)
+        blanks = dict.fromkeys(dict(self._ties))
         return replace(
             self,
             _models={
@@ -174,7 +171,7 @@ def load(path: str | os.PathLike[str], options: Mapping[str, Any]) -> Bundle:
     bundle = Bundle(models, folder)
     if not options.get("tie") or len(models) == 1:
         return bundle
-    ties = tuple((copy, *tie) for copy, tie in find_copies(bundle.params).items())
+    ties = tuple(find_copies(bundle.params).items())
     return replace(bundle, _ties=ties)._holding(models)
 
 
@@ -202,10 +199,6 @@ def _own(prefix: str, parts: Collection[str], names: Iterable[Any]) -> Any:
     return (
         {new: names[x] for x, new in own.items()} if isinstance(names, Mapping) else [*own.values()]
     )
-
-
-def _copy(x: Any, is_transposed: bool) -> Any:
-    return x.T if is_transposed else x
 
 
 def _with_leaves(model: Model, leaves: Mapping[str, Any]) -> Model:
