@@ -59,7 +59,7 @@ class Frontend:
     # Then the user's `rules=`, the part of the graph that is to stay, and the fixed inputs.
     cut: Callable[[Source, str | None, Any, Graph, Arrays], Source] | None = None
     # Gives the graph as it runs in training, or in inference.
-    in_mode: Callable[[Graph, bool], Graph] | None = None
+    in_mode: Callable[[Source, Graph, bool], Graph] | None = None
 
 
 def bytes_of(content: memoryview) -> bytes:

@@ -36,7 +36,7 @@ def edited_graph(
     whole = frontend.build(source, options.signature, options.rules, options.is_cut)
     graph = graph_options.with_rules(whole, options.rules)
     if options.training is not None and frontend.in_mode:
-        graph = frontend.in_mode(graph, options.training)
+        graph = frontend.in_mode(source, graph, options.training)
     specs = {n: replace(graph.spec(n), shape=x) for n, x in (options.shapes or {}).items()}
     graph = graph.replace(specs={**graph.specs, **specs})
     graph = graph_options.cut(graph, options.inputs, options.outputs, options.constants)

@@ -31,10 +31,16 @@ def scopes_of(nodes: Sequence[NodeProto], outer: Path, in_function: bool) -> Ite
         yield own
 
 
+def is_fused_with_norm(node: NodeProto) -> bool:
+    """Whether PyTorch's dynamo exporter has merged a batch norm into the node."""
+    rewrites = (entry.value for entry in node.metadata_props if entry.key == _REWRITES)
+    return any("FuseBatchNormInto" in str(names) for names in rewrites)
+
+
 def _scopes(node: NodeProto, outer: Path, in_function: bool) -> Path:
     metadata = {entry.key: entry.value for entry in node.metadata_props}
     modules = _modules(metadata[_KEY]) if _KEY in metadata else []
-    if "FuseBatchNormInto" in str(metadata.get(_REWRITES)):
+    if is_fused_with_norm(node):
         # The exporter gives the merged node the batch norm's module, but keeps the weight's name.
         weights = (name for name in map(str, node.input[1:2]) if name.endswith(".weight"))
         modules += [name.removesuffix(".weight") for name in weights]

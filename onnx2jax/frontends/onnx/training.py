@@ -6,10 +6,14 @@ from typing import Any
 
 import numpy as np
 from jax import Array
+from onnx import ModelProto, NodeProto
 
 from onnx2jax.errors import InputError
 from onnx2jax.frontends.onnx.domains import op
+from onnx2jax.frontends.onnx.functions import nodes_in
 from onnx2jax.frontends.onnx.ops.random import dropout, dropout_unless_test
+from onnx2jax.frontends.onnx.scopes import is_fused_with_norm
+from onnx2jax.frontends.source import Source
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.registry import alias
 from onnx2jax.graph.rewriter import rewrite
@@ -17,19 +21,34 @@ from onnx2jax.graph.rule import Rule
 from onnx2jax.graph.static import Tensor
 from onnx2jax.runtime.context import Context
 
+_HOW_TO_EXPORT = (
+    "PyTorch's exporters fold them away by default: pass optimize=False to torch.onnx.export, or "
+    "with dynamo=False pass do_constant_folding=False. Or tune the file as it is, without "
+    "training=True"
+)
 
-def in_mode(graph: Graph, training: bool) -> Graph:
+
+def in_mode(source: Source, graph: Graph, training: bool) -> Graph:
     """The graph with batch statistics and dropout, or without. Users' own rules are left alone."""
     if not training:
         return rewrite(graph, _for_inference)
     if not any(node.operator in ("BatchNormalization", "Dropout") for node in graph.walk()):
         raise InputError(
-            "training=True finds no BatchNormalization or Dropout to switch. PyTorch's exporters "
-            "fold them away by default: pass optimize=False to torch.onnx.export, or with "
-            "dynamo=False pass do_constant_folding=False. Or tune the file as it is, without "
-            "training=True"
+            f"training=True finds no BatchNormalization or Dropout to switch. {_HOW_TO_EXPORT}"
+        )
+    nodes = nodes_in(ModelProto.FromString(source.data).graph)
+    if folded := next(filter(_holds_a_norm, nodes), None):
+        raise InputError(
+            f"training=True cannot switch all batch norms, since one is a part of the weights of "
+            f"the node '{folded.name}'. {_HOW_TO_EXPORT}"
         )
     return rewrite(graph, _for_training)
+
+
+def _holds_a_norm(node: NodeProto) -> bool:
+    """Whether an exporter folded a batch norm into the node. TorchScript's renames both weights."""
+    renamed = [name for name in node.input[1:3] if str(name).startswith("onnx::Conv_")]
+    return is_fused_with_norm(node) or (node.op_type == "Conv" and len(renamed) == 2)
 
 
 def _for_training(node: Node) -> list[Node]:

@@ -185,3 +185,15 @@ def test_a_batch_norm_without_parameters_learns_none(gain, shift, count):
     assert len(model.params) == count
     stored = model.with_params({gain: np.full(3, 2, "f"), shift: weights[shift]})
     assert_close(stored(X), 2 * model(X))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_an_export_with_some_batch_norms_folded_away_is_refused(dynamo, tmp_path):
+    torch = import_or_skip("torch")
+    nn, path = torch.nn, tmp_path / "m.onnx"
+    layers = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), nn.ReLU(), nn.BatchNorm1d(3))
+    torch.onnx.export(layers.eval(), (torch.tensor(X),), path, dynamo=dynamo)
+    with pytest.raises(Onnx2JaxError, match="cannot switch all batch norms"):
+        convert(path, training=True)
+    assert_close(convert(path, training=False)(X), layers(torch.tensor(X)).detach().numpy())
