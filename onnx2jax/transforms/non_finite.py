@@ -187,6 +187,8 @@ def _sources(eqn: JaxprEqn, axes: Axes, may_vanish: bool) -> list[Source]:
     if name == "broadcast_in_dim":
         kept = tuple(axes[axis] for axis in eqn.params["broadcast_dimensions"])
         return [(eqn.invars[0], kept, may_vanish)]
+    if name == "reshape" and eqn.params["dimensions"] is None:
+        return _reshaped(eqn, axes, may_vanish)
     if name == "reduce_sum":
         others, rank = iter(axes), len(axes) + len(eqn.params["axes"])
         every = tuple(None if a in eqn.params["axes"] else next(others) for a in range(rank))
@@ -199,6 +201,15 @@ def _sources(eqn: JaxprEqn, axes: Axes, may_vanish: bool) -> list[Source]:
     keeps_zero = may_vanish and name in ("mul", "convert_element_type")
     pairs = zip(operands, shapes_of(operands), strict=True)
     return [(x, axes if shape else (), keeps_zero) for x, shape in pairs]
+
+
+def _reshaped(eqn: JaxprEqn, axes: Axes, may_vanish: bool) -> list[Source]:
+    """`_sources` for a reshape that only adds or drops axes of size 1, as `keepdims` does."""
+    old, new = shapes_of([eqn.invars[0], *eqn.outvars])
+    if [n for n in old if n != 1] != [n for n in new if n != 1]:
+        return []
+    kept = (axis for axis, n in zip(axes, new, strict=True) if n != 1)
+    return [(eqn.invars[0], tuple(None if n == 1 else next(kept) for n in old), may_vanish)]
 
 
 def _is_same(a: Var, b: Var, producers: Mapping[Var, JaxprEqn]) -> bool:

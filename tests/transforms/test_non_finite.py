@@ -21,6 +21,10 @@ def spelled_out_norm(x):
     return centred / jnp.sqrt((centred**2).mean(1, keepdims=True) + 1e-2)
 
 
+def reshaped_norm(x, shape):
+    return x * (1 / jnp.sqrt((x**2).mean(1).reshape(shape) + 1e-2))
+
+
 def straight_through(x):
     function = jax.custom_jvp(jnp.tanh)
     function.defjvps(lambda dx, *_: dx)
@@ -33,6 +37,7 @@ TELLING = {
     "layer_norm": lambda x, _, w: layer_norm(x, w[0], w[1], 1, 1e-2),
     "rms_norm": lambda x, _, w: rms_norm(x, w[0], 1, 1e-2),
     "spelled_out_norm": lambda x, *_: spelled_out_norm(x),
+    "reshaped_norm": lambda x, *_: reshaped_norm(x, (SIDE, 1)),
     "tanh": lambda x, *_: jnp.tanh(x),
     "normalised_sum": lambda x, y, _: spelled_out_norm(gelu(x, False) + y),
     "call": lambda x, *_: jax.jit(spelled_out_norm)(x),
@@ -56,6 +61,7 @@ SILENT = {
     )[0][1],
 }
 MISALIGNED = {
+    "reshaped_across": lambda x, *_: reshaped_norm(x, (1, SIDE)),
     "by_columns": lambda x, *_: x * lax.rsqrt((x**2).sum(0)[:, None] + 1),
 }
 STEPS = TELLING | SILENT
