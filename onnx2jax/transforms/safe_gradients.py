@@ -39,6 +39,7 @@ from onnx2jax.transforms.jaxprs import (
     with_rules,
 )
 from onnx2jax.transforms.non_finite import data_in, telling_in
+from onnx2jax.transforms.softmax import with_softmax_slopes
 
 
 def guarded(function: Closure, rules: Rules, *args: Any, whole: Code | None = None) -> Any:
@@ -50,14 +51,15 @@ def guarded(function: Closure, rules: Rules, *args: Any, whole: Code | None = No
     function, given = function.without_unread(*args)
     code, count, settings = function.code, len(function.captured), Settings.current()
 
-    def run(rules: Rules, *leaves: Any) -> list[Array]:
+    def run(code: Code, rules: Rules, *leaves: Any) -> list[Array]:
         results = Closure(leaves[:count], code)(*leaves[count:], rules=rules)
         return list(map(jnp.asarray, jax.tree.leaves(results)))
 
     @settings.restored()
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
         moving = {i: t for i, t in enumerate(tangents) if _moves(t)}
-        careful = partial(run, _careful_rules(whole or code, rules))
+        derived, finite = with_softmax_slopes(code)
+        careful = partial(run, derived, _careful_rules(whole or code, finite, rules))
         captured, inputs = primals[:count], primals[count:]
         first_order = trace(partial(linearized, careful, list(moving), *captured), *inputs)
         results, linear = guarded(first_order, {}, *inputs)
@@ -65,7 +67,7 @@ def guarded(function: Closure, rules: Rules, *args: Any, whole: Code | None = No
         zeros = partial(zero_from_primal, symbolic_zeros=True)
         return results, [slopes[i] if i in slopes else zeros(y) for i, y in enumerate(results)]
 
-    call = jax.custom_jvp(settings.restored()(lambda *leaves: run(rules, *leaves)))
+    call = jax.custom_jvp(settings.restored()(lambda *leaves: run(code, rules, *leaves)))
     call.defjvp(jvp, symbolic_zeros=True)
     return jax.tree.unflatten(code.structure, call(*function.captured, *given))
 
@@ -103,16 +105,17 @@ _ANALYSED: WeakKeyDictionary[Code, tuple[set[Var], set[Var]]] = WeakKeyDictionar
 """Every piece of a function asks about the whole."""
 
 
-def _careful_rules(code: Code, rules: Rules) -> Rules:
+def _careful_rules(code: Code, finite: set[Var], rules: Rules) -> Rules:
     """`rules`, and more for the slopes that `_ABSORBING` alone would not keep from being NaN."""
     if code not in _ANALYSED:
         _ANALYSED[code] = data_in(code), telling_in(code)
     data, telling = _ANALYSED[code]
+    doubtful = data - finite if finite else data
 
     def product(eqn: JaxprEqn, *args: Array) -> Any:
         is_guarded = eqn.primitive is kernel_p and eqn.params["call"].kernel.guards_first
         factors = list(enumerate(eqn.invars[:2]))[is_guarded:]
-        risky = tuple(i for i, x in factors if isinstance(x, Var) and x in data)
+        risky = tuple(i for i, x in factors if isinstance(x, Var) and x in doubtful)
         is_bilinear = eqn.primitive is not kernel_p or eqn.params["call"].kernel.is_bilinear
         if risky and is_bilinear and is_inexact(result_type(eqn)):
             kind = _Product(eqn, (eqn.primitive, *eqn.params.items()))
