@@ -6,8 +6,7 @@ that TFLite's converter had merged. The coefficients of classical models were no
 `dtype="float32"` left 16-bit params as they were. A pickle lists its own params, and keeps them.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -43,7 +42,7 @@ class History:
     Orbax refuses a target that has more leaves than the checkpoint, but takes any shape for a NumPy
     leaf. So the weights that were one are still one leaf of a model, stacked along a last axis, and
     in a newly converted model that leaf is a NumPy array. Likewise the weights that are new follow
-    an old one in its leaf, all flat.
+    an old float one in its leaf, all flat and in the widest of their types.
     """
 
     # The weights that were one weight, by its name.
@@ -77,9 +76,8 @@ class History:
     def stacked(self, weights: Mapping[str, Any], xp: Any) -> dict[str, Any]:
         """The leaves that hold several weights, made by `numpy` or `jax.numpy`."""
         if self.host:
-            return {
-                self.host: xp.concatenate([weights[n].ravel() for n in (self.host, *self.added)])
-            }
+            parts = [weights[name].ravel() for name in (self.host, *self.added)]
+            return {self.host: xp.concatenate([x.astype(_widest(parts)) for x in parts])}
         return {
             old: xp.stack([weights[n] for n in names], -1) for old, names in self.merged.items()
         }
@@ -89,10 +87,11 @@ class History:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The weights by name, and the stacked leaves, which an old checkpoint has yet to get."""
         if self.host:
-            leaf, shapes = leaves[self.host], {n: types[n].shape for n in (self.host, *self.added)}
-            if isinstance(leaf, np.ndarray) and leaf.shape == shapes[self.host]:
-                leaf = np.concatenate([leaf.ravel(), *self.added.values()], dtype=leaf.dtype)
-            return {**leaves, **_pieces(leaf, shapes)}, {self.host: leaf}
+            leaf, held = leaves[self.host], {n: types[n] for n in (self.host, *self.added)}
+            if isinstance(leaf, np.ndarray) and leaf.shape == held[self.host].shape:
+                dtype = _widest(held.values())
+                leaf = np.concatenate([leaf.ravel(), *self.added.values()], dtype=dtype)
+            return {**leaves, **_pieces(leaf, held)}, {self.host: leaf}
         weights = {name: x for name, x in leaves.items() if name not in self.merged}
         stacks = {}
         for old, names in self.merged.items():
@@ -112,8 +111,9 @@ def history_of(graph: Graph, roles: Mapping[str, Role], types: Types, format: st
     merged = {old: tuple(names) for old, names in sorted(groups.items()) if names != [old]}
     new = sorted(name for name in types if format == "onnx" and graph.trainable.get(name))
     moved = _moved_weights(graph, roles, format) | {*new}
-    alike = [n for n in types if new and n not in new and types[n].dtype == types[new[0]].dtype]
-    host = min(alike, key=lambda name: (types[name].size, name), default=None)
+    floats = {n: x for n, x in types.items() if new and n not in new and is_float(x)}
+    ranked = ((x.dtype != types[new[0]].dtype, x.size, name) for name, x in floats.items())
+    host = min(ranked)[-1] if floats else None
     return History(merged, moved, host, {name: graph.weights[name] for name in new if host})
 
 
@@ -139,17 +139,25 @@ def _moved_weights(graph: Graph, roles: Mapping[str, Role], format: str) -> set[
     }
 
 
-def _pieces(leaf: Any, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+def _widest(arrays: Iterable[Any]) -> np.dtype:
+    return max((x.dtype for x in arrays), key=lambda dtype: dtype.itemsize)
+
+
+def _pieces(leaf: Any, types: Types) -> dict[str, Any]:
     """The weights in a flat leaf. A leaf of another kind or shape stands for each of them."""
-    ends = list(accumulate(map(math.prod, shapes.values())))
+    ends = list(accumulate(x.size for x in types.values()))
     is_array = isinstance(leaf, np.ndarray | jax.Array | jax.ShapeDtypeStruct)
     if not is_array or leaf.shape[-1:] != (ends[-1],):
-        return dict.fromkeys(shapes, leaf)
-    full = {name: (*leaf.shape[:-1], *shape) for name, shape in shapes.items()}
+        return dict.fromkeys(types, leaf)
+    is_cast = leaf.dtype != _widest(types.values())
+    full = {
+        name: jax.ShapeDtypeStruct((*leaf.shape[:-1], *x.shape), leaf.dtype if is_cast else x.dtype)
+        for name, x in types.items()
+    }
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return {name: jax.ShapeDtypeStruct(shape, leaf.dtype) for name, shape in full.items()}
-    parts = jnp.split(jnp.asarray(leaf), ends[:-1], -1)
-    return {name: x.reshape(full[name]) for name, x in zip(full, parts, strict=True)}
+        return full
+    parts = zip(full.items(), jnp.split(jnp.asarray(leaf), ends[:-1], -1), strict=True)
+    return {name: x.reshape(like.shape).astype(like.dtype) for (name, like), x in parts}
 
 
 def _parts(leaf: Any, shape: tuple[int, ...]) -> Sequence[Any]:

@@ -12,7 +12,8 @@ import pytest
 import onnx2jax
 from tests.helpers.onnx_models import assert_close
 
-FOLDERS = sorted(Path(__file__).parents[1].glob("stored/version_*/*"))
+STORED = Path(__file__).parents[1] / "stored"
+FOLDERS = sorted(path.parent for path in STORED.glob("version_*/*/model.pickle"))
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
@@ -39,7 +40,7 @@ def assert_result(function, folder, name):
 
 
 def test_both_versions_are_there():
-    assert Counter(path.parent.name for path in FOLDERS) == {"version_1": 2, "version_2": 8}
+    assert Counter(path.parent.name for path in FOLDERS) == {"version_1": 2, "version_2": 9}
 
 
 def test_pickle(folder):
@@ -91,3 +92,23 @@ def test_the_new_params_of_an_old_checkpoint_are_tuned_and_stored(name, tmp_path
         checkpointer.wait_until_finished()
         assert_close(checkpointer.restore(tmp_path / "new", fresh).params, tuned.params, 0)
     assert all((tuned.params[name] != x).any() for name, x in model.params.items())
+
+
+def test_weights_of_two_types_that_share_a_leaf_keep_their_types():
+    model = onnx2jax.convert(STORED / "version_2/half_classical/source.onnx")
+    with ocp.StandardCheckpointer() as checkpointer:
+        restored = checkpointer.restore(STORED / "version_2/half_classical/orbax_model", model)
+    for copy in (restored, jax.jit(lambda x: x)(model.with_params(model.params))):
+        assert copy.params["kernel"].dtype == np.float16
+        np.testing.assert_array_equal(copy.params["last.coefficients"], np.float32([2.1, -1.1]))
+
+
+def test_a_tree_around_a_model_that_had_no_weights():
+    """Orbax stored such a model as None, which no target with leaves matches."""
+    folder, x = STORED / "version_2/state", np.float32([[1, 4]])
+    model = onnx2jax.convert(folder / "source.onnx")
+    with ocp.StandardCheckpointer() as checkpointer:
+        target = {"model": None, "gain": np.float32([0])}
+        restored = checkpointer.restore(folder / "orbax_state", target) | {"model": model}
+    for state in (restored, pickle.loads((folder / "state.pickle").read_bytes())):
+        assert_close(state["gain"] * state["model"].with_params({})(x), np.float32([[-4.5]]))

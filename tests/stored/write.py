@@ -59,6 +59,20 @@ g (float[n, 3] x) => (float[n, 1] y) {
     [last] y = ai.onnx.ml.LinearRegressor<coefficients = [2.0, -1.0], intercepts = [0.5]>(hidden)
 }"""
 
+# Its only weight in version 2 has another type than the coefficients.
+HALF_CLASSICAL = """<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3]>
+g (float16[n, 3] x) => (float[n, 1] y) {
+    product = MatMul(x, kernel)
+    hidden = Cast<to = 1>(product)
+    [last] y = ai.onnx.ml.LinearRegressor<coefficients = [2.1, -1.1], intercepts = [0.3]>(hidden)
+}"""
+
+# It had no weight in version 2.
+LINEAR = """<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3]>
+g (float[n, 2] x) => (float[n, 1] y) {
+    [last] y = ai.onnx.ml.LinearRegressor<coefficients = [2.0, -1.0], intercepts = [0.5]>(x)
+}"""
+
 
 def normal(*shape):
     return RNG.normal(size=shape).astype(np.float32)
@@ -102,6 +116,11 @@ def write_classical(path):
     return {"x": normal(4, 3)}
 
 
+def write_half_classical(path):
+    save_onnx(path, HALF_CLASSICAL, {"kernel": np.float16(normal(3, 2))})
+    return {"x": np.eye(3, dtype=np.float16)}
+
+
 def write_tflite(path):
     """Both biases are zero, so the converter stores one."""
     layers = [keras.layers.Conv2D(3, 2, activation="tanh"), keras.layers.Conv2D(3, 2)]
@@ -142,6 +161,17 @@ def store(folder, source, write, adapted=(), **options):
     np.savez(folder / "results.npz", whole=tuned(feeds), params=model.apply(tuned.params, feeds))
 
 
+def store_state(folder):
+    """A model with no weights, in a tree with something that has."""
+    folder.mkdir(parents=True)
+    save_onnx(folder / "source.onnx", LINEAR, {})
+    state = {"model": onnx2jax.convert(folder / "source.onnx"), "gain": np.float32([3])}
+    (folder / "state.pickle").write_bytes(pickle.dumps(state))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "orbax_state", state)
+    (folder / "orbax_state/commit_success.txt").write_text("")
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1]).absolute()
     store(root / "onnx", "source.onnx", write_onnx)
@@ -152,3 +182,5 @@ if __name__ == "__main__":
     store(root / "tflite", "source.tflite", write_tflite)
     store(root / "classical", "source.onnx", write_classical)
     store(root / "in_float32", "source.onnx", write_half, dtype="float32")
+    store(root / "half_classical", "source.onnx", write_half_classical)
+    store_state(root / "state")
