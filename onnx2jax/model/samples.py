@@ -16,7 +16,7 @@ from onnx2jax.graph.graph import TensorSpec
 
 Result = TypeVar("Result")
 
-SIZES = (32, 64, 224, 256, 512, 1)
+SIZES = (32, 64, 224, 256, 512, 8, 1)
 """Sizes to try for free dimensions: most networks take the first, and others one of the rest."""
 
 HEAD_SIZES = (64, 128, 256, 96, 80, 32, 16, 8, 4, 48, 112, 160, 192)
@@ -101,13 +101,16 @@ def _shapes(
         declared = (1, size) if spec.shape is None else spec.shape
         return tuple(choose(dim, axis, len(declared)) for axis, dim in enumerate(declared))
 
-    caches = [shape_of(spec)[-2] for spec in specs if _is_cache(spec)]
+    caches = [spec for spec in specs if _is_cache(spec)]
     tokens = [shape_of(spec) for spec in specs if re.search("input_ids|embeds", spec.name)]
-    past, new = next(iter(caches), 0), next((shape[1] for shape in tokens if shape[1:]), 1)
+    past = shape_of(caches[0])[-2] if caches else 0
+    new = next((shape[1] for shape in tokens if shape[1:]), 1)
     for dim in {dim for spec in specs for dim in spec.shape or () if isinstance(dim, str)}:
         # Exporters write "past + 1" where they mean all the new tokens.
         if caches and re.search(r"total|past.*\+|\+.*past", dim):
             named.setdefault(dim, past + new)
+    if caches and (caches[0].shape or ())[-2] == past:  # A static cache needs room to write.
+        past = max(min(PAST, past - new), 0)
     return {spec.name: shape_of(spec) for spec in specs}, past, new
 
 

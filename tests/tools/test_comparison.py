@@ -90,6 +90,14 @@ def test_made_up_inputs_suit_a_language_model():
     assert feeds["attention_mask"].tolist() == [[1] * 37]
 
 
+def test_made_up_positions_fit_a_static_cache():
+    text = """g (int64[1, new] input_ids, int64[new] cache_position, float[1, 1, 24, 3] past_key)
+        => (y) { old = Gather<axis = 2>(past_key, cache_position)
+        words = Gather(table, input_ids)  y = Add(old, words) }"""
+    report = onnx2jax.check(parse(text, table=normal(2, 3)))
+    assert report and report.inputs["cache_position"] == "int64[8]"
+
+
 def test_matmul_nbits_is_compared_with_the_exact_mode():
     codes = np.random.default_rng(0).integers(0, 256, (8, 2, 16), np.uint8)
     sizes = {"K": 64, "N": 8, "block_size": 32, "accuracy_level": 4}
