@@ -24,7 +24,8 @@ class Repository:
             uri = parse_hf_uri(address.rstrip("/"))
             self._which: dict[str, Any] = {"repo_id": uri.id, "repo_type": uri.type}
             self._which["revision"] = resolve_revision(**self._which, revision=uri.revision)
-            self.files = [PurePosixPath(name) for name in self._names()]
+            names, self.is_listed = self._names()
+        self.files = list(map(PurePosixPath, names))
         self.inside = PurePosixPath(uri.path_in_repo)
 
     def download(self, files: Iterable[PurePosixPath]) -> Path:
@@ -41,18 +42,19 @@ class Repository:
                     return Path(root)
             return Path(snapshot_download(**self._which, allow_patterns=patterns))
 
-    def _names(self) -> list[str]:
-        """The files that the commit has. Without the Hub or its list, those in the cache."""
+    def _names(self) -> tuple[list[str], bool]:
+        """The commit's files, and True. Without the Hub or its list, those in the cache."""
         from huggingface_hub import errors, get_cached_repo_tree, list_repo_files, snapshot_download
 
         with suppress(errors.CachedRepoTreeNotFoundError):
-            return [file.path for file in get_cached_repo_tree(**self._which)]
+            return [file.path for file in get_cached_repo_tree(**self._which)], True
         try:
-            return list_repo_files(**self._which)
+            return list_repo_files(**self._which), True
         except Exception:
             with suppress(FileNotFoundError):
                 root = Path(snapshot_download(**self._which, local_files_only=True))
-                return [x.relative_to(root).as_posix() for x in root.rglob("*") if x.is_file()]
+                files = (x.relative_to(root) for x in root.rglob("*") if x.is_file())
+                return [file.as_posix() for file in files], False
             raise
 
 

@@ -16,6 +16,7 @@ _BESIDE_SAVED_MODEL = "variables", "assets", "assets.extra", "keras_metadata.pb"
 _SUFFIXES = ".onnx", ".tflite", ".keras"
 _WEAK_SUFFIXES = ".pb", ".h5"  # Files of sample inputs and of bare weights have these too.
 _SITE = "https://huggingface.co/"
+_OFFLINE = "the Hub is out of reach or HF_HUB_OFFLINE is set"
 _DEPTH = 3
 _MOST_LISTED = 20
 
@@ -33,7 +34,8 @@ class Location:
         self.is_folder = bool(self.files(self.path)) if self._hub else os.path.isdir(text)
         if self._hub and not self.is_folder and self.path not in self._hub.files:
             like = nearest(self.path, map(str, self._hub.files))
-            raise ModelError(f"the repository has no such file or folder; the nearest are {like}")
+            place = "the repository" if self._hub.is_listed else f"{_OFFLINE}, and the cache"
+            raise ModelError(f"{place} has no such file or folder; the nearest are {like}")
         if not self._hub and not os.path.lexists(text) and _is_like_hub_name(text):
             name = re.sub("/(blob|resolve|tree)/", "@", text.removeprefix(_SITE), count=1)
             raise ModelError(
@@ -59,7 +61,7 @@ class Location:
         if data:
             self._hub.download(data)
         if missing := [file for file in (*files, *data) if not (root / file).is_file()]:
-            raise ModelError(f"the Hub is out of reach, and '{missing[0]}' is not in the cache")
+            raise ModelError(f"{_OFFLINE}, and '{missing[0]}' is not in the cache")
         return [root / file for file in files]
 
     def model(self) -> PurePosixPath:

@@ -98,6 +98,8 @@ def test_offline_mode_finds_the_files_that_other_programs_downloaded(hub, monkey
     assert_is("hf://owner/name/onnx/model.onnx")
     with pytest.raises(Onnx2JaxError, match=r"model_q8\.onnx_data.* is missing"):
         onnx2jax.convert("hf://owner/name/onnx/model_q8.onnx")
+    with pytest.raises(Onnx2JaxError, match="HF_HUB_OFFLINE is set, and the cache has no such"):
+        onnx2jax.convert("hf://owner/name/config.json")
 
 
 def test_data_in_the_store_that_repositories_share(hub, tmp_path):
