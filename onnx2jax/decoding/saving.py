@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx2jax.decoding.configuration import CONFIGS
 from onnx2jax.errors import InputError, listed
-from onnx2jax.frontends import external_files
+from onnx2jax.frontends.external_files import ExternalFiles
 from onnx2jax.frontends.files import explained, write_together
 from onnx2jax.model.model import Model
 
@@ -20,7 +20,7 @@ def save_folder(models: Mapping[Path, Model], source: Path, target: Path) -> Non
     """Writes each model to its file, with the configuration and tokenizer of the `source`."""
     if target.suffix == ".onnx" or target.is_file():
         raise InputError(f"a language model is saved as a folder, but {target} names a file")
-    reader = external_files.Folder(source / CONFIGS[0])
+    reader = ExternalFiles(source / CONFIGS[0])
     names = [x.name for pattern in _DESCRIPTIONS for x in source.glob(pattern) if x.is_file()]
     files = {name: [reader.read(name, "a part of the configuration")] for name in names}
     _refuse_other_models(target, [*map(Path, files), *models])

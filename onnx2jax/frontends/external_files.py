@@ -15,7 +15,7 @@ LFS_MARK = b"version https://git-lfs"
 LFS_POINTER = "a Git LFS pointer; fetch the real file with `git lfs pull`"
 
 
-class Folder:
+class ExternalFiles:
     """The files under a model's folder. If the model is a link, its target's folder counts too."""
 
     def __init__(self, model: Path) -> None:

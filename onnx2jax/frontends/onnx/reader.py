@@ -11,7 +11,7 @@ from google.protobuf import json_format, message, text_format
 from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.external_files import Folder
+from onnx2jax.frontends.external_files import ExternalFiles
 from onnx2jax.frontends.onnx.tensors import Stored, bits_of, decode, dtype_of, stored_tensors
 from onnx2jax.frontends.source import Source, bytes_of
 from onnx2jax.graph.limits import check_expansion, check_nesting, check_node_count, element_count
@@ -121,7 +121,7 @@ def _take(place: Stored, read_external: Callable[[TensorProto], np.ndarray]) -> 
 
 
 def _external_reader(path: Path | None) -> Callable[[TensorProto], np.ndarray]:
-    folder = Folder(path) if path else None
+    folder = ExternalFiles(path) if path else None
     ranges: dict[tuple[str, int, int], np.ndarray] = {}  # Tied weights may share their bytes.
 
     def read(tensor: TensorProto) -> np.ndarray:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.external_files import Folder
+from onnx2jax.frontends.external_files import ExternalFiles
 from onnx2jax.frontends.locations import KERAS_WEIGHTS
 from onnx2jax.frontends.tf import keras_2
 
@@ -92,7 +92,7 @@ def load(data: bytes, path: Path | None) -> Any:
 
 def _zipped(weights: Path) -> bytes:
     """The .keras file that was unzipped to the folder of these weights."""
-    folder, stream = Folder(weights), io.BytesIO()
+    folder, stream = ExternalFiles(weights), io.BytesIO()
     paths = weights.parent.glob("assets/**/*")
     assets = [x.relative_to(weights.parent).as_posix() for x in paths if x.is_file()]
     with zipfile.ZipFile(stream, "w") as archive:

@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from onnx2jax.errors import ModelError, summary
-from onnx2jax.frontends.external_files import Folder
+from onnx2jax.frontends.external_files import ExternalFiles
 from onnx2jax.frontends.tf import protos, tensors
 from onnx2jax.frontends.tf.checkpoints.checksum import masked_crc
 from onnx2jax.frontends.tf.checkpoints.sorted_table import (
@@ -76,7 +76,7 @@ def read_checkpoint(model: Path) -> Checkpoint:
 
 class _Bundle:
     def __init__(self, model: Path) -> None:
-        self.folder = Folder(model)
+        self.folder = ExternalFiles(model)
         index = self.folder.read(INDEX, "the checkpoint's index")
         table = read_table(index.tobytes())
         header = protos.parse("BundleHeaderProto", table.pop(b"", b""))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnx2jax.errors import ModelError
-from onnx2jax.frontends.external_files import Folder
+from onnx2jax.frontends.external_files import ExternalFiles
 from onnx2jax.frontends.tf import protos
 from onnx2jax.frontends.tf.parsing.operations import Ref, ref_of
 from onnx2jax.frontends.tf.protos import Message
@@ -36,7 +36,7 @@ def declared(meta: Message) -> dict[Ref, str]:
 
 def read_all(saved: Message, model: Path) -> dict[str, np.ndarray]:
     """The assets beside the file `model`, whether or not a graph names them."""
-    root, folder, files = model.parent, Folder(model), {}
+    root, folder, files = model.parent, ExternalFiles(model), {}
     found = [path for name in ("assets", "assets.extra") for path in (root / name).rglob("*")]
     found.append(root / KERAS_METADATA)
     names = {path.relative_to(root).as_posix() for path in found if _has_content(path)}
