@@ -76,7 +76,7 @@ def scored(
             text = text.in_bucket(obeys_max_dims=not lengths)
         network, ids, valid, others = text
         plan = Plan((min(ids.shape[1], attempts.max_length),), "empty", lengths)
-        targets = (cut_or_padded(x, valid.shape) for x in (wanted, counts))
+        targets = [cut_or_padded(x, valid.shape) for x in (wanted, counts)]
         valid = valid if is_traced(valid) or not valid.all() else None
         yield _log_probabilities(
             network.probed((), patches), ids, valid, others, *targets, plan=plan

@@ -38,6 +38,14 @@ def test_scores_of_padded_texts():
         lm.score([[1] * 7])
 
 
+def test_scores_of_a_text_that_gets_no_padding():
+    """It fills its bucket, and under jit it gets none."""
+    proto, ids = language_models.with_concat(), np.arange(16)[None]
+    logits = jax.nn.log_softmax(generate_in_onnxruntime(proto, ids[0].tolist(), 1)[1])
+    lm, want = Decoder(onnx2jax.convert(proto), 16), logits[np.arange(15), ids[:, 1:]]
+    assert_close([lm.score(ids), jax.jit(lambda lm: lm.score(ids))(lm)], [want] * 2, 1e-4)
+
+
 @pytest.mark.long
 def test_scores_of_a_model_with_logits_for_its_last_token_alone():
     lm = Decoder(onnx2jax.convert(language_models.with_last_logits()), 32)
