@@ -27,10 +27,14 @@ from onnx2jax.jax_support.alarms import own_alarms
 from onnx2jax.jax_support.faults import collected
 from onnx2jax.model.frozen import Frozen, executable_of
 from onnx2jax.model.model import Model
-from onnx2jax.model.options import as_names
+from onnx2jax.model.options import as_mapping, as_names
 
 _CHOICES = "temperature", "rng", "top_k", "top_p", "repetition_penalty", "process"
 _PREFIX = "decoder_input_ids", "decoder_attention_mask"
+_ONLY_THE_DECODER = (
+    "taps= and patches= reach only the decoder, not {}. To probe another model of the folder, "
+    "convert its file and use run"
+)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -97,8 +101,11 @@ class Decoder:
         """The inputs that the encoder gives to each step, as in `lm(cache, ids, **encoded)`."""
         if self._encoder is None:
             raise InputError("this Decoder has no encoder; Decoder.load finds one in a folder")
+        if further.keys() & {"taps", "patches"}:
+            raise InputError(_ONLY_THE_DECODER.format("the encoder"))
         check_names(further, self._encoder.inputs[1:], ["attention_mask"])
-        return self._encoder(source, attention_mask, further, self._network.wiring.others)
+        wanted = self._network.wiring.others
+        return self._encoder(self._attempts, source, attention_mask, further, wanted)
 
     def cache(self, batch: int = 1, **other_inputs: Any) -> Cache:
         """An empty cache. `cache.length` counts each row's tokens.
@@ -141,6 +148,7 @@ class Decoder:
         check_room(cache.length, token_counts(ids, valid), self.max_length)
         capacities = capacities_for(network, ids.shape[1], self.max_length, growth=4)
         names = as_names("taps", taps) or []
+        self._check_reach(patches, names)
         if (
             names
             and valid is not None
@@ -228,6 +236,7 @@ class Decoder:
         With an encoder, `ids` is its input, and there is an entry for each of the `labels`.
         Padding, and a label of -100, give 0. The result is differentiable.
         """
+        self._check_reach(patches)
         has_prefix = other_inputs.get(_PREFIX[0]) is not None
         mask = other_inputs.pop(_PREFIX[1], None) if self._encoder and not has_prefix else None
         with collected() as found:
@@ -240,6 +249,15 @@ class Decoder:
         check_room(0, token_counts(text.ids, text.valid), self.max_length)
         result = scores.scored(self._attempts, text, wanted, counts, patches, found)
         return result[:, -np.shape(labels)[1] :] if self._encoder and has_prefix else result
+
+    def _check_reach(self, patches: Any, taps: Sequence[str] = ()) -> None:
+        """Refuses the names that `model.find` gives for an encoder or an embedding model."""
+        others = tuple(
+            at for at, x in bundle.PARTS.items() if at and getattr(self._folder, x, None)
+        )
+        for name in (*taps, *as_mapping("patches", patches)):
+            if str(name).startswith(others):
+                raise InputError(_ONLY_THE_DECODER.format(repr(name)))
 
     def _prompts(
         self, first: Any, given: Mapping[str, Any], options: Sequence[str], forces: bool = True
@@ -280,6 +298,7 @@ class Decoder:
     ) -> Iterator[Any]:
         """Checks the arguments of `generate`, and gives the iterator of the tokens so far."""
         count, beams = _count("count", count, least=0), _count("beams", beams, least=1)
+        self._check_reach(patches)
         options, folder = {name: given.pop(name, None) for name in _CHOICES}, self._folder
         stop = (folder.stop if folder else ()) if stop is None else stop
         suppressed = (folder.suppressed, folder.suppressed_first) if folder else ((), ())

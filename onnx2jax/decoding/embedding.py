@@ -1,7 +1,6 @@
 """The model that turns ids into the embeddings that a language model takes in their place."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.decoding.calls import results_of
 from onnx2jax.errors import InputError
 from onnx2jax.graph.dtypes import canonical, is_integer
 from onnx2jax.graph.graph import TensorSpec
 from onnx2jax.model.executable import Executable
-from onnx2jax.runtime import edges
-from onnx2jax.transforms.x64 import in_x64
 
 EMBEDDINGS = "inputs_embeds"
 
@@ -47,10 +45,7 @@ class Embedding:
     def __call__(self, ids: Array) -> dict[str, Array]:
         """The results for one row of ids, with no axis for the batch."""
         values: Any = {spec.name: _empty(spec) for spec in self.model.blueprint.inputs}
-        values = in_x64(
-            partial(edges.widened, self.model.graph), values | {self.ids.name: ids[None]}
-        )
-        results = self.model.program(self.model.weights, values, {})
+        results = results_of(self.model, values | {self.ids.name: ids[None]})
         return {name: x[0] for name, x in zip(self.outputs, results, strict=True)}
 
 

@@ -1,9 +1,8 @@
 """The encoder of a translation or speech model, whose results its decoder attends to."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,23 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.decoding.attempts import Attempts
+from onnx2jax.decoding.calls import results_of
 from onnx2jax.decoding.chunks import map_rows
 from onnx2jax.decoding.compiled import compiled
 from onnx2jax.decoding.embedding import EMBEDDINGS
+from onnx2jax.decoding.inputs import in_bucket
 from onnx2jax.decoding.ledger import Ledger, Verdict, has_failed, settled_by_row, spoilt_rows
 from onnx2jax.decoding.network import Arrays, as_input
-from onnx2jax.decoding.prompts import check, valid_ids
-from onnx2jax.errors import DynamicShapeError, InputError, OperatorError
+from onnx2jax.decoding.prompts import valid_prompts
+from onnx2jax.errors import InputError
 from onnx2jax.graph.dtypes import canonical
 from onnx2jax.graph.static import Env, describe, is_traced
 from onnx2jax.jax_support.faults import collected
 from onnx2jax.jax_support.settings import promotion
 from onnx2jax.model.executable import Executable
-from onnx2jax.runtime import edges
 from onnx2jax.sizes.extents import Extents, Sized
-from onnx2jax.sizes.padded import Padded, cut_or_padded
+from onnx2jax.sizes.padded import Padded
 from onnx2jax.sizes.symbols import Bound
-from onnx2jax.transforms.x64 import in_x64
 
 MASK = "attention_mask"
 
@@ -66,7 +66,12 @@ class Encoder:
         return {name: output for name in wanted if (output := output_for(name))}
 
     def __call__(
-        self, source: Any, mask: Any, given: Mapping[str, Any], wanted: Sequence[str]
+        self,
+        attempts: Attempts,
+        source: Any,
+        mask: Any,
+        given: Mapping[str, Any],
+        wanted: Sequence[str],
     ) -> dict[str, Any]:
         """The `wanted` inputs of a decoder. Those that vary in length are `Padded` by row."""
         graph, (name, *further), sources = self.model.graph, self.inputs, self.feeding(wanted)
@@ -78,32 +83,27 @@ class Encoder:
                 raise InputError(f"the encoder takes {graph.spec(name)}, not {describe(source)}")
             valid = np.ones(source.shape[:2], bool) if mask is None else mask
             if has_tokens := source.ndim == 2 or name == EMBEDDINGS:
-                valid = valid_ids(source, valid)
-                check(valid.any(1), "each row needs a token that attention_mask does not hide")
+                valid = valid_prompts(source, mask)
         outputs = tuple(x for x in sources.values() if x != MASK)
         varies = source.ndim == 2 and not isinstance(shape[1], int) and not further
-        results, verdict = self._in_bucket(source, valid, outputs) if varies else (None, None)
-        if results is None or verdict is None:
+        least = SENTENCE if source.shape[1] <= SENTENCE else PARAGRAPH
+        kept = in_bucket(valid, least) if varies else valid
+
+        def run(is_bounded: bool) -> Iterator[tuple[dict[str, Any], Verdict]]:
+            if is_bounded:
+                yield _encode(self, in_bucket(source, least), kept, {}, outputs=outputs)
+                return
             if MASK in graph.inputs:
                 others[MASK] = as_input(graph, MASK, valid)
             elif has_tokens and mask is not None and (is_traced(valid) or not valid.all()):
                 raise InputError(f"this encoder takes no {MASK}, so its rows cannot be padded")
-            results, verdict = _encode(self, source, None, others, outputs=outputs)
+            yield _encode(self, source, None, others, outputs=outputs)
+
+        key = "encoder", kept.shape
+        ((results, verdict),) = attempts.narrowing(key, varies, run, lambda _: False)
         results = settled_by_row(results, found, [verdict])
         results[MASK] = _mask_for(results[outputs[0]], valid if has_tokens else None)
         return {name: results[output] for name, output in sources.items()}
-
-    def _in_bucket(self, source: Any, valid: Any, outputs: tuple[str, ...]) -> Any:
-        """What `_encode` gives for the source in its bucket, if it can be traced so."""
-        length, kept = source.shape[1], self.model.blueprint.compiled
-        room = SENTENCE if length <= SENTENCE else max(PARAGRAPH, 1 << (length - 1).bit_length())
-        if (key := ("is unbounded", room)) not in kept:
-            padded = (cut_or_padded(x, (len(x), room)) for x in (source, valid))
-            try:
-                return _encode(self, *padded, {}, outputs=outputs)
-            except (DynamicShapeError, OperatorError):
-                kept[key] = True  # JAX remembers no failed trace.
-        return None, None
 
 
 def _mask_for(states: Any, valid: Any) -> Any:
@@ -132,9 +132,8 @@ def _encode(
                 )
             bound = Bound(1, len(valid), len(valid))
             extents, dim = Extents().adding(bound, valid.sum(dtype=jnp.int32).clip(1))
-        values = in_x64(partial(edges.widened, model.graph), values)
-        values = {name: Sized(x, (1, dim)) for name, x in values.items()} if extents else values
-        results = model.program(model.weights, values, {}, extents=extents)
+            values = {name: Sized(x, (1, dim)) for name, x in values.items()}
+        results = results_of(model, values, extents)
         named = dict(zip((spec.name for spec in model.blueprint.outputs), results, strict=True))
         return {name: _without_batch(named[name]) for name in outputs}
 

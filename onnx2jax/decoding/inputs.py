@@ -2,13 +2,14 @@
 
 import difflib
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.decoding.network import Arrays, Network, as_input
-from onnx2jax.decoding.prompts import check, narrow_ids, valid_ids
+from onnx2jax.decoding.prompts import check, narrow_ids, valid_ids, valid_prompts
 from onnx2jax.decoding.wiring import SOURCE_LENGTH, Wiring
 from onnx2jax.errors import InputError
 from onnx2jax.graph.dtypes import is_float
@@ -40,12 +41,7 @@ class Prompts(NamedTuple):
 
     def in_bucket(self, obeys_max_dims: bool) -> "Prompts":
         """The prompts padded to a power of 2, so that few programs serve all lengths."""
-        batch, length = self.valid.shape
-        room = max(1 << (length - 1).bit_length(), LEAST_PROMPT)
-
-        def padded(x: Any) -> Any:
-            return cut_or_padded(x, (batch, room, *x.shape[2:]))
-
+        padded = partial(in_bucket, least=LEAST_PROMPT)
         others = self.others | {n: padded(self.others[n]) for n in self.network.wiring.per_token}
         network, others = _with_sizes(
             self.network, others | (self._bounded() if obeys_max_dims else {})
@@ -71,6 +67,11 @@ class Prompts(NamedTuple):
             return Padded(cut_or_padded(x, shape), {axis: np.int32(size)})
 
         return {name: padded(self.others[name], *rest) for name, *rest in places}
+
+
+def in_bucket(x: Any, least: int) -> Any:
+    """`x[batch, tokens, ...]` padded to a power of 2 of tokens, and to at least `least`."""
+    return cut_or_padded(x, (len(x), max(bucket(x.shape[1]).high, least), *x.shape[2:]))
 
 
 def mask_name(wiring: Wiring) -> str:
@@ -153,8 +154,7 @@ def _with_sizes(network: Network, given: Mapping[str, Any]) -> tuple[Network, Ar
 
 def prompts_of(network: Network, ids: Any, mask: Any, given: Mapping[str, Any]) -> Prompts:
     network, ids, others = typed(network, ids, given)
-    valid = np.ones(ids.shape[:2], bool) if mask is None else valid_ids(ids, mask)
-    check(valid.any(1), "each row needs a token that attention_mask does not hide")
+    valid = valid_prompts(ids, mask)
     return Prompts(network, narrow_ids(ids, valid, network.ids_type), valid, others)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from onnx2jax.decoding.calls import results_of
 from onnx2jax.decoding.embedding import Embedding
 from onnx2jax.decoding.stacks import stacked_names, stacked_pairs, with_stacks
 from onnx2jax.decoding.wiring import SOURCE_LENGTH, SUPPLIED, Pair, Wiring, least_shape, wiring_of
@@ -23,12 +23,11 @@ from onnx2jax.jax_support.settings import is_wide
 from onnx2jax.jax_support.shard_map import replicated
 from onnx2jax.model import arguments
 from onnx2jax.model.executable import Executable
-from onnx2jax.runtime import edges
 from onnx2jax.runtime.program import Program
 from onnx2jax.sizes.extents import Extents, Sized
 from onnx2jax.sizes.padded import Padded, cut_or_padded
 from onnx2jax.sizes.symbols import Bound, Sizes, is_bounded
-from onnx2jax.transforms.x64 import in_x64, put
+from onnx2jax.transforms.x64 import put
 
 Arrays = dict[str, Array]
 
@@ -126,13 +125,9 @@ class Network:
         wiring, (program, names) = self.wiring, self._program(capacity)
         sizes = _sizes_of(row, capacity, wiring)
         values, known = _inputs(wiring, row, sizes)
-        # The model would refuse our own 32-bit inputs, as if the caller's jit had narrowed them.
-        made = [wiring.ids, *(s.name for s in (*wiring.supplied, *(m.spec for m in wiring.masks)))]
-        narrow = {name: values[name] for name in made if name in values}
-        values |= in_x64(partial(edges.widened, self.model.graph), narrow)
         values, extents = _with_true_source(wiring, row, values, sizes.extents)
-        weights = self.model.weights
-        results = program(weights, values, known, extents=extents if extents.bounds else None)
+        given = {*row.others, *(pair.past for pair in wiring.pairs)}
+        results = results_of(self.model, values, extents, known, program, given)
         named, taps = dict(zip(names, results, strict=True)), self.names[1] if self.names else ()
         pairs = [pair for pair in wiring.pairs if row.past is None or not pair.is_cross]
         presents = {pair.past: _present(pair, named[pair.present], sizes) for pair in pairs}

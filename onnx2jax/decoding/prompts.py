@@ -31,6 +31,13 @@ def valid_ids(ids: Any, mask: Any, held: Any = None) -> Any:
     return marks[:, extra:]
 
 
+def valid_prompts(ids: Any, mask: Any) -> Any:
+    """Which ids are no padding, where no row may be empty."""
+    valid = np.ones(ids.shape[:2], bool) if mask is None else valid_ids(ids, mask)
+    check(valid.any(1), "each row needs a token that attention_mask does not hide")
+    return valid
+
+
 def narrow_ids(ids: Any, valid: Any, dtype: np.dtype) -> Any:
     """The ids in the type that JAX holds them in. Only padding may lose bits on the way."""
     if ids.dtype == dtype or ids.ndim > 2:  # Embeddings have their input's type already.

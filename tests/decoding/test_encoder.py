@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.compiling import compilations
 from onnx2jax import Decoder, Onnx2JaxError, Padded, convert
+from onnx2jax.decoding.attempts import Attempts
 from onnx2jax.decoding.encoder import Encoder
 from onnx2jax.decoding.inputs import after_start
 from onnx2jax.model.frozen import executable_of
@@ -162,7 +163,7 @@ def test_the_mask_of_embeddings_reaches_the_decoder():
     text = """g (float[b, n, 4] inputs_embeds, int64[b, n] attention_mask)
         => (float[b, n, 4] last_hidden_state) { last_hidden_state = Relu(inputs_embeds) }"""
     encoder, x = Encoder(executable_of(convert(parse(text)).frozen())), normal(2, 5, 4)
-    got = encoder(x, MASK, {}, ["encoder_hidden_states", "encoder_attention_mask"])
+    got = encoder(Attempts(8), x, MASK, {}, ["encoder_hidden_states", "encoder_attention_mask"])
     np.testing.assert_array_equal(got["encoder_attention_mask"], MASK)
     assert_close(got["encoder_hidden_states"], x.clip(0))
 
@@ -204,3 +205,34 @@ def test_options_that_name_weights_reach_their_own_model(folder):
     assert list(chosen.params) == ["encoder/table", "encoder/mixing"]
     with pytest.raises(Onnx2JaxError, match="cannot be pickled"):
         pickle.dumps(model)
+
+
+def test_taps_and_patches_of_the_encoder_are_refused(folder):
+    lm = Decoder.load(folder)
+    name = next(x for x in lm.model.find("*").tensors if x.startswith("encoder/"))
+    for call in (
+        lambda: lm.encode(IDS, MASK, taps=[name]),
+        lambda: lm(lm.cache(), [[START]], taps=[name], encoder_hidden_states=normal(1, 2, 16)),
+        lambda: lm.generate(SOURCES[:1], 1, patches={name: jnp.negative}),
+        lambda: lm.score(SOURCES[:1], labels=LABELS[:1], patches={name: jnp.negative}),
+    ):
+        with pytest.raises(Onnx2JaxError, match="reach only the decoder"):
+            call()
+
+
+def test_an_encoder_that_cannot_work_on_padded_sizes_is_tried_once():
+    traces = []
+
+    def reversed_rows(x):
+        traces.append(x.shape)
+        return jnp.stack([x[:, i] for i in reversed(range(x.shape[1]))], 1)
+
+    text = """g (int64[batch, length] input_ids) => (last_hidden_state) {
+        x = Gather(table, input_ids)  last_hidden_state = local.Reverse(x) }"""
+    model = convert(parse(text, table=normal(9, 2)), rules={("local", "Reverse"): reversed_rows})
+    encoder, attempts = Encoder(executable_of(model.frozen())), Attempts(8)
+    for _ in range(2):
+        traces.clear()
+        encoded = encoder(attempts, SOURCES[:1], None, {}, ["encoder_hidden_states"])
+        assert_close(encoded["encoder_hidden_states"][0], normal(9, 2)[SOURCES[0][::-1]])
+    assert traces == []
