@@ -1,5 +1,6 @@
 """The parts of protobuf's encoding that its library has no public function for."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,3 +51,16 @@ def spliced(data: bytes, mark: bytes, contents: Mapping[bytes, Any]) -> list[Any
         else:
             pieces.append(data[start : (end := end + _FIXED_BYTES.get(tag & 7, 0))])
     return pieces
+
+
+def fields(data: bytes) -> defaultdict[int, list[Any]]:
+    """A message's integers and byte strings, by the numbers of their fields."""
+    found, end = defaultdict[int, list[Any]](list), 0
+    while end < len(data):
+        (tag,), end = varints(data, end, 1)
+        if tag & 7 in (_VARINT, _SIZED):
+            (number,), end = varints(data, end, 1)
+            found[tag >> 3].append(data[end : (end := end + number)] if tag & 7 else number)
+        else:
+            end += _FIXED_BYTES[tag & 7]
+    return found

@@ -45,12 +45,6 @@ def is_staged_value(x: Any) -> bool:
     return isinstance(x, DynamicJaxprTracer)
 
 
-def live_programs(name: str) -> Iterator[str]:
-    """The text of each compiled program with that name, which only the runtime's client offers."""
-    executables = jax.devices()[0].client.live_executables()
-    return (hlo.to_string() for x in executables for hlo in x.hlo_modules() if hlo.name == name)
-
-
 def shard_map_options(eqn: JaxprEqn) -> dict[str, Any]:
     """The keywords of the `jax.shard_map` that made an equation."""
     options = {name: eqn.params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
@@ -84,7 +78,10 @@ def complete_scans() -> Iterator[None]:
 
 @contextmanager
 def without_value_checks() -> Iterator[None]:
-    """Turns `jax.debug_nans` and `jax.debug_infs` off meanwhile."""
+    """Turns `jax.debug_nans` and `jax.debug_infs` off meanwhile.
+
+    JAX has no public way to undo what leaving their contexts does to a global setting.
+    """
     try:
         with jax.debug_nans(False), jax.debug_infs(False):
             yield

@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
     start: float
     end: float
-    program: tuple[str, Any]  # Its name and number.
+    program: str  # Its name and number, as in `jit_f(3)`.
     instruction: str
 
 
@@ -71,14 +71,12 @@ def profiled(
     blueprint: Blueprint, feeds: Mapping[str, Any], call: Callable[[], Any], budget: float
 ) -> Profile:
     """The profile of a `call` that has been compiled, from about `budget` seconds of calls."""
-    spans, times = _recorded(call, budget)
-    used: dict[tuple[str, Any], set[str]] = defaultdict(set)
-    for span in spans:
-        used[span.program].add(span.instruction)
-    programs = {key: instructions.of_program(key[0], names) for key, names in used.items()}
+    recording = _recorded(call, budget)
+    spans, times = _quicker_calls(recording)
+    programs = instructions.in_profile(recording, {span.program for span in spans})
 
     def instruction(span: Span) -> instructions.Instruction:
-        return programs[span.program].get(span.instruction, instructions.UNKNOWN)
+        return programs.get(span.program, {}).get(span.instruction, instructions.UNKNOWN)
 
     entries = measured(blueprint, summary.fed(blueprint.graph, feeds)).entries
     owners, unnamed = _owners(blueprint), 0.0
@@ -98,10 +96,10 @@ def profiled(
     )
 
 
-def _recorded(call: Callable[[], Any], budget: float) -> tuple[list[Span], list[float]]:
-    """The instructions and the seconds of the quicker half of some calls, the least disturbed."""
+def _recorded(call: Callable[[], Any], budget: float) -> bytes:
+    """What JAX's profiler writes for some calls."""
     options = jax.profiler.ProfileOptions()
-    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    options.python_tracer_level, options.enable_hlo_proto = 0, True
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             deadline = time.perf_counter() + budget
@@ -111,7 +109,12 @@ def _recorded(call: Callable[[], Any], budget: float) -> tuple[list[Span], list[
                 if time.perf_counter() > deadline:
                     break
         (file,) = Path(folder).rglob("*.xplane.pb")
-        data = jax.profiler.ProfileData.from_file(str(file))
+        return file.read_bytes()
+
+
+def _quicker_calls(recording: bytes) -> tuple[list[Span], list[float]]:
+    """The instructions and the seconds of the quicker half of the calls, the least disturbed."""
+    data = jax.profiler.ProfileData.from_serialized_xspace(recording)
     with warnings.catch_warnings():
         # jaxlib warns of its own iterators, and aborts if warnings are errors.
         warnings.filterwarnings("ignore", "builtin type .* has no __module__")
@@ -138,7 +141,7 @@ def _spans(events: list[Any]) -> Iterator[Span]:
             ends[stats["_c"]] = event.start_ns
     for event, stats in started:
         end = max(event.end_ns, ends.get(stats.get("_p"), 0))
-        program = stats.get("hlo_module", ""), stats.get("program_id")
+        program = f"{stats.get('hlo_module')}({stats.get('program_id')})"
         yield Span(event.start_ns, end, program, stats["hlo_op"])
 
 

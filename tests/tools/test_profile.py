@@ -7,6 +7,7 @@ import pytest
 
 from onnx2jax.tools import instructions
 from onnx2jax.tools.cli import main
+from onnx2jax.tools.instructions import Line
 from onnx2jax.tools.profile import Span, _shares
 from tests.helpers.deep_models import named_stack
 from tests.helpers.onnx_models import normal, parse
@@ -67,23 +68,23 @@ def test_depth_alone_shows_the_layers(command, tmp_path, capsys):
 
 
 def test_spans_share_the_time_that_they_have_in_common():
-    loop, a, b = (Span(*ends, ("", 0), "") for ends in [(0, 20), (2, 10), (6, 14)])
+    loop, a, b = (Span(*ends, "", "") for ends in [(0, 20), (2, 10), (6, 14)])
     assert _shares([b, loop, a], loop.__eq__) == {loop: 8, a: 6, b: 6}
 
 
 def test_a_nameless_product_takes_the_name_of_what_reads_it():
-    text = """HloModule m
-%fused (p: f32[2], q: f32[2]) -> f32[2] {
-  %q = f32[2]{0} parameter(1)
-  %p = f32[2]{0} parameter(0)
-  %bitcast = f32[2]{0} bitcast(%q), metadata={op_name="jit(f)/fc/dot_general"}
-  ROOT %add = f32[2]{0} add(%p, %bitcast), metadata={op_name="jit(f)/next/add"}
-}
-ENTRY %main (x: f32[2]) -> f32[2] {
-  %copy = f32[2]{0} copy(%x)
-  %dot = f32[2]{0} dot(%w, %x)
-  ROOT %fusion = f32[2]{0} fusion(%copy, %dot), kind=kLoop, calls=%fused
-}"""
-    found = instructions.parsed(text)
+    fused = [
+        Line(0, "q", "parameter", [], [], parameter=1),
+        Line(1, "p", "parameter", [], []),
+        Line(2, "bitcast", "bitcast", [0], [], "jit(f)/fc"),
+        Line(3, "add", "add", [1, 2], [], "jit(f)/next"),
+    ]
+    main = [
+        Line(0, "x", "parameter", [], []),
+        Line(1, "copy", "copy", [0], []),
+        Line(2, "dot", "dot", [0, 0], []),
+        Line(3, "fusion", "fusion", [1, 2], [7]),
+    ]
+    found = instructions.attributed({7: fused, 8: main})
     stacks = [found[name].stack for name in ("copy", "dot", "fusion")]
     assert stacks == ["/", "/jit(f)/fc", "/jit(f)/next"]
