@@ -28,6 +28,7 @@ from onnx2jax.tools import arrays, comparison, export, inspection, oracles, prof
 OK, FOUND_A_PROBLEM, FAILED = 0, 1, 2
 
 _FLOATS = ["bfloat16", "float16", "float32", "float64"]
+_DEFAULT = "; by default %(default)s"
 
 Outcome = tuple[int, dict[str, Any], str]
 """An exit code, and the result as JSON data and as text."""
@@ -158,13 +159,16 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Callable[[argparse.Namespace], Outcome]) -> Callable[..., Any]:
-        sub = commands.add_parser(
-            function.__name__[1:], help=function.__doc__, description=function.__doc__
-        )
+        name, text = function.__name__[1:], function.__doc__
+        takes_inputs = function in (_check, _run, _bench)
+        needed = "model" + " [INPUT ...]" * takes_inputs + " -o FILE" * (function is _export)
+        usage = f"%(prog)s {needed} [options]"
+        sub = commands.add_parser(name, help=text, description=text, usage=usage)
         sub.set_defaults(command=function)
-        sub.add_argument("model", help="a model's file or folder, or hf://OWNER/NAME/FILE")
-        if function in (_check, _run, _bench):
-            files = "inputs: an .npz file of named arrays, NAME=FILE.npy, or .npy files in order"
+        sub.add_argument("model", help="a file or folder, or hf://OWNER/NAME/FILE")
+        if takes_inputs:
+            files = "an .npz file of named arrays, NAME=FILE.npy, or .npy files in order"
+            files += "; by default they are made up" * (function is not _run)
             sub.add_argument("files", nargs="*", default=[], metavar="INPUT", help=files)
         if function in (_run, _bench, _export):
             sub.add_argument("--seed", type=int, default=0, help="for random operators")
@@ -179,13 +183,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
     command(_inspect)("--params", action="store_true", help="list each weight, and its node")
     flag = command(_check)
-    flag("--tolerance", type=float, default=1e-3, help="the largest relative L2 error")
+    flag("--tolerance", type=float, default=1e-3, help=f"the largest relative L2 error{_DEFAULT}")
     flag("--gradients", action="store_true", help="also compare with finite differences")
-    command(_run)("-o", "--output", type=Path, help="write the outputs to an .npz or .npy file")
-    command(_bench)("--seconds", type=float, default=2, help="how long to time each runtime")
+    flag = command(_run)
+    flag("-o", "--output", type=Path, metavar="FILE", help="write the outputs as .npz or .npy")
+    flag = command(_bench)
+    flag("--seconds", type=float, default=2, help=f"how long to time each runtime{_DEFAULT}")
     flag = command(_export)
-    flag("-o", "--output", type=Path, required=True, help="the file to write")
-    flag("--platforms", default="cpu,cuda,tpu", help="default: %(default)s")
+    flag("-o", "--output", type=Path, required=True, metavar="FILE", help="the file to write")
+    flag("--platforms", default="cpu,cuda,tpu", help=f"where it can run{_DEFAULT}")
     flag("--constraint", action="append", default=[], help="on sizes, such as 'length <= 512'")
     flag("--gradients", action="store_true", help="include the gradient for the inputs")
     # Only a command's own parser lets input files follow its flags.
