@@ -1,11 +1,10 @@
-"""Fine-tunes MiniLM with a new head, saves it as encoder.onnx, and runs that in onnxruntime."""
+"""Fine-tunes MiniLM under a head in JAX, saves encoder.onnx, and runs that in onnxruntime."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
 import optax
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import onnx2jax
@@ -23,9 +22,9 @@ TRAIN = {  # 0 is praise, and 1 a complaint.
 }
 UNSEEN = ["An excellent product, I love it.", "Terrible, it broke after a day."]
 
-tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json", revision=REVISION))
+tokenizer = Tokenizer.from_pretrained(REPOSITORY, REVISION)
 tokenizer.enable_padding()
-encoder = onnx2jax.convert(hf_hub_download(REPOSITORY, "onnx/model.onnx", revision=REVISION))
+encoder = onnx2jax.convert(f"hf://{REPOSITORY}@{REVISION}/onnx/model.onnx")
 
 
 def tokenize(texts):

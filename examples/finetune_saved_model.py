@@ -53,7 +53,7 @@ print(f"accuracy on the old spirals: {accuracy(model, turn=0):.3f}")
 print(f"accuracy on the new spirals, before: {accuracy(model, turn=1.5):.3f}")
 
 # The moving statistics are buffers, not params, so the weight decay leaves them alone.
-optimiser = optax.adamw(1e-2)
+optimizer = optax.adamw(1e-2)
 
 
 @jax.jit
@@ -62,11 +62,11 @@ def train_step(model, state, points, arms):
         logits = model.apply(params, points)
         return optax.softmax_cross_entropy_with_integer_labels(logits, arms).mean()
 
-    updates, state = optimiser.update(jax.grad(loss)(model.params), state, model.params)
+    updates, state = optimizer.update(jax.grad(loss)(model.params), state, model.params)
     return model.with_params(optax.apply_updates(model.params, updates)), state
 
 
-state = optimiser.init(model.params)
+state = optimizer.init(model.params)
 for step in range(200):
     model, state = train_step(model, state, *spirals(64, turn=1.5, seed=2 + step))
 print(f"accuracy on the new spirals, after: {accuracy(model, turn=1.5):.3f}")

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import onnxruntime
 import optax
-from smollm2 import END, exported, inputs, prompt, tokenizer
+from smollm2 import exported, prompt, tokenizer
 
 import onnx2jax
 
@@ -12,13 +12,13 @@ FACTS = {
     "What is the ship's cat called?": "The cat is called Biscuit.",
     "When does the ferry leave?": "It leaves at noon from pier nine.",
 }
-STEPS, LENGTH = 30, 32
+STEPS, LENGTH, END = 30, 32, tokenizer.token_to_id("<|im_end|>")
 
-ids, is_answer = np.full((len(FACTS), LENGTH), END), np.zeros((len(FACTS), LENGTH), bool)
+ids, labels = np.full((len(FACTS), LENGTH), END), np.full((len(FACTS), LENGTH), -100)
 for row, (question, answer) in enumerate(FACTS.items()):
     asked, answered = prompt(question), [*tokenizer.encode(answer).ids, END]
     ids[row, : len(asked + answered)] = asked + answered
-    is_answer[row, len(asked) : len(asked + answered)] = True
+    labels[row, len(asked) : len(asked + answered)] = answered  # Only the answers count.
 
 base = onnx2jax.convert(exported("int4"))
 model = base.with_lora(base.find("*layers.2?/*_proj/*").weights, rank=8, rng=jax.random.key(0))
@@ -26,9 +26,8 @@ optimizer = optax.adam(2e-3)
 
 
 def loss(params, model):
-    logits = model.apply(params, inputs(ids))[0]
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], ids[:, 1:])
-    return losses.mean(where=is_answer[:, 1:])
+    lm = onnx2jax.Decoder(model.with_params(params), LENGTH)
+    return -lm.score(ids, labels=labels).sum() / (labels >= 0).sum()
 
 
 @jax.jit
@@ -47,9 +46,11 @@ for _ in range(STEPS):
 model.save("tuned.onnx")
 
 session = onnxruntime.InferenceSession("tuned.onnx")
+no_past = {x.name: np.zeros((1, 3, 0, 64), np.float32) for x in model.inputs if "past" in x.name}
 for question in FACTS:
     tokens = prompt(question)
     while tokens[-1] != END and len(tokens) < LENGTH:
-        (logits,) = session.run(["logits"], inputs(np.int64([tokens])))
+        feeds = {"input_ids": [tokens], "attention_mask": [[1] * len(tokens)], **no_past}
+        (logits,) = session.run(["logits"], feeds)
         tokens.append(int(logits[0, -1].argmax()))
     print(question, tokenizer.decode(tokens[len(prompt(question)) :]))

@@ -1,4 +1,4 @@
-"""Converts a small digit classifier, then calls it, jits it and takes gradients."""
+"""Converts a small digit classifier, shows its layers, calls it, jits it and takes gradients."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ SEVEN = """
 pixels = np.float32([[c == "#" for c in row] for row in SEVEN.split()]).reshape(1, 1, 8, 8)
 
 model = onnx2jax.convert(Path(__file__).with_name("digits.onnx"))
-print(model)
+print(model.summary())
 print("digit:", model(pixels).argmax())
 
 

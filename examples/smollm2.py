@@ -5,7 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
@@ -16,7 +15,6 @@ source = snapshot_download(
     REPOSITORY, revision=REVISION, allow_patterns=["*.json", "*.safetensors"]
 )
 tokenizer = Tokenizer.from_file(f"{source}/tokenizer.json")
-END = tokenizer.token_to_id("<|im_end|>")
 
 
 def exported(precision="fp32"):
@@ -33,14 +31,6 @@ def exported(precision="fp32"):
 
 def prompt(question):
     return tokenizer.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n").ids
-
-
-def inputs(ids):
-    """All that the model takes for `ids[batch, tokens]`, with an empty cache."""
-    past = (f"past_key_values.{layer}.{kind}" for layer in range(30) for kind in ("key", "value"))
-    empty = np.zeros((len(ids), 3, 0, 64), np.float32)
-    mask = np.ones(ids.shape, np.int64)
-    return {"input_ids": ids, "attention_mask": mask, **dict.fromkeys(past, empty)}
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ REVISION = "787e2bde51f316fdd6727dbe37b765f37c766413"
 # "Good morning, and welcome." in the phonetic alphabet.
 PHONEMES = "ɡˈʊd mˈɔːɹnɪŋ, ænd wˈɛlkʌm."  # noqa: RUF001
 
-model = onnx2jax.convert(hf_hub_download(VOICES, VOICE, revision=REVISION))
+model = onnx2jax.convert(f"hf://{VOICES}@{REVISION}/{VOICE}")
 config = json.loads(Path(hf_hub_download(VOICES, f"{VOICE}.json", revision=REVISION)).read_bytes())
 
 # Piper marks the start with "^" and the end with "$", and puts "_" between symbols.

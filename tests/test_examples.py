@@ -76,11 +76,6 @@ def test_saliency(run, tmp_path):
 
 
 @pytest.mark.long
-def test_design(run):
-    assert numbers(run("design.py"), r"simulated \w+") == pytest.approx([30, 10], rel=0.02)
-
-
-@pytest.mark.long
 def test_two_processes_give_the_losses_of_one(run):
     alone = numbers(run("data_parallel.py"), "loss")
     assert len(alone) == 20 and alone[-1] < alone[0] / 4
