@@ -21,6 +21,11 @@ def is_wide(x: Any) -> bool:
     return getattr(x, "dtype", None) in NARROWER
 
 
+def is_highest(precision: Any) -> bool:
+    """Whether a value of `jax.default_matmul_precision` asks for all digits."""
+    return precision in ("highest", "float32")
+
+
 def current_settings() -> tuple[Any, bool]:
     """The fields of `Settings.current()`, which are quicker to get."""
     return jax.default_matmul_precision.value, jax.enable_x64.value

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -72,3 +73,6 @@ def widening_product(x: Array, w: Array) -> Array:
 
 TRANSPOSED_PRODUCT = Kernel("transposed_product", lax.dot_general, is_bilinear=True)
 WIDENING_PRODUCT = Kernel("widening_product", lax.dot_general, is_bilinear=True)
+EXACT_PRODUCT = Kernel(
+    "exact_product", partial(lax.dot_general, precision=lax.Precision.HIGHEST), is_bilinear=True
+)

@@ -18,11 +18,13 @@ from onnx2jax.transforms.repetition import (
     scanned_if_small,
 )
 from onnx2jax.transforms.safe_gradients import guarded
+from onnx2jax.transforms.vector_products import with_vector_kernels
 
 
 def finished(function: Closure, *args: Any, optimise: bool, remat: bool) -> Any:
     """Calls the function with the chosen kernels, true divisions and guarded derivatives."""
-    function = with_attention_kernels(function, _of_block) if optimise else function
+    if optimise:
+        function = with_vector_kernels(with_attention_kernels(function, _of_block))
     if not has_repetitions(function.code):
         return _guarded(function, *args, optimise=optimise, remat=remat)
 

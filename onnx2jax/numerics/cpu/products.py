@@ -11,7 +11,13 @@ from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_checkpoint
 from onnx2jax.jax_support.shard_map import vary_together
-from onnx2jax.numerics.dense import TRANSPOSED_PRODUCT, WIDENING_PRODUCT, Matrix, has_at_most
+from onnx2jax.numerics.dense import (
+    EXACT_PRODUCT,
+    TRANSPOSED_PRODUCT,
+    WIDENING_PRODUCT,
+    Matrix,
+    has_at_most,
+)
 from onnx2jax.numerics.elementwise import widened
 from onnx2jax.numerics.narrow_products import MAX_WIDENED, STORED_PRODUCT
 from onnx2jax.numerics.preparation import ADAPTERS, WIDENING_PLATFORMS
@@ -129,6 +135,7 @@ def _by_parts(x: Array, w: Packed) -> Array:
 
 TRANSPOSED_PRODUCT.register("cpu", transposed_product, transformable=TRANSPOSED_PRODUCT.plain)
 WIDENING_PRODUCT.register("cpu", WIDENING_PRODUCT.plain, transformable=_widening_product)
+EXACT_PRODUCT.register("cpu", partial(lax.dot_general, precision=lax.Precision.DEFAULT))
 PACKED_PRODUCT.register("cpu", _packed_product, transformable=_by_decoding)
 STORED_PRODUCT.register("cpu", _stored_product)
 MIXING.register("cpu", lax.dot_general)

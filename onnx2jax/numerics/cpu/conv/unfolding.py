@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from onnx2jax.jax_support.settings import is_highest
 from onnx2jax.numerics.cpu.conv.groups import accumulator, grouped_product
 from onnx2jax.numerics.cpu.products import MANY_ROWS, transposed_product
 from onnx2jax.numerics.dense import has_at_most
@@ -73,9 +74,12 @@ def tiled(x: Array, w: Array, window: Window, transposed: Array | None) -> Array
 
 def _product(rows: Array, w: Array, transposed: Array | None) -> Array:
     """Multiplies patches by `w`, or by its ready-made `transposed[M, taps * C]` if quicker."""
-    if transposed is not None and has_at_most(MANY_ROWS, rows):
-        return transposed_product(rows.squeeze(1), transposed)
-    return grouped_product(rows, lax.collapse(w, 0, w.ndim - 1))
+    precision = jax.default_matmul_precision.value
+    # A CPU keeps all digits anyway, and is slow if asked to for one row.
+    with jax.default_matmul_precision(None if is_highest(precision) else precision):
+        if transposed is not None and has_at_most(MANY_ROWS, rows):
+            return transposed_product(rows.squeeze(1), transposed)
+        return grouped_product(rows, lax.collapse(w, 0, w.ndim - 1))
 
 
 def by_images(x: Array, w: Array, window: Window) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_barrier
+from onnx2jax.jax_support.settings import is_highest
 from onnx2jax.numerics.cpu.conv import repair
 from onnx2jax.numerics.cpu.conv.groups import MIN_GROUP, grouped_product
 from onnx2jax.numerics.cpu.conv.magnitudes import largest_magnitude, magnitude
@@ -79,7 +80,7 @@ def ready_weights(w: Array, choices: Sequence[Tiles]) -> dict[Tiles, Array]:
 
 def plan(x: Array, w: Array, window: Window, groups: int, made: Container[Tiles]) -> Tiles | None:
     """The tiles that are estimated to be fastest, or `None` if a direct product is."""
-    is_exact = jax.default_matmul_precision.value in ("highest", "float32")
+    is_exact = is_highest(jax.default_matmul_precision.value)
     if is_exact or not (candidates := choices(w, window, groups)):
         return None  # The transforms cost about one decimal digit.
     batch = 1 if jax.export.is_symbolic_dim(x.shape[0]) else x.shape[0]
