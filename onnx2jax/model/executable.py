@@ -78,6 +78,8 @@ class Executable:
         return all_at_hand(self.stored or {}) if self.prepared is None else self.prepared
 
     def __call__(self, feeds: Mapping[str, Any], rng: Any) -> Sequence[Value]:
+        if rng is None and (results := self.program.at_once(self.weights, feeds)) is not None:
+            return results
         if len(feeds) == len(self.blueprint.graph.inputs):
             try:
                 return call(self.program, self.weights, feeds, rng)

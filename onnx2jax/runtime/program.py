@@ -1,7 +1,7 @@
 """`Program`: a graph that is ready to be called. It runs its stages in turn."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from onnx2jax.graph.graph import Graph
 from onnx2jax.graph.static import Env, Value, is_abstract, is_traced, is_unreadable, to_host
 from onnx2jax.jax_support.alarms import asked, asking, is_staged
 from onnx2jax.jax_support.faults import Fault, report
+from onnx2jax.jax_support.settings import setting
 from onnx2jax.runtime import edges
 from onnx2jax.runtime.context import Setup
 from onnx2jax.runtime.fault_policy import undecided
@@ -51,6 +52,7 @@ class Program:
         stage = partitioned_by_xla(partial(run_stage, setup, graph.weights))
         self._line = StatusLine("compiling")
         self._stage = jax.jit(self._line.started_by(stage), static_argnums=0)
+        self._plain: set[Hashable] = set()  # The `_kinds` of inputs that `at_once` serves.
 
     def __call__(
         self, weights: Any, values: Env, known: Env, rng: Any = None, extents: Extents | None = None
@@ -72,6 +74,25 @@ class Program:
                 results = self._finish(state)
             check_results(alarms, self.setup, state, results)
         return results
+
+    def at_once(self, weights: Any, feeds: Mapping[str, Any]) -> list[Value] | None:
+        """The results, if inputs of the same kinds have needed only one stage, with no faults.
+
+        A tiny network would spend as long on checking its inputs again as on all the rest.
+        """
+        if _kinds(feeds) not in self._plain or jax.debug_nans.value or jax.debug_infs.value:
+            return None
+        # JAX may still be reading a NumPy input when the call has returned.
+        arrays = [x.copy() if type(x) is np.ndarray else x for x in feeds.values()]
+        fixed = self._first, tuple(feeds), setting("jax_default_prng_impl")
+        try:
+            progress, results, faults, _, compared = self._stage(
+                fixed, weights, arrays, (None,), None
+            )
+        finally:
+            if self._line.running:
+                self._line.stop()
+        return None if progress or faults or compared else results  # Other settings may differ.
 
     def _finish(self, state: State | list[Value]) -> list[Value]:
         while isinstance(state, State):
@@ -110,6 +131,9 @@ class Program:
         if faults:
             report(undecided(faults))
         if progress is None:
+            is_plain = not (faults or compared or extents or task.graph.max_dims)
+            if is_plain and task is self._first and ambient[0] is None and _are_ready(values):
+                self._plain.add(_kinds(values))
             return results
         self._line.stop()
         host = Host(self.setup, self.graph.weights, self._finish)
@@ -144,6 +168,19 @@ class Program:
             return cut_or_padded(x, list(map(max, x.shape, like.shape))) if is_alike else x
 
         return results if progress else list(map(padded, results, types))
+
+
+def _kinds(values: Mapping[Any, Any]) -> Hashable:
+    try:
+        return tuple([(name, type(x), x.shape, x.dtype) for name, x in values.items()])
+    except AttributeError:
+        return None
+
+
+def _are_ready(values: Env) -> bool:
+    """Whether all the values are concrete arrays that `jax.jit` takes as they are."""
+    are_narrow = (isinstance(x, np.ndarray | jax.Array) and x.itemsize < 8 for x in values.values())
+    return all(are_narrow) and not is_traced(values)
 
 
 def _invalid_sizes(extents: Extents) -> Fault:
