@@ -24,7 +24,7 @@ NARROW_IMAGE = 24
 FEW_CHANNELS = 8
 """With fewer channels than this, whole images are quicker to copy than pixels."""
 
-THIN_COLUMN, THIN_ROW = 75, 48
+THIN_COLUMN, THIN_ROW = 75, 16
 """The most weights for each output, and the most outputs, for which copying whole images pays."""
 
 MAX_SCRATCH, BAND = 2**26, 2**24
@@ -165,8 +165,6 @@ def _at_once(
     if tiles := winograd.plan(x, w, window, groups, ready):
         made = ready[tiles] if tiles in ready else winograd.weights_at_points(whole, tiles)
         return winograd.conv(x, w, made, count, window, tiles, is_tangent)
-    if _has_few_outputs(w, groups) and not _unfolds(x, window, groups, is_tangent):
-        return unfolding.multiplied_first(x, w, window)
     if count == groups or is_tangent:
         return unfolding.unfolded(x, whole, count, window, ready.get(_TRANSPOSED))
     x, window = pad(x, window.padding), window.unpadded()
@@ -187,8 +185,7 @@ def _is_left_to_xla(
 ) -> bool:
     if winograd.plan(x, w, window, groups, ready) or _is_thin(w, groups):
         return False
-    is_ours = _unfolds(x, window, groups, is_tangent) or _has_few_outputs(w, groups)
-    return math.prod(window.shape) > MAX_TAPS or not is_ours
+    return math.prod(window.shape) > MAX_TAPS or not _unfolds(x, window, groups, is_tangent)
 
 
 def _unfolds(x: Array, window: Window, groups: int, is_tangent: bool) -> bool:
@@ -202,10 +199,6 @@ def _is_thin(w: Array, groups: int) -> bool:
     is_plain = groups == 1 and len(shape) == 2 and w.dtype == jnp.float32
     is_small = 1 < math.prod(shape) <= MAX_TAPS and w.size // outputs <= THIN_COLUMN
     return is_plain and is_small and inputs < FEW_CHANNELS and outputs <= THIN_ROW
-
-
-def _has_few_outputs(w: Array, groups: int) -> bool:
-    return groups == 1 and w.shape[-1] <= 4 and w.size <= w.shape[-2] ** 2
 
 
 def _is_depthwise(w: Array, groups: int) -> bool:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -44,14 +43,6 @@ def planes(x: Array, window: Window, groups: int) -> Array:
     taps = window.along(0).taps(x)
     x = jnp.concatenate([tap.reshape(*tap.shape[:-1], groups, -1) for tap in taps], -1)
     return lax.collapse(lax.collapse(x, x.ndim - 2), 0, 2)
-
-
-def multiplied_first(x: Array, w: Array, window: Window) -> Array:
-    """The convolution by shifting each tap's product, not the input, which suits few outputs."""
-    products = x @ jnp.moveaxis(w, -2, 0).reshape(x.shape[-1], -1)
-    width = w.shape[-1]
-    parts = (tap[..., i * width : (i + 1) * width] for i, tap in enumerate(window.taps(products)))
-    return reduce(lax.add, parts)
 
 
 def unfolded(x: Array, w: Array, groups: int, window: Window, transposed: Array | None) -> Array:
