@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
+from onnx2jax.errors import InputError, Onnx2JaxError
 from tests.helpers.extras import import_or_skip
 from tests.helpers.onnx_models import assert_close, normal, parse
 from tests.helpers.processes import ROOT
@@ -103,3 +104,30 @@ def test_an_unsigned_input_must_fit_the_type_that_it_is_computed_in(array):
     assert model(array([7], "uint32")) == 7
     with pytest.raises(onnx2jax.Onnx2JaxError, match="x64"):
         model(array([3_000_000_000], "uint32"))
+
+
+def test_a_repeated_call_still_checks_what_it_gets():
+    model = onnx2jax.convert(parse("g (float[n, 2] x) => (y) { y = Log(x) }"))
+    x = np.ones((3, 2), np.float32)
+    for _ in range(2):
+        assert model(x).tolist() == model(jnp.asarray(x)).tolist() == [[0, 0]] * 3
+
+    with pytest.raises(InputError, match="shape"):
+        model(x.reshape(2, 3))
+    with pytest.raises(InputError, match="rng"):
+        model(x, rng=0)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="Log"):
+        model(-x)
+    with jax.disable_jit():
+        np.testing.assert_allclose(model(x * np.e), x, rtol=1e-6)
+    np.testing.assert_allclose(jax.jit(lambda: model(x * np.e))(), x, rtol=1e-6)
+
+
+def test_a_repeated_call_still_raises_a_fault():
+    model = onnx2jax.convert(parse("g (float[3] x, int32[1] i) => (y) { y = Gather(x, i) }"))
+    x = np.float32([4, 5, 6])
+    for _ in range(2):
+        assert model(x, np.int32([1])).tolist() == [5]
+
+    with pytest.raises(Onnx2JaxError, match="Gather"):
+        model(x, np.int32([3]))
