@@ -106,15 +106,22 @@ def _inlined(*leaves: Array, call: Call) -> list[Array]:
 
 
 def _batch(leaves: Sequence[Array], axes: Sequence[Any], *, call: Call) -> list[Array]:
-    """For a product with shared weights, a batch is more rows, whose number decides the form."""
+    """A product stays a kernel: with more rows if its weights are shared, or more batch axes."""
     static: dict[str, Any] = dict(call.static)
-    (left, right), batched = static.get("dimension_numbers", (((), ()), None))
-    if (call.kernel.is_packed or batched == ((), ())) and all(axis is None for axis in axes[1:]):
-        if batched:
-            static["dimension_numbers"] = (tuple(axis + 1 for axis in left), right), batched
-        call = call._replace(static=tuple(static.items()))
-        return kernel_p.bind(jnp.moveaxis(leaves[0], axes[0], 0), *leaves[1:], call=call)
-    return jax.vmap(partial(_inlined, call=call), tuple(axes))(*leaves)
+    (left, right), batch = static.get("dimension_numbers", (((), ()), None))
+    if (call.kernel.is_packed or batch == ((), ())) and all(axis is None for axis in axes[1:]):
+        numbers = (_shifted(left), right), batch
+    elif batch and batch[0] and None not in axes:
+        numbers = (_shifted(left), _shifted(right)), tuple((0, *_shifted(x)) for x in batch)
+    else:
+        return jax.vmap(partial(_inlined, call=call), tuple(axes))(*leaves)
+    static |= {"dimension_numbers": numbers} if batch else {}
+    moved = (x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(leaves, axes, strict=True))
+    return kernel_p.bind(*moved, call=call._replace(static=tuple(static.items())))
+
+
+def _shifted(axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis + 1 for axis in axes)
 
 
 kernel_p = Primitive("kernel")

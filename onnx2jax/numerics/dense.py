@@ -16,6 +16,9 @@ from onnx2jax.numerics.preparation import preparation
 LARGE_MATRIX = 2**16
 """From this many entries on, the layout of a matrix matters to the speed of a product."""
 
+THIN_ROWS, THIN_ENTRIES = 8, 2**12
+"""The most rows in a thin product, and the least entries in all its matrices."""
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -53,6 +56,17 @@ def has_at_most(rows: int, x: Array) -> bool:
     return isinstance(count, int) and count <= rows
 
 
+def is_thin(a: Any, b: Any, dimension_numbers: Any) -> bool:
+    """Whether a product is a batch of a few float32 rows each, by matrices that are not tiny."""
+    (summed, _), (batch, _) = dimension_numbers
+    sizes = (*a.shape, *b.shape)
+    if not (batch and a.dtype == b.dtype == jnp.float32 and all(isinstance(n, int) for n in sizes)):
+        return False
+    rows = math.prod(n for axis, n in enumerate(a.shape) if axis not in (*summed, *batch))
+    is_matrix = len(summed) == 1 and b.ndim == len(batch) + 2 and a.ndim > len(batch) + 1
+    return is_matrix and 0 < rows <= THIN_ROWS and b.size >= THIN_ENTRIES
+
+
 def as_factor(w: Array, transposed: Any = False) -> Array | Matrix:
     """`w` or `w.mT`, for the right of `@`."""
     if isinstance(w, jax.Array) and w.ndim == 2 and is_large(w):
@@ -73,6 +87,9 @@ def widening_product(x: Array, w: Array) -> Array:
 
 TRANSPOSED_PRODUCT = Kernel("transposed_product", lax.dot_general, is_bilinear=True)
 WIDENING_PRODUCT = Kernel("widening_product", lax.dot_general, is_bilinear=True)
+THIN_PRODUCT = Kernel(
+    "thin_product", lambda a, b, is_turned, **how: lax.dot_general(a, b, **how), is_bilinear=True
+)
 EXACT_PRODUCT = Kernel(
     "exact_product", partial(lax.dot_general, precision=lax.Precision.HIGHEST), is_bilinear=True
 )

@@ -18,6 +18,7 @@ from onnx2jax.transforms.repetition import (
     scanned_if_small,
 )
 from onnx2jax.transforms.safe_gradients import guarded
+from onnx2jax.transforms.thin_products import thin_kernels
 from onnx2jax.transforms.vector_products import with_vector_kernels
 
 
@@ -39,7 +40,7 @@ def finished(function: Closure, *args: Any, optimise: bool, remat: bool) -> Any:
 
 
 def _rules(code: Code, optimise: bool) -> Rules:
-    return {**exact_division(code), **({} if optimise else {kernel_p: plainly})}
+    return {**exact_division(code), **(thin_kernels(code) if optimise else {kernel_p: plainly})}
 
 
 def _guarded(function: Closure, *args: Any, optimise: bool, remat: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Matrix products on a CPU: with large, widening, 16-bit or packed weights, and in attention."""
+"""Matrix products on a CPU: with large, widening, 16-bit or packed weights."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from onnx2jax.jax_support.compat import firm_checkpoint
 from onnx2jax.jax_support.shard_map import vary_together
+from onnx2jax.numerics.cpu.thin_products import fused_sum
 from onnx2jax.numerics.dense import (
     EXACT_PRODUCT,
     TRANSPOSED_PRODUCT,
@@ -24,7 +25,6 @@ from onnx2jax.numerics.preparation import ADAPTERS, WIDENING_PLATFORMS
 from onnx2jax.numerics.quantized.bits import in_groups
 from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT, Packed
 from onnx2jax.numerics.quantized.row_formats import Bytes
-from onnx2jax.numerics.sequences.attention import MIXING
 
 FEW_ROWS, MANY_ROWS = 32, 256
 """In every call XLA packs a product's right factor, in strips of columns. A large matrix is packed
@@ -125,12 +125,14 @@ def _by_parts(x: Array, w: Packed) -> Array:
 
     terms = [parts[..., None, :, j, None] * code(j) for j in range(codes)]
     y = reduce(lax.add, terms[::2]) + reduce(lax.add, terms[1::2])
-    # XLA would store all the terms of a plain sum, to hand them to a library.
-    y = lax.reduce(y, y.dtype.type(0), lambda a, b: a - (-b), [y.ndim - 2])
+    y = fused_sum(y)
     y = y.reshape(*y.shape[:-2], -1)
     if w.values is None:
         y -= sums * (w.middle if w.zeros is None else w.zeros[:, None] + np.float32(w.middle))
-    return lax.optimization_barrier(y * w.scales[:, None]).sum((-3, -2))
+    y, ones = lax.optimization_barrier((y * w.scales[:, None], jnp.ones(y.shape[-3:-1], y.dtype)))
+    if not has_at_most(1, x):
+        return y.sum((-3, -2))
+    return jnp.tensordot(ones, y, ((0, 1), (-3, -2)), precision="default")  # Quicker than a sum.
 
 
 TRANSPOSED_PRODUCT.register("cpu", transposed_product, transformable=TRANSPOSED_PRODUCT.plain)
@@ -138,7 +140,6 @@ WIDENING_PRODUCT.register("cpu", WIDENING_PRODUCT.plain, transformable=_widening
 EXACT_PRODUCT.register("cpu", partial(lax.dot_general, precision=lax.Precision.DEFAULT))
 PACKED_PRODUCT.register("cpu", _packed_product, transformable=_by_decoding)
 STORED_PRODUCT.register("cpu", _stored_product)
-MIXING.register("cpu", lax.dot_general)
 ADAPTERS["cpu", Matrix] = _transposed
 ADAPTERS["cpu", Packed] = lambda w, _: w.turned()
 ADAPTERS["cpu", Bytes] = lambda w, _: w.turned()

@@ -65,7 +65,7 @@ def mixing_product(weights: Array, v: Array) -> Array:
 def _values_first(weights: Array, v: Array, dimension_numbers: Any) -> Array:
     """The product with the depth next to the heads, so that merging them needs no copy."""
     summed, batch = dimension_numbers
-    return jnp.moveaxis(lax.dot_general(v, weights, (summed[::-1], batch)), 2, -1)
+    return jnp.moveaxis(lax.dot_general(v, weights, (summed[::-1], batch)), len(batch[0]), -1)
 
 
 MIXING = Kernel("mixing", _values_first, is_bilinear=True)
