@@ -170,7 +170,7 @@ class Program:
         return results if progress else list(map(padded, results, types))
 
 
-def _kinds(values: Mapping[Any, Any]) -> Hashable:
+def _kinds(values: Mapping[Any, Any]) -> Any:
     try:
         return tuple([(name, type(x), x.shape, x.dtype) for name, x in values.items()])
     except AttributeError:

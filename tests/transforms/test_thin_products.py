@@ -63,7 +63,8 @@ def test_transformations_agree_with_the_plain_product(case):
 
 
 def test_keys_that_pass_reshapes_are_read_along_their_rows():
-    body = """flat = Constant<value_ints = [6, 48, 16]>()  back = Constant<value_ints = [2, 3, 16, 48]>()
+    body = """flat = Constant<value_ints = [6, 48, 16]>()
+        back = Constant<value_ints = [2, 3, 16, 48]>()
         r = Reshape(b, flat)  t = Transpose<perm = [0, 2, 1]>(r)  s = Reshape(t, back)
         y = MatMul(a, s)"""
     proto, feeds = example(body, (2, 3, 1, 16), (2, 3, 48, 16))
