@@ -81,10 +81,10 @@ def test_merging_the_heads_of_spelled_out_attention_needs_no_copy():
     assert h100.copies(h100.compiled(lambda f, *xs: f(*xs), *args)) == 0
 
 
-@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 4096), (1, 14336), (8, 14336)])
 @pytest.mark.parametrize(("bits", "block", "has_zeros"), [(4, 32, 0), (2, 16, 1), (8, 128, 1)])
-def test_packed_weights_are_read_once(bits, block, has_zeros, rows):
-    proto, feeds = nbits(bits, block, has_zeros, (rows,), 4096, 14336)
+def test_packed_weights_are_read_once(bits, block, has_zeros, rows, columns):
+    proto, feeds = nbits(bits, block, has_zeros, (rows,), 4096, columns)
     model = onnx2jax.convert(proto)
     program = h100.compiled(lambda f, x: f(x), jax.eval_shape(onnx2jax.Model.frozen, model), feeds)
     assert traffic(program)[0] < 1.2 * sum(x.nbytes for x in model.buffers.values())

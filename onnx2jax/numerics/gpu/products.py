@@ -14,6 +14,9 @@ from onnx2jax.numerics.quantized.packed_matrix import PACKED_PRODUCT, Packed
 FEW_ROWS = 8
 """Each row decodes the weights anew, so for more they are written out once, as floats."""
 
+_TERMS = 8
+"""With more codes of a word in one reduction, XLA may store the sum of each word."""
+
 _WHOLE = np.float32(2**23)
 """From this float on, the lowest bits count in ones."""
 
@@ -25,7 +28,7 @@ def _packed_product(x: Array, w: Packed) -> Array:
 
 
 def _by_sums(x: Array, w: Packed) -> Array:
-    """`x @ w`, as one reduction that decodes the words in registers, for each row anew."""
+    """`x @ w`, as reductions that decode the words in registers, for each row anew."""
     (_, blocks, words), codes = w.words.shape, 32 // w.bits
     parts = in_groups(in_groups(widened(x), blocks, w.block), words, codes)
     # Without the barrier, what computes `x` would be repeated for each column.
@@ -34,9 +37,10 @@ def _by_sums(x: Array, w: Packed) -> Array:
     def spread(by_block: Array) -> Array:
         return by_block[:, None, :, None].astype(parts.dtype)
 
-    y = reduce(lax.add, (parts[j, None] * _code(w, w.words[:, None], j) for j in range(codes)))
-    y = y if w.zeros is None else y - sums * spread(w.zeros)
-    return (y * spread(w.scales)).sum((2, 3)).T
+    terms = [parts[j, None] * _code(w, w.words[:, None], j) for j in range(codes)]
+    ys = [reduce(lax.add, terms[j : j + _TERMS]) for j in range(0, codes, _TERMS)]
+    ys[0] = ys[0] if w.zeros is None else ys[0] - sums * spread(w.zeros)
+    return reduce(lax.add, ((y * spread(w.scales)).sum((2, 3)) for y in ys)).T
 
 
 def _code(w: Packed, words: Array, index: int) -> Array:
