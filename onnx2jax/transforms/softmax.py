@@ -44,9 +44,11 @@ def _with_slope(axes: Sequence[int], scores: Array, p: Array) -> Array:
 
 @_with_slope.defjvp
 def _(axes: Sequence[int], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    p = _with_slope(axes, *primals)
-    weighed = p * tangents[0]
-    return p, weighed - p * weighed.sum(axes, keepdims=True)
+    p, tangent = _with_slope(axes, *primals), tangents[0]
+    weighed = p * tangent
+    # This is `p * (tangent - sum)`. XLA makes one GPU kernel only of a value less its own sum.
+    rest = tangent - weighed
+    return p, p * (rest + (weighed - weighed.sum(axes, keepdims=True)))
 
 
 class _Softmax(NamedTuple):
