@@ -66,3 +66,8 @@ def narrow(x: np.ndarray) -> np.ndarray:
         worst = max(x.min(), x.max(), key=lambda v: abs(float(v)))
         raise InputError(f"the {x.dtype} value {worst} does not fit in 32 bits; {X64_ADVICE}")
     return x.astype(canonical(x.dtype), copy=False)
+
+
+def is_fill(x: np.ndarray) -> bool:
+    """Whether an array has entries, which are all equal."""
+    return bool(x.size and x.flat[0] == x.flat[-1] and (x == x.flat[0]).all())

@@ -1,8 +1,8 @@
 """Opens what users stored with an earlier format version: pickles, params, buffers and leaves.
 
 Version 1 trained rotary frequencies and fillings. Versions 1 and 2 trained the statistics of most
-spelled-out batch norms, took any very negative weight for a mask, and had one weight for a fill
-that TFLite's converter had merged. The coefficients of classical models were no weights, and
+spelled-out batch norms, took any very negative weight for a mask, and had one weight for equal
+ones that PyTorch or TFLite had merged. The coefficients of classical models were no weights, and
 `dtype="float32"` left 16-bit params as they were. A pickle lists its own params, and keeps them.
 """
 
@@ -106,11 +106,12 @@ class History:
 def history_of(graph: Graph, roles: Mapping[str, Role], types: Types, format: str) -> History:
     groups: dict[str, list[str]] = {}
     for name, old in sorted(graph.merged.items()):
-        if roles.get(name, "constant") != "constant":
+        if name in types and types[name] == types[groups.get(old, [name])[0]]:
             groups.setdefault(old, []).append(name)
     merged = {old: tuple(names) for old, names in sorted(groups.items()) if names != [old]}
     new = sorted(name for name in types if format == "onnx" and graph.trainable.get(name))
     moved = _moved_weights(graph, roles, format) | {*new}
+    moved.update(*(names for names in merged.values() if len({*map(roles.get, names)}) > 1))
     floats = {n: x for n, x in types.items() if new and n not in new and is_float(x)}
     ranked = ((x.dtype != types[new[0]].dtype, x.size, name) for name, x in floats.items())
     host = min(ranked)[-1] if floats else None

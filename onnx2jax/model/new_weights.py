@@ -43,9 +43,6 @@ def with_new_weights(source: Source, options: Options, weights: Any) -> tuple[So
     stored = _stored(old, frontend.with_weights is not None)
     names = graph_options.resolve(old, "weights", weights, stored)
     arrays = {n: _as_array(n, x, stored[n]) for n, x in zip(names, weights.values(), strict=True)}
-    left = {n: stored[n] for n in _left_behind(old, arrays) if n in stored}
-    if left and not _has_all_params(source, options, arrays):
-        arrays = {n: x for n, x in left.items() if not (options.tie and x.ndim == 2)} | arrays
     if options.tie:
         arrays = _tied_to(arrays, old) | arrays
         options = dataclasses.replace(options, tie=_lasting_ties(source, options, arrays))
@@ -88,27 +85,6 @@ def _stored(graph: Graph, with_aliases: bool) -> dict[str, np.ndarray]:
         if node.version and analysis.kind_of(node) == "identity" and node.inputs[0] in stored:
             stored[node.outputs[0]] = stored[node.inputs[0]]
     return stored
-
-
-def _left_behind(graph: Graph, replaced: Collection[str]) -> list[str]:
-    """The aliases that stand for other layers' weights, which only equalled the replaced ones.
-
-    A weight that has no layer of its own is read through all its aliases, and they follow it.
-    """
-    aliases = [node for node in graph.nodes if analysis.kind_of(node) == "identity"]
-    kept = {name for node in graph.nodes for name in node.reads} - {*replaced}
-    applied = {name for node in {*graph.nodes} - {*aliases} for name in node.reads} & {*replaced}
-    return [x.outputs[0] for x in aliases if x.inputs[0] in applied and x.outputs[0] in kept]
-
-
-def _has_all_params(source: Source, options: Options, arrays: Arrays) -> bool:
-    """Whether `with_params` would take the arrays. There, one param serves all its aliases."""
-    try:
-        graph, roles, _ = edited_graph(source, dataclasses.replace(options, training=None))
-    except InputError:  # `trainable=` may name an alias, which is no weight yet.
-        return False
-    params = {name: x.shape for name, x in graph.weights.items() if roles[name] == "param"}
-    return bool(params) and params.items() <= {n: x.shape for n, x in arrays.items()}.items()
 
 
 def _shared_by_norms(graph: Graph) -> list[str]:

@@ -219,35 +219,6 @@ def test_one_entry_for_several_channels_does_not_fit(name):
         convert(parse(text, w=normal(3, 2, 1), **vectors), weights={name: np.ones(1)})
 
 
-def two_layers(second_bias=None, bias=None):
-    """Without a `second_bias`, it is an alias of the first, as PyTorch exports equal weights."""
-    own = {} if second_bias is None else {"b2": second_bias}
-    text = f"""g (float[n, 4] x) => (y) {{ {"" if own else "b2 = Identity(b1)"}
-        h = Gemm(x, w1, b1)  y = Gemm(h, w2, b2) }}"""
-    bias = np.ones(4, "f") if bias is None else bias
-    source = parse(text, w1=normal(4, len(bias)), w2=normal(len(bias), 4), b1=bias, **own)
-    return onnx.shape_inference.infer_shapes(source)
-
-
-@pytest.mark.parametrize("width", [4, 3])
-def test_a_layer_whose_weight_was_only_equal_keeps_it(width, tmp_path):
-    want = two_layers(np.ones(4, "f"), normal(width))
-    names = ["b1"] if width == 4 else ["b1", "w1", "w2"]
-    model = convert(two_layers(), weights={n: convert(want).params[n] for n in names})
-    assert_close(model.params, convert(want).params, 0)
-    assert_same_model(model, want, {"x": X}, tmp_path)
-    assert [*convert(two_layers(), weights={"b1": normal(4)}, trainable=["b2"]).params] == ["b2"]
-
-
-@pytest.mark.parametrize("trainable", [None, ["b1"]], ids=str)
-def test_all_the_params_give_the_model_that_with_params_gives(trainable, tmp_path):
-    model = convert(two_layers(), trainable=trainable)
-    params = model.params | {"b1": normal(4)}
-    again = convert(two_layers(), trainable=trainable, weights=params)
-    assert_close([again.params, again(X)], [params, model.with_params(params)(X)])
-    assert_same_model(again, two_layers(bias=normal(4)), {"x": X}, tmp_path)
-
-
 def test_a_weight_that_is_read_only_through_aliases_changes_in_all():
     text = """g (float[n, 4] x) => (y) {
         a = Identity(b)  c = Identity(b)  h = Gemm(x, w, a)  y = Gemm(h, w, c) }"""

@@ -20,6 +20,7 @@ from onnx2jax.frontends.onnx import facts as _  # noqa: F401  Importing it regis
 from onnx2jax.frontends.onnx.domains import REVIEWED, find_rule, schema_at
 from onnx2jax.frontends.onnx.functions import Replaced, domain_of, opsets_of
 from onnx2jax.frontends.onnx.host_steps import separate_host_steps
+from onnx2jax.frontends.onnx.merged_params import originals
 from onnx2jax.frontends.onnx.quantized import with_scales_as_buffers
 from onnx2jax.frontends.onnx.scopes import scopes_of
 from onnx2jax.frontends.onnx.specs import inferred_types, spec_of
@@ -88,12 +89,14 @@ class _Builder:
         declared |= {v.name: v.type for v in (*proto.output, *proto.input) if v.type.ByteSize()}
         needed = declared if infer_types else {*graph.inputs, *graph.outputs} & declared.keys()
         specs = {name: TensorSpec(name, x.dtype, x.shape) for name, x in self.weights.items()}
+        copies = originals(proto)
         return graph.replace(
             inputs=tuple(name for name in graph.inputs if name not in self.weights),
             weights=self.weights,
             specs=specs | {name: spec_of(name, declared[name]) for name in needed},
             overridable=frozenset(graph.inputs).intersection(self.weights),
             trainable=self.coefficients,
+            merged=copies | {name: name for name in copies.values()},
             origins={name: key for key, name in self.stored_as.items()},
         )
 

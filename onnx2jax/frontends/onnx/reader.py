@@ -12,6 +12,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from onnx2jax.errors import ModelError, summary
 from onnx2jax.frontends.external_files import ExternalFiles
+from onnx2jax.frontends.onnx.merged_params import unmerged
 from onnx2jax.frontends.onnx.tensors import Stored, bits_of, decode, dtype_of, stored_tensors
 from onnx2jax.frontends.source import Source, bytes_of
 from onnx2jax.graph.limits import check_expansion, check_nesting, check_node_count, element_count
@@ -105,7 +106,7 @@ def _split(model: ModelProto, path: Path | None) -> Source:
                 f"the data of tensor '{getattr(place, 'name', '')}' does not match its type and "
                 f"shape {shape}: {summary(error)}"
             ) from None
-    return Source("onnx", model.SerializeToString(), tensors)
+    return unmerged(Source("onnx", model.SerializeToString(), tensors), model)
 
 
 def _take(place: Stored, read_external: Callable[[TensorProto], np.ndarray]) -> np.ndarray:

@@ -13,6 +13,7 @@ import onnx
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnx2jax.frontends.files import creating, replacing
+from onnx2jax.frontends.onnx.merged_params import remerged
 from onnx2jax.frontends.onnx.reader import PARSE_ERRORS, format_of
 from onnx2jax.frontends.onnx.tensors import arrays_of, bits_of, encode, holds, stored_tensors
 from onnx2jax.frontends.source import Source
@@ -28,7 +29,7 @@ _Contents = list[tuple[TensorProto, np.ndarray]]
 
 
 def write(source: Source, path: Path) -> None:
-    model, external, inline = _assemble(source)
+    model, external, inline = _assemble(remerged(source))
     # The data gets a new name, since the old model needs the old data until it is replaced.
     old_data, name = _data_files(path), f"{path.name}.{secrets.token_hex(4)}.data"
     replaced, size = [path, *old_data], path.stat().st_size if old_data else 0

@@ -1,6 +1,6 @@
 """Gives each layer its own copy of a fill that the converter stores once, such as a zero bias.
 
-A fill is a constant whose elements are all equal. Other equal constants stay one weight, since no
+Other equal constants stay one weight, since no
 two layers get those by chance. A fill stays one weight where it has the same position after the
 same other weights, as in a layer that is applied twice, or that two signatures share.
 """
@@ -16,6 +16,7 @@ from onnx2jax.frontends.tflite import ops, tensors  # noqa: F401  Importing regi
 from onnx2jax.frontends.tflite.editor import Editor
 from onnx2jax.frontends.tflite.registry import custom, op
 from onnx2jax.frontends.tflite.schema import File, Operator, Subgraph, Tensor
+from onnx2jax.graph.dtypes import is_fill
 from onnx2jax.graph.limits import check_expansion
 
 _UNPACKING = ("DENSIFY", "DEQUANTIZE")
@@ -30,10 +31,6 @@ class _Use(NamedTuple):
     tensor: int
     unpacker: int | None  # The operator that makes floats of the tensor on its way.
     copy: int = 0
-
-
-def is_fill(x: np.ndarray) -> bool:
-    return bool(x.size and x.flat[0] == x.flat[-1] and (x == x.flat[0]).all())
 
 
 def unmerged(

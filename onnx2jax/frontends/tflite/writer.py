@@ -11,8 +11,8 @@ from onnx2jax.frontends import files
 from onnx2jax.frontends.source import Source
 from onnx2jax.frontends.tflite import reader, schema, state, tensors
 from onnx2jax.frontends.tflite.editor import Editor
-from onnx2jax.frontends.tflite.merged_fills import is_fill
 from onnx2jax.frontends.tflite.schema import File, Subgraph
+from onnx2jax.graph.dtypes import is_fill
 
 
 def write(source: Source, path: Path) -> None:

@@ -1,0 +1,106 @@
+"""Parameters that were equal when PyTorch exported them, as those of a new network are."""
+
+import pickle
+
+import jax
+import numpy as np
+import onnx
+import pytest
+
+from onnx2jax import convert
+from tests.helpers.extras import import_or_skip
+from tests.helpers.onnx_models import assert_close, normal, run_onnxruntime
+
+X = normal(2, 3, 8)
+
+
+def new_network(torch):
+    nn = torch.nn
+
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+            self.norm, self.twice, self.partly = (nn.LayerNorm(8) for _ in range(3))
+            self.slope, self.other_slope = nn.PReLU(), nn.PReLU()
+            self.second.weight, self.second.bias = self.first.weight, self.first.bias
+            self.partly.weight = self.norm.weight
+            layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+            nn.init.constant_(layer.self_attn.out_proj.bias, 0.5)  # An exporter drops a zero one.
+            self.copies = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+
+        def forward(self, x):
+            x = self.partly(self.second(self.norm(self.slope(self.first(self.twice(x))))))
+            return self.other_slope(self.copies(self.slope(self.twice(x)))).sin()
+
+    torch.manual_seed(0)
+    return Network().eval()
+
+
+@pytest.fixture(scope="module", params=[False, pytest.param(True, marks=pytest.mark.long)])
+def exported(request, tmp_path_factory):
+    torch, path = import_or_skip("torch"), tmp_path_factory.mktemp("new") / "model.onnx"
+    network, options = new_network(torch), {"external_data": False, "input_names": ["x"]}
+    torch.onnx.export(network, (torch.from_numpy(X),), path, dynamo=request.param, **options)
+    return network, path
+
+
+def stepped(model, wrap=jax.jit):
+    slopes = wrap(jax.grad(lambda params: model.apply(params, X).mean()))(model.params)
+    return model.with_params({name: x - slopes[name] for name, x in model.params.items()})
+
+
+def as_the_file_has_it(path):
+    """The model with one weight for each stored tensor, as format versions 1 and 2 had it."""
+    proto = onnx.load(path)
+    proto.producer_name = ""
+    return convert(proto)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function])
+def test_a_step_of_training_is_pytorchs(exported, wrap, tmp_path):
+    torch, (network, path) = import_or_skip("torch"), exported
+    x, weights = torch.from_numpy(X), dict(network.named_parameters())
+    slopes = torch.autograd.grad(network(x).mean(), list(weights.values()))
+    tuned = {name: w - slope for (name, w), slope in zip(weights.items(), slopes, strict=True)}
+    want = torch.func.functional_call(network, tuned, x).detach().numpy()
+
+    model = stepped(convert(path), wrap)
+    assert len(model.params) == len(weights)
+    assert {"partly.bias", "copies.layers.1.norm2.weight"} <= model.params.keys()
+    model.save(saved := tmp_path / "tuned.onnx")
+    for found in (model, convert(saved), pickle.loads(pickle.dumps(model))):
+        assert_close(found(X), want, tolerance=1e-4)
+    assert_close(run_onnxruntime(onnx.load(saved), {"x": X})[0], want, tolerance=1e-4)
+    assert not any(note in saved.read_bytes() for note in (b" (merged)", b"onnx2jax: "))
+
+
+def test_an_untouched_model_is_saved_as_it_was(exported, tmp_path):
+    pickle.loads(pickle.dumps(convert(exported[1]))).save(tmp_path / "same.onnx")
+    assert (tmp_path / "same.onnx").read_bytes() == exported[1].read_bytes()
+
+
+def test_a_new_weight_changes_only_its_own_layer(exported):
+    torch, (network, path) = import_or_skip("torch"), exported
+    for name in ("twice.bias", "partly.bias"):
+        new = {name: normal(8)}
+        want = torch.func.functional_call(network, {name: torch.tensor(new[name])}, torch.tensor(X))
+        assert_close(convert(path, weights=new)(X), want.detach().numpy(), tolerance=1e-4)
+
+
+def test_what_was_stored_with_merged_weights_still_loads(exported):
+    old, new = stepped(as_the_file_has_it(exported[1])), convert(exported[1])
+    stored = {path: np.asarray(x) for path, x in jax.tree.flatten_with_path(old)[0]}
+    places, structure = jax.tree.flatten_with_path(new)
+
+    assert_close(new.with_params(old.params)(X), old(X))
+    assert stored.keys() == dict(places).keys()
+    assert_close(jax.tree.unflatten(structure, [stored[path] for path, _ in places])(X), old(X))
+
+
+def test_a_whole_model_keeps_its_copies_apart(exported):
+    model = convert(exported[1])
+    slopes = jax.jit(jax.grad(lambda model: model(X).mean()))(model)
+    np.testing.assert_allclose(
+        jax.tree.map(np.subtract, model, slopes)(X), stepped(model)(X), atol=1e-5
+    )
