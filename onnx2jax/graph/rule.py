@@ -14,7 +14,7 @@ FactTable = dict[object, Fact]
 
 Kind = Literal[
     "add", "subtract", "negate", "multiply", "divide", "reciprocal", "power", "sqrt", "rsqrt",
-    "periodic", "softmax", "matmul", "conv", "batch_norm",
+    "periodic", "softmax", "matmul", "conv", "batch_norm", "instance_norm",
     "identity", "transpose", "quantize", "dequantize", "bitcast",
 ]  # fmt: skip
 """A "conv" takes `(x, w[M, ...], bias)`. A "batch_norm" takes `(x, scale, bias, mean, variance)`

@@ -121,7 +121,9 @@ def assemble(
     params = {name: x for name, x in types.items() if roles[name] == "param"}
     source = _without_leaves(source, graph, types, ties)
     constants = {name: np.array(x) for name, x in options.constants.items()}
-    options = dataclasses.replace(options, trainable=list(params), constants=constants, tie=ties)
+    options = dataclasses.replace(
+        options, trainable=list(params), lists_params=True, constants=constants, tie=ties
+    )
     history = migrations.history_of(graph, roles, types, source.format)
     stacks = {key: narrow(x) for key, x in history.stacked(graph.weights, np).items()}
     learnt = frozenset(name for name in types if roles[name] in ("param", "fixed"))

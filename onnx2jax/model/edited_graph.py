@@ -15,6 +15,7 @@ from onnx2jax.graph.roles import weights
 from onnx2jax.graph.roles.weights import Role
 from onnx2jax.graph.ties import Ties, find_copies, tied
 from onnx2jax.model import graph_options
+from onnx2jax.model.migrations import implied_copies
 from onnx2jax.model.options import Options
 from onnx2jax.numerics.preparation import HALVES
 from onnx2jax.passes.assertions import without_assertions
@@ -49,8 +50,10 @@ def edited_graph(
     roles: dict[str, Role] = dict.fromkeys(graph.weights, "constant")
     roles |= weights.roles(bare, {*analysis.shape_arithmetic(bare), *fixed})
     ties = _ties(graph, whole, roles) if options.tie is True else options.tie or {}
-    if options.trainable is not None:
-        roles = graph_options.with_trainable(graph, roles, options.trainable)
+    if (trainable := options.trainable) is not None:
+        if not (callable(trainable) or options.lists_params):
+            trainable = [*trainable, *implied_copies(graph, roles, {*trainable})]
+        roles = graph_options.with_trainable(graph, roles, trainable)
     roles |= {first: "param" for name, (first, _) in ties.items() if roles.get(name) == "param"}
     graph = tied(graph, ties)
     # The weights of a dead branch stay, since stored params and checkpoints hold them.

@@ -6,7 +6,7 @@ ones that PyTorch or TFLite had merged. The coefficients of classical models wer
 `dtype="float32"` left 16-bit params as they were. A pickle lists its own params, and keeps them.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -101,6 +101,16 @@ class History:
             stacks[old] = leaf
             weights.update(zip(names, _parts(leaf, (*shape, len(names))), strict=True))
         return weights, stacks
+
+
+def implied_copies(
+    graph: Graph, roles: Mapping[str, Role], names: Collection[str]
+) -> dict[str, str]:
+    """If `names` are all the params of an earlier version, the original of each that it lacked."""
+    params = [name for name in graph.weights if roles[name] == "param"]
+    copies = {name: old for name in params if (old := graph.merged.get(name, name)) != name}
+    is_earlier = all((name in names) != (name in copies) for name in params)
+    return {name: old for name, old in copies.items() if is_earlier and old in names}
 
 
 def history_of(graph: Graph, roles: Mapping[str, Role], types: Types, format: str) -> History:

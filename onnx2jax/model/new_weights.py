@@ -26,6 +26,7 @@ from onnx2jax.graph.ties import Ties, copies_of, find_copies
 from onnx2jax.model import graph_options
 from onnx2jax.model.arguments import as_declared
 from onnx2jax.model.edited_graph import edited_graph
+from onnx2jax.model.migrations import implied_copies
 from onnx2jax.model.model import Model, parts_of
 from onnx2jax.model.options import Options, as_mapping
 from onnx2jax.model.storage import stored_narrower
@@ -43,6 +44,9 @@ def with_new_weights(source: Source, options: Options, weights: Any) -> tuple[So
     stored = _stored(old, frontend.with_weights is not None)
     names = graph_options.resolve(old, "weights", weights, stored)
     arrays = {n: _as_array(n, x, stored[n]) for n, x in zip(names, weights.values(), strict=True)}
+    if arrays.keys() & old.merged.keys():
+        graph, roles, _ = edited_graph(source, _as_converted(options))
+        arrays |= {n: arrays[first] for n, first in implied_copies(graph, roles, arrays).items()}
     if options.tie:
         arrays = _tied_to(arrays, old) | arrays
         options = dataclasses.replace(options, tie=_lasting_ties(source, options, arrays))
@@ -73,6 +77,11 @@ def with_all_digits(model: Model, weights: Mapping[str, Any]) -> Model:
     return Model(blueprint, leaves | exact) if exact else model
 
 
+def _as_converted(options: Options) -> Options:
+    """The options that give the weights as the source has them."""
+    return dataclasses.replace(options, trainable=None, training=None)
+
+
 def _built(source: Source, options: Options) -> Graph:
     graph = frontend_of(source).build(source, options.signature, options.rules, options.is_cut)
     return graph_options.with_rules(graph, options.rules)
@@ -81,7 +90,8 @@ def _built(source: Source, options: Options) -> Graph:
 def _stored(graph: Graph, with_aliases: bool) -> dict[str, np.ndarray]:
     """The stored weights. PyTorch writes an Identity for one that equals another."""
     stored = {name: x for name, x in graph.weights.items() if name in graph.origins}
-    for node in graph.nodes if with_aliases else ():
+    read = {*graph.outputs, *(name for node in graph.nodes for name in node.reads)}
+    for node in (x for x in graph.nodes if with_aliases and not read.isdisjoint(x.writes)):
         if node.version and analysis.kind_of(node) == "identity" and node.inputs[0] in stored:
             stored[node.outputs[0]] = stored[node.inputs[0]]
     return stored
@@ -116,7 +126,7 @@ def _tied_to(arrays: Arrays, graph: Graph) -> dict[str, np.ndarray]:
 
 def _lasting_ties(source: Source, options: Options, arrays: Arrays) -> Ties:
     """The file's ties, whatever the new values look like, less those that were given apart."""
-    ties = edited_graph(source, dataclasses.replace(options, trainable=None, training=None)).ties
+    ties = edited_graph(source, _as_converted(options)).ties
     apart = {
         n
         for n, x in copies_of(ties, arrays).items()

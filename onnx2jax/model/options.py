@@ -45,6 +45,8 @@ class Options:
     misfit: str | None = None
     # Whether `dtype="float32"` leaves 16-bit params as they are, as in format version 2.
     half_params: bool = False
+    # Whether `trainable` is the list of a model's own params, and so implies no others.
+    lists_params: bool = False
 
     @property
     def is_cut(self) -> bool:

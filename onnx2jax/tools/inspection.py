@@ -56,7 +56,8 @@ def inspect(
     if model and each_layer:
         table = model.summary(depth=depth)
         each |= {"layers": [layer.as_json() for layer in table.root.parts], "summary": str(table)}
-    ties = ties or find_copies({n: x for n, x in graph.weights.items() if roles[n] == "param"})
+    params = {n: x for n, x in graph.weights.items() if roles[n] == "param"}
+    ties = ties or find_copies({n: x for n, x in params.items() if graph.merged.get(n, n) == n})
     return each | {
         "format": source.format,
         "inputs": specs(graph.inputs),

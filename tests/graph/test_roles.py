@@ -210,3 +210,10 @@ def test_params_may_lack_only_what_was_once_a_buffer():
     weights = {"x0": normal(3, 3), "b": normal(3)}
     with pytest.raises(onnx2jax.Onnx2JaxError, match=r"missing \['b'\]"):
         assert_roles(LAYER, weights, weights, (2, 3)).with_params({"x0": normal(3, 3)})
+
+
+@pytest.mark.parametrize(("heads", "params"), [(1, []), (2, ["b"])])
+def test_zeros_for_all_heads_are_a_mask(heads, params):
+    weights = {"b": np.zeros((2, heads, 3, 3), f32)}
+    proto = parse("g (float[2, 2, 3, 3] x) => (y) { z = Add(x, b)  y = Softmax(z) }", **weights)
+    assert list(onnx2jax.convert(proto).params) == params

@@ -1,8 +1,8 @@
 """Gives each of PyTorch's parameters its own tensor, where its exporter has stored equal ones once.
 
 In a new network, the scales of all norms are equal, and so are layers that were copied. As one
-weight they would share their gradients. A copy notes its original in its `doc_string`, and is
-merged again as it is written, unless it has come to differ.
+weight they would share their gradients. A copy notes its original in its `doc_string`, so that an
+untouched model is written as it was.
 """
 
 import re
@@ -14,6 +14,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnx2jax.frontends.onnx.functions import nodes_in
+from onnx2jax.frontends.onnx.scopes import scopes_of
 from onnx2jax.frontends.onnx.tensors import arrays_of, stored_tensors
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph.dtypes import is_fill, is_float
@@ -41,7 +42,7 @@ def unmerged(source: Source, model: ModelProto) -> Source:
 
 
 def remerged(source: Source) -> Source:
-    """The source without the notes, and without the copies that still equal their originals."""
+    """The source as it is written: without the notes, and with the copies only if some differ."""
     if _COPY_OF.encode() not in source.data:
         return source
     return _edited(source, ModelProto.FromString(source.data), _drop_copies)
@@ -85,26 +86,32 @@ def _add_copies(graph: GraphProto, arrays: Arrays) -> bool:
 
 
 def _drop_copies(graph: GraphProto, arrays: Arrays) -> bool:
-    copies, nodes = originals(graph), list(nodes_in(graph))
-    aliases = {x.output[0]: x for x in graph.node if x.op_type == "Identity" and x.output}
-    outputs, renamed = {value.name for value in graph.output}, {}
-    for tensor in [x for x in graph.initializer if x.doc_string[: len(_COPY_OF)] == _COPY_OF]:
-        tensor.ClearField("doc_string")
-        alias, x = aliases.get(tensor.name + _IDLE), arrays[tensor.name]
-        old = arrays.get(copies.get(tensor.name, ""))
-        is_equal = old is not None and (x.shape, x.tobytes()) == (old.shape, old.tobytes())
-        if is_equal and tensor.name not in outputs:
-            renamed[tensor.name] = copies[tensor.name], alias
-            graph.initializer.remove(tensor)
-        elif alias:
-            graph.node.remove(alias)
-    for node in nodes:
+    """Removes the notes, and the copies too if they all equal their originals."""
+    copies = [x for x in graph.initializer if x.doc_string[: len(_COPY_OF)] == _COPY_OF]
+    idle = {x.output[0]: x for x in graph.node if x.op_type == "Identity" and x.output}
+    aliases = {x.name: idle[x.name + _IDLE] for x in copies if x.name + _IDLE in idle}
+    old, outputs = originals(graph), {value.name for value in graph.output}
+
+    def is_needless(name: str) -> bool:
+        if name not in old or name in outputs:
+            return False
+        x, y = arrays[name], arrays[old[name]]
+        return x.shape == y.shape and x.tobytes() == y.tobytes()
+
+    if not all(is_needless(x.name) for x in copies):
+        for tensor in copies:
+            tensor.ClearField("doc_string")
+        for node in aliases.values():
+            graph.node.remove(node)
+        return True
+    for node in nodes_in(graph):
         for index, name in enumerate(node.input):
-            if name in renamed and (node.op_type == "Identity" or not renamed[name][1]):
-                node.input[index] = renamed[name][0]
-    for name, (_, alias) in renamed.items():
-        if alias:
-            alias.output[0] = name
+            if name in old and (node.op_type == "Identity" or name not in aliases):
+                node.input[index] = old[name]
+    for name, node in aliases.items():
+        node.output[0] = name
+    for tensor in copies:
+        graph.initializer.remove(tensor)
     return True
 
 
@@ -147,25 +154,42 @@ def _by_signature(graph: GraphProto, floats: Arrays) -> Iterator[_Copy]:
     """The copies for the dynamo exporter, whose nodes still name the parameters that they took."""
     signature = _metadata(graph, "pkg.torch.export.ExportedProgram.graph_signature")
     targets = dict(re.findall(r"^([pb]_\w+): \w+ target='([^']+)'", signature, re.MULTILINE))
+    if not targets:
+        return
+    layers = {target.rpartition(".")[0] for target in targets.values()}
     uses: dict[str, dict[Hashable, list[tuple[NodeProto, int]]]] = defaultdict(dict)
-    for node in graph.node if targets else ():
+    for node, path in zip(graph.node, scopes_of(graph.node, (), False), strict=True):
         stored = [index for index, name in enumerate(node.input) if name in floats]
-        taken = re.findall(r"%([pb]_\w+)", _metadata(node, "pkg.torch.onnx.fx_node"))
-        for place, index in enumerate(stored if taken and node.output else ()):
-            # A call that became several nodes took its matrix first, and its bias last.
-            x = floats[node.input[index]]
-            if len(taken) == len(stored) or x.ndim:
-                owner = taken[place if len(taken) == len(stored) else -(x.ndim == 1)]
-                uses[node.input[index]].setdefault(targets.get(owner), []).append((node, index))
+        taken, layer = [targets.get(name) for name in _taken_by(node)], ".".join(path)
+        for place, index in enumerate(stored if node.output else ()):
+            x, owner = floats[name := node.input[index]], None
+            if not x.ndim and name not in targets.values():
+                continue
+            if len(taken) == len(stored):
+                owner = taken[place]
+            elif taken and x.ndim:  # The call became several nodes. It took its bias last.
+                owner = taken[-(x.ndim == 1)]
+            elif not is_fill(x):
+                continue
+            # A fill that names no parameter is a constant, or was folded from one of its layer's.
+            key = owner or (x.size > 1 and layer in layers and path)
+            uses[name].setdefault(key, []).append((node, index))
     names = {*(x.name for x in graph.initializer), *(n for x in graph.node for n in x.output)}
     for original, by_owner in uses.items():
         keeper = original if original in by_owner else next(iter(by_owner))
         for number, owner in enumerate(owner for owner in by_owner if owner != keeper):
-            is_named = original in by_owner and owner and owner not in names
+            is_named = original in by_owner and isinstance(owner, str) and owner not in names
             name = str(owner) if is_named else f"{original}.{number + 1}"
             if name not in names:
                 names.add(name)
                 yield _Copy(original, name, by_owner[owner])
+
+
+def _taken_by(node: NodeProto) -> list[str]:
+    """The parameters and buffers of the call that a node comes from, if the node may read them."""
+    call = _metadata(node, "pkg.torch.onnx.fx_node")
+    has_dummies = node.op_type == "InstanceNormalization" and "group_norm" in call
+    return [] if has_dummies else re.findall(r"%([pb]_\w+)", call)
 
 
 def _metadata(proto: GraphProto | NodeProto, key: str) -> str:

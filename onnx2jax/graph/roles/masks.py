@@ -21,7 +21,10 @@ _INFINITE_FILL = -1e9
 def masks(graph: Graph, candidates: Collection[str]) -> set[str]:
     """The masks among the `candidates`, which are float weights."""
     deep = [name for name in candidates if extremes(graph.weights[name]).min() <= _MILDEST_FILL]
-    if not deep:
+    # An exporter folds the mask of a batch with no padding into zeros, with one head.
+    tables = {n: x for n in candidates if (x := graph.weights[n]).ndim == 4 and x.shape[1] == 1}
+    blank = {n for n, x in tables.items() if not (n.endswith(("weight", "bias")) or x.any())}
+    if not (deep or blank):
         return set()
     scores, biases = _scores_and_biases(graph)
 
@@ -39,7 +42,7 @@ def masks(graph: Graph, candidates: Collection[str]) -> set[str]:
         has_gap = is_shut.any() and (is_shut | is_open).all() and is_open.any(-1).all()
         return name in scores and is_table and bool(has_gap) and is_shut.sum() >= x.size / 4
 
-    return set(filter(is_mask, deep))
+    return {*filter(is_mask, deep), *(blank & scores - biases)}
 
 
 def _scores_and_biases(graph: Graph) -> tuple[set[str], set[str]]:

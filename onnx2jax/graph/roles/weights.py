@@ -1,5 +1,6 @@
 """Sorts a graph's weights into params, buffers and constants, by how the graph uses them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Literal
@@ -26,6 +27,8 @@ LEARNT: FactTable[Collection[str]] = {}
 
 FILLED: FactTable[Collection[str]] = {}
 """Inputs where a weight with one value throughout is a mere filling, and is not learnt."""
+
+_OF_PYTORCH = re.compile(r"^val_\d|^onnx::|/Constant(_\d+)?_output|weight\.\d+$|running_mean")
 
 
 def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
@@ -58,13 +61,14 @@ def roles(graph: Graph, shape_arithmetic: Collection[str]) -> dict[str, Role]:
 
 
 def _absent_gains(graph: Graph) -> set[str]:
-    """The ones and zeros that PyTorch gives a batch norm which has no weight and no bias.
+    """The ones and zeros that PyTorch gives a norm with no weight and no bias, and a group norm.
 
     Only their names tell them from those of a layer that has not been trained yet.
     """
     found: set[str] = set()
-    for node in (node for node in graph.walk() if kind_of(node) == "batch_norm"):
-        names, is_of_pytorch = node.inputs[1:3], node.inputs[3].endswith("running_mean")
+    for node in (x for x in graph.walk() if kind_of(x) in ("batch_norm", "instance_norm")):
+        names = node.inputs[1:3]
+        is_of_pytorch = any(map(_OF_PYTORCH.search, node.inputs[1:4]))
         is_unnamed = not any(name.endswith(("weight", "bias")) for name in names)
         if is_of_pytorch and is_unnamed and graph.weights.keys() >= {*names}:
             scale, bias = map(graph.weights.__getitem__, names)

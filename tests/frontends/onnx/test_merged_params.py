@@ -104,3 +104,51 @@ def test_a_whole_model_keeps_its_copies_apart(exported):
     np.testing.assert_allclose(
         jax.tree.map(np.subtract, model, slopes)(X), stepped(model)(X), atol=1e-5
     )
+
+
+def test_stored_params_may_also_choose_or_replace_the_weights(exported):
+    old, path = stepped(as_the_file_has_it(exported[1])), exported[1]
+    names = list(old.params)
+    assert_close(convert(path, trainable=names).with_params(old.params)(X), old(X))
+    assert_close(convert(path, weights=old.params)(X), old(X))
+
+    chosen = convert(path, trainable=names.__contains__)
+    assert (
+        sorted(chosen.params) == sorted(pickle.loads(pickle.dumps(chosen)).params) == sorted(names)
+    )
+
+
+def test_layers_stay_apart_if_only_some_were_tuned(exported, tmp_path):
+    model = convert(exported[1])
+    biases = {name: x + normal(*x.shape) for name, x in model.params.items() if "linear" in name}
+    model.with_params(model.params | biases).save(tmp_path / "tuned.onnx")
+    assert convert(tmp_path / "tuned.onnx").params.keys() == model.params.keys()
+
+
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_constants_that_equal_a_new_norms_parameters_are_not_trained(dynamo, tmp_path):
+    torch = import_or_skip("torch")
+    nn, x, weights = torch.nn, torch.from_numpy(normal(2, 4, 6)), normal(2, 4, 6, seed=1)
+    torch.manual_seed(0)
+    norms = [nn.GroupNorm(4, 4), nn.InstanceNorm1d(4), nn.InstanceNorm1d(4, affine=True)]
+    layers = [(nn.Conv1d(4, 4, 1), norm, nn.Tanh()) for norm in (*norms, nn.GroupNorm(2, 4))]
+    network = nn.Sequential(*(layer for three in layers for layer in three)).eval()
+    torch.onnx.export(network, (x,), tmp_path / "norms.onnx", dynamo=dynamo)
+    (network(x) * torch.from_numpy(weights)).mean().backward()
+    torch.optim.SGD(network.parameters(), 0.5).step()
+
+    model = convert(tmp_path / "norms.onnx")
+    slopes = jax.grad(lambda params: (model.apply(params, x) * weights).mean())(model.params)
+    tuned = {name: w - 0.5 * slopes[name] for name, w in model.params.items()}
+    assert_close(model.apply(tuned, x), network(x).detach().numpy(), tolerance=1e-4)
+
+
+def test_training_mode_saves_no_unused_tensor(tmp_path):
+    torch = import_or_skip("torch")
+    network = torch.nn.Sequential(*(torch.nn.BatchNorm1d(3) for _ in range(2))).eval()
+    torch.onnx.export(network, (torch.from_numpy(X),), tmp_path / "norms.onnx", dynamo=False)
+
+    _, model = convert(tmp_path / "norms.onnx", training=True).step(X)
+    model.save(tmp_path / "tuned.onnx")
+    stored = onnx.load(tmp_path / "tuned.onnx").graph.initializer
+    assert {x.name for x in stored} == {n for n in network.state_dict() if "batches" not in n}

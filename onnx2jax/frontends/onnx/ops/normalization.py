@@ -69,7 +69,7 @@ def _after_batch(p: Array, x: Array) -> Array:
     return p.reshape(*p.shape, *[1] * (x.ndim - 1 - p.ndim))
 
 
-@op("InstanceNormalization", learnt=AFFINE)
+@op("InstanceNormalization", kind="instance_norm", learnt=AFFINE)
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
     scale, bias = _after_batch(scale, x), _after_batch(bias, x)
     return numerics.layer_norm(x, scale, bias, range(2, x.ndim), epsilon)
