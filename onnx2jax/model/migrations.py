@@ -107,9 +107,12 @@ def implied_copies(
     graph: Graph, roles: Mapping[str, Role], names: Collection[str]
 ) -> dict[str, str]:
     """If `names` are all the params of an earlier version, the original of each that it lacked."""
-    params = [name for name in graph.weights if roles[name] == "param"]
-    copies = {name: old for name in params if (old := graph.merged.get(name, name)) != name}
-    is_earlier = all((name in names) != (name in copies) for name in params)
+    merged = {name: old for name, old in graph.merged.items() if name in graph.weights}
+    copies = {name: old for name, old in merged.items() if name != old}
+    params = {name for name in graph.weights if roles[name] == "param"}
+    # A param that was one weight with a buffer may have been a buffer.
+    needed = params - {*copies, *(old for name, old in merged.items() if name not in params)}
+    is_earlier = needed <= {*names} and params & {*copies} and copies.keys().isdisjoint(names)
     return {name: old for name, old in copies.items() if is_earlier and old in names}
 
 

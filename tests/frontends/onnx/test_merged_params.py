@@ -152,3 +152,16 @@ def test_training_mode_saves_no_unused_tensor(tmp_path):
     model.save(tmp_path / "tuned.onnx")
     stored = onnx.load(tmp_path / "tuned.onnx").graph.initializer
     assert {x.name for x in stored} == {n for n in network.state_dict() if "batches" not in n}
+
+
+def test_stored_params_lack_those_that_were_one_with_a_statistic(tmp_path):
+    torch, path = import_or_skip("torch"), tmp_path / "norms.onnx"
+    norms = torch.nn.BatchNorm1d(3), torch.nn.LayerNorm(8), torch.nn.LayerNorm(8)
+    torch.onnx.export(torch.nn.Sequential(*norms).eval(), (torch.tensor(X),), path, dynamo=False)
+    old = as_the_file_has_it(path)
+    params, buffers = jax.tree.map(lambda x: x + 0.5, (old.params, old.buffers))
+    want = old.with_params(params).with_buffers(buffers)(X)
+
+    for new in (convert(path), convert(path, trainable=list(params))):
+        assert_close(new.with_params(params).with_buffers(buffers)(X), want)
+    assert_close(convert(path, weights=params | buffers)(X), want)
