@@ -14,7 +14,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnx2jax.frontends.onnx.functions import nodes_in
-from onnx2jax.frontends.onnx.scopes import scopes_of
+from onnx2jax.frontends.onnx.scopes import metadata, scopes_of
 from onnx2jax.frontends.onnx.tensors import arrays_of, stored_tensors
 from onnx2jax.frontends.source import Source
 from onnx2jax.graph.dtypes import is_fill, is_float
@@ -152,7 +152,7 @@ def _layer(node: NodeProto) -> str:
 
 def _by_signature(graph: GraphProto, floats: Arrays) -> Iterator[_Copy]:
     """The copies for the dynamo exporter, whose nodes still name the parameters that they took."""
-    signature = _metadata(graph, "pkg.torch.export.ExportedProgram.graph_signature")
+    signature = metadata(graph, "pkg.torch.export.ExportedProgram.graph_signature")
     targets = dict(re.findall(r"^([pb]_\w+): \w+ target='([^']+)'", signature, re.MULTILINE))
     if not targets:
         return
@@ -187,10 +187,6 @@ def _by_signature(graph: GraphProto, floats: Arrays) -> Iterator[_Copy]:
 
 def _taken_by(node: NodeProto) -> list[str]:
     """The parameters and buffers of the call that a node comes from, if the node may read them."""
-    call = _metadata(node, "pkg.torch.onnx.fx_node")
+    call = metadata(node, "pkg.torch.onnx.fx_node")
     has_dummies = node.op_type == "InstanceNormalization" and "group_norm" in call
     return [] if has_dummies else re.findall(r"%([pb]_\w+)", call)
-
-
-def _metadata(proto: GraphProto | NodeProto, key: str) -> str:
-    return next((str(entry.value) for entry in proto.metadata_props if entry.key == key), "")

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from onnx import NodeProto
+from onnx import GraphProto, NodeProto
 
 from onnx2jax.graph.layer_paths import MAX_DEPTH, Path, path_in_name, path_of_modules
 
@@ -37,9 +37,13 @@ def is_fused_with_norm(node: NodeProto) -> bool:
     return any("FuseBatchNormInto" in str(names) for names in rewrites)
 
 
+def metadata(proto: GraphProto | NodeProto, key: str) -> str:
+    """What an exporter noted under a key, or nothing."""
+    return str({entry.key: entry.value for entry in proto.metadata_props}.get(key, ""))
+
+
 def _scopes(node: NodeProto, outer: Path, in_function: bool) -> Path:
-    metadata = {entry.key: entry.value for entry in node.metadata_props}
-    modules = _modules(metadata[_KEY]) if _KEY in metadata else []
+    modules = _modules(text) if (text := metadata(node, _KEY)) else []
     if is_fused_with_norm(node):
         # The exporter gives the merged node the batch norm's module, but keeps the weight's name.
         weights = (name for name in map(str, node.input[1:2]) if name.endswith(".weight"))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.graph.analysis import kind_of, only_rearranges, uses
-from onnx2jax.graph.dtypes import STRING, fits, is_float
+from onnx2jax.graph.dtypes import STRING, fits, is_fill, is_float
 from onnx2jax.graph.graph import Graph, Node
 from onnx2jax.graph.roles.masks import masks
 from onnx2jax.graph.roles.rotary import rotary_weights
@@ -85,8 +85,7 @@ def _fillings(graph: Graph, params: Collection[str]) -> list[str]:
         for name, rule, slot in uses(node):
             if not (slot in FILLED.get(rule.key, ()) or rule.shape_only or is_passed_on):
                 used_otherwise.add(name)
-    candidates = {name: graph.weights[name] for name in params if name not in used_otherwise}
-    return [name for name, x in candidates.items() if (x == x.flat[0]).all()]
+    return [name for name in params if name not in used_otherwise and is_fill(graph.weights[name])]
 
 
 def uses_of(graph: Graph) -> dict[str, set[Use]]:
